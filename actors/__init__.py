@@ -1,0 +1,1 @@
+"""The six actors, their pure logic, and the kernel they run on."""

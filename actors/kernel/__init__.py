@@ -1,0 +1,1 @@
+"""Actor, supervisor, bus and turn. Nothing here knows about models."""

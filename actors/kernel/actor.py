@@ -1,0 +1,79 @@
+"""An actor's mailbox, and the reference through which callers reach it."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
+import trio
+
+from turnward.actors.kernel.turn import Turn
+from turnward.protocol.ask import Ask, Reply
+from turnward.protocol.errors import Failure, TurnwardError
+
+T = TypeVar("T", bound=Turn | None)
+T_contra = TypeVar("T_contra", bound=Turn | None, contravariant=True)
+
+
+class Actor(Protocol[T_contra]):
+    async def handle(self, message: Any, turn: T_contra, /) -> object:
+        """Answer one message. Each runs as a job of its own, so state is safe only between awaits."""
+
+
+@dataclass(eq=False, slots=True)
+class Envelope:
+    payload: bytes
+    turn: Turn | None
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    done: trio.Event = field(default_factory=trio.Event)
+    started: bool = False
+    reply: bytes | Failure | None = None
+
+
+class Ref(Generic[T]):
+    """What callers hold. It and its mailbox outlive the actor's restarts."""
+
+    def __init__(self, name: str, capacity: int) -> None:
+        self.name = name
+        self._send, self.mailbox = trio.open_memory_channel[Envelope](capacity)
+
+    @property
+    def stopped(self) -> Failure:
+        return Failure("actor_stopped", f"The {self.name} has stopped.")
+
+    async def ask(self, message: Ask[Reply], turn: T) -> Reply:
+        """Wait for the reply. However this returns, the job is no longer running and never will be."""
+        envelope = Envelope(msgspec.msgpack.encode(message), turn)
+        with turn.linked(envelope.scope) if turn else nullcontext():
+            try:
+                await self._send.send(envelope)
+                await envelope.done.wait()
+            except trio.BrokenResourceError:
+                raise TurnwardError.of(self.stopped) from None
+            finally:
+                envelope.scope.cancel()
+                if envelope.started and not envelope.done.is_set():
+                    with trio.CancelScope(shield=True):
+                        await envelope.done.wait()
+        # A reply that raced with a stop must not carry the caller on to its next step.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if not isinstance(envelope.reply, bytes):
+            raise TurnwardError.of(envelope.reply or self.stopped)
+        reply: Reply = msgspec.msgpack.decode(envelope.reply, type=message.reply_type())
+        return reply
+
+    def tell(self, message: Ask[None]) -> bool:
+        """Post without waiting, outside any turn. False if the mailbox is full or closed."""
+        try:
+            self._send.send_nowait(Envelope(msgspec.msgpack.encode(message), None))
+        except (trio.WouldBlock, trio.BrokenResourceError):
+            return False
+        return True
+
+    def close(self) -> None:
+        """Fail the calls that are queued, and all later ones."""
+        while True:
+            try:
+                self.mailbox.receive_nowait().done.set()
+            except trio.WouldBlock:
+                return self.mailbox.close()

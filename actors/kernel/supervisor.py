@@ -1,0 +1,112 @@
+"""One-for-one supervision."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import msgspec
+import trio
+
+from turnward.actors.kernel.actor import Actor, Envelope, Ref, T
+from turnward.actors.kernel.tasks import background, first_leaf
+from turnward.protocol.errors import Failure, TurnwardError
+
+log = logging.getLogger("turnward")
+
+
+class TooManyCrashes(RuntimeError):
+    """An actor crashed more often than its policy allows, so the supervisor gave up."""
+
+
+@dataclass(frozen=True)
+class Child(Generic[T]):
+    ref: Ref[T]
+    accepts: Any
+    """The union of its messages."""
+    build: Callable[[], Actor[T]]
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_crashes: int = 10
+    window: float = 10.0
+    backoff: float = 0.01
+    max_backoff: float = 0.5
+
+
+async def supervise(
+    children: Sequence[Child[Any]],
+    on_restart: Callable[[str], None],
+    policy: Policy = Policy(),  # noqa: B008
+    *,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Serve the children's mailboxes until cancelled, or until one crashes too often."""
+    async with background() as nursery:
+        for child in children:
+            nursery.start_soon(_Keeper(child, policy, on_restart).run, name=child.ref.name)
+        task_status.started()
+        await trio.sleep_forever()
+
+
+class _Keeper:
+    """Runs one child. The jobs belong to the keeper, not the actor, so they outlive a restart."""
+
+    def __init__(self, child: Child[Any], policy: Policy, on_restart: Callable[[str], None]) -> None:
+        self._child, self._policy, self._on_restart = child, policy, on_restart
+        self._decoder = msgspec.msgpack.Decoder(child.accepts)
+        self._actor = child.build()
+        self._crashes: deque[float] = deque()
+        self._resume_at = float("-inf")
+
+    async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as jobs:
+                while True:
+                    # Not a variable: it would keep the last turn and its text alive.
+                    jobs.start_soon(self._job, await self._child.ref.mailbox.receive())
+        finally:
+            self._child.ref.close()
+
+    async def _job(self, envelope: Envelope) -> None:
+        envelope.started = True
+        actor = None
+        try:
+            with envelope.scope:
+                while trio.current_time() < self._resume_at:
+                    await trio.sleep_until(self._resume_at)
+                await trio.lowlevel.checkpoint_if_cancelled()
+                actor = self._actor
+                reply = await actor.handle(self._decode(envelope.payload), envelope.turn)
+                envelope.reply = msgspec.msgpack.encode(reply)
+        except Exception as raised:
+            error = first_leaf(raised)
+            if isinstance(error, TurnwardError):
+                envelope.reply = error.failure
+            else:
+                name = self._child.ref.name
+                log.exception("actor crashed", extra={"actor": name})
+                envelope.reply = Failure("actor_crashed", f"The {name} crashed: {type(error).__name__}.")
+                if actor is self._actor:
+                    self._restart(error)
+        finally:
+            envelope.done.set()
+
+    def _decode(self, payload: bytes) -> object:
+        try:
+            return self._decoder.decode(payload)
+        except msgspec.ValidationError as error:
+            raise TurnwardError("bad_message", str(error)) from None
+
+    def _restart(self, cause: BaseException) -> None:
+        now, policy, name = trio.current_time(), self._policy, self._child.ref.name
+        self._crashes.append(now)
+        while self._crashes[0] <= now - policy.window:
+            self._crashes.popleft()
+        if len(self._crashes) > policy.max_crashes:
+            raise TooManyCrashes(f"{name}: {len(self._crashes)} crashes in {policy.window:g} s") from cause
+        self._resume_at = now + min(policy.backoff * 2 ** (len(self._crashes) - 1), policy.max_backoff)
+        self._actor = self._child.build()
+        self._on_restart(name)

@@ -1,0 +1,72 @@
+"""A turn owns all the work done for it."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+import trio
+
+from turnward.actors.kernel.tasks import first_leaf
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+
+log = logging.getLogger("turnward")
+
+COMPLETED = Stop("completed")
+CANCELLED = Stop("cancelled")
+
+
+class Turn:
+    """A cancel scope, the calls and child turns outstanding in it, and a write-once outcome."""
+
+    def __init__(self, parent: "Turn | None" = None) -> None:
+        self.stopped: Stop | None = None
+        self.stopped_at = 0.0
+        self._parent = parent
+        self._scopes: set[trio.CancelScope] = set()
+        self._children: set[Turn] = set()
+
+    def stop(self, reason: Stop) -> None:
+        """Cancel everything the turn owns, before returning. The first reason wins."""
+        if self.stopped:
+            return
+        self.stopped, self.stopped_at = reason, trio.current_time()
+        for scope in self._scopes:
+            scope.cancel()
+        for child in self._children:
+            child.stop(reason)
+
+    @contextmanager
+    def linked(self, scope: trio.CancelScope) -> Iterator[None]:
+        """While this is open, stopping the turn cancels `scope`, whichever task runs in it."""
+        if self.stopped:
+            scope.cancel()
+        self._scopes.add(scope)
+        try:
+            yield
+        finally:
+            self._scopes.discard(scope)
+
+    async def run(self, work: Callable[[], Awaitable[object]]) -> Stop:
+        """Do `work` inside the turn and, once all of it has unwound, say how the turn ended."""
+        if parent := self._parent:
+            parent._children.add(self)
+            if parent.stopped:
+                self.stop(parent.stopped)
+        try:
+            with trio.CancelScope() as scope, self.linked(scope):
+                await trio.lowlevel.checkpoint_if_cancelled()
+                await work()
+                self.stop(COMPLETED)
+        except Exception as raised:
+            error = first_leaf(raised)
+            if isinstance(error, TurnwardError):
+                self.stop(Stop.of(error.failure))
+            else:
+                log.exception("turn crashed")
+                self.stop(Stop("failed", Failure("internal", f"The turn crashed: {type(error).__name__}.")))
+        finally:
+            self.stop(CANCELLED)  # Only a cancel from outside gets here with no reason given.
+            if parent:
+                parent._children.discard(self)
+        assert self.stopped
+        return self.stopped

@@ -1,0 +1,1 @@
+"""Every message, setting, result and error, as msgspec structs. Pure."""

@@ -1,0 +1,48 @@
+"""Bytes to messages and back. Only decoding validates, so values from Python take the same road."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from turnward.protocol.errors import TurnwardError
+
+T = TypeVar("T")
+
+MSGPACK_SUBPROTOCOL = "turnward.v1.msgpack"
+_INVALID = (ValueError, TypeError, OverflowError, RecursionError, msgspec.MsgspecError)
+
+
+def encode(message: object, *, binary: bool) -> str | bytes:
+    return msgspec.msgpack.encode(message) if binary else msgspec.json.encode(message).decode()
+
+
+def decode(frame: str | bytes, kind: Any, *, binary: bool = False) -> Any:
+    try:
+        if binary and isinstance(frame, bytes):
+            return msgspec.msgpack.decode(frame, type=kind)
+        return msgspec.json.decode(frame, type=kind)
+    except _INVALID as error:
+        raise TurnwardError("bad_message", str(error)) from None
+
+
+def validated(value: object, kind: type[T], code: str = "bad_message") -> T:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value), type=kind)
+    except _INVALID as error:
+        raise TurnwardError(code, str(error)) from None
+
+
+def merged(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `patch` over `base`, section by section. A map of criteria is a value, not a section."""
+    result = dict(base)
+    for key, value in patch.items():
+        nested = key != "criteria" and isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if nested else value
+    return result
+
+
+def patched(section: T, patch: Mapping[str, Any]) -> T:
+    if not patch:
+        return section
+    return validated(merged(msgspec.to_builtins(section), patch), type(section), "bad_setting")

@@ -1,0 +1,52 @@
+"""Why something failed, and why a turn stopped."""
+
+from typing import Literal, Self
+
+from msgspec import Struct
+
+Outcome = Literal["completed", "cancelled", "guarded", "no_progress", "timed_out", "over_budget", "failed"]
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """`code` is for programs and `message` for people. The rest is what an upstream answered."""
+
+    code: str
+    message: str
+    status: int | None = None
+    body: str | None = None
+    retry_after: float | None = None
+
+
+class TurnwardError(Exception):
+    """An expected failure. Raised inside an actor it is a reply, not a crash."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.failure = Failure(code, message)
+
+    @classmethod
+    def of(cls, failure: Failure) -> Self:
+        error = cls(failure.code, failure.message)
+        error.failure = failure
+        return error
+
+    @property
+    def code(self) -> str:
+        return self.failure.code
+
+    def __str__(self) -> str:
+        return self.failure.message
+
+
+class Stop(Struct, frozen=True):
+    outcome: Outcome
+    error: Failure | None = None
+
+    @classmethod
+    def of(cls, failure: Failure) -> "Stop":
+        outcomes: dict[str, Outcome] = {
+            "timeout": "timed_out",
+            "over_budget": "over_budget",
+            "guarded": "guarded",
+        }
+        return cls(outcomes.get(failure.code, "failed"), failure)

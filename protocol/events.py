@@ -1,0 +1,86 @@
+"""What a turn tells its owner. Events tolerate unknown fields, so that old clients keep working."""
+
+from msgspec import Struct
+
+from turnward.protocol.chat import Stream
+from turnward.protocol.errors import Failure, Outcome
+from turnward.protocol.results import Usage, Verdict
+
+
+class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
+    """`turn`, `seq` and `session` are filled in on delivery."""
+
+    turn: str = ""
+    seq: int = -1
+    session: str | None = None
+
+
+class StreamEvent(Event, kw_only=True):
+    stream: Stream
+    candidate: int | None = None
+    step: int = 0
+
+
+class Started(Event, tag="started", kw_only=True):
+    pass
+
+
+class Delta(StreamEvent, tag="delta", kw_only=True):
+    text: str
+
+
+class Hit(StreamEvent, tag="hit", kw_only=True):
+    """The guard fired after `offset` characters of the stream. Its repetition began at `start`."""
+
+    rule: str
+    unit: str
+    repeats: int
+    offset: int
+    start: int
+    cancelled: bool
+    alarm: bool = True
+
+
+class Discard(StreamEvent, tag="discard", kw_only=True):
+    """The stream is being sampled again: keep its first `keep` characters and drop the rest."""
+
+    keep: int
+
+
+class CandidateEnded(Event, tag="candidate", kw_only=True):
+    candidate: int
+    outcome: Outcome
+    error: Failure | None = None
+
+
+class Scores(Event, tag="scores", kw_only=True):
+    """Each candidate's score so far."""
+
+    scores: list[float | None]
+    calls: int
+
+
+class Ended(Event, tag="ended", kw_only=True):
+    """The last event of every turn, sent once all of its work has stopped."""
+
+    outcome: Outcome
+    text: str
+    usage: Usage
+    error: Failure | None = None
+    finish_reason: str | None = None
+    hit: Hit | None = None
+    loop_start: int | None = None
+    """In a guarded turn, `text[:loop_start]` is the good part."""
+    verdict: Verdict | None = None
+
+
+class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
+    """One command was refused. The connection and its other turns go on."""
+
+    code: str
+    message: str
+    turn: str | None = None
+    session: str | None = None
+
+
+TurnEvent = Started | Delta | Hit | Discard | CandidateEnded | Scores | Ended

@@ -1,0 +1,47 @@
+"""What the runtime remembers and reports about its turns."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from turnward.protocol.chat import Stream
+
+
+class HitRecord(Struct, kw_only=True):
+    id: str
+    time: float
+    session: str
+    turn: str
+    stream: Stream
+    rule: str
+    unit: str
+    repeats: int
+    offset: int
+    cancelled: bool
+    candidate: int | None = None
+    alarm: bool = True
+    acknowledged: bool = False
+
+
+class Reading(Struct):
+    """How close a stream is to a hit: `level` runs from 0 to 1, and `rule` is the closest rule."""
+
+    chars: int
+    level: float
+    rule: str | None
+
+
+class SessionState(Struct):
+    session: str
+    watched: bool
+    readings: dict[Stream, Reading] = {}
+    running: list[str] = []
+
+
+class Notice(Struct, omit_defaults=True):
+    """Something that has already happened, for observers."""
+
+    kind: Literal["started", "ended", "hit", "reading", "changed", "restarted"]
+    session: str | None = None
+    turn: str | None = None
+    detail: str | None = None

@@ -1,0 +1,87 @@
+"""What a turn produces."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from turnward.protocol.errors import Failure, Outcome
+
+VERIFIED = 0.8
+"""The score from which an answer counts as verified, and a task as done."""
+
+Grading = Literal["full", "partial", "none"]
+
+
+class Spend(Struct):
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    estimated: bool = False
+    """Some request was cut or reported no usage, so its tokens were estimated from its text."""
+
+    def add(self, other: "Spend") -> None:
+        self.calls += other.calls
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        self.cached_tokens += other.cached_tokens
+        self.reasoning_tokens += other.reasoning_tokens
+        self.estimated |= other.estimated
+
+
+class Usage(Spend):
+    """The whole turn's spend, and the part of it for each purpose."""
+
+    generator: Spend = field(default_factory=Spend)
+    verifier: Spend = field(default_factory=Spend)
+
+
+class Criterion(Struct, frozen=True):
+    id: str
+    name: str
+    description: str
+
+
+class Rubric(Struct, frozen=True):
+    criteria: list[Criterion]
+    note: str = ""
+
+
+class Dropped(Struct):
+    candidate: int
+    outcome: Outcome
+    error: Failure | None
+
+
+class Graded(Struct, kw_only=True):
+    """How far a result can be trusted, and what it cost."""
+
+    grading: Grading
+    calls: int = 0
+    failed_calls: int = 0
+    cached_calls: int = 0
+    error: Failure | None = None
+    """Why grading is not `full`."""
+    over_budget: bool = False
+    dry_run: bool = False
+    letter_mass: float | None = None
+    """The mean probability that the verifier put on the scale at all."""
+    one_hot: int = 0
+    """Scores whose distribution was a single letter."""
+    usage: Spend = field(default_factory=Spend)
+
+
+class Verdict(Graded, kw_only=True):
+    index: int
+    best: str
+    score: float | None
+    verified: bool
+    reason: str
+    strategy: str
+    candidates: list[str]
+    ranking: list[int] | None = None
+    scores: list[float | None] | None = None
+    breakdown: dict[str, list[float | None]] | None = None
+    """By criterion id, each candidate's score."""
+    dropped: list[Dropped] = []

@@ -1,0 +1,165 @@
+"""Every setting, with its default and its bounds. docs/settings.md says what each one does."""
+
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct, field
+
+from turnward.protocol.errors import TurnwardError
+
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+Millis = Annotated[int, Meta(ge=1, le=2**31)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Chars = Annotated[int, Meta(ge=0, le=20_000)]
+"""A length of text at which a rule fires. 0 turns the rule off."""
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+Candidates = Annotated[int, Meta(ge=1, le=8)]
+Evaluations = Annotated[int, Meta(ge=1, le=16)]
+Pivots = Annotated[int, Meta(ge=1, le=64)]
+Url = Annotated[str, Meta(pattern=r"^https?://[^\s/]+\S*\Z")]
+Key = Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
+Patch = dict[str, Any]
+"""Some of a section's keys. `codec.patched` lays it over the section and validates the result."""
+
+DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
+StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score"]
+Scale = Literal["t_best", "a_best", "yes_no"]
+CriteriaSpec = str | dict[str, str] | list[str | dict[str, str]]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def __repr__(self) -> str:
+        hidden = {"api_key", "token", "broker_url"}
+        shown = (f"{key}={getattr(self, key)!r}" for key in self.__struct_fields__ if key not in hidden)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Route(Section, frozen=True, kw_only=True):
+    """A server, a model on it, and the key that was given for it."""
+
+    base_url: Url | None = None
+    model: str | None = None
+    api_key: Key | None = None
+    dialect: DialectName | None = None
+
+    def __post_init__(self) -> None:
+        if self.base_url:
+            parts = urlsplit(self.base_url)
+            if parts.username is not None or parts.port == 0:
+                raise ValueError("`base_url` takes a port from 1 up and no credentials: use `api_key`")
+
+
+class GuardSettings(Section, frozen=True, kw_only=True):
+    enabled: bool = True
+    profile: Literal["default", "patient"] = "default"
+    on_hit: Literal["cancel", "report", "retry"] = "cancel"
+    cancel: bool = True
+    alarm: bool = True
+    sound: bool = True
+    scope_default: Literal["all", "selected"] = "all"
+    retries: Annotated[int, Meta(ge=1, le=8)] = 1
+    nudge: str = "You began to repeat yourself. Go on from where you were, without repeating, and finish."
+    budget: Chars | None = None
+    tool_budget: Chars = 1_200
+    code_factor: Annotated[int, Meta(ge=1, le=10)] = 3
+    repeats: Annotated[int, Meta(ge=2, le=100)] = 5
+    min_unit: Annotated[int, Meta(ge=1, le=8_192)] = 6
+    max_unit: Annotated[int, Meta(ge=1, le=8_192)] = 1_024
+    window: Annotated[int, Meta(ge=64, le=65_536)] = 8_192
+    data_chars: Chars = 400
+    phrases_enabled: bool = True
+    phrases: Annotated[
+        tuple[Annotated[str, Meta(min_length=2, max_length=1_024)], ...], Meta(max_length=100)
+    ] = ()
+    phrase_repeats: Annotated[int, Meta(ge=2, le=100)] = 5
+    phrase_share: Share = 0.25
+    numbered_lines: Annotated[int, Meta(ge=0, le=1_000)] = 12
+    numbered_share: Share = 0.6
+    density_lines: Annotated[int, Meta(ge=0, le=1_000)] = 8
+    density_share: Share = 0.75
+
+    def __post_init__(self) -> None:
+        if self.min_unit > self.max_unit:
+            raise ValueError("`min_unit` is larger than `max_unit`")
+        if self.numbered_lines == 1:
+            raise ValueError("`numbered_lines` is 0 (off) or at least 2")
+
+    @property
+    def action(self) -> Literal["cancel", "report", "retry"]:
+        return self.on_hit if self.cancel else "report"
+
+
+class VerifierSettings(Route, frozen=True, kw_only=True):
+    scale: Scale = "t_best"
+    form: Literal["pair", "single"] = "pair"
+    reasoning: bool = True
+    timeout_ms: Millis = 600_000
+    max_output_tokens: Count | None = None
+    concurrency: Annotated[int, Meta(ge=1, le=1_024)] = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.base_url and not self.model:
+            raise ValueError("a verifier URL needs a verifier model: set TURNWARD_VERIFIER_MODEL")
+
+
+class VerifySettings(Section, frozen=True, kw_only=True):
+    """Best-of-N, and the defaults of `select`."""
+
+    n: Candidates = 3
+    strategy: StrategyName | None = None
+    criteria: CriteriaSpec = "deep_think"
+    context: str = ""
+    n_evaluations: Evaluations | None = None
+    pivots: Pivots | None = None
+    seed: int = 0
+    straggler_grace: Annotated[float, Meta(ge=0, le=86_400)] | None = None
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    turns: Count = 2_048
+    requests: Count = 2_048
+    retries: Annotated[int, Meta(ge=0, le=10)] = 2
+    reply_chars: Count = 16 * 2**20
+    unread_chars: Count = 256 * 2**10
+    stall_ms: Millis = 60_000
+    cached_judgements: Count = 10_000
+    hits: Count = 1_000
+    sessions: Count = 4_096
+    connections: Count = 2_048
+    turns_per_connection: Count = 1_024
+    message_bytes: Count = 16 * 2**20
+    handshake_ms: Millis = 10_000
+    heartbeat_ms: Millis = 20_000
+
+
+class Settings(Route, frozen=True, kw_only=True):
+    temperature: Temperature | None = None
+    max_output_tokens: Count | None = None
+    timeout_ms: Millis | None = None
+    idle_timeout_ms: Millis = 120_000
+    guard: GuardSettings = field(default_factory=GuardSettings)
+    verifier: VerifierSettings = field(default_factory=VerifierSettings)
+    verify: VerifySettings = field(default_factory=VerifySettings)
+    limits: Limits = field(default_factory=Limits)
+
+    def generator_route(self) -> Route:
+        return _usable(self, self.model, self.api_key)
+
+    def verifier_route(self) -> Route:
+        own = self.verifier
+        if own.base_url in (None, self.base_url):
+            return _usable(self, own.model or self.model, own.api_key or self.api_key, own.dialect)
+        return _usable(own, own.model, own.api_key)
+
+
+def _usable(server: Route, model: str | None, key: str | None, dialect: DialectName | None = None) -> Route:
+    if not server.base_url:
+        raise TurnwardError(
+            "no_model",
+            "No model is configured. Set TURNWARD_BASE_URL and TURNWARD_MODEL (and TURNWARD_API_KEY if the "
+            "server needs one), or pass --local to try a small model on this computer.",
+        )
+    if not model:
+        raise TurnwardError("no_model", "A server is configured but no model. Set TURNWARD_MODEL.")
+    return Route(base_url=server.base_url, model=model, api_key=key, dialect=dialect or server.dialect)
