@@ -1,0 +1,28 @@
+"""The kernel's turn, with what a model's turn adds: an owner, a meter and the text so far."""
+
+from turnward.actors.kernel.turn import Turn
+from turnward.actors.meter import Meter
+from turnward.actors.outlet import Outlet
+from turnward.protocol.events import Hit
+
+
+class ModelTurn(Turn):
+    def __init__(
+        self, session: str, name: str, outlet: Outlet, meter: Meter, parent: "ModelTurn | None" = None
+    ) -> None:
+        super().__init__(parent)
+        self.session, self.name, self.outlet, self.meter = session, name, outlet, meter
+        self.root: ModelTurn = parent.root if parent else self
+        self.candidate: int | None = parent.candidate if parent else None
+        self.step: int = parent.step if parent else 0
+        # A stopped call has no reply, so the Generator leaves these two here as it goes.
+        self.text = ""
+        self.hit: Hit | None = None
+        self.first_delta_at: float | None = None
+
+    def child(self, candidate: int | None = None) -> "ModelTurn":
+        """A turn that can be stopped alone, and that stops when this one does."""
+        child = ModelTurn(self.session, self.name, self.outlet, self.meter, self)
+        if child.candidate is None:
+            child.candidate = candidate
+        return child

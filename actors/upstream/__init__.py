@@ -1,0 +1,1 @@
+"""The one place that speaks HTTP to a model server."""

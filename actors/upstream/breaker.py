@@ -1,0 +1,54 @@
+"""Keeps a failing server from being hammered."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from turnward.protocol.errors import Failure, TurnwardError
+
+SUSPECT_AFTER = 5
+PROBES = 3
+OPEN_SECONDS = 5.0
+_SERVER_FAULTS = {"upstream_unavailable", "rate_limited", "upstream_unauthorized", "out_of_credit", "timeout"}
+
+
+class Breaker:
+    """After a run of failures, attempts go one at a time. If those fail too, all are refused a while.
+
+    The middle step lets a burst that failed together, as at a rate limit, recover in full.
+    """
+
+    def __init__(self) -> None:
+        self._failures = self._failed_probes = 0
+        self._open_until = float("-inf")
+        self._last: Failure | None = None
+        self._probe = trio.Lock()
+
+    @asynccontextmanager
+    async def attempt(self) -> AsyncIterator[None]:
+        if self._failures >= SUSPECT_AFTER:
+            async with self._probe:
+                if self._last and trio.current_time() < self._open_until:
+                    raise TurnwardError("breaker_open", f"The verifier keeps failing. {self._last.message}")
+                if self._failures >= SUSPECT_AFTER:
+                    async with self._counted(probe=True):
+                        yield
+                    return
+        async with self._counted(probe=False):
+            yield
+
+    @asynccontextmanager
+    async def _counted(self, *, probe: bool) -> AsyncIterator[None]:
+        try:
+            yield
+        except TurnwardError as error:
+            if error.code in _SERVER_FAULTS:
+                self._last = error.failure
+                self._failures += 1
+                self._failed_probes += probe
+                if self._failed_probes >= PROBES:
+                    self._open_until = trio.current_time() + OPEN_SECONDS
+            raise
+        self._failures = self._failed_probes = 0
+        self._open_until = float("-inf")

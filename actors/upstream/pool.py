@@ -1,0 +1,66 @@
+"""HTTP clients, leased to one request at a time.
+
+Requests that queue in an httpx pool cost CPU quadratically, and cancelling them leaks its slots for
+good. So no pool ever has a second request: waiting happens in a limiter of ours.
+"""
+
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property
+
+import httpx
+import trio
+
+IDLE_SECONDS = 4.0
+"""Under the 5 s after which vLLM closes an idle connection."""
+MAX_IDLE = 128
+_LOOPBACK = {"localhost", "127.0.0.1", "::1"}
+
+
+class Pool:
+    def __init__(self, nursery: trio.Nursery, transport: httpx.AsyncBaseTransport | None) -> None:
+        self._nursery, self._transport = nursery, transport
+        self._idle: dict[httpx.AsyncClient, tuple[bytes, trio.CancelScope]] = {}
+
+    @cached_property
+    def _ssl(self) -> ssl.SSLContext:
+        return httpx.create_ssl_context()  # Shared: making one costs 200 times what a client does.
+
+    @asynccontextmanager
+    async def lease(self, url: httpx.URL) -> AsyncIterator[httpx.AsyncClient]:
+        client = next((c for c, (host, _) in reversed(self._idle.items()) if host == url.netloc), None)
+        if client:
+            self._idle.pop(client)[1].cancel()
+        else:
+            client = httpx.AsyncClient(
+                verify=self._ssl,
+                transport=self._transport,
+                timeout=None,
+                trust_env=url.host not in _LOOPBACK,  # A proxy cannot reach our loopback.
+            )
+        try:
+            yield client
+        except BaseException:
+            await _close(client)
+            raise
+        if len(self._idle) >= MAX_IDLE:
+            await _close(client)
+        else:
+            client.cookies.clear()
+            entry = self._idle[client] = (url.netloc, trio.CancelScope(relative_deadline=IDLE_SECONDS))
+            self._nursery.start_soon(self._expire, client, entry)
+
+    async def _expire(self, client: httpx.AsyncClient, entry: tuple[bytes, trio.CancelScope]) -> None:
+        try:
+            with entry[1]:
+                await trio.sleep_forever()
+        finally:
+            if self._idle.get(client) is entry:
+                del self._idle[client]
+                await _close(client)
+
+
+async def _close(client: httpx.AsyncClient) -> None:
+    with trio.move_on_after(1, shield=True):
+        await client.aclose()
