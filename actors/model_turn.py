@@ -16,9 +16,22 @@ class ModelTurn(Turn):
         self.candidate: int | None = parent.candidate if parent else None
         self.step: int = parent.step if parent else 0
         # A stopped call has no reply, so the Generator leaves these two here as it goes.
-        self.text = ""
+        self._parts: list[str] = []
         self.hit: Hit | None = None
         self.first_delta_at: float | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self._parts)
+
+    @text.setter
+    def text(self, text: str) -> None:
+        self._parts = [text]
+
+    def add_text(self, text: str) -> None:
+        if len(self._parts) > 256:
+            self._parts = [self.text]
+        self._parts.append(text)
 
     def child(self, candidate: int | None = None) -> "ModelTurn":
         """A turn that can be stopped alone, and that stops when this one does."""

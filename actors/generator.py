@@ -1,0 +1,131 @@
+"""Generator: streams a completion to the turn's owner, through the guard."""
+
+import trio
+from msgspec.structs import replace
+
+from turnward.actors.guard.hits import raise_hit
+from turnward.actors.guard.rules.base import Finding
+from turnward.actors.guard.watch import Watch
+from turnward.actors.kernel.actor import Ref
+from turnward.actors.kernel.turn import Turn
+from turnward.actors.model_turn import ModelTurn
+from turnward.actors.upstream.assembler import Piece
+from turnward.actors.upstream.client import Upstream
+from turnward.protocol.calls import Generate, Report
+from turnward.protocol.chat import Completion, Message, Stream
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.events import Delta, Discard, Hit
+from turnward.protocol.records import Reading
+
+Accepts = Generate
+READING_INTERVAL = 1.0
+
+
+class _Resample(Exception):
+    """The guard cut a stream that may be tried again."""
+
+
+class Generator:
+    def __init__(self, upstream: Upstream, guard: Ref[Turn | None], alarm: Ref[None]) -> None:
+        self._upstream, self.guard, self.alarm = upstream, guard, alarm
+
+    async def handle(self, call: Generate, turn: ModelTurn) -> Completion:
+        request, turn.text, turn.hit = call.request, "", None
+        retries = call.guard.retries if call.guard.action == "retry" else 0
+        while True:
+            kept = turn.text
+            sink = _GuardedSink(self, call, turn, may_retry=retries > 0)
+            try:
+                completion = await self._upstream.complete(request, turn.meter, sink)
+                sink.finish()
+                return replace(completion, text=kept + completion.text)
+            except _Resample:
+                retries -= 1
+                said = [Message("assistant", turn.text)] if turn.text.strip() else []
+                nudge = [*said, Message("user", call.guard.nudge)]
+                request = replace(call.request, appended=nudge)
+            finally:
+                sink.report()
+
+
+class _GuardedSink:
+    """Watches each delta before it is published. Nothing here waits between a hit and the stop."""
+
+    def __init__(self, generator: Generator, call: Generate, turn: ModelTurn, *, may_retry: bool) -> None:
+        self.published = False
+        self._generator, self._call, self._turn, self._may_retry = generator, call, turn, may_retry
+        self._watches: dict[Stream, Watch] = {}
+        self._hits: dict[Stream, Reading] = {}
+        self._report_at = trio.current_time() + READING_INTERVAL
+        if turn.text:
+            self._watch("answer").feed(turn.text)
+
+    def take(self, pieces: list[Piece]) -> bool:
+        turn = self._turn
+        if turn.stopped:  # This read was already done when the stop came.
+            return False
+        for piece in pieces:
+            for stream, text in piece.texts:
+                watch = self._watches.get(stream) or self._watch(stream)
+                if finding := watch.feed(text):
+                    cut = len(text) - (watch.chars - finding.offset)
+                    self._publish(stream, text[:cut])
+                    self._hit(stream, finding)
+                    text = text[cut:]
+                self._publish(stream, text)
+        if trio.current_time() >= self._report_at:
+            self.report()
+        return turn.outlet.full
+
+    async def room(self) -> None:
+        if not await self._turn.outlet.room():
+            stalled = Failure("stalled", "The turn's owner stopped reading its events (limits.stall_ms).")
+            self._turn.root.stop(Stop("failed", stalled))
+
+    def finish(self) -> None:
+        for stream, watch in self._watches.items():
+            if not self._turn.stopped and (finding := watch.finish()):
+                self._hit(stream, finding)
+
+    def report(self) -> None:
+        self._report_at = trio.current_time() + READING_INTERVAL
+        readings = {stream: watch.reading() for stream, watch in self._watches.items()} | self._hits
+        if readings:  # A reading that finds the mailbox full is dropped: a newer one follows.
+            self._generator.guard.tell(Report(self._turn.session, readings))
+
+    def _watch(self, stream: Stream) -> Watch:
+        watch = self._watches[stream] = Watch(self._call.guard, stream)
+        return watch
+
+    def _publish(self, stream: Stream, text: str) -> None:
+        if not text:
+            return
+        turn = self._turn
+        if not self.published:
+            self.published = True
+            turn.root.first_delta_at = turn.root.first_delta_at or trio.current_time()
+        if stream == "answer":
+            turn.add_text(text)
+        turn.outlet.put(Delta(stream=stream, text=text, candidate=turn.candidate, step=turn.step))
+
+    def _hit(self, stream: Stream, finding: Finding) -> None:
+        """Returns only if the stream goes on."""
+        turn, call = self._turn, self._call
+        retry = self._may_retry and not (call.irrevocable and turn.text)
+        self._hits[stream] = Reading(finding.offset, 1.0, finding.rule)
+        hit = raise_hit(turn, self._generator.alarm, call.guard, stream, finding, retry=retry)
+        if retry:
+            self._discard(hit)
+            raise _Resample
+        if hit.cancelled:
+            raise TurnwardError("guarded", f"The {stream} began to loop ({hit.rule}).")
+
+    def _discard(self, hit: Hit) -> None:
+        turn = self._turn
+        if turn.candidate is not None:  # A candidate is replaced, not mended.
+            turn.text = ""
+        elif hit.stream == "answer":
+            turn.text = turn.text[: hit.start]
+        for stream in self._watches:
+            keep = len(turn.text) if stream == "answer" else 0
+            turn.outlet.put(Discard(stream=stream, keep=keep, candidate=turn.candidate, step=turn.step))

@@ -1,0 +1,1 @@
+"""Loop detection: the pure watch and its rules, and the StreamGuard actor."""

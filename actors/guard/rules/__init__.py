@@ -1,0 +1,1 @@
+"""One file for each family of rules. `watch.py` lists them in the order that breaks ties."""

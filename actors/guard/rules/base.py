@@ -1,0 +1,51 @@
+"""What a rule is."""
+
+from typing import NamedTuple
+
+from turnward.protocol.settings import GuardSettings
+
+MAX_SHOWN_UNIT = 1_024
+
+
+class Finding(NamedTuple):
+    rule: str
+    unit: str
+    repeats: int
+    offset: int
+    """The characters read when the rule fired."""
+    start: int
+    """Where the repetition began: the first copy comes before it."""
+
+
+class Patience(NamedTuple):
+    """How much repeated text any rule must see before it fires on this stream."""
+
+    budget: int
+    tool: bool
+
+    @property
+    def data_budget(self) -> int:
+        """Counters and data repeat honestly for longer than prose does."""
+        return 2 * self.budget
+
+
+class Rule:
+    """A rule chooses the offsets it looks at from the text alone, so chunking cannot move a hit."""
+
+    name: str
+    due = 0
+    """It cannot fire before this offset, so it need not be called."""
+    reach = 0
+    """How far back it reads."""
+    level = 0.0
+    """How close it is to firing, from 0 to 1."""
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        self.settings, self.patience = settings, patience
+
+    def enabled(self) -> bool:
+        return True
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        """Read on to the end of `text`, which starts at offset `base`, and give the first finding."""
+        raise NotImplementedError

@@ -1,0 +1,106 @@
+"""The tail is one unit, repeated exactly."""
+
+import re
+
+from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Patience, Rule
+from turnward.protocol.settings import GuardSettings
+
+_LITERAL = re.compile(
+    r"\\[xu][0-9a-f]+|0x[0-9a-f]+|\\[a-z]|&\w+;|\[[^\]\s]*-[^\]\s]*\]|</?t[dh]>"
+    r"|\b(?:null|none|nil|nan|n/a|true|false|(?=[a-f]*\d)[0-9a-f]+)\b",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_\x00-\u052f]")
+_BOUNDARIES = tuple(map(re.compile, (r"\n+", r"[.!?]\s+|[。！？]", r"[,;:]\s+|[，；、]", r"\s+", r">(?=<)")))
+
+
+def is_data(unit: str) -> bool:
+    """Separators, leaders, numbers, literals and DNA: things with no word in them."""
+    distinct = set(unit)
+    if len(distinct) <= 2 or distinct <= set("ACGTUN \n") or distinct <= set("acgt\n"):
+        return True
+    return not _WORD.search(_LITERAL.sub(" ", unit))
+
+
+def readable(unit: str) -> str:
+    """Rotate a unit so that it starts a line, or else a sentence, a clause or a word."""
+    for boundary in _BOUNDARIES:
+        ends = [m.end() for m in boundary.finditer(unit * 3) if len(unit) <= m.end() < 2 * len(unit)]
+        if ends:
+            cut = ends[0] - len(unit)
+            return unit[cut:] + unit[:cut]
+    return unit
+
+
+class Cycle(Rule):
+    """Every few characters, look for the periods that could complete before the next look."""
+
+    name = "cycle"
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self._shortest, self._longest = self._periods()
+        self._step = max(1, min(self._least(self._shortest) // 2, 256))
+        self._data = max(settings.data_chars, patience.data_budget)
+        self._most = max(self._least(self._longest), self._data)
+        self._look = self.due = self._shortest + self._step
+        self._pending: list[tuple[int, int, int]] = []
+        self.reach = self._most + self._longest + self._step
+
+    def _periods(self) -> tuple[int, int]:
+        s = self.settings
+        return s.min_unit, min(s.max_unit, s.window // s.repeats)
+
+    def _least(self, period: int) -> int:
+        """How many characters must equal those one period before them."""
+        return (self.settings.repeats - 1) * period
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        end = base + len(text)
+        while self.due <= end:
+            if self._pending:
+                offset, period, start = self._pending.pop()
+                first, last = start - base, offset - base
+                if text[first:last] == text[first - period : last - period]:
+                    unit = readable(text[first - period : first])[:MAX_SHOWN_UNIT]
+                    return Finding(self.name, unit, (offset - start) // period + 1, offset, start)
+            else:
+                self._search(text, self._look - base, base)
+                self._look += self._step
+            self.due = self._pending[-1][0] if self._pending else self._look
+        return None
+
+    def _search(self, text: str, at: int, base: int) -> None:
+        period, matched, self.level = self._shortest, 0, 0.0
+        while period <= self._longest:
+            # A longer period that matches no further back than a shorter one cannot fire before it.
+            size = max(self._least(period) - self._step, matched + 1)
+            if size + period > at or size > self._most:
+                break
+            found = text.rfind(text[at - size : at], max(0, at - size - self._longest), at - period)
+            if found < 0:
+                break
+            if at - size - found > period:
+                period = at - size - found
+                continue
+            matched = _run(text, at, period, size, self._most)
+            start = at - matched
+            budget = self._data if is_data(text[start : start + period]) else self.patience.budget
+            needed = max(self._least(period), budget)
+            self.level = max(self.level, min(1.0, matched / needed))
+            if needed - matched <= self._step:
+                self._pending.append((base + max(at, start + needed), period, base + start))
+            period += 1
+        self._pending.sort(reverse=True)
+
+
+def _run(text: str, at: int, period: int, known: int, most: int) -> int:
+    """How many characters before `at` equal those one period earlier, given that `known` do."""
+    most, stride = min(most, at - period), 64
+    while stride:
+        more = known + stride
+        if more <= most and text[at - more : at - known] == text[at - more - period : at - known - period]:
+            known, stride = more, stride * 2
+        else:
+            stride //= 2
+    return known

@@ -1,0 +1,117 @@
+"""Rules about whole lines. A line counts when it ends, with its newline or with the stream."""
+
+import math
+import re
+from collections import Counter, deque
+
+from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Patience, Rule
+from turnward.protocol.settings import GuardSettings
+
+MAX_LINE = 8_192
+"""A longer line is taken as unlike any other, so that one endless line costs no memory."""
+_ALNUM = re.compile(r"[^\W_]")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+
+
+class LineRule(Rule):
+    reach = MAX_LINE + 1
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self._start = self._searched = 0
+
+    def line(self, line: str, start: int, end: int) -> Finding | None:
+        """Take a line that has a letter or a digit, its whitespace normalised."""
+        raise NotImplementedError
+
+    def lines_to_go(self) -> int:
+        """The fewest further lines after which the rule could fire."""
+        raise NotImplementedError
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        size = len(text)
+        while (stop := text.find("\n", self._searched - base) + 1) or (final and self._start < base + size):
+            start, end = self._start, base + (stop or size)
+            self._start = self._searched = end
+            line = " ".join(text[start - base : end - base].split()) if end - start <= MAX_LINE else None
+            if line is None:
+                line = f"{start:x}".translate(_UNMASKABLE)
+            if _ALNUM.search(line) and (finding := self.line(line, start, end)):
+                return finding
+        self._searched = base + size
+        self.due = self._searched + max(1, 2 * self.lines_to_go() - 1)
+        return None
+
+
+_UNMASKABLE = str.maketrans("0123456789", "ghijklmnop")
+
+
+class Numbered(LineRule):
+    """Lines in a row that differ only in their numbers, and are mostly words."""
+
+    name = "numbered"
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self._shape, self._count, self._since = "", 0, 0
+        self._digits: deque[int] = deque(maxlen=settings.numbered_lines)
+
+    def enabled(self) -> bool:
+        return self.settings.numbered_lines > 0
+
+    def lines_to_go(self) -> int:
+        return self.settings.numbered_lines - self._count
+
+    def line(self, line: str, start: int, end: int) -> Finding | None:
+        shape, needed = _NUMBER.sub("#", line), self.settings.numbered_lines
+        if shape != self._shape:
+            self._shape, self._count = shape, 0
+        self._count += 1
+        self.level = min(1.0, (self._count - 1) / (needed - 1))
+        if self._count == 2:
+            self._since = start
+        self._digits.append(sum(map(str.isdigit, line)) if shape != line else 0)
+        if self._count < needed or end - self._since < self.patience.data_budget:
+            return None
+        letters = needed * sum(map(str.isalpha, shape))
+        if letters < self.settings.numbered_share * (letters + sum(self._digits)):
+            self.level = 0.0
+            return None
+        return Finding(self.name, shape[:MAX_SHOWN_UNIT], self._count, end, self._since)
+
+
+class Density(LineRule):
+    """Most of the last few lines repeat an earlier one of them."""
+
+    name = "density"
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self._lines: deque[str] = deque(maxlen=settings.density_lines)
+        self._starts: deque[int] = deque(maxlen=settings.density_lines)
+        self._needed = math.ceil(settings.density_share * settings.density_lines - 1e-9)
+        self._repeats = 0
+        self._since: int | None = None
+
+    def enabled(self) -> bool:
+        return self.settings.density_lines > 0
+
+    def lines_to_go(self) -> int:
+        return self._needed - self._repeats
+
+    def line(self, line: str, start: int, end: int) -> Finding | None:
+        lines = self._lines
+        lines.append(line)
+        self._starts.append(start)
+        self._repeats = len(lines) - len(set(lines))
+        self.level = min(1.0, self._repeats / self._needed)
+        if self._repeats < self._needed or len(lines) < self.settings.density_lines:
+            self._since = None
+            return None
+        if self._since is None:
+            self._since = next(self._starts[i] for i, seen in enumerate(lines) if lines.index(seen) < i)
+        unit, count = Counter(lines).most_common(1)[0]
+        wordy = any(map(str.isalpha, unit))
+        if end - self._since < (self.patience.budget if wordy else self.patience.data_budget):
+            return None
+        return Finding(self.name, unit[:MAX_SHOWN_UNIT], count, end, self._since)

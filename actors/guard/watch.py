@@ -1,0 +1,76 @@
+"""Runs the rules over one stream. Pure: text in, at most one finding out."""
+
+from collections.abc import Sequence
+
+from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.actors.guard.rules.cycle import Cycle
+from turnward.actors.guard.rules.lines import Density, Numbered
+from turnward.actors.guard.rules.phrase import Phrase
+from turnward.protocol.chat import Stream
+from turnward.protocol.records import Reading
+from turnward.protocol.settings import GuardSettings
+
+RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
+"""The earliest finding wins, and this order breaks ties."""
+
+PROFILE_BUDGETS = {"default": 0, "patient": 1_600}
+_SLICE = 2_048
+
+
+class Watch:
+    def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = RULES) -> None:
+        budget = PROFILE_BUDGETS[settings.profile] if settings.budget is None else settings.budget
+        tool = stream == "tool"
+        patience = Patience(budget + settings.tool_budget * tool, tool)
+        built = (rule(settings, patience) for rule in rules if settings.enabled)
+        self._rules = [rule for rule in built if rule.enabled()]
+        self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
+        self.chars = 0
+        self._text = self._fresh = ""
+        self._base = self._due = 0
+
+    def feed(self, chunk: str) -> Finding | None:
+        """After a finding, the watch only counts characters."""
+        self.chars += len(chunk)
+        if not self._rules:
+            return None
+        self._fresh += chunk
+        if self.chars < self._due:
+            return None
+        fresh, self._fresh = self._fresh, ""
+        if len(fresh) <= _SLICE:
+            return self._scan(fresh, False)
+        for at in range(0, len(fresh), _SLICE):
+            if finding := self._scan(fresh[at : at + _SLICE], False):
+                return finding
+        return None
+
+    def finish(self) -> Finding | None:
+        """The stream has ended: check its last line too."""
+        fresh, self._fresh = self._fresh, ""
+        return self._scan(fresh, True) if self._rules else None
+
+    def reading(self) -> Reading:
+        closest = max(self._rules, key=lambda rule: rule.level, default=None)
+        if closest is None or not closest.level:
+            return Reading(self.chars, 0.0, None)
+        return Reading(self.chars, round(closest.level, 2), closest.name)
+
+    def _scan(self, fresh: str, final: bool) -> Finding | None:
+        if (excess := len(self._text) - self._reach) > _SLICE:
+            self._text, self._base = self._text[excess:], self._base + excess
+        text = self._text = self._text + fresh
+        base = self._base
+        end = base + len(text)
+        first, due = None, end + _SLICE
+        for rule in self._rules:
+            if rule.due <= end or final:
+                finding = rule.scan(text, base, final)
+                if finding and (first is None or finding.offset < first.offset):
+                    first = finding
+            if rule.due < due:
+                due = rule.due
+        self._due = due
+        if first:
+            self._rules, self._text = [], ""
+        return first
