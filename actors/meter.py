@@ -39,3 +39,8 @@ class Meter:
         self._tokens += spend.input_tokens + spend.output_tokens - charged
         self.usage.add(spend)
         getattr(self.usage, purpose).add(spend)
+
+    def pretend(self, purpose: Purpose, input_tokens: int, output_tokens: int) -> None:
+        """Count a request that a dry run did not make."""
+        self.admit(input_tokens)
+        self.settle(purpose, input_tokens, Spend(1, input_tokens, output_tokens, estimated=True))

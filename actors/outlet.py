@@ -16,7 +16,7 @@ class Outlet:
     """Putting never waits. Deltas that are still unread merge, so `seq` is given on the way out."""
 
     def __init__(self, turn: str, session: str | None, limits: Limits) -> None:
-        self.on_ready: Callable[[], None] = lambda: None
+        self.on_ready: Callable[[], object] = lambda: None
         """The owner's doorbell, rung when there is something to take after there was nothing."""
         self.drained = False
         self._turn, self._session, self._limits = turn, session, limits

@@ -7,7 +7,7 @@ from msgspec import Struct
 from turnward.protocol.ask import Ask
 from turnward.protocol.chat import ChatRequest, Completion, Stream
 from turnward.protocol.records import HitRecord, Reading, SessionState
-from turnward.protocol.results import Criterion, Rubric, Spend, Verdict
+from turnward.protocol.results import Criterion, Rubric, Verdict
 from turnward.protocol.settings import GuardSettings, Patch, VerifierSettings, VerifySettings
 
 
@@ -80,7 +80,6 @@ class Judgement(Struct, kw_only=True):
     sampled: bool = False
     """Logprobs were wanted and missing, so the scores are the sampled letters."""
     cached: bool = False
-    spend: Spend | None = None
 
 
 class Judge(Ask[Judgement], kw_only=True):

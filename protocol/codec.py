@@ -9,6 +9,7 @@ from turnward.protocol.errors import TurnwardError
 
 T = TypeVar("T")
 
+JSON_SUBPROTOCOL = "turnward.v1.json"
 MSGPACK_SUBPROTOCOL = "turnward.v1.msgpack"
 _INVALID = (ValueError, TypeError, OverflowError, RecursionError, msgspec.MsgspecError)
 

@@ -16,6 +16,10 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     body: str | None = None
     retry_after: float | None = None
 
+    def brief(self) -> "Failure":
+        """Without the upstream's whole body, which only the proxy passes on."""
+        return Failure(self.code, self.message, self.status)
+
 
 class TurnwardError(Exception):
     """An expected failure. Raised inside an actor it is a reply, not a crash."""

@@ -17,6 +17,7 @@ class HitRecord(Struct, kw_only=True):
     unit: str
     repeats: int
     offset: int
+    start: int
     cancelled: bool
     candidate: int | None = None
     alarm: bool = True

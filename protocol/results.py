@@ -69,7 +69,8 @@ class Graded(Struct, kw_only=True):
     """The mean probability that the verifier put on the scale at all."""
     one_hot: int = 0
     """Scores whose distribution was a single letter."""
-    usage: Spend = field(default_factory=Spend)
+    usage: Spend | None = None
+    """The whole turn's, so that a result stands alone. In a dry run, what a real one would need."""
 
 
 class Verdict(Graded, kw_only=True):

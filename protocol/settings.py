@@ -130,7 +130,8 @@ class Limits(Section, frozen=True, kw_only=True):
     turns_per_connection: Count = 1_024
     message_bytes: Count = 16 * 2**20
     handshake_ms: Millis = 10_000
-    heartbeat_ms: Millis = 20_000
+    heartbeat_ms: Millis = 15_000
+    drain_ms: Annotated[int, Meta(ge=0, le=2**31)] = 5_000
 
 
 class Settings(Route, frozen=True, kw_only=True):
@@ -138,6 +139,9 @@ class Settings(Route, frozen=True, kw_only=True):
     max_output_tokens: Count | None = None
     timeout_ms: Millis | None = None
     idle_timeout_ms: Millis = 120_000
+    token: Key | None = None
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
     guard: GuardSettings = field(default_factory=GuardSettings)
     verifier: VerifierSettings = field(default_factory=VerifierSettings)
     verify: VerifySettings = field(default_factory=VerifySettings)

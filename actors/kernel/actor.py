@@ -44,7 +44,7 @@ class Ref(Generic[T]):
     async def ask(self, message: Ask[Reply], turn: T) -> Reply:
         """Wait for the reply. However this returns, the job is no longer running and never will be."""
         envelope = Envelope(msgspec.msgpack.encode(message), turn)
-        with turn.linked(envelope.scope) if turn else nullcontext():
+        with envelope.turn.linked(envelope.scope) if envelope.turn else nullcontext():
             try:
                 await self._send.send(envelope)
                 await envelope.done.wait()

@@ -39,7 +39,7 @@ class Policy:
 async def supervise(
     children: Sequence[Child[Any]],
     on_restart: Callable[[str], None],
-    policy: Policy = Policy(),  # noqa: B008
+    policy: Policy = Policy(),
     *,
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:

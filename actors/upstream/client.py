@@ -50,7 +50,7 @@ class Upstream:
 
     async def complete(
         self, request: ChatRequest, meter: Meter, sink: Sink, breaker: Breaker | None = None
-    ) -> tuple[Completion, Spend]:
+    ) -> Completion:
         # A proxy's client sees the error and has a retry policy of its own.
         retries = self._limits.retries if request.relayed is None else 0
         timeout = request.timeout_ms / 1000 if request.timeout_ms else math.inf
@@ -87,15 +87,13 @@ class Upstream:
         self, route: Route, path: str, headers: dict[str, str], body: bytes | None
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The body of a successful response. Leaving the block closes it, which stops the server."""
+        headers = {**headers, "user-agent": "turnward"}
         if route.api_key:
-            headers = {**headers, "authorization": f"Bearer {route.api_key}"}
+            headers["authorization"] = f"Bearer {route.api_key}"
         try:
             base = httpx.URL(route.base_url or "")
             url = base.copy_with(path=base.path.rstrip("/") + path)
-            async with (
-                self._pool.lease(url) as client,
-                client.stream("POST" if body else "GET", url, headers=headers, content=body) as response,
-            ):
+            async with self._pool.stream(url, headers, body) as response:
                 chunks = response.aiter_bytes()
                 try:
                     streamed = "json" not in response.headers.get("content-type", "")
@@ -121,10 +119,10 @@ class _Attempt:
         self._request, self._meter, self._sink, self._deadline = request, meter, sink, deadline
         self._assembler = Assembler(max_chars)
         self._idle = request.idle_timeout_ms / 1000
-        self._prompt_tokens = estimate_prompt(request.messages)
+        self._prompt_tokens = estimate_prompt(request.messages + request.appended)
         self._output_tokens = self._charged = 0
 
-    async def run(self, upstream: Upstream) -> tuple[Completion, Spend]:
+    async def run(self, upstream: Upstream) -> Completion:
         request, assembler = self._request, self._assembler
         headers = {"content-type": "application/json", "x-turnward-purpose": request.purpose}
         body = msgspec.json.encode(body_of(request))
@@ -152,7 +150,7 @@ class _Attempt:
         self._sink.take(assembler.flush())
         if assembler.error:
             raise assembler.error
-        return assembler.completion(any_finish=request.relayed is not None), spend
+        return assembler.completion(any_finish=request.relayed is not None)
 
     async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope) -> None:
         assembler, sink = self._assembler, self._sink

@@ -8,6 +8,7 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
+from typing import Self
 
 import httpx
 import trio
@@ -16,6 +17,23 @@ IDLE_SECONDS = 4.0
 """Under the 5 s after which vLLM closes an idle connection."""
 MAX_IDLE = 128
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
+
+
+class _Whole(httpx.AsyncByteStream):
+    """httpx's own body is a generator, which a cancel during the send would abandon."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    def __aiter__(self) -> Self:
+        self._sent = False
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._sent:
+            raise StopAsyncIteration
+        self._sent = True
+        return self._body
 
 
 class Pool:
@@ -28,21 +46,37 @@ class Pool:
         return httpx.create_ssl_context()  # Shared: making one costs 200 times what a client does.
 
     @asynccontextmanager
-    async def lease(self, url: httpx.URL) -> AsyncIterator[httpx.AsyncClient]:
+    async def stream(
+        self, url: httpx.URL, headers: dict[str, str], body: bytes | None
+    ) -> AsyncIterator[httpx.Response]:
+        """There is no httpx timeout: the deadlines are Trio's."""
+        headers = {**headers, "host": url.netloc.decode(), "content-length": str(len(body or b""))}
+        timeouts = {"timeout": httpx.Timeout(None).as_dict()}
+        method = "POST" if body else "GET"
+        request = httpx.Request(method, url, headers=headers, stream=_Whole(body or b""), extensions=timeouts)
         client = next((c for c, (host, _) in reversed(self._idle.items()) if host == url.netloc), None)
+        reused = client is not None
         if client:
             self._idle.pop(client)[1].cancel()
         else:
             client = httpx.AsyncClient(
                 verify=self._ssl,
                 transport=self._transport,
-                timeout=None,
                 trust_env=url.host not in _LOOPBACK,  # A proxy cannot reach our loopback.
             )
+        response = None
         try:
-            yield client
+            try:
+                response = await client.send(request, stream=True)
+            except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
+                if not reused:
+                    raise
+                # The server closed the idle connection as we took it. llama.cpp does, after a stream.
+                response = await client.send(request, stream=True)
+            yield response
+            await response.aclose()
         except BaseException:
-            await _close(client)
+            await _close(client, response)
             raise
         if len(self._idle) >= MAX_IDLE:
             await _close(client)
@@ -61,6 +95,8 @@ class Pool:
                 await _close(client)
 
 
-async def _close(client: httpx.AsyncClient) -> None:
+async def _close(client: httpx.AsyncClient, response: httpx.Response | None = None) -> None:
     with trio.move_on_after(1, shield=True):
+        if response:
+            await response.aclose()
         await client.aclose()

@@ -1,0 +1,1 @@
+"""Single judgements: the prompts, the reading of scores, and the Grader actor."""

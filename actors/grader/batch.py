@@ -1,0 +1,86 @@
+"""Buying many judgements at once, and keeping honest count of how that went."""
+
+from collections.abc import Callable, Iterable
+from statistics import fmean
+from typing import Any, TypeVar
+
+import trio
+
+from turnward.actors.kernel.actor import Ref
+from turnward.actors.model_turn import ModelTurn
+from turnward.protocol.calls import Case, Judge, Judgement
+from turnward.protocol.errors import Failure, TurnwardError
+
+T = TypeVar("T")
+
+_HOPELESS = {"breaker_open", "out_of_credit", "upstream_unauthorized", "no_model", "actor_stopped"}
+_SAMPLED = Failure("no_logprobs", "The verifier sent no logprobs, so its sampled letters were used.")
+
+
+class Batch:
+    def __init__(self, grader: Ref[ModelTurn], turn: ModelTurn, case: Case) -> None:
+        self._grader, self._turn, self._case = grader, turn, case
+        self.succeeded = self.failed = self.cached = self._one_hot = 0
+        self.error: Failure | None = None
+        self.given_up = False
+        """The budget is spent or the verifier is down, so nothing more will be asked."""
+        self._over_budget = False
+        self._masses: list[float] = []
+
+    async def buy(
+        self,
+        wanted: Iterable[T],
+        call: Callable[[T], Judge],
+        done: Callable[[T, Judgement], None],
+        too_long: Callable[[T], str],
+    ) -> None:
+        """A few at a time, so that one large operation leaves room for the turns beside it."""
+        queue = list(wanted)[::-1]
+
+        async def work() -> None:
+            while queue and not self.given_up:
+                item = queue.pop()
+                try:
+                    judgement = await self._grader.ask(call(item), self._turn)
+                except TurnwardError as error:
+                    if error.code == "context_overflow":
+                        message = f"{too_long(item)} does not fit the verifier's context. {error}"
+                        raise TurnwardError(error.code, message) from None
+                    self._fail(error.failure)
+                else:
+                    self._count(judgement)
+                    done(item, judgement)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(min(len(queue), self._case.verifier.concurrency)):
+                nursery.start_soon(work)
+
+    def summary(self) -> dict[str, Any]:
+        """The fields of `Graded`."""
+        return {
+            "grading": "none" if not self.succeeded else "partial" if self.error else "full",
+            "calls": self.succeeded + self.failed - self.cached,
+            "failed_calls": self.failed,
+            "cached_calls": self.cached,
+            "error": self.error,
+            "over_budget": self._over_budget,
+            "dry_run": self._case.dry_run,
+            "letter_mass": fmean(self._masses) if self._masses else None,
+            "one_hot": self._one_hot,
+        }
+
+    def _count(self, judgement: Judgement) -> None:
+        self.succeeded += 1
+        self.cached += judgement.cached
+        self._one_hot += judgement.one_hot
+        self._masses += judgement.masses
+        if judgement.sampled:
+            self.error = self.error or _SAMPLED
+
+    def _fail(self, failure: Failure) -> None:
+        spent = failure.code == "over_budget"
+        self.failed += not spent
+        self._over_budget |= spent
+        self.given_up |= spent or failure.code in _HOPELESS
+        if spent or self.error in (None, _SAMPLED):
+            self.error = failure.brief()

@@ -1,0 +1,83 @@
+"""From a verifier's reply to a Judgement."""
+
+import re
+from typing import Annotated
+
+import msgspec
+
+from turnward.actors.grader.prompts import Prompt
+from turnward.actors.grader.scores import Reply, Score, read_sampled, read_score
+from turnward.protocol.calls import Judge, Judgement
+from turnward.protocol.chat import Completion
+from turnward.protocol.errors import TurnwardError
+
+MAX_REASON = 400
+_TAIL = 4_000
+_OBJECT = re.compile(r'\{(?:[^{}"]|"(?:[^"\\]|\\.)*")*\}[\s`.]*\Z')
+
+
+class _Pick(msgspec.Struct):
+    index: int
+    confidence: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    reason: str = ""
+
+
+def judgement_of(call: Judge, prompt: Prompt, completion: Completion) -> Judgement:
+    if call.mode == "pick":
+        return _picked(call, completion)
+    # A reasoning parser can file the letter after a prefill under reasoning.
+    text = completion.text or (completion.reasoning if prompt.prefill else "")
+    reply = Reply(text, completion.tokens, completion.finish_reason, prompt.prefill, prompt.suspect)
+    scores = [_score(call, reply, tag) for tag in prompt.tags]
+    return Judgement(
+        scores=[score.value for score in scores],
+        reasons=[
+            _reason(text, slot, len(scores)) if call.case.verifier.reasoning else ""
+            for slot in range(len(scores))
+        ],
+        masses=[score.mass for score in scores if score.mass is not None],
+        one_hot=sum(score.one_hot for score in scores),
+        sampled=call.mode != "duel" and any(score.mass is None for score in scores),
+    )
+
+
+def _score(call: Judge, reply: Reply, tag: str | None) -> Score:
+    scale = call.case.verifier.scale
+    if call.mode != "duel":
+        try:
+            return read_score(reply, tag, scale)
+        except TurnwardError as error:
+            if error.code != "no_logprobs":
+                raise
+    return read_sampled(reply, tag, scale)
+
+
+def _reason(text: str, slot: int, slots: int) -> str:
+    tail, label = text[-_TAIL:], "Reason" if slots == 1 else f"Reason {slot + 1}"
+    if given := re.findall(rf"{label}\W{{0,3}}:[ *]*([^\n]+)", tail):
+        return str(given[-1].partition("<score")[0].strip()[:MAX_REASON])
+    prose = re.sub(r"<score\w*>[^<]*(</score\w*>)?", "", tail).strip()
+    return re.split(r"(?<=[.!?。！？])\s+|\n+", prose)[-1].strip()[:MAX_REASON]
+
+
+def _picked(call: Judge, completion: Completion) -> Judgement:
+    """Only an object that ends the reply counts, and not one that a candidate wrote."""
+    if completion.finish_reason != "stop":
+        raise TurnwardError("truncated", f"The verifier's reply was cut short ({completion.finish_reason}).")
+    found = _OBJECT.search(completion.text[-_TAIL:])
+    written = found[0].rstrip("`. \t\r\n") if found else ""
+    try:
+        pick = msgspec.json.decode(written, type=_Pick, strict=False)
+    except msgspec.DecodeError as error:
+        raise TurnwardError(
+            "no_choice", f"The verifier's reply does not end with its choice: {error}"
+        ) from None
+    if not 1 <= pick.index <= len(call.slots):
+        raise TurnwardError("no_choice", f"The verifier chose candidate {pick.index} of {len(call.slots)}.")
+    if any(written in slot for slot in call.slots):
+        raise TurnwardError("ambiguous", "The verifier's choice is a quotation from a candidate.")
+    chosen = [number == pick.index for number in range(1, len(call.slots) + 1)]
+    return Judgement(
+        scores=[pick.confidence if it else None for it in chosen],
+        reasons=[pick.reason[:MAX_REASON] if it else "" for it in chosen],
+    )

@@ -1,0 +1,1 @@
+"""Which judgements to buy, and the verdict."""

@@ -1,0 +1,64 @@
+"""Selector: runs a strategy's schedule through the Grader, and writes the verdict."""
+
+from random import Random
+
+from turnward.actors.grader.batch import Batch
+from turnward.actors.kernel.actor import Ref
+from turnward.actors.model_turn import ModelTurn
+from turnward.actors.selector.strategies import STRATEGIES
+from turnward.actors.selector.strategies.alone import Alone
+from turnward.actors.selector.tally import Match, Tally
+from turnward.actors.selector.verdict import Pool, verdict_of
+from turnward.protocol.calls import Choose, Judge, Judgement
+from turnward.protocol.events import Scores
+from turnward.protocol.results import Verdict
+from turnward.protocol.settings import StrategyName, VerifySettings
+
+Accepts = Choose
+MAX_SCORE_EVENTS = 64
+
+
+def strategy_name(options: VerifySettings, candidates: int) -> StrategyName:
+    return options.strategy or "round_robin"
+
+
+class Selector:
+    def __init__(self, grader: Ref[ModelTurn]) -> None:
+        self._grader = grader
+
+    async def handle(self, call: Choose, turn: ModelTurn) -> Verdict:
+        case, options, pool = call.case, call.options, Pool(call.candidates)
+        name = strategy_name(options, len(call.candidates))
+        kind = STRATEGIES[name]
+        if kind.mode != "pick" and (
+            len(pool.texts) == 1 or (kind.mode, case.verifier.form) == ("grade", "single")
+        ):
+            kind = Alone
+        criteria = case.rubric.criteria
+        tally = Tally(len(pool.texts), len(criteria))
+        strategy = kind(tally, Random(options.seed), options.n_evaluations, options.pivots)
+        batch = Batch(self._grader, turn, case)
+
+        def ask(match: Match) -> Judge:
+            return Judge(
+                case=case,
+                mode=strategy.mode,
+                slots=[pool.texts[i] for i in match.slots],
+                criteria=criteria if match.criterion is None else [criteria[match.criterion]],
+                repeat=match.repeat,
+            )
+
+        def note(match: Match, judgement: Judgement) -> None:
+            tally.add(match, judgement.scores, judgement.reasons)
+            if strategy.mode == "grade" and batch.succeeded <= MAX_SCORE_EVENTS and turn.candidate is None:
+                turn.outlet.put(Scores(scores=pool.spread(tally.score), calls=batch.succeeded))
+
+        def too_long(match: Match) -> str:
+            longest = max((pool.texts[i] for i in match.slots), key=len)
+            return f"The prompt with candidate {call.candidates.index(longest)} ({len(longest)} characters)"
+
+        for matches in strategy.rounds():
+            await batch.buy(matches, ask, note, too_long)
+            if batch.given_up or not batch.succeeded:
+                break
+        return verdict_of(pool, strategy, name, criteria, batch.summary())

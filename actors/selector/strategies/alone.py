@@ -1,0 +1,16 @@
+"""Each candidate by itself: for a verifier that takes one a prompt, or a pool of one."""
+
+from collections.abc import Iterator
+
+from turnward.actors.selector.strategies.base import Strategy
+from turnward.actors.selector.tally import Match
+
+
+class Alone(Strategy):
+    def rounds(self) -> Iterator[list[Match]]:
+        yield [
+            Match((candidate,), criterion, repeat)
+            for repeat in range(self.evaluations or 1)
+            for criterion in range(self.tally.criteria)
+            for candidate in range(self.tally.candidates)
+        ]

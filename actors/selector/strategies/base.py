@@ -1,0 +1,38 @@
+"""What a strategy is."""
+
+from collections.abc import Iterable, Iterator
+from random import Random
+from typing import ClassVar
+
+from turnward.actors.selector.tally import Match, Tally, best_first
+from turnward.protocol.calls import Mode
+
+
+class Strategy:
+    """A pure schedule. Each round that it yields is bought, and in the tally, before it goes on."""
+
+    mode: ClassVar[Mode] = "grade"
+
+    def __init__(self, tally: Tally, rng: Random, evaluations: int | None, pivots: int | None) -> None:
+        self.tally, self.rng, self.evaluations, self.pivots = tally, rng, evaluations, pivots
+
+    def rounds(self) -> Iterator[list[Match]]:
+        raise NotImplementedError
+
+    def ranking(self) -> list[int]:
+        """Best first, from whatever has been bought: a budget can end the schedule at any point."""
+        return best_first([self.tally.score(i) for i in range(self.tally.candidates)])
+
+    def ring(self) -> list[tuple[int, int]]:
+        """Random pairs that put each candidate once in each slot."""
+        order = self.rng.sample(range(self.tally.candidates), self.tally.candidates)
+        return list(zip(order, order[1:] + order[:1], strict=True))
+
+    def matches(self, pairs: Iterable[tuple[int, int]], repeats: int) -> list[Match]:
+        """Each pair on each criterion, changing slots with each repeat."""
+        return [
+            Match((b, a) if repeat % 2 else (a, b), criterion, repeat)
+            for a, b in pairs
+            for repeat in range(repeats)
+            for criterion in range(self.tally.criteria)
+        ]

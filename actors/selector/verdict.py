@@ -1,0 +1,76 @@
+"""From a tally to a verdict. Pure."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from turnward.actors.selector.strategies.base import Strategy
+from turnward.protocol.errors import Failure
+from turnward.protocol.results import VERIFIED, Criterion, Verdict
+
+
+class Pool:
+    """The distinct candidates, so that identical ones are graded once."""
+
+    def __init__(self, candidates: list[str | None]) -> None:
+        self.candidates = candidates
+        self.texts = list(dict.fromkeys(text for text in candidates if text is not None))
+        self._distinct = [None if text is None else self.texts.index(text) for text in candidates]
+
+    def spread(self, value: Callable[[int], float | None]) -> list[float | None]:
+        return [None if i is None else value(i) for i in self._distinct]
+
+    def places(self, ranking: list[int]) -> list[int]:
+        return [place for i in ranking for place, mine in enumerate(self._distinct) if mine == i]
+
+
+def ungraded(candidates: list[str | None], strategy: str, cause: Failure, **summary: Any) -> Verdict:
+    """The first candidate there is, and why nothing can be said for it."""
+    index = next(i for i, text in enumerate(candidates) if text is not None)
+    texts = [text or "" for text in candidates]
+    summary.update(grading="none", error=cause)
+    return Verdict(
+        index=index,
+        best=texts[index],
+        score=None,
+        verified=False,
+        reason=f"Not graded: {cause.message}",
+        strategy=strategy,
+        candidates=texts,
+        **summary,
+    )
+
+
+def verdict_of(
+    pool: Pool, strategy: Strategy, name: str, criteria: list[Criterion], summary: dict[str, Any]
+) -> Verdict:
+    if summary["grading"] == "none":
+        return ungraded(pool.candidates, name, summary["error"], **summary)
+    tally, ranking = strategy.tally, strategy.ranking()
+    winner, places, measured = ranking[0], pool.places(ranking), strategy.mode == "grade"
+    marks = sorted(tally.marks[winner])
+    score = tally.score(winner) if measured else marks[0].score if strategy.mode == "pick" else None
+    breakdown = {c.id: pool.spread(partial(tally.on, criterion=k)) for k, c in enumerate(criteria)}
+    # The reason that goes best with the score: the one given with the grade nearest to it.
+    spoken = [mark for mark in marks if mark.reason]
+    target = 1.0 if score is None else score
+    if spoken:
+        reason = min(spoken, key=lambda mark: abs(mark.score - target)).reason
+    elif measured:
+        scores = (f"{c.name} {s:.2f}" for c in criteria if (s := breakdown[c.id][places[0]]) is not None)
+        reason = f"Candidate {places[0]} ranked first, with {', '.join(scores)}."
+    else:
+        reason = f"Candidate {places[0]} was preferred, and the verifier gave no reason."
+    return Verdict(
+        index=places[0],
+        best=pool.texts[winner],
+        score=score,
+        verified=score is not None and score >= VERIFIED and not summary["dry_run"],
+        reason=reason,
+        strategy=name,
+        candidates=[text or "" for text in pool.candidates],
+        ranking=places if measured else None,
+        scores=pool.spread(tally.score) if measured else None,
+        breakdown=breakdown if measured else None,
+        **summary,
+    )

@@ -1,0 +1,130 @@
+"""What the scripted upstream is asked, and what it answers."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from turnward.protocol.chat import Message, Opaque
+
+
+@dataclass(eq=False)
+class Request:
+    body: Opaque
+    headers: Mapping[str, str]
+    chunks_sent: int = 0
+    closed: bool = False
+    finished: bool = False
+    """The whole reply was sent. If it is `closed` without this, the client hung up."""
+
+    @property
+    def purpose(self) -> str | None:
+        return self.headers.get("x-turnward-purpose")
+
+    @property
+    def prompt(self) -> str:
+        """The last user message."""
+        messages = msgspec.convert(self.body["messages"], list[Message])
+        return next((message.text for message in reversed(messages) if message.role == "user"), "")
+
+    @property
+    def candidates(self) -> list[str]:
+        """In a verifier's request, the texts to be judged, in slot order."""
+        fenced = re.findall(
+            r"==== [^\n]* \[(\d+)\] ====\n(.*?)\n==== end \[\1\] ====", self.prompt, re.DOTALL
+        )
+        return [text for _, text in fenced] or re.findall(
+            r"(?:Proposed answer|Steps so far): (.*)", self.prompt
+        )
+
+
+@dataclass(kw_only=True)
+class Reply:
+    text: str = field(default="", kw_only=False)
+    reasoning: str = ""
+    tool_calls: Sequence[tuple[str, Opaque | str]] = ()
+    """Each a name and its arguments."""
+    forever: str = ""
+    """Repeated after the rest, until the client hangs up."""
+    hang: bool = False
+    """Go silent instead of finishing."""
+    finish_reason: str | None = "stop"
+    delay: float = 0
+    """Seconds before each chunk."""
+    chunk: int = 4
+    status: int = 200
+    """With any other than 200, `text` is the body."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    tokens: Sequence[Opaque] = ()
+    """Entries of `logprobs.content`, sent if the request asks for logprobs."""
+    raw: Sequence[bytes] | None = None
+    """The bytes of the stream, in place of all that would be made from the above."""
+
+    def chunks(self, request: Request) -> Iterator[bytes]:
+        if self.raw is not None or self.status != 200:
+            yield from [self.text.encode()] if self.raw is None else self.raw
+            return
+        sent = 0
+        for delta in self._deltas(len(request.body["messages"])):
+            sent += 1
+            yield _event(choices=[{"index": 0, "delta": delta, "finish_reason": None}])
+        if self.hang or self.finish_reason is None:
+            return
+        reason = "tool_calls" if self.tool_calls and self.finish_reason == "stop" else self.finish_reason
+        logprobs = {"content": self.tokens} if self.tokens and request.body.get("logprobs") else None
+        yield _event(choices=[{"index": 0, "delta": {}, "logprobs": logprobs, "finish_reason": reason}])
+        usage = {"prompt_tokens": 10, "completion_tokens": sent, "total_tokens": 10 + sent}
+        yield _event(choices=[], usage=usage) + b"data: [DONE]\n\n"
+
+    def _deltas(self, depth: int) -> Iterator[Opaque]:
+        yield from ({"reasoning_content": part} for part in self._split(self.reasoning))
+        yield from ({"content": part} for part in self._split(self.text))
+        for index, (name, arguments) in enumerate(self.tool_calls):
+            head = {"id": f"call_{depth}_{index}", "type": "function", "function": {"name": name}}
+            yield {"tool_calls": [{"index": index, **head}]}
+            for part in self._split(arguments if isinstance(arguments, str) else _json(arguments)):
+                yield {"tool_calls": [{"index": index, "function": {"arguments": part}}]}
+        while self.forever:
+            yield from ({"content": part} for part in self._split(self.forever))
+
+    def _split(self, text: str) -> Iterator[str]:
+        return (text[at : at + self.chunk] for at in range(0, len(text), self.chunk))
+
+
+def grades(request: Request, judge: Callable[[str], float]) -> Reply:
+    """A verifier's reply, on the default scale or yes/no, that scores each candidate as `judge` does."""
+    scores = [judge(candidate) for candidate in request.candidates]
+    if request.prompt.endswith("Reply Yes or No."):
+        token = _token({"Yes": scores[0], "No": 1 - scores[0]})
+        return Reply(token["token"], tokens=[token])
+    if request.prompt.endswith('"}'):
+        best = max(scores)
+        return Reply(
+            _json({"index": scores.index(best) + 1, "confidence": best, "reason": "It scored highest."})
+        )
+    tokens = []
+    for slot, score in enumerate(scores, 1):
+        tokens.append(_token({f"Reason{f' {slot}' if len(scores) > 1 else ''}: It earns {score:.2f}.\n": 1}))
+    for slot, score in enumerate(scores, 1):
+        tag, low = f"score_{slot}" if len(scores) > 1 else "score", min(int(score * 19), 18)
+        letters = {chr(65 + low): low + 1 - score * 19, chr(66 + low): score * 19 - low}
+        tokens += [_token({f"<{tag}>": 1}), _token(letters), _token({f"</{tag}>": 1})]
+    return Reply("".join(token["token"] for token in tokens), tokens=tokens, chunk=64)
+
+
+def _token(chances: Mapping[str, float]) -> Opaque:
+    ranked = sorted(chances.items(), key=lambda chance: -chance[1])
+    top = [{"token": text, "logprob": math.log(chance)} for text, chance in ranked if chance > 0]
+    return {**top[0], "top_logprobs": top}
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _event(**fields: Any) -> bytes:
+    head = {"id": "scripted", "object": "chat.completion.chunk", "created": 0, "model": "scripted"}
+    return b"data: %b\n\n" % msgspec.json.encode(head | fields)

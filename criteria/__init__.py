@@ -1,0 +1,1 @@
+"""The rubrics that ship with turnward, and their parser."""
