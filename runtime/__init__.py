@@ -1,0 +1,1 @@
+"""Opens and supervises the actors, runs turns, and faces the outside."""

@@ -1,0 +1,90 @@
+"""The turn interface, which the embedded runtime and the network client share."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from os import PathLike, fspath
+from typing import Any, Self, TypeVar
+
+from turnward.protocol.chat import Message
+from turnward.protocol.codec import validated
+from turnward.protocol.commands import Addressed, Cancel, Opening, Start
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.events import Ended, TurnEvent
+from turnward.protocol.results import Verdict
+from turnward.protocol.settings import Route, VerifySettings
+from turnward.runtime.job import Extras
+
+T = TypeVar("T")
+Prompt = str | Sequence[Message | Mapping[str, Any]]
+
+
+class TurnHandle:
+    """A running turn. Iterate it for its events, the last of which is `Ended`."""
+
+    def __init__(
+        self, command: Opening, receive: Callable[[], Awaitable[TurnEvent]], send: Callable[[Addressed], None]
+    ) -> None:
+        self.name = command.turn
+        self.ended: Ended | None = None
+        self._session, self._receive, self._send = command.session, receive, send
+
+    def cancel(self) -> None:
+        """Stop the turn. Harmless at any time, and any number of times."""
+        if not self.ended:
+            self._send(Cancel(turn=self.name, session=self._session))
+
+    async def result(self) -> Ended:
+        """Skip the remaining events and wait for the end."""
+        while not self.ended:
+            await anext(self)
+        return self.ended
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TurnEvent:
+        if self.ended:
+            raise StopAsyncIteration
+        event = await self._receive()
+        if isinstance(event, Ended):
+            self.ended = event
+        return event
+
+
+class Api(ABC):
+    """Options are the fields of the WebSocket command of the same name, and are checked the same way."""
+
+    @abstractmethod
+    def _open(self, command: Opening, extras: Extras) -> AbstractAsyncContextManager[TurnHandle]: ...
+
+    def turn(
+        self, prompt: Prompt | None = None, /, **options: Any
+    ) -> AbstractAsyncContextManager[TurnHandle]:
+        """Start a turn from a question or a conversation. Leaving the block stops it."""
+        if prompt is not None:
+            options["messages"] = [Message("user", prompt)] if isinstance(prompt, str) else prompt
+        return self._begin(Start, options)
+
+    async def verify(self, question: Prompt, n: int | None = None, **options: Any) -> Verdict:
+        """The best of `n` guarded answers. It takes the `verify` settings beside a turn's options."""
+        verify = {key: options.pop(key) for key in VerifySettings.__struct_fields__ if key in options}
+        async with self.turn(question, verify=verify | ({} if n is None else {"n": n}), **options) as turn:
+            ended = await turn.result()
+        return required(ended, ended.verdict)
+
+    def _begin(self, kind: type[Opening], options: dict[str, Any]) -> AbstractAsyncContextManager[TurnHandle]:
+        route = options.pop("route", None)
+        for section in (options, options.get("verify")):
+            if isinstance(section, dict) and isinstance(section.get("criteria"), PathLike):
+                section["criteria"] = fspath(section["criteria"])
+        extras = Extras(trusted=True, route=route and validated(route, Route))
+        return self._open(validated({"turn": uuid.uuid4().hex[:12], **options}, kind), extras)
+
+
+def required(ended: Ended, result: T | None) -> T:
+    """The result, or the reason that the turn ended without one."""
+    if result is None:
+        raise TurnwardError.of(ended.error or Failure(ended.outcome, f"The turn was {ended.outcome}."))
+    return result

@@ -1,0 +1,68 @@
+"""`turnward ask`: the main job."""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Ended
+from turnward.runtime.cli.live import LiveView, summary
+from turnward.runtime.cli.shell import Shell, add_settings_flags, inert, print_json, warn
+from turnward.runtime.embedded import Runtime
+from turnward.runtime.local.model import DEFAULT_MODEL
+
+
+def register(add: Callable[..., ArgumentParser]) -> None:
+    parser = add("ask", help="generate several guarded answers and print the best")
+    parser.add_argument("question", nargs="?")
+    parser.add_argument("-n", type=int, help="how many candidates, from 1 to 8 (default: 3)")
+    parser.add_argument("--criteria", help="the name or path of a rubric")
+    parser.add_argument("--strategy", help="how to choose among the candidates")
+    parser.add_argument("--json", action="store_true", help="print the whole `ended` message")
+    add_settings_flags(parser)
+    parser.set_defaults(run=run)
+
+
+async def run(shell: Shell) -> int:
+    args = shell.args
+    if args.question is None and args.local not in (None, DEFAULT_MODEL):  # ask --local "a question"
+        args.question, args.local = args.local, DEFAULT_MODEL
+    if not (args.question or "").strip():
+        raise TurnwardError("bad_message", 'Give a question: turnward ask "Why is the sky blue?"')
+    verify = {
+        key: value for key in ("n", "criteria", "strategy") if (value := getattr(args, key)) is not None
+    }
+    terminal = sys.stdout.isatty()
+    async with shell.engine() as engine:
+        engine.settings.generator_route()
+        async with Runtime(engine).turn(args.question, verify=verify) as turn:
+            shell.on_signal = turn.cancel
+            with LiveView() if terminal and not args.json else nullcontext() as view:
+                async for event in turn:
+                    if view:
+                        view.show(event)
+            ended = await turn.result()
+    answered = ended.outcome == "completed" or ended.verdict is not None
+    if args.json:
+        print_json(ended)
+    elif answered:
+        print(f"{inert(ended.text)}\n\n{summary(ended)}" if terminal else ended.text)
+    _warn_of_trouble(ended)
+    return 128 + shell.signal if shell.signal else 0 if answered else 1
+
+
+def _warn_of_trouble(ended: Ended) -> None:
+    if ended.outcome != "completed":
+        cause = (
+            ended.error.message
+            if ended.error
+            else f"{ended.hit.rule} {ended.hit.unit!r}"
+            if ended.hit
+            else ""
+        )
+        warn(f"{ended.outcome}: {cause}" if cause else ended.outcome)
+    elif ended.verdict and ended.verdict.error:
+        warn(f"grading: {ended.verdict.grading}. {ended.verdict.error.message}")
+    if ended.finish_reason == "length":
+        warn("the answer was cut at the output limit")

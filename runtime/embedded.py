@@ -1,0 +1,78 @@
+"""The runtime, inside a Trio program."""
+
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, asynccontextmanager
+from typing import Any
+
+import trio
+
+from turnward.actors.kernel.bus import Subscription
+from turnward.actors.kernel.turn import CANCELLED
+from turnward.actors.upstream.client import Transport
+from turnward.protocol.calls import ListHits
+from turnward.protocol.commands import Addressed, Opening
+from turnward.protocol.events import TurnEvent
+from turnward.protocol.records import HitRecord, Notice
+from turnward.runtime import config
+from turnward.runtime.api import Api, TurnHandle
+from turnward.runtime.engine import Engine, open_engine
+from turnward.runtime.job import Extras, Job
+
+
+class Runtime(Api):
+    """Made by `open_runtime`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._session = uuid.uuid4().hex[:12]
+
+    async def hits(self) -> list[HitRecord]:
+        """The guard's hits, oldest first."""
+        return await self._engine.crew.alarm.ask(ListHits(), None)
+
+    def observe(self) -> AbstractContextManager[Subscription[Notice]]:
+        """Notices about all turns. An observer that falls behind gets a `lagged` error."""
+        return self._engine.bus.subscribe()
+
+    @asynccontextmanager
+    async def _open(self, command: Opening, extras: Extras) -> AsyncIterator[TurnHandle]:
+        async with owned(self._engine.launch(command, command.session or self._session, extras)) as handle:
+            yield handle
+
+
+@asynccontextmanager
+async def owned(job: Job) -> AsyncIterator[TurnHandle]:
+    """Own a turn for the length of a block. When the block ends, all its work has stopped."""
+    outlet, readers = job.turn.outlet, trio.lowlevel.ParkingLot()
+    outlet.on_ready = readers.unpark_all
+
+    async def receive() -> TurnEvent:
+        await trio.lowlevel.checkpoint()
+        while (event := outlet.take()) is None:
+            await readers.park()
+        return event
+
+    def send(command: Addressed) -> None:
+        job.turn.stop(CANCELLED)
+
+    handle = TurnHandle(job.command, receive, send)
+    try:
+        yield handle
+    finally:
+        job.turn.stop(CANCELLED)
+        with trio.CancelScope(shield=True):
+            await job.finished.wait()
+        handle.ended = job.ended
+
+
+@asynccontextmanager
+async def open_runtime(*, transport: Transport | None = None, **settings: Any) -> AsyncIterator[Runtime]:
+    """Start the actors. Keyword arguments are settings, and win over the environment and files.
+
+    `transport` replaces the network, for tests: see `turnward.testing`.
+    """
+    if transport:
+        settings = {"base_url": "http://scripted.invalid/v1", "model": "scripted", **settings}
+    async with open_engine(config.load(settings).settings, transport) as engine:
+        yield Runtime(engine)

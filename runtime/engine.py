@@ -1,0 +1,142 @@
+"""Admits turns, runs each to its one `ended`, and keeps track of those that are live."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+from msgspec.structs import replace
+
+from turnward.actors.kernel.bus import Bus
+from turnward.actors.kernel.supervisor import TooManyCrashes, supervise
+from turnward.actors.kernel.tasks import background
+from turnward.actors.ledger import Ledger
+from turnward.actors.meter import Meter
+from turnward.actors.model_turn import ModelTurn
+from turnward.actors.outlet import Outlet
+from turnward.actors.upstream.client import Transport, Upstream
+from turnward.protocol.commands import Opening
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.events import Ended, Started
+from turnward.protocol.records import Notice
+from turnward.protocol.settings import Settings
+from turnward.runtime.crew import Crew
+from turnward.runtime.flows import Work, plan
+from turnward.runtime.job import Extras, Job, settings_for
+
+log = logging.getLogger("turnward")
+
+SHUTDOWN = Stop("cancelled", Failure("shutdown", "The runtime is shutting down."))
+
+
+class Engine:
+    def __init__(self, settings: Settings, nursery: trio.Nursery, transport: Transport | None) -> None:
+        self.settings = settings
+        self.bus = Bus(Notice)
+        self.ledger = Ledger()
+        self.upstream = Upstream(nursery, settings.limits, transport)
+        self.crew = Crew(lambda: self.settings, self.upstream, self.ledger, self.announce)
+        self.live: dict[tuple[str, str], Job] = {}
+        self.draining = False
+        self._nursery = nursery
+
+    def announce(self, notice: Notice) -> None:
+        self.bus.publish(notice)
+
+    def launch(self, command: Opening, session: str, extras: Extras) -> Job:
+        """Start a turn, or refuse it by raising. It never waits, so no reader waits on a turn."""
+        limits = self.settings.limits
+        if self.draining:
+            raise TurnwardError("shutdown", "The runtime is shutting down, and takes no new turns.")
+        if (session, command.turn) in self.live:
+            raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
+        if len(self.live) >= limits.turns:
+            raise TurnwardError("busy", f"{limits.turns} turns are running (limits.turns). Try again later.")
+        outlet = Outlet(command.turn, command.session, limits)
+        turn = ModelTurn(session, command.turn, outlet, Meter(command.max_calls, command.max_tokens))
+        job = Job(self.crew, command, extras, settings_for(self.settings, command, extras.route), turn)
+        work = plan(job)
+        self.live[session, command.turn] = job
+        self._nursery.start_soon(self._run, job, work)
+        return job
+
+    def stop(self, session: str, name: str, reason: Stop) -> bool:
+        if job := self.live.get((session, name)):
+            job.turn.stop(reason)
+        return job is not None
+
+    async def drain(self, grace: float) -> None:
+        """Take no more turns, give the running ones `grace` seconds, then end them."""
+        self.draining = True
+        with trio.move_on_after(grace):
+            await self._quiet()
+        for job in self.live.values():
+            job.turn.stop(SHUTDOWN)
+        await self._quiet()
+
+    async def supervise(self, task_status: trio.TaskStatus[None]) -> None:
+        def restarted(actor: str) -> None:
+            self.announce(Notice("restarted", detail=actor))
+
+        try:
+            await supervise(self.crew.children, restarted, task_status=task_status)
+        except TooManyCrashes as error:
+            for job in self.live.values():
+                job.turn.stop(Stop("failed", Failure("actor_stopped", f"Too many crashes. {error}.")))
+            raise
+
+    async def _quiet(self) -> None:
+        while self.live:
+            await next(iter(self.live.values())).finished.wait()
+
+    async def _run(self, job: Job, work: Work) -> None:
+        turn = job.turn
+        turn.outlet.put(Started(session=turn.session))
+        self.announce(Notice("started", turn.session, turn.name))
+        try:
+            if job.command.deadline_ms is None:
+                await turn.run(work)
+            else:
+                async with background() as nursery:
+                    nursery.start_soon(_deadline, turn, job.command.deadline_ms)
+                    await turn.run(work)
+        finally:
+            self._end(job)
+
+    def _end(self, job: Job) -> None:
+        turn = job.turn
+        turn.stop(SHUTDOWN)  # Only if it never ran.
+        assert turn.stopped
+        error, hit = turn.stopped.error, turn.hit
+        job.ended = Ended(
+            outcome=turn.stopped.outcome,
+            text=turn.text,
+            usage=turn.meter.usage,
+            error=error and error.brief(),
+            hit=hit and replace(hit, turn="", seq=-1, session=None),
+            loop_start=hit.start if hit and hit.stream == "answer" else None,
+            **job.result,
+        )
+        if self.live.get((turn.session, turn.name)) is job:
+            del self.live[turn.session, turn.name]
+        turn.outlet.put(job.ended)
+        job.finished.set()
+        self.announce(Notice("ended", turn.session, turn.name, job.ended.outcome))
+
+
+async def _deadline(turn: ModelTurn, millis: int) -> None:
+    await trio.sleep(millis / 1000)
+    turn.stop(Stop("timed_out", Failure("deadline", f"The turn passed deadline_ms ({millis}).")))
+
+
+@asynccontextmanager
+async def open_engine(settings: Settings, transport: Transport | None = None) -> AsyncIterator[Engine]:
+    async with background() as nursery:
+        engine = Engine(settings, nursery, transport)
+
+        await nursery.start(engine.supervise)
+        try:
+            yield engine
+        finally:
+            with trio.CancelScope(shield=True):
+                await engine.drain(0)
