@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+_FOREIGN = ("TURNWARD_", "OPENAI_", "DEEPSEEK_", "RESEARCH_VERIFIER_")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """No test sees the developer's own settings, keys or store."""
+    for name in list(os.environ):
+        if name.startswith(_FOREIGN):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.chdir(tmp_path)

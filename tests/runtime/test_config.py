@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+import turnward
+from tests.support import run, scripted
+from turnward.runtime.config import load
+
+
+def test_the_layers_win_in_order_and_files_may_be_saved_on_windows(monkeypatch):
+    toml = 'model = "toml"\ntemperature = 0.1\n[guard]\nrepeats = 6\nwindow = 100\n'
+    Path("turnward.toml").write_text(toml, "utf-8-sig", newline="\r\n")
+    dotenv = "TURNWARD_MODEL=dotenv\n\nTURNWARD_GUARD_REPEATS=7\nTURNWARD_TEMPERATURE=0.2\n"
+    Path(".env").write_text(dotenv, "utf-8-sig", newline="\r\n")
+    monkeypatch.setenv("TURNWARD_MODEL", "environment")
+    monkeypatch.setenv("TURNWARD_TEMPERATURE", "0.3")
+    settings, sources = load({"model": "argument"})
+    found = (settings.model, settings.temperature, settings.guard.repeats, settings.guard.window)
+    assert found == ("argument", 0.3, 7, 100)
+    assert sources["guard.repeats"] == ".env"
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "named"),
+    [
+        ("turnward.toml", "[guard]\nrepaets = 3", "repaets"),
+        ("turnward.toml", "model = ", "turnward.toml"),
+        (".env", "TURNWARD_MODLE=x", "TURNWARD_MODLE"),
+        (".env", "TURNWARD_GUARD_REPEATS=many", "guard.repeats"),
+        (".env", "TURNWARD_VERIFIER_BASE_URL=http://v", "TURNWARD_VERIFIER_MODEL"),
+    ],
+)
+def test_a_bad_setting_is_named(file, text, named):
+    Path(file).write_text(text)
+    with pytest.raises(turnward.TurnwardError, match=named):
+        load({})
+
+
+def test_other_tools_variables_apply_only_where_ours_are_unset(monkeypatch):
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "deep")
+    assert load({}).settings.generator_route().model == "deepseek-flash"
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://openai")
+    monkeypatch.setenv("OPENAI_API_KEY", "open")
+    assert load({}).settings.api_key == "open"
+    assert load({"base_url": "http://mine"}).settings.api_key is None
+
+
+async def test_a_key_goes_only_to_the_server_it_was_given_for(monkeypatch):
+    verifier = {"base_url": "http://verifier.invalid", "model": "v"}
+    async with scripted(api_key="secret", verifier=verifier) as (rt, upstream):
+        await rt.verify("Why?", n=1)
+        await run(rt, route=turnward.Route(base_url="http://other.invalid", model="o"))
+    keys = {(r.headers["host"], r.headers.get("authorization")) for r in upstream.requests}
+    assert keys == {
+        ("scripted.invalid", "Bearer secret"),
+        ("verifier.invalid", None),
+        ("other.invalid", None),
+    }
+    monkeypatch.setenv("TURNWARD_BASE_URL", "http://first")
+    monkeypatch.setenv("TURNWARD_API_KEY", "secret")
+    assert load({"base_url": "http://second"}).settings.api_key is None
+    assert "secret" not in repr(load({}))

@@ -1,0 +1,55 @@
+"""On the real SmolLM2-135M-Instruct. Its text differs between builds, so these assert behaviour only."""
+
+import json
+
+import httpx
+import pytest
+
+import turnward
+from tests.support import cli, eventually, run, unavailable
+from turnward.runtime.local.fetch import gguf_path
+from turnward.runtime.local.model import local_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def model_file():
+    try:
+        return gguf_path(MODEL)
+    except Exception as error:
+        unavailable(f"{MODEL} cannot be downloaded: {error}")
+
+
+async def test_a_real_loop_is_cut_and_the_server_stops_generating(model_file):
+    async with local_model(str(model_file)) as route, turnward.open_runtime(**route, temperature=0) as rt:
+        for prompt in ("Write a rap about Mondays.", "Make a markdown table of 15 fruits and their colors."):
+            ended = (await run(rt, prompt, max_output_tokens=7_000))[-1]
+            if ended.outcome == "guarded":
+                break
+        assert ended.outcome == "guarded"
+        async with httpx.AsyncClient(headers={"authorization": f"Bearer {route['api_key']}"}) as http:
+
+            async def idle():  # Left alone, 7,000 tokens would outlast this wait.
+                slots = (await http.get(route["base_url"].replace("/v1", "/slots"))).json()
+                return not any(slot["is_processing"] for slot in slots)
+
+            assert await eventually(idle)
+
+
+async def test_real_logprobs_become_a_score_offline(model_file):
+    limit = ("--set", "max_output_tokens=30", "--set", "temperature=0")
+    code, out, _ = await cli("ask", "Is ice cold?", "--local", MODEL, "--json", *limit, HF_HUB_OFFLINE="1")
+    verdict = json.loads(out)["verdict"]
+    assert (code, len(verdict["candidates"])) == (0, 3)
+    assert 0 < verdict["score"] < 1
+    assert verdict["one_hot"] == 0
+
+
+@pytest.mark.parametrize("content", [None, b"not a model"])
+async def test_a_missing_or_broken_file_is_a_clear_error(tmp_path, content):
+    if content:
+        (tmp_path / "m.gguf").write_bytes(content)
+    code, _, err = await cli("ask", "Why?", "--local", "m.gguf")
+    assert (code, "Cannot start m.gguf" in err, "Traceback" in err) == (2, True, False)

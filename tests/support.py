@@ -1,0 +1,145 @@
+"""Real parts for tests: the gateway on a socket, the command in a process."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+import trio
+from trio_websocket import open_websocket_url
+
+import turnward
+from turnward.actors.upstream.script import Reply
+from turnward.actors.upstream.scripted import ScriptedUpstream
+from turnward.runtime import config
+from turnward.runtime.engine import open_engine
+from turnward.runtime.gateway.server import open_gateway
+
+ROOT = Path(__file__).parent.parent
+TURNWARD = str(Path(sys.executable).with_name("turnward"))
+LOOP = Reply("Let me think. ", forever="I should check the file again. ")
+HANG = Reply("Thinking", hang=True)
+ASK = [{"role": "user", "content": "Why?"}]
+
+
+def unavailable(what):
+    """CI installs everything, so there a missing part is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@asynccontextmanager
+async def scripted(*replies, judge=lambda text: 0.9, verifier_replies=None, **settings):
+    upstream = ScriptedUpstream(*replies, judge=judge, verifier=verifier_replies)
+    async with turnward.open_runtime(transport=upstream, **settings) as rt:
+        yield rt, upstream
+
+
+async def run(rt, prompt="Why?", **options):
+    async with rt.turn(prompt, **options) as turn:
+        return [event async for event in turn]
+
+
+def of(kind, events):
+    return [event for event in events if isinstance(event, kind)]
+
+
+def text_of(events, stream="answer", candidate=None):
+    """What a client that follows `delta` and `discard` ends up with."""
+    text = ""
+    for event in of((turnward.Delta, turnward.Discard), events):
+        if (event.stream, event.candidate) == (stream, candidate):
+            text = text + event.text if isinstance(event, turnward.Delta) else text[: event.keep]
+    return text
+
+
+def sse(*chunks):
+    return [b"data: %b\n\n" % (c if isinstance(c, bytes) else json.dumps(c).encode()) for c in chunks]
+
+
+def chunk(finish=None, **delta):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+
+@asynccontextmanager
+async def gateway(upstream, **settings):
+    async with upstream.serve() as base_url:
+        loaded = config.load({"base_url": base_url, "model": "m", **settings})
+        async with open_engine(loaded.settings) as engine, open_gateway(engine, "127.0.0.1", 0) as door:
+            door.engine = engine
+            yield door
+
+
+class Socket:
+    def __init__(self, raw):
+        self.raw = raw
+
+    async def send(self, kind, turn="t", **fields):
+        await self.raw.send_message(json.dumps({"type": kind, "turn": turn, **fields}))
+
+    async def start(self, turn="t", **fields):
+        await self.send("start", turn, **{"messages": ASK, **fields})
+
+    async def until(self, *kinds):
+        seen = [json.loads(await self.raw.get_message())]
+        while seen[-1]["type"] not in kinds:
+            seen.append(json.loads(await self.raw.get_message()))
+        return seen
+
+    async def last(self, *kinds):
+        return (await self.until(*kinds or ("ended", "error")))[-1]
+
+
+@asynccontextmanager
+async def socket(url, **options):
+    options.setdefault("max_message_size", 2**26)
+    async with open_websocket_url(url.replace("http", "ws") + "/v1/turns", **options) as raw:
+        yield Socket(raw)
+
+
+async def cli(*args, stdin=b"", **env):
+    done = await trio.run_process(
+        [TURNWARD, *args],
+        stdin=stdin.encode() if isinstance(stdin, str) else stdin,
+        capture_stdout=True,
+        capture_stderr=True,
+        check=False,
+        env={**os.environ, **env},
+    )
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def model_env(base_url):
+    return {"TURNWARD_BASE_URL": base_url, "TURNWARD_MODEL": "m"}
+
+
+@asynccontextmanager
+async def process(*args, stdout=subprocess.PIPE, stderr=None, **env):
+    child = await trio.lowlevel.open_process(
+        [TURNWARD, *args], stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, env={**os.environ, **env}
+    )
+    try:
+        yield child
+    finally:
+        child.kill()
+        with trio.CancelScope(shield=True):
+            await child.wait()
+            for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
+                await pipe.aclose()
+
+
+@asynccontextmanager
+async def served(*args, stderr=None, **env):
+    """`turnward serve` in a process of its own."""
+    async with process("serve", "--port", "0", *args, stderr=stderr, **env) as child:
+        yield child, (await child.stdout.receive_some()).decode().split()[-1]
+
+
+async def eventually(probe):
+    """For what happens in another process, where there is no event to wait on."""
+    with trio.fail_after(20):
+        while not (value := await probe()):
+            await trio.sleep(0.03)
+    return value
