@@ -77,6 +77,11 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     numbered_share: Share = 0.6
     density_lines: Annotated[int, Meta(ge=0, le=1_000)] = 8
     density_share: Share = 0.75
+    flood_chars: Chars = 300
+    long_unit: Chars = 16_384
+    echo_chars: Chars = 380
+    counter_chars: Chars = 760
+    paraphrase_chars: Chars = 450
 
     def __post_init__(self) -> None:
         if self.min_unit > self.max_unit:

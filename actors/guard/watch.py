@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 from turnward.actors.guard.rules.base import Finding, Patience, Rule
-from turnward.actors.guard.rules.cycle import Cycle
-from turnward.actors.guard.rules.lines import Density, Numbered
+from turnward.actors.guard.rules.cycle import Cycle, LongCycle
+from turnward.actors.guard.rules.echo import Counter, Echo, Paraphrase
+from turnward.actors.guard.rules.flood import Flood
+from turnward.actors.guard.rules.lines import Density, Numbered, NumberedCycle
 from turnward.actors.guard.rules.phrase import Phrase
 from turnward.protocol.chat import Stream
 from turnward.protocol.records import Reading
 from turnward.protocol.settings import GuardSettings
 
-RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
+FOUR_RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
+RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, Counter, Paraphrase)
 """The earliest finding wins, and this order breaks ties."""
 
 PROFILE_BUDGETS = {"default": 0, "patient": 1_600}
@@ -20,8 +23,7 @@ _SLICE = 2_048
 class Watch:
     def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = RULES) -> None:
         budget = PROFILE_BUDGETS[settings.profile] if settings.budget is None else settings.budget
-        tool = stream == "tool"
-        patience = Patience(budget + settings.tool_budget * tool, tool)
+        patience = Patience(budget + (settings.tool_budget if stream == "tool" else 0), stream)
         built = (rule(settings, patience) for rule in rules if settings.enabled)
         self._rules = [rule for rule in built if rule.enabled()]
         self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
@@ -35,7 +37,7 @@ class Watch:
         if not self._rules:
             return None
         self._fresh += chunk
-        if self.chars < self._due:
+        if self.chars < self._due and "\n" not in chunk:
             return None
         fresh, self._fresh = self._fresh, ""
         if len(fresh) <= _SLICE:
@@ -62,9 +64,9 @@ class Watch:
         text = self._text = self._text + fresh
         base = self._base
         end = base + len(text)
-        first, due = None, end + _SLICE
+        first, due, newline = None, end + _SLICE, "\n" in fresh
         for rule in self._rules:
-            if rule.due <= end or final:
+            if rule.due <= end or final or (newline and rule.per_line):
                 finding = rule.scan(text, base, final)
                 if finding and (first is None or finding.offset < first.offset):
                     first = finding

@@ -3,11 +3,11 @@ import random
 import pytest
 
 from turnward.actors.guard.rules.cycle import Cycle
-from turnward.actors.guard.watch import RULES, Watch
+from turnward.actors.guard.watch import FOUR_RULES, Watch
 from turnward.protocol.settings import GuardSettings
 
 
-def scan(text, rules=RULES[:4], **settings):
+def scan(text, rules=FOUR_RULES, **settings):
     watch = Watch(GuardSettings(**settings), "answer", rules)
     return watch.feed(text) or watch.finish()
 

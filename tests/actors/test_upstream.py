@@ -18,9 +18,7 @@ def test_the_reply_is_the_same_however_the_bytes_and_tokens_are_split(seed):
     rng = random.Random(seed)
     content = " <think>a < b </thin 想</think>x\u2028y\u0085 <think> 🙂\n"
     cuts = [0, *sorted(rng.sample(range(1, len(content)), 12)), len(content)]
-    deltas = [
-        chunk(content=content[a:b], reasoning_content=None) for a, b in pairwise(cuts)
-    ]
+    deltas = [chunk(content=content[a:b], reasoning_content=None) for a, b in pairwise(cuts)]
     lines = [b"data: " + json.dumps(d, ensure_ascii=False).encode() for d in [*deltas, chunk("stop")]]
     wire = rng.choice([b"\n\n", b"\r\n\r\n", b"\n: keep-alive\n\n"]).join([*lines, b"data: [DONE]"])
     assembler = Assembler(1_000)

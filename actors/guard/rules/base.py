@@ -1,10 +1,13 @@
 """What a rule is."""
 
+import re
 from typing import NamedTuple
 
+from turnward.protocol.chat import Stream
 from turnward.protocol.settings import GuardSettings
 
 MAX_SHOWN_UNIT = 1_024
+NUMBER = re.compile(r"[\d〇零一二三四五六七八九十百千]+")
 
 
 class Finding(NamedTuple):
@@ -21,7 +24,7 @@ class Patience(NamedTuple):
     """How much repeated text any rule must see before it fires on this stream."""
 
     budget: int
-    tool: bool
+    stream: Stream
 
     @property
     def data_budget(self) -> int:
@@ -35,6 +38,8 @@ class Rule:
     name: str
     due = 0
     """It cannot fire before this offset, so it need not be called."""
+    per_line = False
+    """It is also called whenever a line ends."""
     reach = 0
     """How far back it reads."""
     level = 0.0

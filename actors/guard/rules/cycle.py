@@ -94,6 +94,21 @@ class Cycle(Rule):
         self._pending.sort(reverse=True)
 
 
+class LongCycle(Cycle):
+    """A unit too long for `cycle`. Two whole copies and the start of a third are proof enough."""
+
+    name = "long_cycle"
+
+    def enabled(self) -> bool:
+        return self._shortest <= self._longest
+
+    def _periods(self) -> tuple[int, int]:
+        return super()._periods()[1] + 1, self.settings.long_unit
+
+    def _least(self, period: int) -> int:
+        return period * (2 if self.patience.budget else 1) + 256
+
+
 def _run(text: str, at: int, period: int, known: int, most: int) -> int:
     """How many characters before `at` equal those one period earlier, given that `known` do."""
     most, stride = min(most, at - period), 64

@@ -2,9 +2,11 @@
 
 import math
 import re
+import sys
 from collections import Counter, deque
 
-from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Patience, Rule
+from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, NUMBER, Finding, Patience, Rule
+from turnward.actors.guard.rules.cycle import is_data
 from turnward.protocol.settings import GuardSettings
 
 MAX_LINE = 8_192
@@ -15,6 +17,8 @@ _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 class LineRule(Rule):
     reach = MAX_LINE + 1
+    due = sys.maxsize
+    per_line = True
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
@@ -24,13 +28,11 @@ class LineRule(Rule):
         """Take a line that has a letter or a digit, its whitespace normalised."""
         raise NotImplementedError
 
-    def lines_to_go(self) -> int:
-        """The fewest further lines after which the rule could fire."""
-        raise NotImplementedError
-
     def scan(self, text: str, base: int, final: bool) -> Finding | None:
         size = len(text)
-        while (stop := text.find("\n", self._searched - base) + 1) or (final and self._start < base + size):
+        while (stop := text.find("\n", max(0, self._searched - base)) + 1) or (
+            final and self._start < base + size
+        ):
             start, end = self._start, base + (stop or size)
             self._start = self._searched = end
             line = " ".join(text[start - base : end - base].split()) if end - start <= MAX_LINE else None
@@ -39,7 +41,6 @@ class LineRule(Rule):
             if _ALNUM.search(line) and (finding := self.line(line, start, end)):
                 return finding
         self._searched = base + size
-        self.due = self._searched + max(1, 2 * self.lines_to_go() - 1)
         return None
 
 
@@ -58,9 +59,6 @@ class Numbered(LineRule):
 
     def enabled(self) -> bool:
         return self.settings.numbered_lines > 0
-
-    def lines_to_go(self) -> int:
-        return self.settings.numbered_lines - self._count
 
     def line(self, line: str, start: int, end: int) -> Finding | None:
         shape, needed = _NUMBER.sub("#", line), self.settings.numbered_lines
@@ -90,22 +88,18 @@ class Density(LineRule):
         self._lines: deque[str] = deque(maxlen=settings.density_lines)
         self._starts: deque[int] = deque(maxlen=settings.density_lines)
         self._needed = math.ceil(settings.density_share * settings.density_lines - 1e-9)
-        self._repeats = 0
         self._since: int | None = None
 
     def enabled(self) -> bool:
         return self.settings.density_lines > 0
 
-    def lines_to_go(self) -> int:
-        return self._needed - self._repeats
-
     def line(self, line: str, start: int, end: int) -> Finding | None:
         lines = self._lines
         lines.append(line)
         self._starts.append(start)
-        self._repeats = len(lines) - len(set(lines))
-        self.level = min(1.0, self._repeats / self._needed)
-        if self._repeats < self._needed or len(lines) < self.settings.density_lines:
+        repeats = len(lines) - len(set(lines))
+        self.level = min(1.0, repeats / self._needed)
+        if repeats < self._needed or len(lines) < self.settings.density_lines:
             self._since = None
             return None
         if self._since is None:
@@ -115,3 +109,38 @@ class Density(LineRule):
         if end - self._since < (self.patience.budget if wordy else self.patience.data_budget):
             return None
         return Finding(self.name, unit[:MAX_SHOWN_UNIT], count, end, self._since)
+
+
+class NumberedCycle(LineRule):
+    """A list whose numbers go up while its items go round."""
+
+    name = "numbered_cycle"
+    _LONGEST = 48
+    _MARKER = re.compile(rf"^([#*>|(\- ]*(?:[^\W\d]+ ?)??){NUMBER.pattern}(?=[.):：、 |]|[^\x00-\x7f])")
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self._items: deque[int] = deque(maxlen=self._LONGEST)
+        self._runs: dict[int, tuple[int, int]] = {}
+        """By period in lines: how many lines in a row have fitted it, and where the first began."""
+        self._since_marker = self._LONGEST
+
+    def enabled(self) -> bool:
+        return self.settings.numbered_lines > 0
+
+    def line(self, line: str, start: int, end: int) -> Finding | None:
+        item, marked = self._MARKER.subn(r"\1#", line)
+        self._since_marker = 0 if marked else self._since_marker + 1
+        key, runs = hash(item), {}
+        if key in self._items:
+            for period in (back for back, earlier in enumerate(self._items, 1) if earlier == key):
+                count, since = self._runs.get(period, (0, start))
+                runs[period] = (count + 1, since)
+        self._items.appendleft(key)
+        self._runs, self.level = runs, 0.0
+        for period, (count, since) in runs.items():
+            if self._since_marker < period and not is_data(item):
+                self.level = max(self.level, min(1.0, count / max(self.settings.numbered_lines, 2 * period)))
+                if self.level == 1 and end - since >= self.patience.data_budget:
+                    return Finding(self.name, item[:MAX_SHOWN_UNIT], count // period + 1, end, since)
+        return None

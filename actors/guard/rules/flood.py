@@ -1,0 +1,42 @@
+"""A flood of one or two characters, or of whitespace."""
+
+from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.protocol.settings import GuardSettings
+
+_LOOK, _STRIDE = 20, 48
+
+
+class Flood(Rule):
+    name = "flood"
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self.due = _STRIDE
+        self.reach = max(settings.flood_chars, patience.data_budget) + _LOOK
+
+    def enabled(self) -> bool:
+        return self.settings.flood_chars > 0
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        while self.due <= base + len(text):
+            finding = self._look(text, self.due - base, base)
+            if finding:
+                return finding
+        return self._look(text, len(text), base) if final and len(text) >= _LOOK else None
+
+    def _look(self, text: str, at: int, base: int) -> Finding | None:
+        tail, self.due, self.level = text[at - _LOOK : at], base + at + _STRIDE, 0.0
+        blank = tail.isspace()
+        if not blank and len(set(tail)) > 2:
+            return None
+        recent = text[max(0, at - self.reach) : at]
+        length = len(recent) - len(recent.rstrip(None if blank else tail))
+        # Dividers and padding run for a line or two. Letters do not, and ideographs even less.
+        share = 1 if not any(map(str.isalpha, tail)) else 3 if tail.isascii() else 5
+        needed = max(self.settings.flood_chars // share, self.patience.data_budget, 1)
+        self.level = min(1.0, length / needed)
+        if length < needed:
+            self.due = base + at + min(_STRIDE, needed - length)
+            return None
+        unit = "".join(dict.fromkeys(recent[-length:]))
+        return Finding(self.name, unit, length // len(unit), base + at, base + at - length + len(unit))

@@ -1,0 +1,1 @@
+"""Scripts that measure turnward. Each prints its method's figures; none is a test."""
