@@ -7,8 +7,8 @@ from msgspec import Struct
 from turnward.protocol.ask import Ask
 from turnward.protocol.chat import ChatRequest, Completion, Stream
 from turnward.protocol.records import HitRecord, Reading, SessionState
-from turnward.protocol.results import Criterion, Rubric, Verdict
-from turnward.protocol.settings import GuardSettings, Patch, VerifierSettings, VerifySettings
+from turnward.protocol.results import Criterion, Curve, Rubric, Verdict
+from turnward.protocol.settings import GuardSettings, Patch, TrackSettings, VerifierSettings, VerifySettings
 
 
 class Generate(Ask[Completion]):
@@ -96,3 +96,14 @@ class Choose(Ask[Verdict]):
     case: Case
     candidates: list[str | None]
     options: VerifySettings
+
+
+class Assess(Ask[Curve]):
+    """Score `checkpoints`. The advice also weighs the `earlier` scores of the same task."""
+
+    case: Case
+    steps: list[str]
+    checkpoints: list[int]
+    earlier: list[float | None]
+    settings: TrackSettings
+    n_evaluations: int = 1

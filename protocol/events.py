@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from turnward.protocol.chat import Stream
 from turnward.protocol.errors import Failure, Outcome
-from turnward.protocol.results import Usage, Verdict
+from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, Usage, Verdict
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -60,6 +60,16 @@ class Scores(Event, tag="scores", kw_only=True):
     calls: int
 
 
+class Progress(Event, tag="progress", kw_only=True):
+    """Whether the steps up to `step` would already complete the task. No `score` means `error`."""
+
+    step: int
+    score: float | None
+    advice: Advice
+    reason: str = ""
+    error: Failure | None = None
+
+
 class Ended(Event, tag="ended", kw_only=True):
     """The last event of every turn, sent once all of its work has stopped."""
 
@@ -72,6 +82,9 @@ class Ended(Event, tag="ended", kw_only=True):
     loop_start: int | None = None
     """In a guarded turn, `text[:loop_start]` is the good part."""
     verdict: Verdict | None = None
+    comparison: Comparison | None = None
+    curve: Curve | None = None
+    criteria: CriteriaListing | None = None
 
 
 class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
@@ -83,4 +96,4 @@ class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
     session: str | None = None
 
 
-TurnEvent = Started | Delta | Hit | Discard | CandidateEnded | Scores | Ended
+TurnEvent = Started | Delta | Hit | Discard | CandidateEnded | Scores | Progress | Ended

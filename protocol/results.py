@@ -10,6 +10,7 @@ VERIFIED = 0.8
 """The score from which an answer counts as verified, and a task as done."""
 
 Grading = Literal["full", "partial", "none"]
+Advice = Literal["continue", "done", "stop"]
 
 
 class Spend(Struct):
@@ -86,3 +87,25 @@ class Verdict(Graded, kw_only=True):
     breakdown: dict[str, list[float | None]] | None = None
     """By criterion id, each candidate's score."""
     dropped: list[Dropped] = []
+
+
+class Comparison(Graded, kw_only=True):
+    reward_a: float | None
+    reward_b: float | None
+    winner: Literal["a", "b"] | None
+    reason: str
+    breakdown: dict[str, list[float | None]] | None = None
+
+
+class Curve(Graded, kw_only=True):
+    checkpoint_steps: list[int]
+    scores: list[float | None]
+    done: bool
+    advice: Advice
+
+
+class CriteriaListing(Struct):
+    available: list[str]
+    name: str | None = None
+    text: str | None = None
+    rubric: Rubric | None = None

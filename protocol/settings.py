@@ -7,6 +7,8 @@ from msgspec import Meta, Struct, field
 
 from turnward.protocol.errors import TurnwardError
 
+MAX_STEPS = 1_000
+
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Millis = Annotated[int, Meta(ge=1, le=2**31)]
 Share = Annotated[float, Meta(gt=0, le=1)]
@@ -121,6 +123,13 @@ class VerifySettings(Section, frozen=True, kw_only=True):
     straggler_grace: Annotated[float, Meta(ge=0, le=86_400)] | None = None
 
 
+class TrackSettings(Section, frozen=True, kw_only=True):
+    enabled: bool = False
+    low: Share = 0.3
+    patience: Annotated[int, Meta(ge=1, le=MAX_STEPS)] = 5
+    fall: Share = 0.3
+
+
 class Limits(Section, frozen=True, kw_only=True):
     turns: Count = 2_048
     requests: Count = 2_048
@@ -150,6 +159,7 @@ class Settings(Route, frozen=True, kw_only=True):
     guard: GuardSettings = field(default_factory=GuardSettings)
     verifier: VerifierSettings = field(default_factory=VerifierSettings)
     verify: VerifySettings = field(default_factory=VerifySettings)
+    track: TrackSettings = field(default_factory=TrackSettings)
     limits: Limits = field(default_factory=Limits)
 
     def generator_route(self) -> Route:

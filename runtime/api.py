@@ -9,10 +9,20 @@ from typing import Any, Self, TypeVar
 
 from turnward.protocol.chat import Message
 from turnward.protocol.codec import validated
-from turnward.protocol.commands import Addressed, Cancel, Opening, Start
+from turnward.protocol.commands import (
+    Addressed,
+    Cancel,
+    Compare,
+    Criteria,
+    Opening,
+    Select,
+    Start,
+    Step,
+    Track,
+)
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.events import Ended, TurnEvent
-from turnward.protocol.results import Verdict
+from turnward.protocol.events import Ended, Progress, TurnEvent
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
 from turnward.protocol.settings import Route, VerifySettings
 from turnward.runtime.job import Extras
 
@@ -28,12 +38,29 @@ class TurnHandle:
     ) -> None:
         self.name = command.turn
         self.ended: Ended | None = None
+        self._steps = len(command.steps) if isinstance(command, Track) else 0
         self._session, self._receive, self._send = command.session, receive, send
 
     def cancel(self) -> None:
         """Stop the turn. Harmless at any time, and any number of times."""
         if not self.ended:
             self._send(Cancel(turn=self.name, session=self._session))
+
+    async def step(self, text: str) -> Progress:
+        """Give an online `track` its next step, and wait for that step's score."""
+        self._steps += 1
+        self._send(Step(turn=self.name, session=self._session, text=text))
+        async for event in self:
+            if isinstance(event, Progress) and event.step == self._steps:
+                return event
+        raise _no_result(await self.result())
+
+    async def finish(self) -> Curve:
+        """Complete an online `track`."""
+        if not self.ended:
+            self._send(Step(turn=self.name, session=self._session))
+        ended = await self.result()
+        return required(ended, ended.curve)
 
     async def result(self) -> Ended:
         """Skip the remaining events and wait for the end."""
@@ -74,6 +101,36 @@ class Api(ABC):
             ended = await turn.result()
         return required(ended, ended.verdict)
 
+    async def select(self, problem: str, candidates: Sequence[str], **options: Any) -> Verdict:
+        """The best of candidates that you already have."""
+        ended = await self._run(Select, problem=problem, candidates=candidates, **options)
+        return required(ended, ended.verdict)
+
+    async def compare(self, problem: str, trajectory_a: str, trajectory_b: str, **options: Any) -> Comparison:
+        """Both rewards, with slot bias cancelled."""
+        ended = await self._run(
+            Compare, problem=problem, trajectory_a=trajectory_a, trajectory_b=trajectory_b, **options
+        )
+        return required(ended, ended.comparison)
+
+    async def track(self, problem: str, steps: Sequence[str], **options: Any) -> Curve:
+        """At each checkpoint, whether the steps so far would already complete the task."""
+        ended = await self._run(Track, problem=problem, steps=steps, **options)
+        return required(ended, ended.curve)
+
+    def tracking(self, problem: str, **options: Any) -> AbstractAsyncContextManager[TurnHandle]:
+        """`track`, a step at a time: see `TurnHandle.step` and `TurnHandle.finish`."""
+        return self._begin(Track, {"problem": problem, "online": True, **options})
+
+    async def criteria(self, name: str | None = None, **options: Any) -> CriteriaListing:
+        """The names of the shipped rubrics, and the one that `name` names."""
+        ended = await self._run(Criteria, name=name, **options)
+        return required(ended, ended.criteria)
+
+    async def _run(self, kind: type[Opening], **options: Any) -> Ended:
+        async with self._begin(kind, options) as turn:
+            return await turn.result()
+
     def _begin(self, kind: type[Opening], options: dict[str, Any]) -> AbstractAsyncContextManager[TurnHandle]:
         route = options.pop("route", None)
         for section in (options, options.get("verify")):
@@ -86,5 +143,9 @@ class Api(ABC):
 def required(ended: Ended, result: T | None) -> T:
     """The result, or the reason that the turn ended without one."""
     if result is None:
-        raise TurnwardError.of(ended.error or Failure(ended.outcome, f"The turn was {ended.outcome}."))
+        raise _no_result(ended)
     return result
+
+
+def _no_result(ended: Ended) -> TurnwardError:
+    return TurnwardError.of(ended.error or Failure(ended.outcome, f"The turn was {ended.outcome}."))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from turnward.actors import alarm, generator
+from turnward.actors import alarm, generator, tracker
 from turnward.actors.grader import actor as grader
 from turnward.actors.guard import actor as guard
 from turnward.actors.kernel.actor import Ref
@@ -32,6 +32,7 @@ class Crew:
         self.generator = Ref[ModelTurn]("Generator", 256)
         self.grader = Ref[ModelTurn]("Grader", 256)
         self.selector = Ref[ModelTurn]("Selector", 256)
+        self.tracker = Ref[ModelTurn]("Tracker", 256)
         self.children: list[Child[Any]] = [
             Child(self.alarm, alarm.Accepts, lambda: alarm.Alarm(ledger, announce, limits.hits)),
             Child(self.guard, guard.Accepts, lambda: guard.StreamGuard(settings, ledger, announce)),
@@ -42,4 +43,5 @@ class Crew:
             ),
             Child(self.grader, grader.Accepts, lambda: grader.Grader(upstream, limits.cached_judgements)),
             Child(self.selector, selector.Accepts, lambda: selector.Selector(self.grader)),
+            Child(self.tracker, tracker.Accepts, lambda: tracker.Tracker(self.grader)),
         ]

@@ -11,7 +11,7 @@ from turnward.actors.kernel.bus import Subscription
 from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.upstream.client import Transport
 from turnward.protocol.calls import ListHits
-from turnward.protocol.commands import Addressed, Opening
+from turnward.protocol.commands import Opening
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.records import HitRecord, Notice
 from turnward.runtime import config
@@ -53,10 +53,7 @@ async def owned(job: Job) -> AsyncIterator[TurnHandle]:
             await readers.park()
         return event
 
-    def send(command: Addressed) -> None:
-        job.turn.stop(CANCELLED)
-
-    handle = TurnHandle(job.command, receive, send)
+    handle = TurnHandle(job.command, receive, job.deliver)
     try:
         yield handle
     finally:

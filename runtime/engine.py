@@ -21,7 +21,7 @@ from turnward.protocol.events import Ended, Started
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Settings
 from turnward.runtime.crew import Crew
-from turnward.runtime.flows import Work, plan
+from turnward.runtime.flows.plan import Work, plan
 from turnward.runtime.job import Extras, Job, settings_for
 
 log = logging.getLogger("turnward")
@@ -59,11 +59,6 @@ class Engine:
         self.live[session, command.turn] = job
         self._nursery.start_soon(self._run, job, work)
         return job
-
-    def stop(self, session: str, name: str, reason: Stop) -> bool:
-        if job := self.live.get((session, name)):
-            job.turn.stop(reason)
-        return job is not None
 
     async def drain(self, grace: float) -> None:
         """Take no more turns, give the running ones `grace` seconds, then end them."""

@@ -1,19 +1,25 @@
 """One command being carried out: its turn, the settings it runs with, and its result so far."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import trio
 from msgspec.structs import replace
 
+from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.model_turn import ModelTurn
+from turnward.criteria import library
 from turnward.protocol.calls import Case
 from turnward.protocol.codec import patched
-from turnward.protocol.commands import Opening, Start
+from turnward.protocol.commands import Addressed, Cancel, Judging, Opening, Start, Step, Track
+from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.results import Rubric
-from turnward.protocol.settings import Patch, Route, Settings
+from turnward.protocol.settings import CriteriaSpec, Patch, Route, Settings, VerifySettings
 from turnward.runtime.crew import Crew
+
+MAX_WAITING_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -36,42 +42,75 @@ class Job:
     """Fields of `ended`."""
     ended: Ended | None = None
     finished: trio.Event = field(default_factory=trio.Event)
+    _steps: deque[Step] = field(default_factory=deque)
+    _arrival: trio.lowlevel.ParkingLot = field(default_factory=trio.lowlevel.ParkingLot)
 
-    def case(self, problem: str, rubric: Rubric, context: str = "") -> Case:
+    def deliver(self, command: Addressed) -> None:
+        """Take a command for the running turn, without waiting."""
+        match command:
+            case Cancel():
+                self.turn.stop(CANCELLED)
+            case Step():
+                if not (isinstance(self.command, Track) and self.command.online):
+                    raise TurnwardError("bad_message", "Only an online `track` takes steps.")
+                if len(self._steps) >= MAX_WAITING_STEPS:
+                    raise TurnwardError("busy", f"{MAX_WAITING_STEPS} steps are waiting to be scored.")
+                self._steps.append(command)
+                self._arrival.unpark_all()
+
+    async def next_step(self) -> Step:
+        while not self._steps:
+            await self._arrival.park()
+        return self._steps.popleft()
+
+    def rubric(self, named: CriteriaSpec | None) -> Rubric:
+        """The operator's default may be a path even when the caller's choice may not."""
+        if named is None:
+            return library.load(self.settings.verify.criteria, paths=True)
+        return library.load(named, paths=self.extras.trusted)
+
+    def options_of(self, command: Judging) -> VerifySettings:
+        own = _given(command, "context", "strategy", "n_evaluations", "pivots", "seed")
+        return replace(self.settings.verify, **own)
+
+    def case(self, problem: str, rubric: Rubric | None, context: str) -> Case:
         verifier, dry_run = self.settings.verifier, self.command.dry_run
-        if dry_run:
-            verifier = replace(verifier, base_url=None, api_key=None)
-        else:
+        if not dry_run:
             route = self.settings.verifier_route()
             verifier = replace(verifier, **{name: getattr(route, name) for name in Route.__struct_fields__})
-        idle = self.settings.idle_timeout_ms
         return Case(
             problem=problem,
             context=context,
-            rubric=rubric,
+            rubric=rubric or Rubric([]),
             verifier=verifier,
-            idle_timeout_ms=idle,
+            idle_timeout_ms=self.settings.idle_timeout_ms,
             dry_run=dry_run,
         )
 
 
-def guard_overrides(command: Start) -> Patch:
-    return {"enabled": command.guard} if isinstance(command.guard, bool) else command.guard or {}
+def switch(option: Patch | bool | None) -> Patch:
+    """A section given as true or false is its `enabled` key."""
+    return {"enabled": option} if isinstance(option, bool) else option or {}
 
 
 def settings_for(base: Settings, command: Opening, route: Route | None) -> Settings:
     """The turn's own options, laid over the runtime's settings."""
-    own = _given(command, "model", "timeout_ms", "max_output_tokens")
-    if route and route.base_url:
+    own = _given(command, "model", "timeout_ms", "max_output_tokens") | _given(
+        route, *Route.__struct_fields__
+    )
+    if route and route.base_url:  # Our key was not given for that server.
         own = {"api_key": None, "dialect": None} | own
-    if route:
-        own = own | _given(route, *Route.__struct_fields__)
-    if isinstance(command, Start):
-        patched(base.guard, guard_overrides(command))  # To refuse now. StreamGuard applies them.
-        verify = patched(base.verify, command.verify if isinstance(command.verify, dict) else {})
-        verifier = replace(base.verifier, **_given(command, "timeout_ms"))
-        return replace(base, **own, **_given(command, "temperature"), verify=verify, verifier=verifier)
-    raise NotImplementedError
+    if not isinstance(command, Start):  # Here the verifier is the only model, so the options are its.
+        if route and route.base_url:
+            own.setdefault("model", base.verifier.model or base.model)
+            base = replace(base, api_key=None, dialect=None)
+        return replace(base, verifier=patched(base.verifier, own))
+    patched(base.guard, switch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
+    verifier = replace(base.verifier, **_given(command, "timeout_ms"))
+    if route and route.base_url and not verifier.base_url:
+        verifier = replace(verifier, api_key=None)
+    verify = patched(base.verify, command.verify if isinstance(command.verify, dict) else {})
+    return replace(base, **own, **_given(command, "temperature"), verify=verify, verifier=verifier)
 
 
 def _given(source: object, *names: str) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Batch:
     def summary(self) -> dict[str, Any]:
         """The fields of `Graded`."""
         return {
-            "grading": "none" if not self.succeeded else "partial" if self.error else "full",
+            "grading": "none" if self.error and not self.succeeded else "partial" if self.error else "full",
             "calls": self.succeeded + self.failed - self.cached,
             "failed_calls": self.failed,
             "cached_calls": self.cached,

@@ -19,7 +19,7 @@ MAX_SCORE_EVENTS = 64
 
 
 def strategy_name(options: VerifySettings, candidates: int) -> StrategyName:
-    return options.strategy or "round_robin"
+    return options.strategy or ("pivot" if options.pivots and candidates > 6 else "race")
 
 
 class Selector:

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
+
+UNKNOWN_NOISE = 0.25
 
 
 class Match(NamedTuple):
@@ -29,20 +32,43 @@ class Tally:
         self.candidates, self.criteria = candidates, criteria
         self.results: dict[Match, Sequence[float | None]] = {}
         self.marks: list[list[Mark]] = [[] for _ in range(candidates)]
+        self._cells: dict[tuple[int, int | None], list[Mark]] = {}
 
     def add(self, match: Match, scores: Sequence[float | None], reasons: Sequence[str]) -> None:
         self.results[match] = scores
+        vars(self).pop("bias", None)
         for slot, (candidate, score) in enumerate(zip(match.slots, scores, strict=True)):
             if score is not None:
-                self.marks[candidate].append(Mark(match, slot, score, reasons[slot]))
+                mark = Mark(match, slot, score, reasons[slot])
+                self.marks[candidate].append(mark)
+                self._cells.setdefault((candidate, match.criterion), []).append(mark)
+
+    @cached_property
+    def bias(self) -> float:
+        """How much more a candidate gets in the first slot than the same one gets in the second."""
+        gaps = []
+        for cell in self._cells.values():
+            first, second = ([mark.score for mark in cell if mark.slot == slot] for slot in (0, 1))
+            if first and second:
+                gaps.append(fmean(first) - fmean(second))
+        return fmean(gaps) if gaps else 0.0
+
+    def noise(self) -> float:
+        """How far the grades of one candidate on one criterion scatter, slot bias aside."""
+        cells = [self._unbiased(cell) for cell in self._cells.values()]
+        squares = sum(len(cell) * (fmean(s * s for s in cell) - fmean(cell) ** 2) for cell in cells)
+        freedom = sum(len(cell) - 1 for cell in cells) - 1
+        return math.sqrt(max(squares, 0) / freedom) if freedom > 0 else UNKNOWN_NOISE
 
     def on(self, candidate: int, criterion: int) -> float | None:
-        """Each slot weighs the same however often it was held, which cancels slot bias."""
-        by_slot: dict[int, list[float]] = {}
-        for mark in self.marks[candidate]:
-            if mark.match.criterion == criterion:
-                by_slot.setdefault(mark.slot, []).append(mark.score)
-        return fmean(fmean(scores) for scores in by_slot.values()) if by_slot else None
+        cell = self._cells.get((candidate, criterion))
+        return min(1.0, max(0.0, fmean(self._unbiased(cell)))) if cell else None
+
+    def ranking(self) -> list[int]:
+        return best_first([self.score(candidate) for candidate in range(self.candidates)])
+
+    def _unbiased(self, cell: list[Mark]) -> list[float]:
+        return [mark.score + self.bias * (mark.slot - 0.5) for mark in cell]
 
     def score(self, candidate: int) -> float | None:
         scores = [s for k in range(self.criteria) if (s := self.on(candidate, k)) is not None]

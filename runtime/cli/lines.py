@@ -1,14 +1,22 @@
 """Reading a file or a pipe without blocking the event loop."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import trio
 
+from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
+from turnward.runtime.cli.shell import warn
 
 MAX_INPUT_BYTES = 64 * 2**20
 _BOM = b"\xef\xbb\xbf"
+
+
+class Identified(msgspec.Struct):
+    id: Any = None
 
 
 class Input:
@@ -54,3 +62,11 @@ class Input:
             raise TurnwardError("too_large", f"One input is over {MAX_INPUT_BYTES // 2**20} MiB.")
         if self._held.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise TurnwardError("bad_input", "The input is UTF-16. Save it as UTF-8.")
+
+
+def refused_line(line: bytes, number: int, error: TurnwardError) -> dict[str, Any]:
+    warn(f"line {number}: {error}")
+    name = None
+    with suppress(TurnwardError):
+        name = codec.decode(line, Identified).id
+    return {"id": name, "line": number, "error": error.failure.brief()}

@@ -3,10 +3,8 @@
 import codecs
 from argparse import ArgumentParser
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, get_args
+from typing import get_args
 
-import msgspec
 import trio
 
 from turnward.actors.guard.rules.base import Finding
@@ -15,12 +13,8 @@ from turnward.protocol import codec
 from turnward.protocol.chat import Stream
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import GuardSettings
-from turnward.runtime.cli.lines import Input
-from turnward.runtime.cli.shell import Shell, add_settings_flags, inert, print_json, warn
-
-
-class Identified(msgspec.Struct):
-    id: Any = None
+from turnward.runtime.cli.lines import Identified, Input, refused_line
+from turnward.runtime.cli.shell import Shell, add_settings_flags, inert, print_json
 
 
 class _Row(Identified, kw_only=True):
@@ -81,11 +75,3 @@ async def _rows(source: Input, guard: GuardSettings, stream: Stream) -> int:
         hit = watch.feed(row.text) or watch.finish()
         print_json({"id": row.id, "hit": hit and hit._asdict()})
     return 2 if failed else 0
-
-
-def refused_line(line: bytes, number: int, error: TurnwardError) -> dict[str, Any]:
-    warn(f"line {number}: {error}")
-    name = None
-    with suppress(TurnwardError):
-        name = codec.decode(line, Identified).id
-    return {"id": name, "line": number, "error": error.failure.brief()}

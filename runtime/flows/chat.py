@@ -1,12 +1,11 @@
 """A `start` command: one guarded stream, or the best of several."""
 
 from turnward.actors.model_turn import ModelTurn
-from turnward.criteria import library
 from turnward.protocol.calls import Arm, Generate
 from turnward.protocol.chat import ChatRequest, Completion, transcript
 from turnward.protocol.commands import Start
 from turnward.runtime.flows.best_of import NoSurvivor, best_of
-from turnward.runtime.job import Job, guard_overrides
+from turnward.runtime.job import Job, switch
 
 
 class Chat:
@@ -14,8 +13,9 @@ class Chat:
         self._job, self._command = job, command
         self._verified = command.verify not in (None, False)
         if self._verified:
-            named = isinstance(command.verify, dict) and "criteria" in command.verify
-            self._rubric = library.load(job.settings.verify.criteria, paths=job.extras.trusted or not named)
+            self._rubric = job.rubric(
+                command.verify.get("criteria") if isinstance(command.verify, dict) else None
+            )
 
     async def run(self) -> None:
         job, turn, options = self._job, self._job.turn, self._job.settings.verify
@@ -34,7 +34,7 @@ class Chat:
 
     async def _generate(self, turn: ModelTurn) -> Completion:
         crew, settings = self._job.crew, self._job.settings
-        guard = await crew.guard.ask(Arm(turn.session, guard_overrides(self._command)), turn)
+        guard = await crew.guard.ask(Arm(turn.session, switch(self._command.guard)), turn)
         request = ChatRequest(
             route=settings.generator_route(),
             purpose="generator",

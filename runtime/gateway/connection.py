@@ -8,9 +8,8 @@ import msgspec
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from turnward.actors.kernel.turn import CANCELLED
 from turnward.protocol import codec
-from turnward.protocol.commands import Cancel, Command, Name, Opening
+from turnward.protocol.commands import Command, Name, Opening, Step
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Error
 from turnward.runtime.engine import Engine
@@ -90,8 +89,10 @@ class Connection:
                         "busy", f"This connection has {most} turns (limits.turns_per_connection)."
                     )
                 self._own(self._engine.launch(command, session, Extras()))
-            case Cancel():
-                self._engine.stop(session, command.turn, CANCELLED)
+            case _ if job := self._engine.live.get((session, command.turn)):
+                job.deliver(command)
+            case Step():  # A cancel or a result that crosses the turn's end is harmless, and not refused.
+                raise TurnwardError("unknown_turn", "No turn of that name is running.")
 
     def _own(self, job: Job) -> None:
         self._jobs.add(job)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from random import Random
 from typing import ClassVar
 
-from turnward.actors.selector.tally import Match, Tally, best_first
+from turnward.actors.selector.tally import Match, Tally
 from turnward.protocol.calls import Mode
 
 
@@ -21,7 +21,7 @@ class Strategy:
 
     def ranking(self) -> list[int]:
         """Best first, from whatever has been bought: a budget can end the schedule at any point."""
-        return best_first([self.tally.score(i) for i in range(self.tally.candidates)])
+        return self.tally.ranking()
 
     def ring(self) -> list[tuple[int, int]]:
         """Random pairs that put each candidate once in each slot."""

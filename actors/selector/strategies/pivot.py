@@ -1,0 +1,24 @@
+"""The Probabilistic Pivot Tournament of LLM-as-a-Verifier."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from turnward.actors.selector.strategies.base import Strategy
+from turnward.actors.selector.tally import Match, best_first
+
+
+class Pivot(Strategy):
+    def rounds(self) -> Iterator[list[Match]]:
+        repeats = self.evaluations or 2
+        ring = self.ring()
+        yield list(dict.fromkeys(self.matches(ring, repeats)))
+        ranking, count = self.ranking(), self.pivots or 2
+        pivots, rest = ranking[:count], ranking[count:]
+        met = set(map(frozenset, ring))
+        pairs = [(p, other) for p in pivots for other in rest] + list(combinations(pivots, 2))
+        fresh = [pair for pair in pairs if frozenset(pair) not in met]
+        # Turned in alternation, so that no pivot keeps one slot.
+        yield self.matches(((b, a) if i % 2 else (a, b) for i, (a, b) in enumerate(fresh)), repeats)
+
+    def ranking(self) -> list[int]:
+        return best_first(self.tally.preferences())

@@ -1,0 +1,47 @@
+"""One ring, then more judgements only for the candidates that could still win."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from turnward.actors.selector.strategies.base import Strategy
+from turnward.actors.selector.tally import Match
+
+DOUBT = 1.15
+"""A candidate is in the race while it trails by fewer standard errors than this."""
+NEGLIGIBLE = 0.01
+"""A standard error at which more judgements would teach nothing."""
+
+
+class Race(Strategy):
+    def rounds(self) -> Iterator[list[Match]]:
+        size, criteria = self.tally.candidates, range(self.tally.criteria)
+        met = Counter(ring := self.ring())
+        yield self.matches(ring, 1)
+        left = size * (self.evaluations - 1) if self.evaluations else (3 * size) // 2 - 1
+        while left:
+            leader, *others = self.tally.ranking()
+            pairs = [(leader, other) for other in self._challengers(leader, others)][
+                : min(left, max(1, size // 3))
+            ]
+            if not pairs:
+                return
+            # Of the two orders, the one that has been played less.
+            pairs = [min(pair, pair[::-1], key=met.__getitem__) for pair in pairs]
+            yield [Match(pair, criterion, met[pair]) for pair in pairs for criterion in criteria]
+            met.update(pairs)
+            left -= len(pairs)
+
+    def _challengers(self, leader: int, others: list[int]) -> list[int]:
+        """Closest first. One whose judgements all failed is closest: nothing has ruled it out."""
+        tally, noise = self.tally, self.tally.noise()
+        behind: dict[int, float] = {}
+        for other in others:
+            top, score = tally.score(leader), tally.score(other)
+            if top is None or score is None:
+                behind[other] = 0.0
+            elif (
+                error := noise * math.sqrt(1 / len(tally.marks[leader]) + 1 / len(tally.marks[other]))
+            ) > NEGLIGIBLE:
+                behind[other] = (top - score) / error
+        return sorted((other for other in behind if behind[other] < DOUBT), key=behind.__getitem__)

@@ -1,0 +1,70 @@
+"""Tracker: how far a task has come at each checkpoint, and whether to cut losses."""
+
+from collections.abc import Sequence
+
+from turnward.actors.grader.batch import Batch
+from turnward.actors.grader.prompts import PROGRESS
+from turnward.actors.kernel.actor import Ref
+from turnward.actors.model_turn import ModelTurn
+from turnward.protocol.calls import Assess, Judge, Judgement
+from turnward.protocol.events import Progress
+from turnward.protocol.results import VERIFIED, Advice, Curve
+from turnward.protocol.settings import TrackSettings
+
+Accepts = Assess
+
+
+def advise(scores: Sequence[float | None], settings: TrackSettings) -> Advice:
+    """A failed score is no evidence: it neither counts as low nor advises anything."""
+    known = [score for score in scores if score is not None]
+    if not scores or scores[-1] is None:
+        return "continue"
+    if known[-1] >= VERIFIED:
+        return "done"
+    if stalled(scores, settings) or all(score <= max(known) - settings.fall for score in known[-2:]):
+        return "stop"
+    return "continue"
+
+
+def stalled(scores: Sequence[float | None], settings: TrackSettings) -> bool:
+    recent = [score for score in scores if score is not None][-settings.patience :]
+    return len(recent) == settings.patience and scores[-1] is not None and max(recent) < settings.low
+
+
+class Tracker:
+    def __init__(self, grader: Ref[ModelTurn]) -> None:
+        self._grader = grader
+
+    async def handle(self, call: Assess, turn: ModelTurn) -> Curve:
+        batch, repeats = Batch(self._grader, turn, call.case), range(call.n_evaluations)
+        grades: dict[int, list[Judgement]] = {step: [] for step in call.checkpoints}
+
+        def ask(item: tuple[int, int]) -> Judge:
+            step, repeat = item
+            so_far = "\n\n".join(f"Step {n}:\n{text}" for n, text in enumerate(call.steps[:step], 1))
+            return Judge(case=call.case, mode="progress", slots=[so_far], criteria=[PROGRESS], repeat=repeat)
+
+        await batch.buy(
+            [(step, repeat) for step in grades for repeat in repeats],
+            ask,
+            lambda item, judgement: grades[item[0]].append(judgement),
+            lambda item: f"The prompt with steps 1 to {item[0]}",
+        )
+        summary, scores = batch.summary(), list(call.earlier)
+        for step in call.checkpoints:
+            values = [judgement.scores[0] or 0.0 for judgement in grades[step]]
+            scores.append(sum(values) / len(values) if values else None)
+            turn.outlet.put(
+                Progress(
+                    step=step,
+                    score=scores[-1],
+                    advice=advise(scores, call.settings),
+                    reason=grades[step][0].reasons[0] if values else "",
+                    error=None if values else summary["error"],
+                )
+            )
+        advice = advise(scores, call.settings)
+        mine = scores[len(call.earlier) :]
+        return Curve(
+            checkpoint_steps=call.checkpoints, scores=mine, done=advice == "done", advice=advice, **summary
+        )

@@ -1,0 +1,129 @@
+"""Accuracy against calls for each strategy, on simulated judges.
+
+    python -m benchmarks.strategies [--pools 3000] [--plot docs/strategies.svg]
+
+A judge's reward is the sigmoid of a sum: +-0.7 for right or wrong, a lasting misreading of each
+candidate, an effect of each criterion and each opponent on it, slot bias, and noise in each call.
+The baseline is llm-verifier's default tournament (2 pivots, 4 repeats), simulated on the same judges
+without its faults, counting a repeated pair once.
+"""
+
+import argparse
+import math
+from itertools import combinations
+from random import Random
+from statistics import fmean
+
+from turnward.actors.selector.strategies import STRATEGIES
+from turnward.actors.selector.tally import Tally
+
+CRITERIA = 3
+JUDGES = {"steady": 0.5, "noisy": 1.4}
+RUNS = {
+    "score": ("score", None),
+    "tournament": ("tournament", None),
+    "race": ("race", None),
+    "pivot": ("pivot", None),
+    "round_robin": ("round_robin", None),
+}
+
+
+class Judge:
+    def __init__(self, seed, size, noise):
+        rng = self.rng = Random(seed)
+        self.right = [True, False] + [rng.random() < 0.5 for _ in range(size - 2)]
+        rng.shuffle(self.right)
+        misreading, criterion, opponent = rng.uniform(0.5, 0.9), rng.uniform(0.2, 0.5), rng.uniform(0.2, 0.5)
+        self.noise, self.bias = noise, rng.uniform(0, 0.5)
+        self.lasting = [(0.7 if right else -0.7) + rng.gauss(0, misreading) for right in self.right]
+        self.on = [[rng.gauss(0, criterion) for _ in range(CRITERIA)] for _ in range(size)]
+        self.against = [[rng.gauss(0, opponent) for _ in range(size)] for _ in range(size)]
+
+    def rewards(self, slots, criterion):
+        rewards = []
+        for slot, me in enumerate(slots):
+            total = self.lasting[me] + (fmean(self.on[me]) if criterion is None else self.on[me][criterion])
+            total += (
+                self.against[me][slots[slot - 1]] + self.bias * (slot == 0) + self.rng.gauss(0, self.noise)
+            )
+            rewards.append(1 / (1 + math.exp(-total)))
+        return rewards
+
+
+def ours(judge, name, evaluations, seed):
+    tally = Tally(len(judge.right), CRITERIA)
+    strategy = STRATEGIES[name](tally, Random(seed), evaluations, None)
+    for matches in strategy.rounds():
+        for match in matches:
+            rewards = judge.rewards(match.slots, match.criterion)
+            if strategy.mode == "duel":
+                rewards = [round(19 * reward) / 19 for reward in rewards]
+            elif strategy.mode == "pick":
+                rewards = [reward if reward == max(rewards) else None for reward in rewards]
+            tally.add(match, rewards, [""] * len(rewards))
+    return strategy.ranking()[0], len(tally.results)
+
+
+def baseline(judge, seed):
+    size, gaps, wins = len(judge.right), {}, {}
+
+    def play(pairs):
+        for a, b in pairs:
+            if (a, b) not in gaps:
+                forward = [judge.rewards((a, b), k) for k in range(CRITERIA) for _ in range(2)]
+                backward = [judge.rewards((b, a), k)[::-1] for k in range(CRITERIA) for _ in range(2)]
+                gaps[a, b] = fmean(first - second for first, second in forward + backward)
+            preference = 1 / (1 + math.exp(-gaps[a, b]))
+            wins.setdefault(a, []).append(preference)
+            wins.setdefault(b, []).append(1 - preference)
+        return sorted(wins, key=lambda i: -fmean(wins[i]))
+
+    order = Random(seed).sample(range(size), size)
+    ranking = play(zip(order, order[1:] + order[:1], strict=True))
+    pivots, rest = sorted(ranking[:2]), ranking[2:]
+    winner = play([(other, pivot) for other in rest for pivot in pivots] + list(combinations(pivots, 2)))[0]
+    return winner, len(gaps) * 4 * CRITERIA
+
+
+def measure(size, noise, pools, first_seed, runs=RUNS):
+    """By name: the percentage of pools in which a right candidate won, and the mean number of calls."""
+    results = {name: [] for name in [*runs, "llm-verifier"]}
+    for seed in range(first_seed, first_seed + pools):
+        judge = Judge(f"judge {seed}", size, noise)
+        for name, rows in results.items():
+            winner, calls = ours(judge, *runs[name], seed) if name in runs else baseline(judge, seed)
+            rows.append((100 * judge.right[winner], calls))
+    return {name: tuple(map(fmean, zip(*rows, strict=True))) for name, rows in results.items()}
+
+
+def plot(table, path):
+    import matplotlib.pyplot as plt  # uv run --with matplotlib
+
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+    for (size, judge), results in table.items():
+        axis = axes[size != 5]
+        axis.set(xscale="log", xlabel="calls", title=f"{size} candidates (filled: steady judge; open: noisy)")
+        for colour, (name, (accuracy, calls)) in enumerate(results.items()):
+            style = {"label": name} if judge == "steady" else {"fillstyle": "none"}
+            axis.plot(calls, accuracy, "o", color=f"C{colour}", markersize=8, **style)
+    axes[0].set_ylabel("a right candidate wins, %")
+    axes[1].legend(loc="lower right")
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--pools", type=int, default=3_000)
+    parser.add_argument("--seed", type=int, default=1_000_000)
+    parser.add_argument("--plot", metavar="FILE")
+    args = parser.parse_args()
+    table = {(n, j): measure(n, noise, args.pools, args.seed) for n in (5, 8) for j, noise in JUDGES.items()}
+    for (size, judge), results in table.items():
+        best, most = results["llm-verifier"]
+        print(f"\n{size} candidates, {judge} judge")
+        for name, (accuracy, calls) in results.items():
+            cost = f"{calls:7.1f} calls ({most / calls:.2f} x fewer)"
+            print(f"  {name:13}{accuracy:6.1f}% ({accuracy - best:+.1f}){cost}")
+    if args.plot:
+        plot(table, args.plot)

@@ -1,0 +1,119 @@
+"""Hands an operation to llm-verifier itself, in a subprocess, because its threads cannot be cancelled."""
+
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+from typing import Any
+
+import msgspec
+import trio
+
+from turnward.actors.model_turn import ModelTurn
+from turnward.actors.selector.tally import best_first
+from turnward.actors.tracker import advise
+from turnward.actors.upstream.failures import without_key
+from turnward.protocol.calls import Case
+from turnward.protocol.commands import Compare, Select, Track
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.results import Comparison, Curve, Spend, Verdict
+from turnward.protocol.settings import TrackSettings
+
+_CAVEAT = Failure("official_engine", "llm-verifier turns some failures into ties, and does not report them.")
+
+
+class _Answer(msgspec.Struct):
+    scores: list[float | None] = []
+    spend: Spend = msgspec.field(default_factory=Spend)
+    error: str | None = None
+
+
+async def select(turn: ModelTurn, case: Case, command: Select) -> Verdict:
+    given = {key: value for key in ("n_evaluations", "pivots", "seed") if (value := getattr(command, key))}
+    answer = await _call(turn, case, "select", [command.candidates], _rubric(case) | given)
+    ranking = best_first(answer.scores)
+    return Verdict(
+        index=ranking[0],
+        best=command.candidates[ranking[0]],
+        score=None,  # Its scores are preferences within the pool, and say nothing absolute.
+        verified=False,
+        reason=f"llm-verifier's pivot tournament preferred it, at {answer.scores[ranking[0]]:.2f}.",
+        strategy="official",
+        candidates=command.candidates,
+        ranking=ranking,
+        scores=answer.scores,
+        **_graded(answer),
+    )
+
+
+async def compare(turn: ModelTurn, case: Case, command: Compare) -> Comparison:
+    options = _rubric(case) | {"n_evaluations": command.n_evaluations or 1}
+    answer = await _call(turn, case, "compare", [command.trajectory_a, command.trajectory_b], options)
+    a, b = (score or 0.0 for score in answer.scores)
+    return Comparison(
+        reward_a=a,
+        reward_b=b,
+        winner=None if math.isclose(a, b) else "a" if a > b else "b",
+        reason="Rewards from llm-verifier, in one order only.",
+        **_graded(answer),
+    )
+
+
+async def track(
+    turn: ModelTurn, case: Case, command: Track, checkpoints: list[int], settings: TrackSettings
+) -> Curve:
+    options = {"checkpoint_steps": checkpoints, "n_evaluations": command.n_evaluations or 1}
+    answer = await _call(turn, case, "track", [command.steps], options)
+    advice = advise(answer.scores, settings)
+    return Curve(
+        checkpoint_steps=checkpoints,
+        scores=answer.scores,
+        done=advice == "done",
+        advice=advice,
+        **_graded(answer),
+    )
+
+
+def _rubric(case: Case) -> dict[str, Any]:
+    return {"criteria": case.rubric.criteria, "ground_truth_note": case.rubric.note}
+
+
+def _graded(answer: _Answer) -> dict[str, Any]:
+    return {"grading": "partial", "error": _CAVEAT, "calls": answer.spend.calls}
+
+
+async def _call(
+    turn: ModelTurn, case: Case, operation: str, texts: list[Any], options: dict[str, Any]
+) -> _Answer:
+    if not importlib.util.find_spec("llm_verifier"):
+        raise TurnwardError("no_engine", "engine: official needs turnward's `official` extra.")
+    verifier, problem = case.verifier, "\n\n".join(filter(None, [case.problem, case.context]))
+    request = {"operation": operation, "arguments": [problem, *texts], "options": options, "route": verifier}
+    spend = Spend(estimated=True)  # What it spent before a kill is unknown.
+    try:
+        with trio.move_on_after(verifier.timeout_ms / 1000) as deadline:
+            done = await trio.run_process(
+                [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "official_child.py")],
+                stdin=msgspec.json.encode(request),
+                capture_stdout=True,
+                stderr=subprocess.DEVNULL,
+                check=False,
+                deliver_cancel=_kill,
+            )
+        if deadline.cancelled_caught:
+            raise TurnwardError("timeout", f"llm-verifier passed timeout_ms ({verifier.timeout_ms}).")
+        if done.returncode:
+            raise TurnwardError("official_engine", f"llm-verifier exited with status {done.returncode}.")
+        answer = msgspec.json.decode(done.stdout, type=_Answer)
+        spend = answer.spend
+    finally:
+        turn.meter.settle("verifier", 0, spend)
+    if answer.error:
+        failure = Failure("official_engine", f"llm-verifier failed: {answer.error}")
+        raise TurnwardError.of(without_key(failure, verifier.api_key))
+    return answer
+
+
+async def _kill(process: trio.Process) -> None:
+    process.kill()
