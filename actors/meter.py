@@ -4,6 +4,9 @@ from turnward.protocol.chat import Message, Purpose
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend, Usage
 
+JUDGEMENT_TOKENS = 300
+"""A guess at a verifier's analysis. A thinking model can spend twenty times more."""
+
 
 def estimate_tokens(text: str) -> int:
     """About four bytes a token, which holds better across scripts than a count of characters."""
@@ -23,11 +26,17 @@ class Meter:
         self._max_calls, self._max_tokens = max_calls, max_tokens
         self._calls = self._tokens = 0
 
-    def admit(self, prompt_tokens: int) -> None:
+    def admit(self, prompt_tokens: int, reply_tokens: int = 0) -> int:
+        """Returns what was charged. `reply_tokens` are set aside, as far as the budget goes, so that
+        many requests at once do not spend it all on prompts and have their replies cut."""
         if self._max_calls is not None and self._calls >= self._max_calls:
             raise TurnwardError("over_budget", f"The turn reached max_calls ({self._max_calls}).")
         self.charge(prompt_tokens)
         self._calls += 1
+        if self._max_tokens is not None:
+            reply_tokens = min(reply_tokens, self._max_tokens - self._tokens)
+        self._tokens += reply_tokens
+        return prompt_tokens + reply_tokens
 
     def charge(self, tokens: int) -> None:
         if self._max_tokens is not None and self._tokens + tokens > self._max_tokens:

@@ -3,11 +3,9 @@
 import random
 
 from turnward.actors.grader.prompts import Prompt
-from turnward.actors.meter import Meter, estimate_tokens
+from turnward.actors.meter import JUDGEMENT_TOKENS, Meter, estimate_tokens
 from turnward.protocol.calls import Judge, Judgement
 
-REASONING_TOKENS = 300
-"""A guess at a verifier's analysis. A thinking model can spend twenty times more."""
 REASON = "Dry run: a placeholder, not a judgement."
 
 
@@ -17,5 +15,5 @@ def placeholder(call: Judge, prompt: Prompt, meter: Meter) -> Judgement:
     values = [random.Random(slot).uniform(0.2, 0.65) + noise.uniform(-0.1, 0.1) for slot in call.slots]
     for slot, value in enumerate(values):
         scores.append(value if call.mode != "pick" or slot == values.index(max(values)) else None)
-    meter.pretend("verifier", estimate_tokens(prompt.text) + 4, prompt.max_tokens or REASONING_TOKENS)
+    meter.pretend("verifier", estimate_tokens(prompt.text) + 4, prompt.max_tokens or JUDGEMENT_TOKENS)
     return Judgement(scores=scores, reasons=[REASON] * len(scores))

@@ -5,10 +5,12 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from turnward.actors.upstream.failures import MAX_RETRY_AFTER
 from turnward.protocol.errors import Failure, TurnwardError
 
 SUSPECT_AFTER = 5
 PROBES = 3
+PROBE_SECONDS = 0.5
 OPEN_SECONDS = 5.0
 _SERVER_FAULTS = {"upstream_unavailable", "rate_limited", "upstream_unauthorized", "out_of_credit", "timeout"}
 
@@ -21,7 +23,7 @@ class Breaker:
 
     def __init__(self) -> None:
         self._failures = self._failed_probes = 0
-        self._open_until = float("-inf")
+        self._open_until = self._probe_at = float("-inf")
         self._last: Failure | None = None
         self._probe = trio.Lock()
 
@@ -32,6 +34,7 @@ class Breaker:
                 if self._last and trio.current_time() < self._open_until:
                     raise TurnwardError("breaker_open", f"The verifier keeps failing. {self._last.message}")
                 if self._failures >= SUSPECT_AFTER:
+                    await trio.sleep_until(self._probe_at)
                     async with self._counted(probe=True):
                         yield
                     return
@@ -47,6 +50,8 @@ class Breaker:
                 self._last = error.failure
                 self._failures += 1
                 self._failed_probes += probe
+                wait = error.failure.retry_after or PROBE_SECONDS
+                self._probe_at = trio.current_time() + (wait if wait <= MAX_RETRY_AFTER else 0)
                 if self._failed_probes >= PROBES:
                     self._open_until = trio.current_time() + OPEN_SECONDS
             raise

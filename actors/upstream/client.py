@@ -11,7 +11,7 @@ import httpx
 import msgspec
 import trio
 
-from turnward.actors.meter import Meter, estimate_prompt, estimate_tokens
+from turnward.actors.meter import JUDGEMENT_TOKENS, Meter, estimate_prompt, estimate_tokens
 from turnward.actors.upstream.assembler import Assembler, Piece
 from turnward.actors.upstream.breaker import Breaker
 from turnward.actors.upstream.dialects import body_of
@@ -127,8 +127,10 @@ class _Attempt:
         headers = {"content-type": "application/json", "x-turnward-purpose": request.purpose}
         body = msgspec.json.encode(body_of(request))
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._meter.admit(self._prompt_tokens)
-        self._charged = self._prompt_tokens
+        expected = min(request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
+        self._charged = self._meter.admit(
+            self._prompt_tokens, expected if request.purpose == "verifier" else 0
+        )
         accepted = refused = False
         try:
             with trio.move_on_at(min(self._deadline, trio.current_time() + self._idle)) as scope:
@@ -165,9 +167,10 @@ class _Attempt:
             crowded = sink.take(pieces)
             if assembler.error:
                 raise assembler.error
-            if not assembler.finish_reason:  # A finished reply is paid for, so it is kept.
-                self._meter.charge(tokens)
-                self._charged += tokens
+            owed = self._prompt_tokens + self._output_tokens - self._charged
+            if owed > 0 and not assembler.finish_reason:  # A finished reply is paid for, so it is kept.
+                self._meter.charge(owed)
+                self._charged += owed
             if crowded:
                 scope.deadline = self._deadline  # A slow owner is not an idle model.
                 await sink.room()
