@@ -5,7 +5,7 @@ from pathlib import Path
 
 import trio
 
-from turnward.actors.upstream.scripted import ScriptedUpstream
+from turnward.testing import ScriptedUpstream
 
 
 async def main() -> None:

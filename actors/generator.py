@@ -43,7 +43,7 @@ class Generator:
                 retries -= 1
                 said = [Message("assistant", turn.text)] if turn.text.strip() else []
                 nudge = [*said, Message("user", call.guard.nudge)]
-                request = replace(call.request, appended=nudge)
+                request = replace(call.request, appended=[*call.request.appended, *nudge])
             finally:
                 sink.report()
 
@@ -75,7 +75,7 @@ class _GuardedSink:
                 self._publish(stream, text)
         if trio.current_time() >= self._report_at:
             self.report()
-        return turn.outlet.full
+        return turn.outlet.full and not turn.silent
 
     async def room(self) -> None:
         if not await self._turn.outlet.room():
@@ -106,7 +106,7 @@ class _GuardedSink:
             turn.root.first_delta_at = turn.root.first_delta_at or trio.current_time()
         if stream == "answer":
             turn.add_text(text)
-        turn.outlet.put(Delta(stream=stream, text=text, candidate=turn.candidate, step=turn.step))
+        turn.emit(Delta(stream=stream, text=text, candidate=turn.candidate, step=turn.step))
 
     def _hit(self, stream: Stream, finding: Finding) -> None:
         """Returns only if the stream goes on."""
@@ -128,4 +128,4 @@ class _GuardedSink:
             turn.text = turn.text[: hit.start]
         for stream in self._watches:
             keep = len(turn.text) if stream == "answer" else 0
-            turn.outlet.put(Discard(stream=stream, keep=keep, candidate=turn.candidate, step=turn.step))
+            turn.emit(Discard(stream=stream, keep=keep, candidate=turn.candidate, step=turn.step))

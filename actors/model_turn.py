@@ -3,7 +3,7 @@
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.meter import Meter
 from turnward.actors.outlet import Outlet
-from turnward.protocol.events import Hit
+from turnward.protocol.events import Hit, TurnEvent
 
 
 class ModelTurn(Turn):
@@ -13,7 +13,9 @@ class ModelTurn(Turn):
         super().__init__(parent)
         self.session, self.name, self.outlet, self.meter = session, name, outlet, meter
         self.root: ModelTurn = parent.root if parent else self
-        self.candidate: int | None = parent.candidate if parent else None
+        self.candidate: int | None = None
+        self.silent = False
+        """The inner workings of a tool are not shown to the owner."""
         self.step: int = parent.step if parent else 0
         # A stopped call has no reply, so the Generator leaves these two here as it goes.
         self._parts: list[str] = []
@@ -33,9 +35,13 @@ class ModelTurn(Turn):
             self._parts = [self.text]
         self._parts.append(text)
 
-    def child(self, candidate: int | None = None) -> "ModelTurn":
+    def emit(self, event: TurnEvent) -> None:
+        if not self.silent:
+            self.outlet.put(event)
+
+    def child(self, candidate: int | None = None, *, silent: bool = False) -> "ModelTurn":
         """A turn that can be stopped alone, and that stops when this one does."""
         child = ModelTurn(self.session, self.name, self.outlet, self.meter, self)
-        if child.candidate is None:
-            child.candidate = candidate
+        child.candidate = self.candidate if candidate is None else candidate
+        child.silent = silent or self.silent
         return child

@@ -54,7 +54,7 @@ class Tracker:
         for step in call.checkpoints:
             values = [judgement.scores[0] or 0.0 for judgement in grades[step]]
             scores.append(sum(values) / len(values) if values else None)
-            turn.outlet.put(
+            turn.emit(
                 Progress(
                     step=step,
                     score=scores[-1],

@@ -1,8 +1,8 @@
 """A conversation with a model, in the shape of OpenAI's Chat Completions."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from turnward.protocol.settings import Route
 
@@ -40,7 +40,7 @@ class Message(Struct, omit_defaults=True):
 
 
 class ToolSpec(Struct, forbid_unknown_fields=True):
-    name: str
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")]
     description: str = ""
     parameters: Opaque = field(default_factory=lambda: {"type": "object", "properties": {}})
 

@@ -1,18 +1,21 @@
 """What a client may ask for. Commands refuse unknown fields."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from turnward.protocol.chat import Message
+from turnward.protocol.chat import Message, Opaque, ToolSpec
+from turnward.protocol.codec import validated
 from turnward.protocol.settings import (
     MAX_STEPS,
+    BuiltinName,
     Count,
     CriteriaSpec,
     Evaluations,
     Millis,
     Patch,
     Pivots,
+    Steps,
     StrategyName,
     Temperature,
 )
@@ -35,13 +38,42 @@ class Opening(Addressed, kw_only=True):
     max_calls: Count | None = None
     max_tokens: Count | None = None
     dry_run: bool = False
+    replaces: Name | None = None
+    """A turn of the same session to stop. This one starts when that has ended."""
 
 
 class Start(Opening, tag="start", kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    message: str | Message | None = None
+    system: str | None = None
+    preset: Literal["deep_verifier"] | None = None
+    tools: Annotated[
+        list[Opaque], Meta(max_length=128, description="ToolSpec, bare or as OpenAI wraps it")
+    ] = []
+    builtin_tools: tuple[BuiltinName, ...] | None = None
+    max_steps: Steps | None = None
+    tool_timeout_ms: Millis | None = None
+    auto_verify: bool | None = None
+    track: Annotated[Patch, Meta(description="Keys of TrackSettings")] | bool | None = None
     temperature: Temperature | None = None
     guard: Annotated[Patch, Meta(description="Keys of GuardSettings")] | bool | None = None
     verify: Annotated[Patch, Meta(description="Keys of VerifySettings")] | bool | None = None
+
+    def __post_init__(self) -> None:
+        if (self.messages is None) == (self.message is None):
+            raise ValueError("give either `messages`, the whole conversation, or `message`, its next part")
+        if isinstance(self.message, Message) and self.message.role != "user":
+            raise ValueError("`message` must be the user's")
+
+    def tool_specs(self) -> list[ToolSpec]:
+        return [validated(tool.get("function", tool), ToolSpec, "bad_tool") for tool in self.tools]
+
+
+class Invoke(Opening, tag="invoke", kw_only=True):
+    """One built-in tool, called by an agent outside turnward. Its result is the turn's text, as JSON."""
+
+    tool: BuiltinName
+    arguments: str
 
 
 class Judging(Opening, kw_only=True):
@@ -97,8 +129,15 @@ class Step(Addressed, tag="step", kw_only=True):
     text: str | None = None
 
 
+class ToolResult(Addressed, tag="tool_result", kw_only=True):
+    id: str
+    content: Any = ""
+    """Text, or any JSON."""
+    error: bool = False
+
+
 class Cancel(Addressed, tag="cancel", kw_only=True):
     pass
 
 
-Command = Start | Select | Compare | Track | Criteria | Step | Cancel
+Command = Start | Select | Compare | Track | Criteria | Step | ToolResult | Cancel

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from turnward.protocol.chat import Stream
+from turnward.protocol.chat import Stream, ToolCall
 from turnward.protocol.errors import Failure, Outcome
 from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, Usage, Verdict
 
@@ -70,6 +70,27 @@ class Progress(Event, tag="progress", kw_only=True):
     error: Failure | None = None
 
 
+class ToolEvent(Event, kw_only=True):
+    id: str
+    name: str
+    candidate: int | None = None
+    step: int = 0
+
+
+class ToolCalled(ToolEvent, tag="tool_call", kw_only=True):
+    """If `client` is true, the turn waits for the client's `tool_result` with this `id`."""
+
+    arguments: str
+    client: bool
+
+
+class ToolReturned(ToolEvent, tag="tool_result", kw_only=True):
+    """The call is over. If the client is still working on it, it should stop."""
+
+    content: str
+    error: bool
+
+
 class Ended(Event, tag="ended", kw_only=True):
     """The last event of every turn, sent once all of its work has stopped."""
 
@@ -78,6 +99,8 @@ class Ended(Event, tag="ended", kw_only=True):
     usage: Usage
     error: Failure | None = None
     finish_reason: str | None = None
+    tool_calls: list[ToolCall] = []
+    """Whole calls that the turn had no tools to run."""
     hit: Hit | None = None
     loop_start: int | None = None
     """In a guarded turn, `text[:loop_start]` is the good part."""
@@ -96,4 +119,6 @@ class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
     session: str | None = None
 
 
-TurnEvent = Started | Delta | Hit | Discard | CandidateEnded | Scores | Progress | Ended
+TurnEvent = (
+    Started | Delta | Hit | Discard | CandidateEnded | Scores | Progress | ToolCalled | ToolReturned | Ended
+)

@@ -18,6 +18,7 @@ Temperature = Annotated[float, Meta(ge=0, le=2)]
 Candidates = Annotated[int, Meta(ge=1, le=8)]
 Evaluations = Annotated[int, Meta(ge=1, le=16)]
 Pivots = Annotated[int, Meta(ge=1, le=64)]
+Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 Url = Annotated[str, Meta(pattern=r"^https?://[^\s/]+\S*\Z")]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
 Patch = dict[str, Any]
@@ -26,6 +27,9 @@ Patch = dict[str, Any]
 DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
 StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score"]
 Scale = Literal["t_best", "a_best", "yes_no"]
+BuiltinName = Literal[
+    "verify_answer", "verifier_select", "verifier_compare", "verifier_track", "verifier_criteria"
+]
 CriteriaSpec = str | dict[str, str] | list[str | dict[str, str]]
 
 
@@ -120,13 +124,17 @@ class VerifySettings(Section, frozen=True, kw_only=True):
     n_evaluations: Evaluations | None = None
     pivots: Pivots | None = None
     seed: int = 0
+    include_draft: bool = True
+    generation: Literal["raw", "subagent"] = "raw"
+    subagent_provider: str = "spawn"
+    subagent_tools: bool = True
     straggler_grace: Annotated[float, Meta(ge=0, le=86_400)] | None = None
 
 
 class TrackSettings(Section, frozen=True, kw_only=True):
     enabled: bool = False
     low: Share = 0.3
-    patience: Annotated[int, Meta(ge=1, le=MAX_STEPS)] = 5
+    patience: Steps = 5
     fall: Share = 0.3
 
 
@@ -138,6 +146,9 @@ class Limits(Section, frozen=True, kw_only=True):
     unread_chars: Count = 256 * 2**10
     stall_ms: Millis = 60_000
     cached_judgements: Count = 10_000
+    tool_result_chars: Count = 2**20
+    history_chars: Count = 400_000
+    depth: Annotated[int, Meta(ge=0, le=8)] = 2
     hits: Count = 1_000
     sessions: Count = 4_096
     connections: Count = 2_048
@@ -153,6 +164,10 @@ class Settings(Route, frozen=True, kw_only=True):
     max_output_tokens: Count | None = None
     timeout_ms: Millis | None = None
     idle_timeout_ms: Millis = 120_000
+    auto_verify: bool = False
+    builtin_tools: tuple[BuiltinName, ...] = ()
+    max_steps: Steps = 50
+    tool_timeout_ms: Millis = 120_000
     token: Key | None = None
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()

@@ -18,10 +18,11 @@ from turnward.protocol.commands import (
     Select,
     Start,
     Step,
+    ToolResult,
     Track,
 )
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.events import Ended, Progress, TurnEvent
+from turnward.protocol.events import Ended, Progress, ToolCalled, TurnEvent
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
 from turnward.protocol.settings import Route, VerifySettings
 from turnward.runtime.job import Extras
@@ -45,6 +46,12 @@ class TurnHandle:
         """Stop the turn. Harmless at any time, and any number of times."""
         if not self.ended:
             self._send(Cancel(turn=self.name, session=self._session))
+
+    def tool_result(self, call: ToolCalled, content: object, *, error: bool = False) -> None:
+        """Answer a call to a tool that was declared by its schema, and not given as a function."""
+        self._send(
+            ToolResult(turn=self.name, session=self._session, id=call.id, content=content, error=error)
+        )
 
     async def step(self, text: str) -> Progress:
         """Give an online `track` its next step, and wait for that step's score."""
@@ -94,26 +101,28 @@ class Api(ABC):
             options["messages"] = [Message("user", prompt)] if isinstance(prompt, str) else prompt
         return self._begin(Start, options)
 
-    async def verify(self, question: Prompt, n: int | None = None, **options: Any) -> Verdict:
+    async def verify(self, /, question: Prompt, n: int | None = None, **options: Any) -> Verdict:
         """The best of `n` guarded answers. It takes the `verify` settings beside a turn's options."""
         verify = {key: options.pop(key) for key in VerifySettings.__struct_fields__ if key in options}
         async with self.turn(question, verify=verify | ({} if n is None else {"n": n}), **options) as turn:
             ended = await turn.result()
         return required(ended, ended.verdict)
 
-    async def select(self, problem: str, candidates: Sequence[str], **options: Any) -> Verdict:
+    async def select(self, /, problem: str, candidates: Sequence[str], **options: Any) -> Verdict:
         """The best of candidates that you already have."""
         ended = await self._run(Select, problem=problem, candidates=candidates, **options)
         return required(ended, ended.verdict)
 
-    async def compare(self, problem: str, trajectory_a: str, trajectory_b: str, **options: Any) -> Comparison:
+    async def compare(
+        self, /, problem: str, trajectory_a: str, trajectory_b: str, **options: Any
+    ) -> Comparison:
         """Both rewards, with slot bias cancelled."""
         ended = await self._run(
             Compare, problem=problem, trajectory_a=trajectory_a, trajectory_b=trajectory_b, **options
         )
         return required(ended, ended.comparison)
 
-    async def track(self, problem: str, steps: Sequence[str], **options: Any) -> Curve:
+    async def track(self, /, problem: str, steps: Sequence[str], **options: Any) -> Curve:
         """At each checkpoint, whether the steps so far would already complete the task."""
         ended = await self._run(Track, problem=problem, steps=steps, **options)
         return required(ended, ended.curve)
@@ -122,7 +131,7 @@ class Api(ABC):
         """`track`, a step at a time: see `TurnHandle.step` and `TurnHandle.finish`."""
         return self._begin(Track, {"problem": problem, "online": True, **options})
 
-    async def criteria(self, name: str | None = None, **options: Any) -> CriteriaListing:
+    async def criteria(self, /, name: str | None = None, **options: Any) -> CriteriaListing:
         """The names of the shipped rubrics, and the one that `name` names."""
         ended = await self._run(Criteria, name=name, **options)
         return required(ended, ended.criteria)
@@ -136,7 +145,12 @@ class Api(ABC):
         for section in (options, options.get("verify")):
             if isinstance(section, dict) and isinstance(section.get("criteria"), PathLike):
                 section["criteria"] = fspath(section["criteria"])
-        extras = Extras(trusted=True, route=route and validated(route, Route))
+        tools = list(options.pop("tools", ()))
+        if declared := [tool for tool in tools if not callable(tool)]:
+            options["tools"] = declared
+        extras = Extras(
+            trusted=True, route=route and validated(route, Route), tools=list(filter(callable, tools))
+        )
         return self._open(validated({"turn": uuid.uuid4().hex[:12], **options}, kind), extras)
 
 

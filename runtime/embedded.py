@@ -1,7 +1,7 @@
 """The runtime, inside a Trio program."""
 
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from turnward.protocol.records import HitRecord, Notice
 from turnward.runtime import config
 from turnward.runtime.api import Api, TurnHandle
 from turnward.runtime.engine import Engine, open_engine
-from turnward.runtime.job import Extras, Job
+from turnward.runtime.job import Extras, Job, Provider
 
 
 class Runtime(Api):
@@ -64,12 +64,16 @@ async def owned(job: Job) -> AsyncIterator[TurnHandle]:
 
 
 @asynccontextmanager
-async def open_runtime(*, transport: Transport | None = None, **settings: Any) -> AsyncIterator[Runtime]:
+async def open_runtime(
+    *, transport: Transport | None = None, providers: Mapping[str, Provider] | None = None, **settings: Any
+) -> AsyncIterator[Runtime]:
     """Start the actors. Keyword arguments are settings, and win over the environment and files.
 
+    `providers` are sub-agent providers, by name.
     `transport` replaces the network, for tests: see `turnward.testing`.
     """
     if transport:
         settings = {"base_url": "http://scripted.invalid/v1", "model": "scripted", **settings}
     async with open_engine(config.load(settings).settings, transport) as engine:
+        engine.providers = dict(providers or {})
         yield Runtime(engine)

@@ -1,7 +1,8 @@
 """Admits turns, runs each to its one `ended`, and keeps track of those that are live."""
 
+import dataclasses
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 import trio
@@ -15,17 +16,19 @@ from turnward.actors.meter import Meter
 from turnward.actors.model_turn import ModelTurn
 from turnward.actors.outlet import Outlet
 from turnward.actors.upstream.client import Transport, Upstream
-from turnward.protocol.commands import Opening
+from turnward.protocol.commands import Opening, Start
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Ended, Started
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Settings
+from turnward.runtime.agent.history import Histories
 from turnward.runtime.crew import Crew
 from turnward.runtime.flows.plan import Work, plan
-from turnward.runtime.job import Extras, Job, settings_for
+from turnward.runtime.job import Extras, Job, Provider, settings_for
 
 log = logging.getLogger("turnward")
 
+REPLACED = Stop("cancelled", Failure("replaced", "A newer turn replaced this one."))
 SHUTDOWN = Stop("cancelled", Failure("shutdown", "The runtime is shutting down."))
 
 
@@ -37,7 +40,11 @@ class Engine:
         self.upstream = Upstream(nursery, settings.limits, transport)
         self.crew = Crew(lambda: self.settings, self.upstream, self.ledger, self.announce)
         self.live: dict[tuple[str, str], Job] = {}
+        self.histories = Histories(settings.limits)
+        self.providers: Mapping[str, Provider] = {}
         self.draining = False
+        self._speaking: dict[str, Job] = {}
+        """By session, the turn that will add to its history."""
         self._nursery = nursery
 
     def announce(self, notice: Notice) -> None:
@@ -48,16 +55,28 @@ class Engine:
         limits = self.settings.limits
         if self.draining:
             raise TurnwardError("shutdown", "The runtime is shutting down, and takes no new turns.")
-        if (session, command.turn) in self.live:
+        replaced = self.live.get((session, command.replaces or ""))
+        speaks = isinstance(command, Start) and command.message is not None
+        speaker = self._speaking.get(session) if speaks else None
+        if speaker and speaker is not replaced and not speaker.turn.stopped:
+            raise TurnwardError(
+                "session_busy", "Another turn is adding to this session's history. Use `replaces`."
+            )
+        if self.live.get((session, command.turn), replaced) is not replaced:
             raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
-        if len(self.live) >= limits.turns:
+        if len(self.live) >= limits.turns and not replaced:
             raise TurnwardError("busy", f"{limits.turns} turns are running (limits.turns). Try again later.")
         outlet = Outlet(command.turn, command.session, limits)
         turn = ModelTurn(session, command.turn, outlet, Meter(command.max_calls, command.max_tokens))
+        extras = dataclasses.replace(extras, providers=self.providers)
         job = Job(self.crew, command, extras, settings_for(self.settings, command, extras.route), turn)
-        work = plan(job)
+        work = plan(job, self.histories)
+        if replaced:  # Only now: a refused command changes nothing.
+            replaced.turn.stop(REPLACED)
+        if speaks:
+            self._speaking[session] = job
         self.live[session, command.turn] = job
-        self._nursery.start_soon(self._run, job, work)
+        self._nursery.start_soon(self._run, job, work, [*filter(None, (replaced, speaker))])
         return job
 
     async def drain(self, grace: float) -> None:
@@ -84,8 +103,11 @@ class Engine:
         while self.live:
             await next(iter(self.live.values())).finished.wait()
 
-    async def _run(self, job: Job, work: Work) -> None:
+    async def _run(self, job: Job, work: Work, earlier: list[Job]) -> None:
         turn = job.turn
+        while earlier:  # They have been stopped, so this is short.
+            with trio.CancelScope(shield=True):
+                await earlier.pop().finished.wait()
         turn.outlet.put(Started(session=turn.session))
         self.announce(Notice("started", turn.session, turn.name))
         try:
@@ -114,6 +136,8 @@ class Engine:
         )
         if self.live.get((turn.session, turn.name)) is job:
             del self.live[turn.session, turn.name]
+        if self._speaking.get(turn.session) is job:
+            del self._speaking[turn.session]
         turn.outlet.put(job.ended)
         job.finished.set()
         self.announce(Notice("ended", turn.session, turn.name, job.ended.outcome))

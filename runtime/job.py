@@ -1,8 +1,10 @@
 """One command being carried out: its turn, the settings it runs with, and its result so far."""
 
 from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -11,15 +13,36 @@ from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.protocol.calls import Case
+from turnward.protocol.chat import Message, Opaque
 from turnward.protocol.codec import patched
-from turnward.protocol.commands import Addressed, Cancel, Judging, Opening, Start, Step, Track
+from turnward.protocol.commands import Addressed, Cancel, Judging, Opening, Start, Step, ToolResult, Track
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.results import Rubric
 from turnward.protocol.settings import CriteriaSpec, Patch, Route, Settings, VerifySettings
+from turnward.runtime.agent.functions import as_text
 from turnward.runtime.crew import Crew
 
 MAX_WAITING_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Subtask:
+    """What a sub-agent provider is asked to answer."""
+
+    messages: list[Message]
+    tools: Sequence[Callable[..., Any]]
+    candidate: int
+
+
+Provider = Callable[[Subtask], Awaitable[str]]
+
+
+class Relay(NamedTuple):
+    """A proxy client's request."""
+
+    body: Opaque
+    streamed: bool
 
 
 @dataclass(frozen=True)
@@ -29,6 +52,11 @@ class Extras:
     trusted: bool = False
     """Criteria may be a path."""
     route: Route | None = None
+    tools: Sequence[Callable[..., Any]] = ()
+    providers: Mapping[str, Provider] = field(default_factory=dict)
+    relay: Relay | None = None
+    foreign_agent: bool = False
+    """The agent that asked runs elsewhere, so there is no turn of its own for sub-agents to join."""
 
 
 @dataclass(eq=False)
@@ -43,6 +71,7 @@ class Job:
     ended: Ended | None = None
     finished: trio.Event = field(default_factory=trio.Event)
     _steps: deque[Step] = field(default_factory=deque)
+    _results: dict[str, ToolResult | None] = field(default_factory=dict)
     _arrival: trio.lowlevel.ParkingLot = field(default_factory=trio.lowlevel.ParkingLot)
 
     def deliver(self, command: Addressed) -> None:
@@ -50,6 +79,9 @@ class Job:
         match command:
             case Cancel():
                 self.turn.stop(CANCELLED)
+            case ToolResult() if command.id in self._results:  # One that comes too late is harmless.
+                self._results[command.id] = command
+                self._arrival.unpark_all()
             case Step():
                 if not (isinstance(self.command, Track) and self.command.online):
                     raise TurnwardError("bad_message", "Only an online `track` takes steps.")
@@ -62,6 +94,25 @@ class Job:
         while not self._steps:
             await self._arrival.park()
         return self._steps.popleft()
+
+    @contextmanager
+    def expecting(self, call_id: str) -> Iterator[tuple[str, Callable[[], Awaitable[str]]]]:
+        """An id for a tool call that no other open call has, and a way to wait for the owner's result."""
+        while call_id in self._results:  # Sub-agents may be given the same ids.
+            call_id += "+"
+
+        async def answer() -> str:
+            while (result := self._results[call_id]) is None:
+                await self._arrival.park()
+            if result.error:
+                raise TurnwardError("tool_failed", as_text(result.content).removeprefix("Error: "))
+            return as_text(result.content)
+
+        self._results[call_id] = None
+        try:
+            yield call_id, answer
+        finally:
+            del self._results[call_id]
 
     def rubric(self, named: CriteriaSpec | None) -> Rubric:
         """The operator's default may be a path even when the caller's choice may not."""
@@ -110,7 +161,9 @@ def settings_for(base: Settings, command: Opening, route: Route | None) -> Setti
     if route and route.base_url and not verifier.base_url:
         verifier = replace(verifier, api_key=None)
     verify = patched(base.verify, command.verify if isinstance(command.verify, dict) else {})
-    return replace(base, **own, **_given(command, "temperature"), verify=verify, verifier=verifier)
+    track = patched(base.track, {} if command.track is None else {"enabled": True} | switch(command.track))
+    own |= _given(command, "temperature", "auto_verify", "builtin_tools", "max_steps", "tool_timeout_ms")
+    return replace(base, **own, verify=verify, verifier=verifier, track=track)
 
 
 def _given(source: object, *names: str) -> dict[str, Any]:

@@ -12,11 +12,10 @@ import trio
 from trio_websocket import open_websocket_url
 
 import turnward
-from turnward.actors.upstream.script import Reply
-from turnward.actors.upstream.scripted import ScriptedUpstream
 from turnward.runtime import config
 from turnward.runtime.engine import open_engine
 from turnward.runtime.gateway.server import open_gateway
+from turnward.testing import Reply, ScriptedUpstream
 
 ROOT = Path(__file__).parent.parent
 TURNWARD = str(Path(sys.executable).with_name("turnward"))

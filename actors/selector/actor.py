@@ -50,8 +50,8 @@ class Selector:
 
         def note(match: Match, judgement: Judgement) -> None:
             tally.add(match, judgement.scores, judgement.reasons)
-            if strategy.mode == "grade" and batch.succeeded <= MAX_SCORE_EVENTS and turn.candidate is None:
-                turn.outlet.put(Scores(scores=pool.spread(tally.score), calls=batch.succeeded))
+            if strategy.mode == "grade" and batch.succeeded <= MAX_SCORE_EVENTS:
+                turn.emit(Scores(scores=pool.spread(tally.score), calls=batch.succeeded))
 
         def too_long(match: Match) -> str:
             longest = max((pool.texts[i] for i in match.slots), key=len)

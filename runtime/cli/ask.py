@@ -19,6 +19,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
     parser.add_argument("-n", type=int, help="how many candidates, from 1 to 8 (default: 3)")
     parser.add_argument("--criteria", help="the name or path of a rubric")
     parser.add_argument("--strategy", help="how to choose among the candidates")
+    parser.add_argument("--preset", choices=["deep_verifier"], help="run an agent that verifies its own work")
     parser.add_argument("--json", action="store_true", help="print the whole `ended` message")
     add_settings_flags(parser)
     parser.set_defaults(run=run)
@@ -36,7 +37,9 @@ async def run(shell: Shell) -> int:
     terminal = sys.stdout.isatty()
     async with shell.engine() as engine:
         engine.settings.generator_route()
-        async with Runtime(engine).turn(args.question, verify=verify) as turn:
+        async with Runtime(engine).turn(
+            args.question, verify=verify or not args.preset, preset=args.preset
+        ) as turn:
             shell.on_signal = turn.cancel
             with LiveView() if terminal and not args.json else nullcontext() as view:
                 async for event in turn:

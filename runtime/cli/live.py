@@ -8,7 +8,17 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from turnward.protocol.events import CandidateEnded, Delta, Discard, Ended, Hit, Scores, TurnEvent
+from turnward.protocol.events import (
+    CandidateEnded,
+    Delta,
+    Discard,
+    Ended,
+    Hit,
+    Scores,
+    ToolCalled,
+    ToolReturned,
+    TurnEvent,
+)
 from turnward.runtime.cli.shell import inert
 
 _TAIL = 2_000
@@ -50,6 +60,10 @@ class LiveView:
                 self._mark(index, "grading", "blue")
             case CandidateEnded(candidate=index, error=error) if error:
                 self._mark(index, f"dropped: {error.message}", "red")
+            case ToolCalled(candidate=index, name=name):
+                self._mark(index, f"calling {name}", "magenta")
+            case ToolReturned(candidate=index, name=name, error=failed):
+                self._cards[index] = _Card(status=f"{name} {'failed' if failed else 'returned'}")
             case Scores(scores=scores):
                 self._score(scores)
             case Ended(verdict=verdict) if verdict:

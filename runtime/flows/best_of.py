@@ -63,9 +63,9 @@ async def _generate(
             made[index] = completion
 
         stop = await child.run(work)
-        if not parent.stopped and parent.candidate is None:
+        if not parent.stopped:
             error = stop.error and stop.error.brief()
-            parent.outlet.put(CandidateEnded(candidate=index, outcome=stop.outcome, error=error))
+            parent.emit(CandidateEnded(candidate=index, outcome=stop.outcome, error=error))
         running -= 1
         if not running:
             nursery.cancel_scope.cancel()  # Ends the wait for stragglers.

@@ -1,47 +1,127 @@
-"""A `start` command: one guarded stream, or the best of several."""
+"""A `start` command: a guarded answer, after any tools, and the best of several if it is verified."""
 
+from turnward.actors.kernel.tasks import background
 from turnward.actors.model_turn import ModelTurn
-from turnward.protocol.calls import Arm, Generate
-from turnward.protocol.chat import ChatRequest, Completion, transcript
+from turnward.actors.selector.actor import strategy_name
+from turnward.actors.selector.verdict import ungraded
+from turnward.protocol.calls import Case
+from turnward.protocol.chat import Completion, Message, transcript
 from turnward.protocol.commands import Start
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Discard
+from turnward.protocol.results import Verdict
+from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER
+from turnward.runtime.agent.candidates import source_for
+from turnward.runtime.agent.equip import equip
+from turnward.runtime.agent.history import Histories
+from turnward.runtime.agent.stop_loss import StopLoss
 from turnward.runtime.flows.best_of import NoSurvivor, best_of
+from turnward.runtime.flows.judging import conclude
 from turnward.runtime.job import Job, switch
+
+STOPPED = "[This reply was stopped.]"
 
 
 class Chat:
-    def __init__(self, job: Job, command: Start) -> None:
-        self._job, self._command = job, command
-        self._verified = command.verify not in (None, False)
+    def __init__(self, job: Job, command: Start, histories: Histories) -> None:
+        self._job, self._command, self._histories = job, command, histories
+        settings, relay = job.settings, job.extras.relay
+        self._options = settings.verify
+        builtins = () if relay else BUILTINS if command.preset else settings.builtin_tools
+        self._agent = equip(job, command.tool_specs(), builtins, switch(command.guard))
+        self._has_tools = bool(self._agent.toolbox.tools or (relay and relay.body.get("tools")))
+        self._auto = settings.auto_verify and command.verify is not False
+        self._verified = self._auto or command.verify not in (None, False)
         if self._verified:
             self._rubric = job.rubric(
                 command.verify.get("criteria") if isinstance(command.verify, dict) else None
             )
+            self._source = source_for(self._agent, self._options)
 
     async def run(self) -> None:
-        job, turn, options = self._job, self._job.turn, self._job.settings.verify
-        if self._verified:
-            case = job.case(transcript(self._command.messages), self._rubric, options.context)
-            try:
-                job.result["verdict"], answer = await best_of(
-                    job, turn, [self._generate] * options.n, case, options
+        job, turn, command = self._job, self._job.turn, self._command
+        prompts = (DEEP_VERIFIER if command.preset else None, command.system)
+        messages = [Message("system", text) for text in prompts if text]
+        messages += command.messages or self._histories.read(turn.session)
+        mine = len(messages)
+        if command.message is not None:
+            messages.append(
+                Message("user", command.message) if isinstance(command.message, str) else command.message
+            )
+        try:
+            answer = await self._answer(messages)
+            turn.text = answer.text
+            job.result.update(finish_reason=answer.finish_reason, tool_calls=answer.tool_calls)
+        finally:
+            if command.message is not None:
+                said = turn.text[: turn.hit.start] if turn.hit and turn.hit.stream == "answer" else turn.text
+                # Some servers insist that roles alternate, so even a stopped turn leaves a reply.
+                self._histories.append(
+                    turn.session, [*messages[mine:], Message("assistant", said or STOPPED)]
                 )
-            except NoSurvivor as error:
-                turn.text, turn.hit = error.lost.text, error.lost.hit
-                raise
-        else:
-            answer = await self._generate(turn)
-        turn.text, job.result["finish_reason"] = answer.text, answer.finish_reason
 
-    async def _generate(self, turn: ModelTurn) -> Completion:
-        crew, settings = self._job.crew, self._job.settings
-        guard = await crew.guard.ask(Arm(turn.session, switch(self._command.guard)), turn)
-        request = ChatRequest(
-            route=settings.generator_route(),
-            purpose="generator",
-            messages=self._command.messages,
-            temperature=settings.temperature,
-            max_output_tokens=settings.max_output_tokens,
-            timeout_ms=settings.timeout_ms,
-            idle_timeout_ms=settings.idle_timeout_ms,
+    async def _answer(self, messages: list[Message]) -> Completion:
+        if not self._verified:
+            return await self._act(messages)
+        by_subagents = self._options.generation == "subagent" and not self._auto
+        if by_subagents or not self._has_tools:
+            return await self._all_at_once(messages)
+        turn = self._job.turn
+        try:
+            draft = await self._act(messages)
+        finally:
+            turn.text = turn.text if turn.hit else ""  # A draft is not the answer, even of a stopped turn.
+        return draft if draft.tool_calls else await self._challenge(draft, messages)
+
+    async def _act(self, messages: list[Message]) -> Completion:
+        job, agent = self._job, self._agent
+        if not (job.settings.track.enabled and agent.toolbox.tools):
+            return await agent.run(job.turn, messages, draft=self._verified)
+        stop_loss = StopLoss(job, transcript(messages))
+        async with background() as nursery:
+            nursery.start_soon(stop_loss.watch)
+            return await agent.run(job.turn, messages, draft=self._verified, on_step=stop_loss.add)
+
+    async def _all_at_once(self, messages: list[Message]) -> Completion:
+        """With no tool to wait for, the draft is simply the first of the candidates."""
+        job, options = self._job, self._options
+        sources = [self._source(messages)] * options.n
+        if self._auto and options.include_draft:
+            sources[0] = lambda turn: self._agent.generate(turn, messages, final=True)
+        try:
+            return self._chosen(*await best_of(job, job.turn, sources, self._case(messages), options))
+        except NoSurvivor as error:
+            job.turn.text, job.turn.hit = error.lost.text, error.lost.hit
+            raise
+
+    async def _challenge(self, draft: Completion, messages: list[Message]) -> Completion:
+        """Set other answers against the draft. If that fails, the draft stands."""
+        job, turn, options = self._job, self._job.turn, self._options
+
+        async def as_it_is(child: ModelTurn) -> Completion:
+            return draft
+
+        sources = [self._source(messages)] * options.n
+        if options.include_draft:
+            sources[0] = as_it_is
+        else:
+            turn.emit(Discard(stream="answer", keep=0, candidate=0, step=turn.step))
+        try:
+            verdict, best = await best_of(job, turn, sources, self._case(messages), options)
+            if verdict.grading != "none" or options.include_draft:
+                return self._chosen(verdict, best)
+            cause = verdict.error
+        except TurnwardError as error:
+            cause = error.failure.brief()
+        assert cause
+        spent = cause.code == "over_budget"
+        return self._chosen(
+            ungraded([draft.text], strategy_name(options, 1), cause, over_budget=spent), draft
         )
-        return await crew.generator.ask(Generate(request, guard), turn)
+
+    def _case(self, messages: list[Message]) -> Case:
+        return self._job.case(transcript(messages), self._rubric, self._options.context)
+
+    def _chosen(self, verdict: Verdict, best: Completion) -> Completion:
+        conclude(self._job, "verdict", verdict)
+        return best

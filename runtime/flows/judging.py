@@ -94,9 +94,9 @@ def _joined(before: Curve, latest: Curve) -> Curve:
     )
 
 
-def criteria(job: Job, command: Criteria) -> CriteriaListing:
+def criteria(command: Criteria, *, paths: bool) -> CriteriaListing:
     name = "TEMPLATE" if command.template else command.name
     if name is None:
         return CriteriaListing(list(library.shipped()))
-    text = library.source(name, paths=job.extras.trusted)
+    text = library.source(name, paths=paths)
     return CriteriaListing(list(library.shipped()), name, text, parse_markdown(text))

@@ -50,6 +50,7 @@ class Connection:
                 nursery.cancel_scope.cancel()
         finally:
             self._let_go()
+            self._engine.histories.forget(self._session)
 
     def close(self) -> None:
         """Send what is left, then say goodbye."""

@@ -9,8 +9,7 @@ import trio
 import turnward
 from tests.support import HANG, chunk, run, scripted, sse, text_of
 from turnward.actors.upstream.assembler import Assembler
-from turnward.actors.upstream.script import Reply
-from turnward.actors.upstream.scripted import ScriptedUpstream
+from turnward.testing import Reply, ScriptedUpstream
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tests.support import HANG, LOOP, cli, model_env, process
-from turnward.actors.upstream.scripted import ScriptedUpstream
+from turnward.testing import ScriptedUpstream
 
 
 async def test_piped_it_prints_only_the_answer():

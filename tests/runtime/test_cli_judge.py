@@ -3,9 +3,8 @@ import json
 import pytest
 
 from tests.support import cli, model_env
-from turnward.actors.upstream.script import Reply, grades
-from turnward.actors.upstream.scripted import ScriptedUpstream
 from turnward.runtime.cli.doctor import QUESTIONS
+from turnward.testing import Reply, ScriptedUpstream, grades
 
 RIGHT = {right for _, right, _ in QUESTIONS}
 CALL = {"id": "1", "type": "function", "function": {"name": "ls", "arguments": "{}"}}

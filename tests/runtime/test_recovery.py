@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import LOOP, of, run, scripted, text_of
 from turnward import Discard, Hit
-from turnward.actors.upstream.script import Reply
+from turnward.testing import Reply
 
 RETRY = {"on_hit": "retry"}
 

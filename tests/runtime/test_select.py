@@ -6,8 +6,7 @@ import trio
 
 import turnward
 from tests.support import HANG, LOOP, gateway, scripted, socket
-from turnward.actors.upstream.script import Reply, grades
-from turnward.actors.upstream.scripted import ScriptedUpstream
+from turnward.testing import Reply, ScriptedUpstream, grades
 
 POOL = ["0.2", "0.9", "0.5", "0.1", "0.4"]
 

@@ -4,7 +4,7 @@ import trio
 import turnward
 from tests.support import HANG, LOOP, of, run, scripted, text_of
 from turnward import CandidateEnded, Delta, Ended, Hit, Started
-from turnward.actors.upstream.script import Reply
+from turnward.testing import Reply
 
 QUALITY = {"Mercury": 0.95, "Venus": 0.3, "Mars": 0.1}
 

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from tests.support import ASK, HANG, LOOP, gateway, socket
-from turnward.actors.upstream.scripted import ScriptedUpstream
+from turnward.testing import ScriptedUpstream
 
 
 async def test_many_turns_share_a_connection_and_a_cancel_stops_only_its_own():

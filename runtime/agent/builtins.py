@@ -1,0 +1,141 @@
+"""The verifier as tools. The agent loop and the MCP server both use these definitions."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from turnward.actors.model_turn import ModelTurn
+from turnward.protocol import codec
+from turnward.protocol.chat import ToolSpec
+from turnward.protocol.commands import Compare, Criteria, Select, Track
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Grading, Verdict
+from turnward.protocol.settings import BuiltinName, Candidates, Evaluations, Pivots, StrategyName
+from turnward.runtime.agent.functions import schema_of
+from turnward.runtime.flows import judging
+from turnward.runtime.job import Job
+
+Problem = Annotated[str, Meta(description="The task, stated in full.")]
+Rubric = Annotated[
+    str | dict[str, str] | list[str],
+    Meta(description="A rubric's name (see verifier_criteria), a map of name to description, or a list."),
+]
+
+
+class Arguments(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Question(Arguments, kw_only=True):
+    question: Annotated[str, Meta(min_length=1, description="A question that stands alone.")]
+    context: Annotated[str, Meta(description="Facts that the answer needs.")] = ""
+    n: Annotated[Candidates, Meta(description="How many candidates.")] | None = None
+
+
+class Pool(Arguments, kw_only=True):
+    problem: Problem
+    candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
+    criteria: Rubric | None = None
+    context: str | None = None
+    strategy: StrategyName | None = None
+    n_evaluations: Evaluations | None = None
+    pivots: Pivots | None = None
+
+
+class Pair(Arguments, kw_only=True):
+    problem: Problem
+    trajectory_a: str
+    trajectory_b: str
+    criteria: Rubric | None = None
+
+
+class Steps(Arguments, kw_only=True):
+    problem: Problem
+    steps: Annotated[list[str], Meta(description="Each step so far, with what it showed.")]
+    checkpoint_steps: (
+        Annotated[list[int], Meta(description="Steps to score, from 1. By default all.")] | None
+    ) = None
+
+
+class Lookup(Arguments, kw_only=True):
+    template: Annotated[bool | str, Meta(description="A rubric's name, or true for a blank template.")] = (
+        False
+    )
+
+
+class Answer(Struct):
+    best: str
+    index: int
+    score: float | None
+    reason: str
+    candidates: list[str]
+    verified: bool
+    grading: Grading
+
+
+Answerer = Callable[[ModelTurn, Question], Awaitable[Verdict]]
+
+
+class Builtin(NamedTuple):
+    description: str
+    arguments: type[Arguments]
+    result: type[Struct]
+
+
+BUILTINS: dict[BuiltinName, Builtin] = {
+    "verify_answer": Builtin(
+        "Generate several independent answers to a question and return the best, with a score from 0 to 1.",
+        Question,
+        Answer,
+    ),
+    "verifier_select": Builtin("Score candidates against criteria, and choose the best.", Pool, Verdict),
+    "verifier_compare": Builtin("Score two attempts at one task against each other.", Pair, Comparison),
+    "verifier_track": Builtin(
+        "Score whether the steps so far already complete a task, and advise to continue or stop.",
+        Steps,
+        Curve,
+    ),
+    "verifier_criteria": Builtin("List the ready-made rubrics, or show one.", Lookup, CriteriaListing),
+}
+SPECS = {name: ToolSpec(name, tool.description, schema_of(tool.arguments)) for name, tool in BUILTINS.items()}
+"""Made once, so that they are the same bytes in every request and the server's prefix cache holds."""
+
+DEEP_VERIFIER = """\
+You are a careful agent who does not trust a first answer, least of all your own.
+
+- For a question whose answer matters and can be wrong, call verify_answer before you reply.
+- Before you use or hand over an important result, state what would make it right, and score it against \
+those criteria with verifier_select or verifier_compare. verifier_criteria lists ready-made ones.
+- On a long task, call verifier_track every few steps. If it advises stopping, change your approach or \
+say that you are stuck.
+- A score under 0.8, or no score, is not verification. Revise, or tell the user what is in doubt.
+- Do not spend verification on small talk or on trivial steps."""
+
+
+async def invoke(job: Job, turn: ModelTurn, name: BuiltinName, arguments: str, answer: Answerer) -> Struct:
+    given = codec.decode(arguments.strip() or "{}", BUILTINS[name].arguments)
+    fields = {"turn": turn.name, **msgspec.to_builtins(given)}
+    if isinstance(criteria := fields.get("criteria"), str):
+        judging.criteria(Criteria(turn=turn.name, name=criteria), paths=False)  # A model names no path.
+    result: Any
+    match given:
+        case Question():
+            result = await answer(turn, given)
+            return Answer(*(getattr(result, field) for field in Answer.__struct_fields__))
+        case Lookup(template=template):
+            named = template if isinstance(template, str) and template else None
+            return judging.criteria(
+                Criteria(turn=turn.name, name=named, template=template is True), paths=False
+            )
+        case Pool():
+            result = await judging.select(job, turn, codec.validated(fields, Select))
+        case Pair():
+            result = await judging.compare(job, turn, codec.validated(fields, Compare))
+        case _:
+            result = await judging.track(job, turn, codec.validated(fields, Track))
+    assert isinstance(result, Graded)
+    if result.grading == "none" and result.error:
+        raise TurnwardError.of(result.error)
+    return result

@@ -1,0 +1,62 @@
+"""Typed Python functions as tools."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_type_hints
+
+import msgspec
+import trio
+
+from turnward.protocol import codec
+from turnward.protocol.chat import Opaque, ToolSpec
+from turnward.protocol.errors import TurnwardError
+
+
+def schema_of(arguments: type) -> Opaque:
+    """With the object at the top, where model servers want it."""
+    [top], definitions = msgspec.json.schema_components([arguments])
+    name = top["$ref"].rpartition("/")[2]
+    schema: Opaque = {key: value for key, value in definitions.pop(name).items() if key != "title"}
+    return schema | ({"$defs": definitions} if definitions else {})
+
+
+def as_text(result: object) -> str:
+    return result if isinstance(result, str) else msgspec.json.encode(result).decode()
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+class FunctionTool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        try:
+            hints, fields = get_type_hints(function, include_extras=True), []
+            for name, parameter in inspect.signature(function).parameters.items():
+                if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                    raise TypeError(f"`{name}` cannot be passed by name")
+                if name not in hints:
+                    raise TypeError(f"`{name}` has no annotation")
+                default = msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
+                fields.append((name, hints[name], default))
+            self._arguments = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+            spec = ToolSpec(function.__name__, inspect.getdoc(function) or "", schema_of(self._arguments))
+        except (TypeError, NameError, AttributeError) as error:
+            raise TurnwardError("bad_tool", f"{function!r} cannot be a tool: {error}") from None
+        self.spec = codec.validated(spec, ToolSpec, "bad_tool")
+
+    async def call(self, arguments: str) -> str:
+        given = msgspec.structs.asdict(codec.decode(arguments.strip() or "{}", self._arguments))
+        if is_async(self.function):
+            return as_text(await self.function(**given))
+        # A thread cannot be killed. It is left behind, and can ask `trio.from_thread.check_cancelled`.
+        return as_text(await trio.to_thread.run_sync(partial(self.function, **given), abandon_on_cancel=True))
+
+
+def error_text(error: BaseException) -> str:
+    """What the model is told when its tool fails."""
+    return (
+        f"Error: {error}" if isinstance(error, TurnwardError) else f"Error: {type(error).__name__}: {error}"
+    )
