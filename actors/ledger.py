@@ -1,12 +1,19 @@
-"""What must outlive an actor's restart: hits, monitoring choices and settings changed at run time."""
+"""What must outlive an actor's restart: hits, monitoring choices, settings changed at run time,
+and what processes that share a store tell each other."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from turnward.protocol.records import HitRecord
+from turnward.protocol.records import HitRecord, Presence, StoredCancel
 
-Table = Literal["hits", "monitor", "config"]
-ROW_TYPES: dict[Table, Any] = {"hits": HitRecord, "monitor": bool, "config": Any}
+Table = Literal["hits", "monitor", "config", "presence", "cancels"]
+ROW_TYPES: dict[Table, Any] = {
+    "hits": HitRecord,
+    "monitor": bool,
+    "config": Any,
+    "presence": Presence,
+    "cancels": StoredCancel,
+}
 
 
 class Ledger:

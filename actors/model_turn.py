@@ -1,5 +1,7 @@
 """The kernel's turn, with what a model's turn adds: an owner, a meter and the text so far."""
 
+import trio
+
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.meter import Meter
 from turnward.actors.outlet import Outlet
@@ -20,6 +22,7 @@ class ModelTurn(Turn):
         # A stopped call has no reply, so the Generator leaves these two here as it goes.
         self._parts: list[str] = []
         self.hit: Hit | None = None
+        self.began_at = trio.current_time()
         self.first_delta_at: float | None = None
 
     @property

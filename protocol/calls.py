@@ -36,7 +36,7 @@ class Monitor(Ask[None]):
 
 
 class ListSessions(Ask[list[SessionState]]):
-    pass
+    also: list[str]
 
 
 class Record(Ask[None]):

@@ -38,6 +38,7 @@ class Opening(Addressed, kw_only=True):
     max_calls: Count | None = None
     max_tokens: Count | None = None
     dry_run: bool = False
+    detach: bool = False
     replaces: Name | None = None
     """A turn of the same session to stop. This one starts when that has ended."""
 
@@ -136,8 +137,13 @@ class ToolResult(Addressed, tag="tool_result", kw_only=True):
     error: bool = False
 
 
+class Resume(Addressed, tag="resume", kw_only=True):
+    after: Annotated[int, Meta(ge=-1, le=2**53)] = -1
+    """The last `seq` that the client saw."""
+
+
 class Cancel(Addressed, tag="cancel", kw_only=True):
     pass
 
 
-Command = Start | Select | Compare | Track | Criteria | Step | ToolResult | Cancel
+Command = Start | Select | Compare | Track | Criteria | Step | ToolResult | Resume | Cancel

@@ -39,6 +39,19 @@ class SessionState(Struct):
     running: list[str] = []
 
 
+class Presence(Struct):
+    """One process's sessions, for the monitors of the others."""
+
+    time: float
+    sessions: list[SessionState]
+
+
+class StoredCancel(Struct):
+    session: str
+    turn: str
+    time: float
+
+
 class Notice(Struct, omit_defaults=True):
     """Something that has already happened, for observers."""
 

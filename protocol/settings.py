@@ -156,6 +156,8 @@ class Limits(Section, frozen=True, kw_only=True):
     message_bytes: Count = 16 * 2**20
     handshake_ms: Millis = 10_000
     heartbeat_ms: Millis = 15_000
+    detach_ms: Millis = 60_000
+    replay_bytes: Count = 4 * 2**20
     drain_ms: Annotated[int, Meta(ge=0, le=2**31)] = 5_000
 
 
@@ -168,6 +170,7 @@ class Settings(Route, frozen=True, kw_only=True):
     builtin_tools: tuple[BuiltinName, ...] = ()
     max_steps: Steps = 50
     tool_timeout_ms: Millis = 120_000
+    home: str | None = None
     token: Key | None = None
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()

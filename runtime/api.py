@@ -35,7 +35,10 @@ class TurnHandle:
     """A running turn. Iterate it for its events, the last of which is `Ended`."""
 
     def __init__(
-        self, command: Opening, receive: Callable[[], Awaitable[TurnEvent]], send: Callable[[Addressed], None]
+        self,
+        command: Addressed,
+        receive: Callable[[], Awaitable[TurnEvent]],
+        send: Callable[[Addressed], None],
     ) -> None:
         self.name = command.turn
         self.ended: Ended | None = None

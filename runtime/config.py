@@ -77,13 +77,14 @@ def load(arguments: Patch, *, file: Path | None = None, small_model: Patch | Non
     dotenv_values = _read(Path(".env"), lambda path: dotenv.dotenv_values(path, encoding="utf-8-sig"))
     if file and not file.is_file():
         raise TurnwardError("bad_setting", f"There is no settings file {file}.")
+    home = {"home": os.fspath(arguments["home"])} if isinstance(arguments.get("home"), os.PathLike) else {}
     toml = file or Path("turnward.toml")
     layers = [
         Layer(str(toml), flatten(_read(toml, lambda path: tomllib.loads(path.read_text("utf-8-sig"))))),
         Layer(".env", _ours(dotenv_values, strict=True)),
         # Not strict: Kubernetes, for one, sets TURNWARD_PORT for a service of that name.
         Layer("environment", _ours(os.environ, strict=False)),
-        Layer("arguments", flatten(validated(arguments, dict[str, Any], "bad_setting"))),
+        Layer("arguments", flatten(validated(arguments | home, dict[str, Any], "bad_setting"))),
     ]
     given = {key for layer in layers for key in layer.values}
     variables = {name: value.strip() for name, value in {**dotenv_values, **os.environ}.items() if value}

@@ -1,7 +1,7 @@
 """The runtime, inside a Trio program."""
 
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any
 
@@ -10,14 +10,17 @@ import trio
 from turnward.actors.kernel.bus import Subscription
 from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.upstream.client import Transport
-from turnward.protocol.calls import ListHits
+from turnward.protocol.calls import Acknowledge, ListHits
+from turnward.protocol.codec import validated
 from turnward.protocol.commands import Opening
+from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.records import HitRecord, Notice
 from turnward.runtime import config
 from turnward.runtime.api import Api, TurnHandle
-from turnward.runtime.engine import Engine, open_engine
+from turnward.runtime.engine import Engine
 from turnward.runtime.job import Extras, Job, Provider
+from turnward.runtime.startup import open_engine
 
 
 class Runtime(Api):
@@ -31,12 +34,24 @@ class Runtime(Api):
         """The guard's hits, oldest first."""
         return await self._engine.crew.alarm.ask(ListHits(), None)
 
+    async def acknowledge(self, ids: Sequence[str] | None = None) -> int:
+        """Mark hits as seen, by default all. Returns how many were not yet."""
+        return await self._engine.crew.alarm.ask(Acknowledge(None if ids is None else list(ids)), None)
+
+    def configure(self, **patch: Any) -> None:
+        """Change settings for the turns to come, as the gateway's `/api/config` does."""
+        self._engine.configure(validated(patch, dict[str, Any], "bad_setting"))
+
     def observe(self) -> AbstractContextManager[Subscription[Notice]]:
         """Notices about all turns. An observer that falls behind gets a `lagged` error."""
         return self._engine.bus.subscribe()
 
     @asynccontextmanager
     async def _open(self, command: Opening, extras: Extras) -> AsyncIterator[TurnHandle]:
+        if command.detach:
+            raise TurnwardError(
+                "bad_message", "`detach` is for the gateway: an embedded turn ends with its block."
+            )
         async with owned(self._engine.launch(command, command.session or self._session, extras)) as handle:
             yield handle
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
 
 import trio
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from turnward.actors.kernel.bus import Bus
 from turnward.actors.kernel.supervisor import TooManyCrashes, supervise
 from turnward.actors.kernel.tasks import background
-from turnward.actors.ledger import Ledger
+from turnward.actors.ledger import Ledger, Table
 from turnward.actors.meter import Meter
 from turnward.actors.model_turn import ModelTurn
 from turnward.actors.outlet import Outlet
@@ -20,11 +19,14 @@ from turnward.protocol.commands import Opening, Start
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Ended, Started
 from turnward.protocol.records import Notice
-from turnward.protocol.settings import Settings
+from turnward.protocol.settings import Patch, Settings
+from turnward.runtime import overrides
 from turnward.runtime.agent.history import Histories
 from turnward.runtime.crew import Crew
 from turnward.runtime.flows.plan import Work, plan
 from turnward.runtime.job import Extras, Job, Provider, settings_for
+from turnward.runtime.peers import Peers
+from turnward.runtime.store.sync import Store
 
 log = logging.getLogger("turnward")
 
@@ -34,12 +36,17 @@ SHUTDOWN = Stop("cancelled", Failure("shutdown", "The runtime is shutting down."
 
 class Engine:
     def __init__(self, settings: Settings, nursery: trio.Nursery, transport: Transport | None) -> None:
-        self.settings = settings
+        self.settings = self._base = settings
+        self.store: Store | None = None
+        self.taps: list[Callable[[Notice, Job | None], None]] = []
         self.bus = Bus(Notice)
         self.ledger = Ledger()
         self.upstream = Upstream(nursery, settings.limits, transport)
         self.crew = Crew(lambda: self.settings, self.upstream, self.ledger, self.announce)
         self.live: dict[tuple[str, str], Job] = {}
+        self.ledger.on_change = self._changed
+        self.peers = Peers(self)
+        self._bad_override: str | None = None
         self.histories = Histories(settings.limits)
         self.providers: Mapping[str, Provider] = {}
         self.draining = False
@@ -47,8 +54,49 @@ class Engine:
         """By session, the turn that will add to its history."""
         self._nursery = nursery
 
-    def announce(self, notice: Notice) -> None:
+    def announce(self, notice: Notice, job: Job | None = None) -> None:
         self.bus.publish(notice)
+        for tap in self.taps:
+            tap(notice, job)
+        if notice.kind in ("ended", "hit", "restarted"):
+            error = job and job.ended and job.ended.error
+            facts = {"session": notice.session, "turn": notice.turn, "detail": notice.detail}
+            log.info(notice.kind, extra=facts | ({"error": error.code} if error else {}))
+
+    def configure(self, patch: Patch) -> None:
+        """Change settings for every turn from now on. If any part is invalid, nothing changes."""
+        current = self.ledger.rows("config")
+        for key, value in overrides.checked(self._base, current, patch).items():
+            if value is not None:
+                self.ledger.put("config", key, value)
+            elif key in current:
+                self.ledger.delete("config", key)
+        self.adopted("config")
+
+    def adopted(self, table: Table) -> None:
+        """A table of the ledger has been replaced."""
+        if table == "cancels":
+            self.peers.obey_cancels()
+        elif table == "config":
+            try:
+                self.settings, self._bad_override = overrides.apply(self._base, self.ledger.rows(table)), None
+            except TurnwardError as error:
+                self._bad_override = f"The stored settings are not in force: {error}"
+                log.error("the stored settings are invalid", extra={"cause": str(error)})
+        self.announce(Notice("changed"))
+
+    def problems(self) -> list[str]:
+        stored = (self.store.problem, self.store.backend.notice) if self.store else ()
+        return [*filter(None, (*stored, self._bad_override))]
+
+    async def flush(self) -> None:
+        if self.store:
+            await self.store.flush()
+
+    def _changed(self, table: Table, key: str) -> None:
+        if self.store:
+            self.store.changed(table, key)
+        self.announce(Notice("changed"))
 
     def launch(self, command: Opening, session: str, extras: Extras) -> Job:
         """Start a turn, or refuse it by raising. It never waits, so no reader waits on a turn."""
@@ -66,7 +114,7 @@ class Engine:
             raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
         if len(self.live) >= limits.turns and not replaced:
             raise TurnwardError("busy", f"{limits.turns} turns are running (limits.turns). Try again later.")
-        outlet = Outlet(command.turn, command.session, limits)
+        outlet = Outlet(command.turn, session if command.detach else command.session, limits)
         turn = ModelTurn(session, command.turn, outlet, Meter(command.max_calls, command.max_tokens))
         extras = dataclasses.replace(extras, providers=self.providers)
         job = Job(self.crew, command, extras, settings_for(self.settings, command, extras.route), turn)
@@ -140,22 +188,9 @@ class Engine:
             del self._speaking[turn.session]
         turn.outlet.put(job.ended)
         job.finished.set()
-        self.announce(Notice("ended", turn.session, turn.name, job.ended.outcome))
+        self.announce(Notice("ended", turn.session, turn.name, job.ended.outcome), job)
 
 
 async def _deadline(turn: ModelTurn, millis: int) -> None:
     await trio.sleep(millis / 1000)
     turn.stop(Stop("timed_out", Failure("deadline", f"The turn passed deadline_ms ({millis}).")))
-
-
-@asynccontextmanager
-async def open_engine(settings: Settings, transport: Transport | None = None) -> AsyncIterator[Engine]:
-    async with background() as nursery:
-        engine = Engine(settings, nursery, transport)
-
-        await nursery.start(engine.supervise)
-        try:
-            yield engine
-        finally:
-            with trio.CancelScope(shield=True):
-                await engine.drain(0)

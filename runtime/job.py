@@ -1,5 +1,6 @@
 """One command being carried out: its turn, the settings it runs with, and its result so far."""
 
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -69,6 +70,7 @@ class Job:
     result: dict[str, Any] = field(default_factory=dict)
     """Fields of `ended`."""
     ended: Ended | None = None
+    began: float = field(default_factory=time.time)
     finished: trio.Event = field(default_factory=trio.Event)
     _steps: deque[Step] = field(default_factory=deque)
     _results: dict[str, ToolResult | None] = field(default_factory=dict)

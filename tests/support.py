@@ -13,8 +13,8 @@ from trio_websocket import open_websocket_url
 
 import turnward
 from turnward.runtime import config
-from turnward.runtime.engine import open_engine
 from turnward.runtime.gateway.server import open_gateway
+from turnward.runtime.startup import open_engine
 from turnward.testing import Reply, ScriptedUpstream
 
 ROOT = Path(__file__).parent.parent

@@ -37,8 +37,8 @@ class StreamGuard:
                 chosen = self._ledger.rows("monitor")
                 if len(chosen) > self._settings().limits.sessions:
                     self._ledger.delete("monitor", next(iter(chosen)))
-            case ListSessions():
-                names = dict.fromkeys([*reversed(self._readings), *self._ledger.rows("monitor")])
+            case ListSessions(also):
+                names = dict.fromkeys([*reversed(self._readings), *self._ledger.rows("monitor"), *also])
                 return [SessionState(n, self._watched(n), self._readings.get(n, {})) for n in names]
         return None
 

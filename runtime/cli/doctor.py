@@ -14,7 +14,7 @@ from turnward.protocol.events import Delta
 from turnward.protocol.results import Verdict
 from turnward.protocol.settings import Patch, VerifierSettings
 from turnward.runtime import config
-from turnward.runtime.cli.shell import Shell, add_settings_flags, inert
+from turnward.runtime.cli.shell import Shell, add_settings_flags, default_home, inert
 from turnward.runtime.embedded import Runtime
 from turnward.runtime.engine import Engine
 
@@ -52,7 +52,8 @@ def register(add: Callable[..., ArgumentParser]) -> None:
 
 
 async def run(shell: Shell) -> int:
-    async with shell.engine() as engine:
+    async with shell.engine(stored=default_home().exists()) as engine:
+        shell.sources |= dict.fromkeys(engine.ledger.rows("config"), "changed at run time")
         print("Settings")
         visible = config.flatten(config.shown(engine.settings))
         for key, value in config.flatten(msgspec.to_builtins(engine.settings)).items():
@@ -60,7 +61,9 @@ async def run(shell: Shell) -> int:
                 text = "not set" if value is None else visible.get(key, "(hidden)")
                 print(inert(f"  {key} = {text}  [{shell.sources.get(key, 'default')}]"))
         print("Checks")
-        healthy = await _generator(engine)
+        for problem in engine.problems():
+            _say(False, "store", problem)
+        healthy = await _generator(engine) and not engine.problems()
         return 0 if await _verifier(engine) and healthy else 1
 
 
@@ -72,7 +75,7 @@ def _say(good: bool, what: str, detail: str) -> bool:
 async def _generator(engine: Engine) -> bool:
     began = trio.current_time()
     async with Runtime(engine).turn(
-        "Count from one to five.", max_output_tokens=32, timeout_ms=60_000
+        "Count from one to five.", max_output_tokens=32, timeout_ms=60_000, verify=False
     ) as turn:
         deltas = [trio.current_time() async for event in turn if isinstance(event, Delta)]
         ended = await turn.result()

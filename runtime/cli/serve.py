@@ -1,30 +1,51 @@
 """`turnward serve`: the gateway."""
 
+import logging
+import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
 
 import trio
 
-from turnward.runtime.cli.shell import Shell, add_settings_flags, warn
+from turnward.runtime.cli.logs import log_as_json
+from turnward.runtime.cli.shell import Shell, add_settings_flags
+
+log = logging.getLogger("turnward")
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
     parser = add("serve", help="run the gateway")
     parser.add_argument("--host", default="127.0.0.1", help="beyond loopback needs TURNWARD_TOKEN")
     parser.add_argument("--port", type=int, default=8765, help="0 picks a free one (default: 8765)")
+    parser.add_argument("--log-level", choices=["info", "warning", "error"], default="info", type=str.lower)
     add_settings_flags(parser)
     parser.set_defaults(run=run)
 
 
 async def run(shell: Shell) -> int:
-    from turnward.runtime.gateway.server import open_gateway  # Starlette is slow to import.
+    from turnward.runtime.gateway.access import Access  # Starlette is slow to import.
+    from turnward.runtime.gateway.server import open_gateway
 
-    async with shell.engine() as engine, open_gateway(engine, shell.args.host, shell.args.port) as gateway:
+    args = shell.args
+    Access(shell.load().settings, args.host)  # Refuses a host that needs a token, before any download.
+    log_as_json(args.log_level)
+    _raise_file_limit()
+    async with shell.engine(stored=True) as engine, open_gateway(engine, args.host, args.port) as gateway:
         stopping = trio.Event()
         shell.on_signal = stopping.set
         print(f"turnward is listening on {gateway.url}", flush=True)
         if not engine.settings.base_url:
-            warn("no model is configured: set TURNWARD_BASE_URL and TURNWARD_MODEL, or pass --local")
+            log.warning("no model is configured: set TURNWARD_BASE_URL and TURNWARD_MODEL, or pass --local")
         await stopping.wait()
         await gateway.drain(engine.settings.limits.drain_ms / 1000)
     return 0
+
+
+def _raise_file_limit() -> None:
+    """The usual 1,024 is under `limits.connections`."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -9,15 +9,21 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import msgspec
+import platformdirs
 import trio
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Patch
 from turnward.runtime import config
-from turnward.runtime.engine import Engine, open_engine
+from turnward.runtime.engine import Engine
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
+from turnward.runtime.startup import open_engine
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def default_home() -> Path:
+    return platformdirs.user_state_path("turnward")
 
 
 def inert(text: str) -> str:
@@ -80,12 +86,15 @@ class Shell:
         )
 
     @asynccontextmanager
-    async def engine(self) -> AsyncIterator[Engine]:
+    async def engine(self, *, stored: bool = False) -> AsyncIterator[Engine]:
+        """A `stored` engine has a home even if none is set."""
         loaded = self.load()  # First, so that a bad setting is reported before any download.
         async with AsyncExitStack() as stack:
             if self.args.local:
                 dry = getattr(self.args, "dry_run", False)
                 route = {} if dry else await stack.enter_async_context(local_model(self.args.local))
                 loaded = self.load(route, SMALL_MODEL_DEFAULTS)
-            self.sources = loaded.sources
-            yield await stack.enter_async_context(open_engine(loaded.settings))
+            settings, self.sources = loaded
+            if stored and not settings.home:
+                settings = msgspec.structs.replace(settings, home=str(default_home()))
+            yield await stack.enter_async_context(open_engine(settings))

@@ -9,16 +9,16 @@ import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from turnward.protocol import codec
-from turnward.protocol.commands import Command, Name, Opening, Step
-from turnward.protocol.errors import Failure, Stop, TurnwardError
-from turnward.protocol.events import Error
+from turnward.protocol.commands import Cancel, Command, Name, Opening, Resume, Step
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Error, TurnEvent
 from turnward.runtime.engine import Engine
 from turnward.runtime.gateway.wire import Wire
-from turnward.runtime.job import Extras, Job
+from turnward.runtime.job import Extras
+from turnward.runtime.leases import Attached, Detached, Key, Lease
 
 MAX_UNREAD_ERRORS = 4_096
 MISSED_HEARTBEATS = 2
-_GONE = Stop("cancelled", Failure("disconnected", "The turn's connection closed."))
 
 
 class _Address(msgspec.Struct):
@@ -27,14 +27,15 @@ class _Address(msgspec.Struct):
 
 
 class Connection:
-    def __init__(self, engine: Engine, socket: WebSocketConnection, wire: Wire) -> None:
+    def __init__(self, engine: Engine, detached: Detached, socket: WebSocketConnection, wire: Wire) -> None:
         self._engine, self._socket, self._wire = engine, socket, wire
+        self._detached = detached
         self._limits = engine.settings.limits
         self._binary = socket.subprotocol == codec.MSGPACK_SUBPROTOCOL
         self._session = uuid.uuid4().hex[:12]
-        self._jobs: set[Job] = set()
+        self._leases: dict[Lease, Key] = {}
         """A turn counts against the connection until its `ended` is on its way."""
-        self._ready: deque[Job | Error] = deque()
+        self._ready: deque[Lease | Error] = deque()
         self._unread_errors = 0
         self._closing = False
         self._writer = trio.lowlevel.ParkingLot()
@@ -58,10 +59,8 @@ class Connection:
         self._writer.unpark()
 
     def _let_go(self) -> None:
-        while self._jobs:
-            job = self._jobs.pop()
-            job.turn.outlet.on_ready = lambda: None
-            job.turn.stop(_GONE)
+        while self._leases:
+            self._leases.popitem()[0].release()
 
     async def _read(self) -> None:
         with suppress(ConnectionClosed):
@@ -82,24 +81,29 @@ class Connection:
             self._ring(Error(error.code, str(error)[:1_000], address.turn, address.session))
 
     def _obey(self, command: Command) -> None:
-        session = command.session or self._session
+        engine, key = self._engine, (command.session or self._session, command.turn)
+        if isinstance(command, Opening | Resume) and len(self._leases) >= (
+            most := self._limits.turns_per_connection
+        ):
+            raise TurnwardError("busy", f"This connection has {most} turns (limits.turns_per_connection).")
         match command:
             case Opening():
-                if len(self._jobs) >= (most := self._limits.turns_per_connection):
-                    raise TurnwardError(
-                        "busy", f"This connection has {most} turns (limits.turns_per_connection)."
-                    )
-                self._own(self._engine.launch(command, session, Extras()))
-            case _ if job := self._engine.live.get((session, command.turn)):
-                job.deliver(command)
+                job = engine.launch(command, key[0], Extras())
+                self._leases[
+                    self._detached.keep(job, self._ring) if command.detach else Attached(job, self._ring)
+                ] = key
+            case Resume(after=after):
+                self._leases[self._detached.resume(key, after, self._ring)] = key
+            case _ if running := engine.live.get(key):
+                running.deliver(command)
+            case Cancel() if command.session:
+                engine.peers.cancel(*key)
+            case _ if lease := next((lease for lease, held in self._leases.items() if held == key), None):
+                lease.deliver(command)
             case Step():  # A cancel or a result that crosses the turn's end is harmless, and not refused.
                 raise TurnwardError("unknown_turn", "No turn of that name is running.")
 
-    def _own(self, job: Job) -> None:
-        self._jobs.add(job)
-        job.turn.outlet.on_ready = lambda: self._ring(job)
-
-    def _ring(self, item: Job | Error) -> None:
+    def _ring(self, item: Lease | Error) -> None:
         self._ready.append(item)
         self._writer.unpark()
 
@@ -115,16 +119,15 @@ class Connection:
             await self._socket.aclose(1001, "The gateway is shutting down.")
         connection.cancel()
 
-    def _messages(self, item: Job | Error) -> list[object]:
+    def _messages(self, item: Lease | Error) -> list[TurnEvent | Error]:
         if isinstance(item, Error):
             self._unread_errors -= 1
             return [item]
-        outlet = item.turn.outlet
-        events: list[object] = list(iter(outlet.take, None))
-        if outlet.drained:
-            self._jobs.discard(item)
-            outlet.on_ready = lambda: None
-        return events
+        messages = item.take() if item in self._leases else []
+        if item.finished and item in self._leases:
+            del self._leases[item]
+            item.release()
+        return messages
 
     async def _ping(self) -> None:
         with suppress(ConnectionClosed):

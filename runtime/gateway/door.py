@@ -16,6 +16,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from turnward.protocol.settings import Limits
+from turnward.runtime.gateway.responses import error_body
 
 MAX_HEAD_BYTES = 64 * 2**10
 _SLICE = 64 * 2**10
@@ -25,7 +26,7 @@ class Refusal(Exception):
     def __init__(self, status: int, code: str, message: str, page: bytes | None = None) -> None:
         super().__init__(message)
         self.status, self.page = status, page
-        self.body = msgspec.json.encode({"error": {"type": code, "code": code, "message": message}})
+        self.body = msgspec.json.encode(error_body(code, message))
 
 
 class Door:

@@ -18,6 +18,7 @@ from turnward.runtime.gateway.connection import Connection
 from turnward.runtime.gateway.door import Door, Refusal
 from turnward.runtime.gateway.routes import build_app
 from turnward.runtime.gateway.wire import Wire
+from turnward.runtime.leases import Detached
 
 log = logging.getLogger("turnward")
 
@@ -33,10 +34,11 @@ _PEER_FAULTS = (
 
 
 class Gateway:
-    def __init__(self, engine: Engine, access: Access, url: str) -> None:
+    def __init__(self, engine: Engine, access: Access, detached: Detached, url: str) -> None:
         self.url = url
         self._engine, self._access, self._limits = engine, access, engine.settings.limits
         self._app = build_app(engine, access)
+        self._detached = detached
         self._open = 0
         self._connections: set[Connection] = set()
 
@@ -85,7 +87,7 @@ class Gateway:
                     p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL)
                 )
                 connection = Connection(
-                    self._engine, await request.accept(subprotocol=next(known, None)), wire
+                    self._engine, self._detached, await request.accept(subprotocol=next(known, None)), wire
                 )
                 self._connections.add(connection)
                 try:
@@ -104,7 +106,8 @@ async def open_gateway(engine: Engine, host: str, port: int) -> AsyncIterator[Ga
     except (OSError, OverflowError) as error:
         raise TurnwardError("cannot_listen", f"Cannot listen on {host}:{port}: {error}") from None
     address, port = listeners[0].socket.getsockname()[:2]
-    gateway = Gateway(engine, access, f"http://{f'[{address}]' if ':' in address else address}:{port}")
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
     async with background() as nursery:
+        gateway = Gateway(engine, access, Detached(nursery, engine.settings.limits), url)
         await nursery.start(trio.serve_listeners, gateway.accept, listeners)
         yield gateway

@@ -21,6 +21,7 @@ from turnward.protocol.results import Comparison, Curve, Usage, Verdict
 from turnward.protocol.settings import Route
 from turnward.runtime.api import TurnHandle
 from turnward.runtime.bridge import AsyncioRuntime, SyncRuntime, open_asyncio_runtime, open_sync_runtime
+from turnward.runtime.client import Client, connect
 from turnward.runtime.embedded import Runtime, open_runtime
 from turnward.runtime.job import Subtask
 
@@ -29,6 +30,7 @@ sys.modules[f"{__name__}.testing"] = testing  # It lives beside the client whose
 __all__ = [
     "AsyncioRuntime",
     "CandidateEnded",
+    "Client",
     "Comparison",
     "Curve",
     "Delta",
@@ -49,6 +51,7 @@ __all__ = [
     "TurnwardError",
     "Usage",
     "Verdict",
+    "connect",
     "open_asyncio_runtime",
     "open_runtime",
     "open_sync_runtime",

@@ -1,0 +1,36 @@
+// Every string on the page, in English and Chinese.
+const WORDS = {
+  monitor: ["Monitor", "监控"], playground: ["Playground", "试验场"],
+  live: ["Live", "已连接"], offline: ["Reconnecting…", "正在重连…"],
+  language: ["中文", "English"], dark: ["Dark", "深色"], light: ["Light", "浅色"],
+  runningTurns: ["Running turns", "运行中的轮次"], watchedSessions: ["Watched sessions", "监控中的会话"],
+  loopsCut: ["Loops cut", "已截断的循环"], sessions: ["Sessions", "会话"], hits: ["Hits", "命中记录"],
+  noSessions: ["No sessions yet. Start a turn, or try the playground.", "还没有会话。发起一轮对话，或到试验场试试。"],
+  noHits: ["No loops so far.", "目前没有发现循环。"], clear: ["Clear all", "全部清除"],
+  pause: ["Pause", "暂停"], resume: ["Resume", "恢复"], paused: ["Not watched", "未监控"], watched: ["Watched", "监控中"],
+  stop: ["Stop", "停止"], reasoning: ["Reasoning", "推理"], answer: ["Answer", "回答"], tool: ["Tool call", "工具调用"],
+  chars: ["{0} chars", "{0} 字符"], guard: ["Loop guard", "循环防护"], monitoring: ["Monitoring", "启用监控"],
+  scope: ["Watch", "监控范围"], all: ["All sessions", "全部会话"], selected: ["Chosen sessions", "选定的会话"],
+  profile: ["Profile", "预设"], default: ["Default", "默认"], patient: ["Patient", "宽容"],
+  repeatCount: ["Repeat count", "重复次数"], densityShare: ["Repeated-line share", "重复行占比"],
+  numberedShare: ["Numbered-loop share", "编号循环占比"], phrases: ["Custom phrases", "自定义短语"],
+  phraseList: ["Phrases, one a line", "短语，每行一条"], onHit: ["On a hit", "命中时"],
+  cancel: ["Cut the turn", "截断本轮"], alarm: ["Show a card", "弹出提醒"], sound: ["Play a sound", "播放提示音"],
+  verification: ["Verification", "验证"], autoVerify: ["Verify every answer", "验证每个回答"],
+  loopFound: ["Loop detected", "检测到循环"], cut: ["Turn cut", "已截断"], notCut: ["Not cut", "未截断"],
+  times: ["Repeated {0} times", "重复 {0} 次"], gotIt: ["Got it", "知道了"],
+  dismissAll: ["Dismiss all {0}", "全部确认（{0}）"],
+  question: ["Question (Ctrl+Enter to ask)", "问题（Ctrl+Enter 发送）"], mode: ["Mode", "模式"],
+  bestOf: ["Best of N", "多选一"], plain: ["One stream", "单个回答"], agent: ["Verifying agent", "自我验证的智能体"],
+  candidates: ["Candidates", "候选数"], candidate: ["Candidate {0}", "候选 {0}"], ask: ["Ask", "提问"],
+  writing: ["Writing", "生成中"], grading: ["Grading", "评分中"], winner: ["Winner", "胜出"], dropped: ["Dropped", "已淘汰"],
+  progress: ["Progress by step", "各步骤的进度"], verified: ["Verified", "已验证"], unverified: ["Not verified", "未通过验证"],
+  cost: ["{0} calls · {1} tokens in · {2} out", "{0} 次调用 · 输入 {1} 词元 · 输出 {2} 词元"],
+  estimated: ["(partly estimated)", "（部分为估算）"], lost: ["The connection was lost.", "连接已断开。"],
+  completed: ["Completed", "已完成"], cancelled: ["Cancelled", "已取消"], guarded: ["Loop cut", "循环已截断"],
+  no_progress: ["No progress", "没有进展"], timed_out: ["Timed out", "已超时"],
+  over_budget: ["Over budget", "超出预算"], failed: ["Failed", "失败"],
+};
+
+export const chinese = () => (localStorage.language ?? navigator.language).startsWith("zh");
+export const say = (key, ...values) => WORDS[key][+chinese()].replace(/\{(\d)\}/g, (_, i) => values[i]);

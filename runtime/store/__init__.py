@@ -1,0 +1,1 @@
+"""Keeps the ledger beyond this process: in SQLite, or in a broker."""
