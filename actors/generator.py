@@ -1,5 +1,7 @@
 """Generator: streams a completion to the turn's owner, through the guard."""
 
+import math
+
 import trio
 from msgspec.structs import replace
 
@@ -56,7 +58,7 @@ class _GuardedSink:
         self._generator, self._call, self._turn, self._may_retry = generator, call, turn, may_retry
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
-        self._report_at = trio.current_time() + READING_INTERVAL
+        self._report_at = -math.inf
         if turn.text:
             self._watch("answer").feed(turn.text)
 

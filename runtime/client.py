@@ -2,16 +2,16 @@
 
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from urllib.parse import urlsplit
 
 import msgspec
 import trio
 from trio_websocket import (
     ConnectionClosed,
     ConnectionRejected,
-    HandshakeError,
     WebSocketConnection,
-    open_websocket_url,
+    wrap_client_stream,
 )
 
 from turnward.actors.kernel.tasks import background, first_leaf
@@ -165,24 +165,42 @@ class Client(Api):
 @asynccontextmanager
 async def connect(url: str = "ws://127.0.0.1:8765", *, token: str | None = None) -> AsyncIterator[Client]:
     """`url` is the gateway's, with `http` or `ws`."""
-    address = (
-        url.replace("http", "ws", url.startswith("http")).rstrip("/").removesuffix("/v1/turns") + "/v1/turns"
-    )
+    parts = urlsplit(url)
+    if parts.scheme not in ("ws", "wss", "http", "https") or not parts.hostname:
+        raise TurnwardError("bad_setting", f"{url!r} is not a URL such as ws://127.0.0.1:8765.")
+    path = parts.path.rstrip("/").removesuffix("/v1/turns") + "/v1/turns"
     headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
-    opening = open_websocket_url(
-        address,
-        max_message_size=MAX_MESSAGE_BYTES,
-        subprotocols=[codec.MSGPACK_SUBPROTOCOL],
-        extra_headers=headers,
-    )
-    async with AsyncExitStack() as stack:
-        try:
-            socket = await stack.enter_async_context(opening)
-        except ConnectionRejected as error:
-            said = (error.body or b"").decode(errors="replace")
-            raise TurnwardError("refused", f"The gateway answered {error.status_code}: {said}") from None
-        except HandshakeError as error:
-            raise TurnwardError(
-                "cannot_connect", f"Cannot reach {url}: {error.__cause__ or 'no answer'}"
-            ) from None
-        yield Client(socket, await stack.enter_async_context(background()))
+    stream: trio.abc.Stream | None = None
+    try:
+        async with background() as nursery:
+            try:
+                with trio.fail_after(TIMEOUT):
+                    # The stream is ours to close: trio-websocket leaves it open if the peer hangs up first.
+                    if parts.scheme in ("wss", "https"):
+                        stream = await trio.open_ssl_over_tcp_stream(
+                            parts.hostname, parts.port or 443, https_compatible=True
+                        )
+                    else:
+                        stream = await trio.open_tcp_stream(parts.hostname, parts.port or 80)
+                    socket = await wrap_client_stream(
+                        nursery,
+                        stream,
+                        parts.netloc,
+                        path,
+                        subprotocols=[codec.MSGPACK_SUBPROTOCOL],
+                        extra_headers=headers,
+                        max_message_size=MAX_MESSAGE_BYTES,
+                    )
+            except (OSError, trio.TooSlowError) as error:
+                raise TurnwardError(
+                    "cannot_connect", f"Cannot reach {url}: {str(error) or 'no answer'}"
+                ) from None
+            yield Client(socket, nursery)
+            with trio.move_on_after(TIMEOUT):
+                await socket.aclose()
+    except ConnectionRejected as error:
+        said = (error.body or b"").decode(errors="replace")
+        raise TurnwardError("refused", f"The gateway answered {error.status_code}: {said}") from None
+    finally:
+        if stream:
+            await trio.aclose_forcefully(stream)

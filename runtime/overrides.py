@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from turnward.criteria import library
 from turnward.protocol.codec import patched
 from turnward.protocol.errors import TurnwardError
@@ -42,5 +44,7 @@ def checked(base: Settings, overrides: Mapping[str, Any], patch: Patch) -> dict[
     changes = flatten(patch)
     if len(repr(changes)) > MAX_VALUE_CHARS:
         raise TurnwardError("too_large", f"A patch may hold {MAX_VALUE_CHARS} characters.")
+    if unknown := changes.keys() - flatten(msgspec.to_builtins(base)).keys():
+        raise TurnwardError("bad_setting", f"There is no setting `{min(unknown)[:80]}`.")
     apply(base, {key: value for key, value in {**overrides, **changes}.items() if value is not None})
     return changes

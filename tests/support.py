@@ -7,11 +7,13 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import httpx
 import pytest
 import trio
-from trio_websocket import open_websocket_url
+from trio_websocket import wrap_client_stream
 
 import turnward
+from turnward.actors.kernel.tasks import background
 from turnward.runtime import config
 from turnward.runtime.gateway.server import open_gateway
 from turnward.runtime.startup import open_engine
@@ -94,8 +96,23 @@ class Socket:
 @asynccontextmanager
 async def socket(url, **options):
     options.setdefault("max_message_size", 2**26)
-    async with open_websocket_url(url.replace("http", "ws") + "/v1/turns", **options) as raw:
-        yield Socket(raw)
+    async with await tcp(url) as stream, background() as nursery:
+        yield Socket(await wrap_client_stream(nursery, stream, url.split("/")[2], "/v1/turns", **options))
+
+
+def web(url, **options):
+    return httpx.AsyncClient(base_url=url, trust_env=False, timeout=30, **options)
+
+
+async def tcp(url):
+    return await trio.open_tcp_stream("127.0.0.1", int(url.rpartition(":")[2]))
+
+
+async def exchange(url, data):
+    """Send bytes, and read until the gateway hangs up."""
+    async with await tcp(url) as stream:
+        await stream.send_all(data)
+        return b"".join([part async for part in stream])
 
 
 async def cli(*args, stdin=b"", **env):

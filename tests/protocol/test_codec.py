@@ -1,0 +1,68 @@
+import json
+import random
+
+import jsonschema
+import msgspec
+import pytest
+
+from tests.support import ASK, LOOP, cli, gateway, socket
+from turnward import TurnwardError
+from turnward.protocol import codec
+from turnward.protocol.commands import Command
+from turnward.testing import ScriptedUpstream
+
+COMMANDS = [
+    {"type": "start", "turn": "t", "messages": ASK, "verify": {"n": 2}, "guard": {"repeats": 4}},
+    {"type": "start", "turn": "t", "message": "hi", "tools": [{"name": "f"}], "track": True},
+    {"type": "select", "turn": "t", "problem": "p", "candidates": ["a", "b"], "criteria": {"x": "y"}},
+    {"type": "track", "turn": "t", "problem": "p", "steps": ["a", "b"], "checkpoint_steps": [2]},
+    {"type": "tool_result", "turn": "t", "id": "c", "content": {"a": [1]}},
+    {"type": "resume", "turn": "t", "session": "s", "after": 3},
+]
+ODD = [None, True, -1, 0, 2**63, 1e308, "", "\0", "x" * 300, [], [[]], [None], {}, {"": {}}, {"function": 1}]
+
+
+def mutated(value, rng):
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
+        return rng.choice(ODD)
+    copy = value.copy()
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = mutated(value[key], rng)
+    return copy
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_any_bytes_decode_to_a_command_that_round_trips_or_to_bad_message(binary):
+    rng, accepted = random.Random(1), 0
+    for _ in range(5_000):
+        data = bytearray((msgspec.msgpack if binary else msgspec.json).encode(rng.choice(COMMANDS)))
+        at = rng.randrange(len(data))
+        data[at : at + rng.randint(0, 2)] = rng.choice([rng.randbytes(1), b"[" * 5_000, b"\x91" * 5_000])
+        try:
+            command = codec.decode(bytes(data), Command, binary=binary)
+        except TurnwardError as error:
+            assert error.code == "bad_message"
+        else:
+            accepted += 1
+            assert codec.decode(codec.encode(command, binary=binary), Command, binary=binary) == command
+    assert accepted
+
+
+async def test_any_odd_command_is_refused_or_ends_and_crashes_nothing(caplog):
+    rng = random.Random(2)
+    async with gateway(ScriptedUpstream()) as door, socket(door.url) as ws:
+        for _ in range(400):
+            await ws.raw.send_message(json.dumps(mutated(rng.choice(COMMANDS[:4]), rng)))
+            last = await ws.last()
+            assert last.get("error", last).get("code") not in ("internal", "actor_crashed")
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_the_printed_schema_describes_real_traffic():
+    validator = jsonschema.Draft202012Validator(json.loads((await cli("schema"))[1]))
+    async with gateway(ScriptedUpstream(LOOP, "a", "b")) as door, socket(door.url) as ws:
+        await ws.start(verify={"n": 3})
+        events = await ws.until("ended")
+    for message in COMMANDS + events:
+        validator.validate(message)
+    assert not validator.is_valid({"type": "cancel", "turn": "t", "unknown": 1})
