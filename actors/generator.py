@@ -11,6 +11,7 @@ from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.model_turn import ModelTurn
+from turnward.actors.upstream import chunks
 from turnward.actors.upstream.assembler import Piece
 from turnward.actors.upstream.client import Upstream
 from turnward.protocol.calls import Generate, Report
@@ -51,11 +52,15 @@ class Generator:
 
 
 class _GuardedSink:
-    """Watches each delta before it is published. Nothing here waits between a hit and the stop."""
+    """Watches each delta before it is published. Nothing here waits between a hit and the stop.
+
+    For a proxy's client, the text of a `Delta` is the server's own chunks, as JSON lines.
+    """
 
     def __init__(self, generator: Generator, call: Generate, turn: ModelTurn, *, may_retry: bool) -> None:
         self.published = False
         self._generator, self._call, self._turn, self._may_retry = generator, call, turn, may_retry
+        self._relayed = call.request.relayed is not None
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
         self._report_at = -math.inf
@@ -72,9 +77,15 @@ class _GuardedSink:
                 if finding := watch.feed(text):
                     cut = len(text) - (watch.chars - finding.offset)
                     self._publish(stream, text[:cut])
+                    if self._relayed and self._call.guard.action != "report":
+                        self._relay(chunks.shortened(piece.raw, stream, len(text) - cut))
+                        # Inline reasoning has gone out as content, like an answer.
+                        self._may_retry &= not (self._call.irrevocable and chunks.has_content(piece.raw))
                     self._hit(stream, finding)
                     text = text[cut:]
                 self._publish(stream, text)
+            if self._relayed:
+                self._relay(piece.raw)
         if trio.current_time() >= self._report_at:
             self.report()
         return turn.outlet.full and not turn.silent
@@ -108,7 +119,13 @@ class _GuardedSink:
             turn.root.first_delta_at = turn.root.first_delta_at or trio.current_time()
         if stream == "answer":
             turn.add_text(text)
-        turn.emit(Delta(stream=stream, text=text, candidate=turn.candidate, step=turn.step))
+        if not self._relayed:
+            turn.emit(Delta(stream=stream, text=text, candidate=turn.candidate, step=turn.step))
+
+    def _relay(self, chunk: bytes) -> None:
+        if chunk:
+            line = chunk.decode(errors="replace") + "\n"
+            self._turn.emit(Delta(stream="answer", text=line, candidate=self._turn.candidate))
 
     def _hit(self, stream: Stream, finding: Finding) -> None:
         """Returns only if the stream goes on."""

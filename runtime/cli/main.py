@@ -11,10 +11,10 @@ import trio
 
 from turnward.actors.kernel.tasks import background, first_leaf
 from turnward.protocol.errors import TurnwardError
-from turnward.runtime.cli import ask, doctor, judge, scan, schema, serve
+from turnward.runtime.cli import ask, doctor, judge, mcp, scan, schema, serve
 from turnward.runtime.cli.shell import Shell, warn
 
-COMMANDS = (ask, serve, scan, judge, doctor, schema)
+COMMANDS = (ask, serve, scan, judge, doctor, schema, mcp)
 
 
 def main() -> int:

@@ -10,6 +10,7 @@ from turnward.protocol.commands import Start
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Discard
 from turnward.protocol.results import Verdict
+from turnward.protocol.settings import Settings
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER
 from turnward.runtime.agent.candidates import source_for
 from turnward.runtime.agent.equip import equip
@@ -22,6 +23,10 @@ from turnward.runtime.job import Job, switch
 STOPPED = "[This reply was stopped.]"
 
 
+def is_verified(settings: Settings, command: Start) -> bool:
+    return settings.auto_verify if command.verify is None else command.verify is not False
+
+
 class Chat:
     def __init__(self, job: Job, command: Start, histories: Histories) -> None:
         self._job, self._command, self._histories = job, command, histories
@@ -31,7 +36,7 @@ class Chat:
         self._agent = equip(job, command.tool_specs(), builtins, switch(command.guard))
         self._has_tools = bool(self._agent.toolbox.tools or (relay and relay.body.get("tools")))
         self._auto = settings.auto_verify and command.verify is not False
-        self._verified = self._auto or command.verify not in (None, False)
+        self._verified = is_verified(settings, command)
         if self._verified:
             self._rubric = job.rubric(
                 command.verify.get("criteria") if isinstance(command.verify, dict) else None

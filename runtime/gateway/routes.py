@@ -20,6 +20,7 @@ from turnward.runtime import config
 from turnward.runtime.engine import Engine
 from turnward.runtime.gateway.access import COOKIE, Access
 from turnward.runtime.gateway.metrics import Metrics
+from turnward.runtime.gateway.proxy.routes import Proxy
 from turnward.runtime.gateway.responses import Deferred, Reply, error_body, json_response
 
 EVENT_INTERVAL = 0.2
@@ -147,8 +148,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def build_app(engine: Engine, access: Access) -> Starlette:
-    api = _Api(engine, access)
+    api, proxy = _Api(engine, access), Proxy(engine)
     routes = [
+        Route("/v1/chat/completions", proxy.completions, methods=["POST"]),
+        Route("/v1/models", proxy.models),
         Route("/api/health", api.health),
         Route("/api/state", api.state),
         Route("/api/config", api.config, methods=["GET", "POST", "PATCH"]),

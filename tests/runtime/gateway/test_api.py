@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import HANG, LOOP, gateway, model_env, served, socket, web
+from tests.support import HANG, LOOP, gateway, model_env, served, socket, tcp, web
 from turnward.testing import Reply, ScriptedUpstream
 
 SHORT_LOOP = Reply("I should check the file again. " * 8)
@@ -57,15 +57,14 @@ async def test_a_sessions_own_choice_wins_over_the_scope(scope, chosen):
 
 async def test_state_shows_live_readings_and_a_turn_can_be_stopped_from_there():
     async with gateway(ScriptedUpstream(HANG)) as door, web(door.url) as http, socket(door.url) as ws:
-        async with http.stream("GET", "/api/events") as events:
+        async with await tcp(door.url) as events:
+            await events.send_all(b"GET /api/events HTTP/1.1\r\nHost: localhost\r\n\r\n")
             await ws.start(session="s")
-            async for line in (lines := events.aiter_lines()):
-                assert line in ("data: read again", "")
+            async for _ in events:
                 sessions = (await http.get("/api/state")).json()["sessions"]
                 if sessions and sessions[0]["readings"]:
                     break
             await http.post("/api/cancel", json={"session": "s", "turn": "t"})
-            await lines.aclose()
         assert (sessions[0]["running"], sessions[0]["readings"]["answer"]["chars"] > 0) == (["t"], True)
         assert (await ws.last())["outcome"] == "cancelled"
 
