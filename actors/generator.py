@@ -63,7 +63,7 @@ class _GuardedSink:
         self._relayed = call.request.relayed is not None
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
-        self._report_at = -math.inf
+        self._report_at = 0.0
         if turn.text:
             self._watch("answer").feed(turn.text)
 
@@ -108,6 +108,7 @@ class _GuardedSink:
 
     def _watch(self, stream: Stream) -> Watch:
         watch = self._watches[stream] = Watch(self._call.guard, stream)
+        self._report_at = -math.inf
         return watch
 
     def _publish(self, stream: Stream, text: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -24,6 +25,12 @@ TURNWARD = str(Path(sys.executable).with_name("turnward"))
 LOOP = Reply("Let me think. ", forever="I should check the file again. ")
 HANG = Reply("Thinking", hang=True)
 ASK = [{"role": "user", "content": "Why?"}]
+
+
+def examples(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 def unavailable(what):

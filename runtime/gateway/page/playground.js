@@ -106,6 +106,7 @@ function chart(curve) {
   const known = curve.filter((point) => point.score !== null);
   return shape("svg", { viewBox: "0 0 900 165", role: "img", "aria-label": known.map((p) => p.score.toFixed(2)).join(", ") },
     shape("line", { x1: 0, x2: 900, y1: y(0.8), y2: y(0.8) }),
+    shape("text", { x: 450, y: y(0.8) - 6 }, say("doneLine")),
     shape("polyline", { points: known.map((p) => `${x(p.step)},${y(p.score)}`).join(" ") }),
     ...known.flatMap((p) => [shape("circle", { cx: x(p.step), cy: y(p.score), r: 4 }), shape("text", { x: x(p.step), y: y(p.score) - 9 }, p.score.toFixed(2))]),
     ...curve.map((p) => shape("text", { x: x(p.step), y: 160 }, p.score === null ? `${p.step} ${say("failed")}` : p.step)));

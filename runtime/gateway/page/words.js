@@ -24,6 +24,7 @@ const WORDS = {
   bestOf: ["Best of N", "多选一"], plain: ["One stream", "单个回答"], agent: ["Verifying agent", "自我验证的智能体"],
   candidates: ["Candidates", "候选数"], candidate: ["Candidate {0}", "候选 {0}"], ask: ["Ask", "提问"],
   writing: ["Writing", "生成中"], grading: ["Grading", "评分中"], winner: ["Winner", "胜出"], dropped: ["Dropped", "已淘汰"],
+  doneLine: ["Done at 0.8", "0.8 视为完成"],
   progress: ["Progress by step", "各步骤的进度"], verified: ["Verified", "已验证"], unverified: ["Not verified", "未通过验证"],
   cost: ["{0} calls · {1} tokens in · {2} out", "{0} 次调用 · 输入 {1} 词元 · 输出 {2} 词元"],
   estimated: ["(partly estimated)", "（部分为估算）"], lost: ["The connection was lost.", "连接已断开。"],
