@@ -172,6 +172,8 @@ class Settings(Route, frozen=True, kw_only=True):
     tool_timeout_ms: Millis = 120_000
     home: str | None = None
     token: Key | None = None
+    broker_url: Annotated[str, Meta(pattern=r"^(rediss?|unix)://\S+\Z")] | None = None
+    broker_prefix: Key = "turnward"
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     guard: GuardSettings = field(default_factory=GuardSettings)

@@ -16,6 +16,7 @@ from turnward.runtime.job import Job
 Key = tuple[str, str]
 """A session, and a turn's name in it."""
 
+NO_SUCH_TURN = "No such detached turn: it never was one, or its grace ran out."
 _GONE = Stop("cancelled", Failure("disconnected", "The turn's connection closed."))
 _ABANDONED = Stop("cancelled", Failure("not_resumed", "Nobody resumed the turn within limits.detach_ms."))
 
@@ -131,12 +132,13 @@ class Detached:
         self._nursery.start_soon(self._expire, key, kept)
         return Resumable(kept, -1, ring, self._limits.detach_ms / 1000)
 
-    def resume(self, key: Key, after: int, ring: Ring) -> Resumable:
+    def resume(self, key: Key, after: int, ring: Ring) -> Lease:
+        return self.hold(key, after, ring)
+
+    def hold(self, key: Key, after: int, ring: Ring) -> Resumable:
         kept = self.turns.get(key)
         if kept is None:
-            raise TurnwardError(
-                "cannot_resume", "No such detached turn: it never was one, or its grace ran out."
-            )
+            raise TurnwardError("cannot_resume", NO_SUCH_TURN)
         if after > kept.last or (after == kept.last and kept.job.turn.outlet.drained):
             raise TurnwardError(
                 "cannot_resume", f"Nothing follows seq {after}. The last sent was {kept.last}."

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
 import trio
 
@@ -12,7 +11,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
 from turnward.runtime.engine import Engine
 from turnward.runtime.store.sqlite import Sqlite
-from turnward.runtime.store.sync import Backend, Store
+from turnward.runtime.store.sync import Store
 
 
 @asynccontextmanager
@@ -20,8 +19,11 @@ async def open_engine(settings: Settings, transport: Transport | None = None) ->
     async with background() as nursery:
         engine = Engine(settings, nursery, transport)
         await nursery.start(engine.supervise)
-        if backend := _backend(settings):
-            engine.store = Store(engine.ledger, backend, engine.adopted)
+        if settings.broker_url:
+            engine.store = await _shared_store(engine, settings.broker_url, nursery)
+        elif settings.home:
+            engine.store = Store(engine.ledger, Sqlite(settings.home), engine.adopted)
+        if engine.store:
             await nursery.start(engine.store.run)
             nursery.start_soon(engine.peers.keep_announcing)
         try:
@@ -35,5 +37,14 @@ async def open_engine(settings: Settings, transport: Transport | None = None) ->
                     await engine.flush()
 
 
-def _backend(settings: Settings) -> Backend | None:
-    return Sqlite(Path(settings.home).expanduser()) if settings.home else None
+async def _shared_store(engine: Engine, url: str, nursery: trio.Nursery) -> Store:
+    try:
+        from turnward.runtime.cluster.backend import BrokerBackend
+        from turnward.runtime.cluster.broker import Broker
+    except ModuleNotFoundError as error:
+        raise TurnwardError("missing_extra", f"A broker needs the extra `cluster`: {error}.") from None
+    broker = Broker(url, engine.settings.broker_prefix, engine.peers.node)
+    store = Store(engine.ledger, BrokerBackend(broker), engine.adopted)
+    broker.on_change = store.wake
+    await nursery.start(broker.run)
+    return store

@@ -98,6 +98,16 @@ class Gateway:
             raise Refusal(400, "bad_request", "A WebSocket header is not ASCII.") from None
 
 
+def _detached(engine: Engine, nursery: trio.Nursery) -> Detached:
+    if not engine.settings.broker_url:
+        return Detached(nursery, engine.settings.limits)
+    from turnward.runtime.cluster.backend import BrokerBackend
+    from turnward.runtime.cluster.shared import Shared
+
+    assert engine.store and isinstance(engine.store.backend, BrokerBackend)
+    return Shared(nursery, engine.settings.limits, engine.store.backend.broker, engine.peers.cancel)
+
+
 @asynccontextmanager
 async def open_gateway(engine: Engine, host: str, port: int) -> AsyncIterator[Gateway]:
     access = Access(engine.settings, host)
@@ -108,6 +118,6 @@ async def open_gateway(engine: Engine, host: str, port: int) -> AsyncIterator[Ga
     address, port = listeners[0].socket.getsockname()[:2]
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
     async with background() as nursery:
-        gateway = Gateway(engine, access, Detached(nursery, engine.settings.limits), url)
+        gateway = Gateway(engine, access, _detached(engine, nursery), url)
         await nursery.start(trio.serve_listeners, gateway.accept, listeners)
         yield gateway

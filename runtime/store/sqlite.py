@@ -32,9 +32,9 @@ class Sqlite:
     name = "sqlite"
     poll_seconds = 0.5
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: str) -> None:
         self.notice: str | None = None
-        self._path = home / FILE
+        self._path = Path(home).expanduser() / FILE
 
     async def read(self, known: Mapping[Table, str | None]) -> dict[Table, Snapshot]:
         def read(db: sqlite3.Connection) -> dict[Table, Snapshot]:

@@ -1,0 +1,1 @@
+"""Many gateways as one, through Valkey or Redis (extra `cluster`)."""

@@ -1,0 +1,56 @@
+"""The store, in the broker: a hash for each table, and one for their revisions."""
+
+import math
+import uuid
+from collections.abc import Mapping
+
+import trio
+
+from turnward.actors.ledger import ROW_TYPES, Table
+from turnward.runtime.cluster.broker import Broker
+from turnward.runtime.store.sync import Changes, Snapshot
+
+KEEP_SECONDS = 30 * 86_400
+"""After the last node has gone. Running nodes renew it."""
+RENEW_SECONDS = 3_600
+
+
+class BrokerBackend:
+    name = "broker"
+    poll_seconds = 1.0
+    """Each write is also announced. Polling covers an announcement that is lost."""
+
+    def __init__(self, broker: Broker) -> None:
+        self.broker = broker
+        self.notice: str | None = None
+        self._revisions = broker.key("revisions")
+        self._renewed_at = -math.inf
+
+    async def read(self, known: Mapping[Table, str | None]) -> dict[Table, Snapshot]:
+        if trio.current_time() > self._renewed_at + RENEW_SECONDS:
+            await self.write({})
+        async with self.broker.call() as redis:
+            now = {
+                name.decode(): mark.decode() for name, mark in (await redis.hgetall(self._revisions)).items()
+            }
+            found = {}
+            for table in known:  # Rows newer than their revision are only read once more.
+                if now.get(table) != known[table]:
+                    rows = await redis.hgetall(self.broker.key("rows", table))
+                    found[table] = Snapshot(now.get(table), {key.decode(): row for key, row in rows.items()})
+        return found
+
+    async def write(self, changes: Changes) -> None:
+        key = self.broker.key
+        async with self.broker.call() as redis, redis.pipeline() as transaction:
+            for (table, name), row in changes.items():
+                if row is None:
+                    transaction.hdel(key("rows", table), [name])
+                else:
+                    transaction.hset(key("rows", table), {name: row})
+            if changes:
+                transaction.hset(self._revisions, {table: uuid.uuid4().hex for table, _ in changes})
+                transaction.publish(key("changed"), b"")
+            for kept in (self._revisions, *(key("rows", table) for table in ROW_TYPES)):
+                transaction.expire(kept, KEEP_SECONDS)
+        self._renewed_at = trio.current_time()

@@ -1,0 +1,108 @@
+"""The connection to the broker. It is made anew after any failure, and nothing waits for it meanwhile."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import coredis
+import trio
+from coredis.retry import NoRetryPolicy
+
+from turnward.actors.kernel.tasks import first_leaf
+from turnward.runtime.store.sync import StoreError
+
+Redis = coredis.Redis[bytes]
+
+CALL_SECONDS = 3.0
+RECONNECT_SECONDS = 0.3
+PROBE_SECONDS = 2.0
+
+
+class Broker:
+    def __init__(self, url: str, prefix: str, node: str) -> None:
+        self.node = node
+        self.on_change: Callable[[], None] = lambda: None
+        """The store may have changed."""
+        self.on_mail: Callable[[bytes], None] = lambda mail: None
+        self.on_connect: Callable[[], None] = lambda: None
+        """The broker may have restarted, and lost everything."""
+        self._url, self._prefix = url, prefix
+        self._redis: Redis | None = None
+        self._trouble = "not connected yet"
+        self._session = trio.CancelScope()
+        self._tried = trio.Event()
+        self._lock = trio.Lock()
+
+    def key(self, *parts: str) -> str:
+        return ":".join((self._prefix, *parts))
+
+    @asynccontextmanager
+    async def call(self) -> AsyncIterator[Redis]:
+        """One at a time and shielded, because a cancelled command can wedge the client's pool."""
+        async with self._lock:
+            redis, session = self._redis, self._session
+            try:
+                if redis:
+                    with trio.fail_after(CALL_SECONDS, shield=True):
+                        yield redis
+                    return
+            except Exception as error:
+                if self._redis is redis:
+                    self._lose(error)
+                    session.cancel()
+            raise StoreError(f"The broker is unreachable: {self._trouble}")
+
+    async def send(self, node: str, mail: bytes) -> bool:
+        """False if that node is not listening."""
+        async with self.call() as redis:
+            listeners = await redis.publish(self.key("node", node), mail)
+        return bool(listeners)
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_connected)
+            await self._tried.wait()
+            task_status.started()
+
+    async def _keep_connected(self) -> None:
+        while True:
+            self._session = trio.CancelScope(relative_deadline=CALL_SECONDS)
+            try:
+                with self._session:
+                    await self._listen()
+            except Exception as error:
+                self._lose(error)
+            self._redis = None
+            self._tried.set()
+            await trio.sleep(RECONNECT_SECONDS)
+
+    async def _listen(self) -> None:
+        changes, mine = self.key("changed"), self.key("node", self.node)
+        async with (
+            Redis.from_url(self._url, retry_policy=NoRetryPolicy()) as redis,
+            redis.pubsub(
+                channels=[changes, mine], ignore_subscribe_messages=True, retry_policy=None
+            ) as inbox,
+            trio.open_nursery() as nursery,
+        ):
+            self._redis, self._session.deadline = redis, float("inf")
+            self._tried.set()
+            self.on_connect()
+            self.on_change()
+            nursery.start_soon(self._probe)
+            async for message in inbox:
+                if message["channel"] == changes.encode():
+                    self.on_change()
+                elif isinstance(mail := message["data"], bytes) and mail:
+                    self.on_mail(mail)
+
+    async def _probe(self) -> None:
+        """A subscription can die without a sound. Then our own mail finds no listener."""
+        while await self.send(self.node, b""):
+            await trio.sleep(PROBE_SECONDS)
+        raise ConnectionError("the subscription was lost")
+
+    def _lose(self, raised: Exception) -> None:
+        error = first_leaf(raised)
+        if not isinstance(error, StoreError):
+            self._trouble = str(error)[:200] or type(error).__name__
+        self._redis = None

@@ -1,0 +1,53 @@
+"""What two nodes say about a detached turn: one runs it, and the other has its client.
+
+The client's node pulls. A pull names the last event it has, so it can be repeated when mail is lost,
+and a client that stops reading stops the pulls.
+"""
+
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from turnward.protocol.commands import Cancel, Step, ToolResult
+from turnward.protocol.events import Error, TurnEvent
+from turnward.runtime.cluster.broker import Broker
+from turnward.runtime.leases import Key
+from turnward.runtime.store.sync import StoreError
+
+PULL_SECONDS = 1.0
+"""A pull is answered within this, with nothing if need be."""
+
+
+class _Mail(Struct, tag=True):
+    lease: str
+
+
+class Pull(_Mail):
+    node: str
+    key: Key
+    after: int
+
+
+class Events(_Mail):
+    after: int
+    events: list[TurnEvent | Error]
+    finished: bool
+
+
+class Deliver(_Mail):
+    key: Key
+    command: Cancel | Step | ToolResult
+
+
+class Release(_Mail):
+    pass
+
+
+Mail = Pull | Events | Deliver | Release
+
+
+async def post(broker: Broker, node: str, mail: Mail) -> None:
+    """For mail whose loss a later pull, or a deadline, makes good."""
+    with suppress(StoreError):
+        await broker.send(node, msgspec.msgpack.encode(mail))
