@@ -36,6 +36,9 @@ class Monitor(Ask[None]):
 
 
 class ListSessions(Ask[list[SessionState]]):
+    """The `most` that were last active, and those in `also`."""
+
+    most: int
     also: list[str]
 
 

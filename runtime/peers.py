@@ -78,11 +78,13 @@ class Peers:
                 self._ledger.delete(table, key)
 
     async def _with(self, theirs: list[SessionState]) -> list[SessionState]:
-        ours = await self._engine.crew.guard.ask(ListSessions([s.session for s in theirs]), None)
+        live = list(self._engine.live)
+        named = [session for session, _ in live] + [state.session for state in theirs]
+        ours = await self._engine.crew.guard.ask(ListSessions(SHOWN_SESSIONS, named), None)
         states = {state.session: state for state in ours}
         for state in theirs:
             states[state.session].readings = states[state.session].readings or state.readings
             states[state.session].running += state.running
-        for session, turn in self._engine.live:
-            states.setdefault(session, SessionState(session, True)).running.append(turn)
+        for session, turn in live:
+            states[session].running.append(turn)
         return sorted(states.values(), key=lambda state: not state.running)[:SHOWN_SESSIONS]

@@ -1,6 +1,7 @@
 """StreamGuard: the guard's settings, which sessions are watched, and their live readings."""
 
 from collections.abc import Callable
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -37,8 +38,9 @@ class StreamGuard:
                 chosen = self._ledger.rows("monitor")
                 if len(chosen) > self._settings().limits.sessions:
                     self._ledger.delete("monitor", next(iter(chosen)))
-            case ListSessions(also):
-                names = dict.fromkeys([*reversed(self._readings), *self._ledger.rows("monitor"), *also])
+            case ListSessions(most, also):
+                known = chain(reversed(self._readings), self._ledger.rows("monitor"))
+                names = dict.fromkeys([*islice(known, most), *also])
                 return [SessionState(n, self._watched(n), self._readings.get(n, {})) for n in names]
         return None
 

@@ -30,6 +30,8 @@ USAGE_WAIT = 3.0
 """How long after the finish reason the usage chunk may take."""
 EOF_WAIT = 0.1
 """How long after `[DONE]` the end of the body may take, for the connection to be used again."""
+IDLE_SLACK = 0.05
+"""The idle deadline may come this share late, so that it need not be moved for every delta."""
 
 
 class Sink(Protocol):
@@ -155,7 +157,7 @@ class _Attempt:
         return assembler.completion(any_finish=request.relayed is not None)
 
     async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope) -> None:
-        assembler, sink = self._assembler, self._sink
+        assembler, sink, renew_at = self._assembler, self._sink, -math.inf
         async for data in chunks:
             was_done, was_finished = assembler.done, assembler.finish_reason
             pieces = assembler.feed(data)
@@ -178,8 +180,9 @@ class _Attempt:
                 scope.deadline = trio.current_time() + EOF_WAIT
             elif assembler.finish_reason and not was_finished:
                 scope.deadline = trio.current_time() + USAGE_WAIT
-            elif tokens or crowded:  # Keep-alives and empty chunks do not move the deadline.
-                scope.deadline = min(self._deadline, trio.current_time() + self._idle)
+            elif crowded or (tokens and trio.current_time() > renew_at):  # Keep-alives do not count.
+                renew_at = trio.current_time() + self._idle * IDLE_SLACK
+                scope.deadline = min(self._deadline, renew_at + self._idle)
 
 
 async def _read(chunks: AsyncIterator[bytes], limit: int) -> bytes:

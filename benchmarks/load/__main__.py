@@ -17,48 +17,53 @@ from statistics import median, quantiles
 from benchmarks.load.clients import cancel, running, start, until
 from benchmarks.load.mock import Mock, deltas
 
-DELTAS, GAP = 80, 0.05
+DELTAS = 80
+BUSY = 0.4
+"""The share of a core that 100 streams take in the bare relay. A saturated server reads several deltas at
+once, and turnward merges them, so a faster pace would flatter it."""
 
 
-async def cost(server, turns):
-    """Microseconds of CPU for each delta. The total rate is the same whatever the number of turns, because
-    a saturated server reads several deltas at once and so looks cheaper."""
+async def cost(server, turns, gap):
+    """Microseconds of CPU for each delta."""
     before = server.cpu()
-    await asyncio.gather(*(server.turn(DELTAS, GAP * turns / 100, seed % 100) for seed in range(turns)))
+    await asyncio.gather(*(server.turn(DELTAS, gap, seed % 100) for seed in range(turns)))
     return 1e6 * (server.cpu() - before) / (turns * DELTAS)
 
 
-async def cpu(mock, url):
+async def pace(url):
+    """Seconds between the deltas of one stream."""
+    async with running("bare", url) as bare:
+        return 100 * await cost(bare, 100, 0.1) / 1e6 / BUSY
+
+
+async def cpu(mock, url, gap):
     async with (
         running("bare", url) as bare,
         running("turnward", url) as ours,
         running("fastapi", url) as fast,
     ):
-        rounds = [[await cost(server, 100) for server in (bare, ours, fast)] for _ in range(5)]
-    bare, ours, fast = map(median, zip(*rounds, strict=True))
-    print(
-        f"CPU per delta, 100 turns: bare {bare:.0f} us, turnward {ours:.0f} us ({ours / bare:.2f}x), ", end=""
-    )
-    print(f"FastAPI with the openai SDK {fast:.0f} us ({fast / bare:.2f}x)")
+        rounds = [[await cost(server, 100, gap) for server in (bare, ours, fast)] for _ in range(7)]
+    print("CPU per delta, 100 turns, the median of 7 rounds:")
+    for index, name in enumerate(("bare relay", "turnward", "FastAPI with the openai SDK")):
+        ratios = [costs[index] / costs[0] for costs in rounds]
+        spread = f"{median(ratios):.2f}x, from {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  {name}: {median(costs[index] for costs in rounds):.0f} us ({spread})")
 
 
-async def scale(mock, url):
+async def scale(mock, url, gap):
     async with running("turnward", url) as server:
         idle = peak = server.memory()
-        many = asyncio.create_task(cost(server, 1_000))
-        live = 0
+        many, live = asyncio.create_task(cost(server, 1_000, 10 * gap)), 0  # The same deltas a second.
         while not many.done():
             peak, live = max(peak, server.memory()), max(live, mock.streams)
             await asyncio.sleep(0.2)
-        few = median([await cost(server, 100) for _ in range(3)])
-    print(
-        f"{live} live turns lost no text: {(peak - idle) / 1024 / 1_000:.0f} KiB each with its connection, ",
-        end="",
-    )
-    print(f"{many.result():.0f} us per delta, {many.result() / few:.2f}x that of 100")
+        few = median([await cost(server, 100, gap) for _ in range(3)])
+    print(f"{live} live turns lost no text:")
+    print(f"  {(peak - idle) / 1024 / live:.0f} KiB each, with its own connection")
+    print(f"  {many.result():.0f} us per delta, {many.result() / few:.2f}x that of 100")
 
 
-async def stop(mock, url):
+async def stop(mock, url, gap):
     async def sample(ws, name, how):
         closed = mock.closed[name] = asyncio.get_running_loop().create_future()
         await ws.send(start(name, count=1, gap=0.01, then=how, name=name))
@@ -71,7 +76,7 @@ async def stop(mock, url):
         return await closed - (began if how == "hang" else mock.looped_at.pop(name))
 
     async def samples(server, into):
-        streams = [asyncio.create_task(server.turn(2_000, GAP, seed)) for seed in range(100)]
+        streams = [asyncio.create_task(server.turn(5_000, gap, seed)) for seed in range(100)]
         await asyncio.sleep(1)
         async with server.connect() as ws:
             for number in range(500):
@@ -89,11 +94,12 @@ async def stop(mock, url):
                 await samples(server, times[kind])
     for how, label in (("hang", "cancel"), ("loop", "guard hit")):
         bare, ours = (quantiles(times[kind][how], n=100) for kind in times)
-        print(f"{label} to close, p50 and p99: bare {bare[49]:.1f} and {bare[98]:.1f} ms, ", end="")
-        print(f"turnward {ours[49]:.1f} and {ours[98]:.1f} ms (p99 {ours[98] / bare[98]:.2f}x)")
+        print(f"{label} to close, p50 and p99:")
+        print(f"  bare relay: {bare[49]:.1f} and {bare[98]:.1f} ms")
+        print(f"  turnward: {ours[49]:.1f} and {ours[98]:.1f} ms (p99 {ours[98] / bare[98]:.2f}x)")
 
 
-async def soak(mock, url):
+async def soak(mock, url, gap):
     rng, outcomes = random.Random(8), Counter()
 
     async def client(server, turns):
@@ -138,7 +144,7 @@ async def soak(mock, url):
         print(f"  {label}: {cold[index]} cold, {warm[index]} after 10,000 turns, {after[index]} after 20,000")
 
 
-async def fair(mock, url):
+async def fair(mock, url, gap):
     async def small(server):
         began = time.monotonic()
         await server.turn(20, 0.005)
@@ -158,15 +164,9 @@ async def fair(mock, url):
         large = asyncio.create_task(until(ws, "ended"))
         while not large.done():
             beside.append(await small(server))
-    print(
-        f"a small turn takes {median(alone):.0f} ms alone; beside {large.result()[-1]['verdict']['calls']} ",
-        end="",
-    )
-    print(
-        f"judgements of 64 candidates of {len(candidates[0]) // 1000} kB, a median of {median(beside):.0f} ms ",
-        end="",
-    )
-    print(f"({median(beside) / median(alone):.2f}x) and at worst {max(beside):.0f} ms")
+    calls, size = large.result()[-1]["verdict"]["calls"], len(candidates[0]) // 1000
+    print(f"a small turn takes {median(alone):.0f} ms alone. Beside {calls} judgements of 64 x {size} kB:")
+    print(f"  {median(beside):.0f} ms ({median(beside) / median(alone):.2f}x), at worst {max(beside):.0f} ms")
 
 
 async def main(names):
@@ -174,8 +174,10 @@ async def main(names):
     if set(names) - parts.keys():
         sys.exit(__doc__)
     url = await mock.start()
+    gap = await pace(url)
+    print(f"each stream sends {1 / gap:.0f} deltas a second")
     for name in names or parts:
-        await parts[name](mock, url)
+        await parts[name](mock, url, gap)
 
 
 if __name__ == "__main__":

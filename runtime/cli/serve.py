@@ -1,5 +1,6 @@
 """`turnward serve`: the gateway."""
 
+import gc
 import logging
 import sys
 from argparse import ArgumentParser
@@ -33,6 +34,7 @@ async def run(shell: Shell) -> int:
     async with shell.engine(stored=True) as engine, open_gateway(engine, args.host, args.port) as gateway:
         stopping = trio.Event()
         shell.on_signal = stopping.set
+        gc.freeze()  # Otherwise each full collection walks every imported module, while all turns wait.
         print(f"turnward is listening on {gateway.url}", flush=True)
         if not engine.settings.base_url:
             log.warning("no model is configured: set TURNWARD_BASE_URL and TURNWARD_MODEL, or pass --local")

@@ -17,7 +17,7 @@ from turnward.runtime.gateway.access import Access
 from turnward.runtime.gateway.connection import Connection
 from turnward.runtime.gateway.door import Door, Refusal
 from turnward.runtime.gateway.routes import build_app
-from turnward.runtime.gateway.wire import Wire
+from turnward.runtime.gateway.wire import Wire, open_wire
 from turnward.runtime.leases import Detached
 
 log = logging.getLogger("turnward")
@@ -74,28 +74,26 @@ class Gateway:
     async def _websocket(self, stream: trio.SocketStream, path: str, head: bytes) -> None:
         if path != "/v1/turns":
             raise Refusal(404, "not_found", "The WebSocket is at /v1/turns.")
-        wire, request = Wire(stream, head), None
         try:
-            async with background() as nursery:
-                with trio.move_on_after(self._limits.handshake_ms / 1000):  # It hangs after a bad one.
-                    request = await wrap_server_stream(
-                        nursery, wire, max_message_size=self._limits.message_bytes, receive_buffer_size=None
-                    )
-                if request is None:
-                    return
-                known = (
-                    p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL)
-                )
-                connection = Connection(
-                    self._engine, self._detached, await request.accept(subprotocol=next(known, None)), wire
-                )
-                self._connections.add(connection)
-                try:
-                    await connection.serve()
-                finally:
-                    self._connections.discard(connection)
+            with open_wire(stream, head) as wire:
+                async with background() as nursery:
+                    await self._converse(nursery, wire)
         except UnicodeError:
             raise Refusal(400, "bad_request", "A WebSocket header is not ASCII.") from None
+
+    async def _converse(self, nursery: trio.Nursery, wire: Wire) -> None:
+        with trio.fail_after(self._limits.handshake_ms / 1000):  # It hangs after a bad handshake.
+            request = await wrap_server_stream(
+                nursery, wire, max_message_size=self._limits.message_bytes, receive_buffer_size=None
+            )
+        known = (p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL))
+        socket = await request.accept(subprotocol=next(known, None))
+        connection = Connection(self._engine, self._detached, socket, wire)
+        self._connections.add(connection)
+        try:
+            await connection.serve()
+        finally:
+            self._connections.discard(connection)
 
 
 def _detached(engine: Engine, nursery: trio.Nursery) -> Detached:

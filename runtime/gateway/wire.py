@@ -1,16 +1,18 @@
 """The socket under a WebSocket."""
 
-import trio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-_SLICE = 64 * 2**10
+import trio
 
 
 class Wire(trio.abc.Stream):
     """Replays the handshake that the door has read, and notes when the peer last showed life."""
 
-    def __init__(self, stream: trio.SocketStream, replay: bytes) -> None:
+    def __init__(self, stream: trio.SocketStream, plain: socket.socket, replay: bytes) -> None:
         self.alive_at = trio.current_time()
-        self._stream, self._replay = stream, replay
+        self._stream, self._plain, self._replay = stream, plain, replay
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         data, self._replay = self._replay or await self._stream.receive_some(max_bytes), b""
@@ -18,12 +20,16 @@ class Wire(trio.abc.Stream):
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        for at in range(0, len(data), _SLICE):
-            began = trio.current_time()
-            await self._stream.send_all(data[at : at + _SLICE])
-            # A send that had to wait was let through by the peer reading. Its pong may be far behind.
-            if (now := trio.current_time()) - began > 0.05:
-                self.alive_at = now
+        """Yields only if it must wait. Its one caller has just yielded, for trio-websocket's lock."""
+        unsent = memoryview(data)
+        while unsent:
+            try:
+                unsent = unsent[self._plain.send(unsent) :]
+            except BlockingIOError:
+                await self.wait_send_all_might_not_block()
+                self.alive_at = trio.current_time()  # The peer is reading. Its pong may be far behind.
+            except OSError as error:
+                raise trio.BrokenResourceError from error
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._stream.wait_send_all_might_not_block()
@@ -31,3 +37,13 @@ class Wire(trio.abc.Stream):
     async def aclose(self) -> None:
         """The socket is the server's to close, which lingers so that a last frame is not lost."""
         await trio.lowlevel.checkpoint()
+
+
+@contextmanager
+def open_wire(stream: trio.SocketStream, replay: bytes) -> Iterator[Wire]:
+    plain = socket.socket(fileno=stream.socket.fileno())
+    try:
+        plain.setblocking(False)
+        yield Wire(stream, plain, replay)
+    finally:
+        plain.detach()  # The descriptor was only borrowed.
