@@ -1,7 +1,5 @@
 """Generator: streams a completion to the turn's owner, through the guard."""
 
-import math
-
 import trio
 from msgspec.structs import replace
 
@@ -21,7 +19,8 @@ from turnward.protocol.events import Delta, Discard, Hit
 from turnward.protocol.records import Reading
 
 Accepts = Generate
-READING_INTERVAL = 1.0
+READING_SECONDS, READING_CHARS = 1.0, 32
+"""A new reading waits for both."""
 
 
 class _Resample(Exception):
@@ -63,7 +62,7 @@ class _GuardedSink:
         self._relayed = call.request.relayed is not None
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
-        self._report_at = 0.0
+        self._report_at, self._unreported = 0.0, 0
         if turn.text:
             self._watch("answer").feed(turn.text)
 
@@ -74,6 +73,7 @@ class _GuardedSink:
         for piece in pieces:
             for stream, text in piece.texts:
                 watch = self._watches.get(stream) or self._watch(stream)
+                self._unreported += len(text)
                 if finding := watch.feed(text):
                     cut = len(text) - (watch.chars - finding.offset)
                     self._publish(stream, text[:cut])
@@ -86,7 +86,7 @@ class _GuardedSink:
                 self._publish(stream, text)
             if self._relayed:
                 self._relay(piece.raw)
-        if trio.current_time() >= self._report_at:
+        if self._unreported >= READING_CHARS and trio.current_time() >= self._report_at:
             self.report()
         return turn.outlet.full and not turn.silent
 
@@ -101,14 +101,14 @@ class _GuardedSink:
                 self._hit(stream, finding)
 
     def report(self) -> None:
-        self._report_at = trio.current_time() + READING_INTERVAL
+        self._report_at, self._unreported = trio.current_time() + READING_SECONDS, 0
         readings = {stream: watch.reading() for stream, watch in self._watches.items()} | self._hits
         if readings:  # A reading that finds the mailbox full is dropped: a newer one follows.
             self._generator.guard.tell(Report(self._turn.session, readings))
 
     def _watch(self, stream: Stream) -> Watch:
         watch = self._watches[stream] = Watch(self._call.guard, stream)
-        self._report_at = -math.inf
+        self._report_at, self._unreported = 0.0, READING_CHARS  # A new stream shows at once.
         return watch
 
     def _publish(self, stream: Stream, text: str) -> None:

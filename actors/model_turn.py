@@ -20,23 +20,21 @@ class ModelTurn(Turn):
         """The inner workings of a tool are not shown to the owner."""
         self.step: int = parent.step if parent else 0
         # A stopped call has no reply, so the Generator leaves these two here as it goes.
-        self._parts: list[str] = []
+        self._utf8 = bytearray()
         self.hit: Hit | None = None
         self.began_at = trio.current_time()
         self.first_delta_at: float | None = None
 
     @property
     def text(self) -> str:
-        return "".join(self._parts)
+        return self._utf8.decode()
 
     @text.setter
     def text(self, text: str) -> None:
-        self._parts = [text]
+        self._utf8 = bytearray(text.encode(errors="replace"))
 
     def add_text(self, text: str) -> None:
-        if len(self._parts) > 256:
-            self._parts = [self.text]
-        self._parts.append(text)
+        self._utf8 += text.encode()
 
     def emit(self, event: TurnEvent) -> None:
         if not self.silent:

@@ -1,7 +1,6 @@
 """One command being carried out: its turn, the settings it runs with, and its result so far."""
 
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -72,7 +71,7 @@ class Job:
     ended: Ended | None = None
     began: float = field(default_factory=time.time)
     finished: trio.Event = field(default_factory=trio.Event)
-    _steps: deque[Step] = field(default_factory=deque)
+    _steps: list[Step] = field(default_factory=list)
     _results: dict[str, ToolResult | None] = field(default_factory=dict)
     _arrival: trio.lowlevel.ParkingLot = field(default_factory=trio.lowlevel.ParkingLot)
 
@@ -95,7 +94,7 @@ class Job:
     async def next_step(self) -> Step:
         while not self._steps:
             await self._arrival.park()
-        return self._steps.popleft()
+        return self._steps.pop(0)
 
     @contextmanager
     def expecting(self, call_id: str) -> Iterator[tuple[str, Callable[[], Awaitable[str]]]]:

@@ -87,7 +87,8 @@ class Assembler:
         """Kept, not raised, so that the text before it in the same read is still delivered."""
         self._max_chars, self._chars = max_chars, 0
         self._sse, self._think = SseParser(), ThinkSplitter()
-        self._texts: dict[Stream, list[str]] = {"answer": [], "reasoning": [], "tool": []}
+        # As UTF-8: a string for each token would take ten times the memory.
+        self._texts: dict[Stream, bytearray] = {"answer": bytearray(), "reasoning": bytearray()}
         self._details: list[Opaque] = []
         self._calls: dict[int, ToolCall] = {}
         self._tokens: list[Token] = []
@@ -118,8 +119,8 @@ class Assembler:
         if self._calls and not whole and not any_finish:
             raise TurnwardError("cut_tool_call", "The output limit cut a tool call, so it was not run.")
         return Completion(
-            text="".join(self._texts["answer"]),
-            reasoning="".join(self._texts["reasoning"]),
+            text=self._texts["answer"].decode(),
+            reasoning=self._texts["reasoning"].decode(),
             reasoning_details=self._details,
             tool_calls=list(self._calls.values()) if whole else [],
             tokens=self._tokens,
@@ -128,10 +129,8 @@ class Assembler:
 
     def _keep(self, texts: list[tuple[Stream, str]]) -> list[tuple[Stream, str]]:
         for stream, text in texts:
-            parts = self._texts[stream]
-            parts.append(text)
-            if len(parts) > 64:  # A string for each token would take ten times the memory.
-                parts[:] = ["".join(parts)]
+            if stream != "tool":
+                self._texts[stream] += text.encode()
             self._chars += len(text)
         if self._chars > self._max_chars:
             raise TurnwardError("too_large", f"The reply passed limits.reply_chars ({self._max_chars}).")

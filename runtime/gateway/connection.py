@@ -13,12 +13,10 @@ from turnward.protocol.commands import Cancel, Command, Name, Opening, Resume, S
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, TurnEvent
 from turnward.runtime.engine import Engine
-from turnward.runtime.gateway.wire import Wire
 from turnward.runtime.job import Extras
 from turnward.runtime.leases import Attached, Detached, Key, Lease
 
 MAX_UNREAD_ERRORS = 4_096
-MISSED_HEARTBEATS = 2
 
 
 class _Address(msgspec.Struct):
@@ -27,9 +25,8 @@ class _Address(msgspec.Struct):
 
 
 class Connection:
-    def __init__(self, engine: Engine, detached: Detached, socket: WebSocketConnection, wire: Wire) -> None:
-        self._engine, self._socket, self._wire = engine, socket, wire
-        self._detached = detached
+    def __init__(self, engine: Engine, detached: Detached, socket: WebSocketConnection) -> None:
+        self._engine, self._socket, self._detached = engine, socket, detached
         self._limits = engine.settings.limits
         self._binary = socket.subprotocol == codec.MSGPACK_SUBPROTOCOL
         self._session = uuid.uuid4().hex[:12]
@@ -40,27 +37,21 @@ class Connection:
         self._closing = False
         self._writer = trio.lowlevel.ParkingLot()
 
-    async def serve(self) -> None:
+    async def serve(self, nursery: trio.Nursery) -> None:
+        """`nursery` is this connection's own, and ends when this returns."""
+        nursery.start_soon(self._write, nursery.cancel_scope)
+        nursery.start_soon(self._ping)
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._write, nursery.cancel_scope)
-                nursery.start_soon(self._ping)
-                nursery.start_soon(self._watch_pulse, nursery.cancel_scope)
-                await self._read()
-                self._let_go()
-                nursery.cancel_scope.cancel()
+            await self._read()
         finally:
-            self._let_go()
+            while self._leases:
+                self._leases.popitem()[0].release()
             self._engine.histories.forget(self._session)
 
     def close(self) -> None:
         """Send what is left, then say goodbye."""
         self._closing = True
         self._writer.unpark()
-
-    def _let_go(self) -> None:
-        while self._leases:
-            self._leases.popitem()[0].release()
 
     async def _read(self) -> None:
         with suppress(ConnectionClosed):
@@ -134,9 +125,3 @@ class Connection:
             while True:
                 await trio.sleep(self._limits.heartbeat_ms / 1000)
                 await self._socket.ping()
-
-    async def _watch_pulse(self, connection: trio.CancelScope) -> None:
-        patience = (1 + MISSED_HEARTBEATS) * self._limits.heartbeat_ms / 1000
-        while trio.current_time() < (deadline := self._wire.alive_at + patience):
-            await trio.sleep_until(deadline)
-        connection.cancel()

@@ -24,6 +24,7 @@ log = logging.getLogger("turnward")
 
 LINGER = 1.0
 FLUSH = 2.0
+MISSED_HEARTBEATS = 2
 _PEER_FAULTS = (
     trio.BrokenResourceError,
     trio.TooSlowError,
@@ -74,8 +75,9 @@ class Gateway:
     async def _websocket(self, stream: trio.SocketStream, path: str, head: bytes) -> None:
         if path != "/v1/turns":
             raise Refusal(404, "not_found", "The WebSocket is at /v1/turns.")
+        patience = (1 + MISSED_HEARTBEATS) * self._limits.heartbeat_ms / 1000
         try:
-            with open_wire(stream, head) as wire:
+            with open_wire(stream, head, patience) as wire, wire.alive:
                 async with background() as nursery:
                     await self._converse(nursery, wire)
         except UnicodeError:
@@ -88,10 +90,10 @@ class Gateway:
             )
         known = (p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL))
         socket = await request.accept(subprotocol=next(known, None))
-        connection = Connection(self._engine, self._detached, socket, wire)
+        connection = Connection(self._engine, self._detached, socket)
         self._connections.add(connection)
         try:
-            await connection.serve()
+            await connection.serve(nursery)
         finally:
             self._connections.discard(connection)
 

@@ -8,15 +8,18 @@ import trio
 
 
 class Wire(trio.abc.Stream):
-    """Replays the handshake that the door has read, and notes when the peer last showed life."""
+    """Replays the handshake that the door has read, and notices a peer that shows no life."""
 
-    def __init__(self, stream: trio.SocketStream, plain: socket.socket, replay: bytes) -> None:
-        self.alive_at = trio.current_time()
-        self._stream, self._plain, self._replay = stream, plain, replay
+    def __init__(
+        self, stream: trio.SocketStream, plain: socket.socket, replay: bytes, patience: float
+    ) -> None:
+        self.alive = trio.CancelScope(deadline=trio.current_time() + patience)
+        """Cancelled once the peer has neither sent nor read for `patience` seconds."""
+        self._stream, self._plain, self._replay, self._patience = stream, plain, replay, patience
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         data, self._replay = self._replay or await self._stream.receive_some(max_bytes), b""
-        self.alive_at = trio.current_time()
+        self._revive()
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
@@ -27,7 +30,7 @@ class Wire(trio.abc.Stream):
                 unsent = unsent[self._plain.send(unsent) :]
             except BlockingIOError:
                 await self.wait_send_all_might_not_block()
-                self.alive_at = trio.current_time()  # The peer is reading. Its pong may be far behind.
+                self._revive()  # The peer is reading. Its pong may be far behind.
             except OSError as error:
                 raise trio.BrokenResourceError from error
 
@@ -38,12 +41,15 @@ class Wire(trio.abc.Stream):
         """The socket is the server's to close, which lingers so that a last frame is not lost."""
         await trio.lowlevel.checkpoint()
 
+    def _revive(self) -> None:
+        self.alive.deadline = trio.current_time() + self._patience
+
 
 @contextmanager
-def open_wire(stream: trio.SocketStream, replay: bytes) -> Iterator[Wire]:
+def open_wire(stream: trio.SocketStream, replay: bytes, patience: float) -> Iterator[Wire]:
     plain = socket.socket(fileno=stream.socket.fileno())
     try:
         plain.setblocking(False)
-        yield Wire(stream, plain, replay)
+        yield Wire(stream, plain, replay, patience)
     finally:
         plain.detach()  # The descriptor was only borrowed.

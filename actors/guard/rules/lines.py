@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections import Counter, deque
+from collections import Counter
 
 from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, NUMBER, Finding, Patience, Rule
 from turnward.actors.guard.rules.cycle import is_data
@@ -55,7 +55,7 @@ class Numbered(LineRule):
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
         self._shape, self._count, self._since = "", 0, 0
-        self._digits: deque[int] = deque(maxlen=settings.numbered_lines)
+        self._digits: list[int] = []
 
     def enabled(self) -> bool:
         return self.settings.numbered_lines > 0
@@ -69,6 +69,7 @@ class Numbered(LineRule):
         if self._count == 2:
             self._since = start
         self._digits.append(sum(map(str.isdigit, line)) if shape != line else 0)
+        del self._digits[:-needed]
         if self._count < needed or end - self._since < self.patience.data_budget:
             return None
         letters = needed * sum(map(str.isalpha, shape))
@@ -85,8 +86,8 @@ class Density(LineRule):
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
-        self._lines: deque[str] = deque(maxlen=settings.density_lines)
-        self._starts: deque[int] = deque(maxlen=settings.density_lines)
+        self._lines: list[str] = []
+        self._starts: list[int] = []
         self._needed = math.ceil(settings.density_share * settings.density_lines - 1e-9)
         self._since: int | None = None
 
@@ -97,6 +98,7 @@ class Density(LineRule):
         lines = self._lines
         lines.append(line)
         self._starts.append(start)
+        del lines[: -self.settings.density_lines], self._starts[: -self.settings.density_lines]
         repeats = len(lines) - len(set(lines))
         self.level = min(1.0, repeats / self._needed)
         if repeats < self._needed or len(lines) < self.settings.density_lines:
@@ -120,7 +122,7 @@ class NumberedCycle(LineRule):
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
-        self._items: deque[int] = deque(maxlen=self._LONGEST)
+        self._items: list[int] = []
         self._runs: dict[int, tuple[int, int]] = {}
         """By period in lines: how many lines in a row have fitted it, and where the first began."""
         self._since_marker = self._LONGEST
@@ -136,7 +138,7 @@ class NumberedCycle(LineRule):
             for period in (back for back, earlier in enumerate(self._items, 1) if earlier == key):
                 count, since = self._runs.get(period, (0, start))
                 runs[period] = (count + 1, since)
-        self._items.appendleft(key)
+        self._items = [key, *self._items[: self._LONGEST - 1]]
         self._runs, self.level = runs, 0.0
         for period, (count, since) in runs.items():
             if self._since_marker < period and not is_data(item):
