@@ -1,5 +1,6 @@
 """The patch in docs/integrations.md, in the real DeepSeek Harness."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,16 @@ import trio
 from tests.support import LOOP, TURNWARD, examples, gateway
 from turnward.testing import Reply, ScriptedUpstream
 
-pytestmark = pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")  # The SDK's own pipes.
+pytestmark = [
+    pytest.mark.skipif(not find_spec("deepseek_harness"), reason="on request: see docs/integrations.md"),
+    pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning"),  # The SDK's own pipes.
+]
 OFFLINE = ("session-log-deepseek", "plugin-package-inventory-deepseek", "persistent-bash")
 
 
 async def ask_harness(upstream, **settings):
-    sdk = pytest.importorskip("deepseek_harness", reason="on request: see docs/integrations.md")
+    import deepseek_harness as sdk
+
     async with gateway(upstream, token="t0ken", **settings) as door:
         [patch] = examples("docs/integrations.md", "yaml")
         patch = patch.replace("http://127.0.0.1:8765", door.url).replace(

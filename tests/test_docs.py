@@ -1,0 +1,98 @@
+"""The manual's examples, run as a reader would run them, against a scripted model."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+from socket import create_server
+
+import msgspec
+import pytest
+import trio
+import uvicorn
+
+from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, web
+from turnward.runtime import config
+from turnward.testing import ScriptedUpstream
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+
+
+def every(language):
+    return [
+        pytest.param(example, id=f"{Path(page).stem}-{number}")
+        for page in PAGES
+        for number, example in enumerate(examples(page, language))
+    ]
+
+
+async def output_of(command, base_url):
+    path = f"{Path(TURNWARD).parent}{os.pathsep}{os.environ['PATH']}"
+    env = {**os.environ, **model_env(base_url), "PATH": path}
+    done = await trio.run_process(
+        command, shell=isinstance(command, str), env=env, capture_stdout=True, capture_stderr=True, check=False
+    )
+    assert done.stderr.decode() == ""
+    return done.stdout.decode()
+
+
+@pytest.mark.parametrize("code", [case for case in every("python") if "FastAPI" not in case.values[0]])
+async def test_a_python_example_runs(code):
+    upstream = ScriptedUpstream("Mercury")
+    async with gateway(upstream) as door:
+        code = code.replace("127.0.0.1:8765", door.url.removeprefix("http://"))
+        printed = await output_of([sys.executable, "-c", code], door.engine.settings.base_url)
+    assert (upstream.requests and printed.strip()) or "\nassert " in code
+
+
+@pytest.mark.parametrize("transcript", every("console"))
+async def test_a_console_example_prints_what_it_shows(transcript):
+    async with ScriptedUpstream("Mercury").serve() as base_url:
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", transcript, re.MULTILINE):
+            pattern = ".*".join(map(re.escape, shown.split("...")))
+            assert re.fullmatch(pattern, printed := await output_of(command, base_url)), printed
+
+
+async def test_the_fastapi_example_answers_and_stops_the_model_when_its_client_leaves(monkeypatch):
+    upstream = ScriptedUpstream(lambda request: HANG if request.prompt == "Hang" else "Mercury")
+    [code] = [code for code in examples("docs/embedding.md", "python") if "FastAPI" in code]
+    Path("service.py").write_text(code)
+    server = uvicorn.Server(uvicorn.Config(runpy.run_path("service.py")["app"], log_config=None, ws="none"))
+    listener = create_server(("127.0.0.1", 0))
+    client = web(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    async with upstream.serve() as base_url, client, trio.open_nursery() as nursery:
+        for name, value in model_env(base_url).items():
+            monkeypatch.setenv(name, value)
+        nursery.start_soon(trio.to_thread.run_sync, server.run, [listener])
+        try:
+            assert (await client.get("/best?question=Which")).json()["answer"] == "Mercury"
+            assert (await client.get("/stream?question=Which")).text == "Mercury"
+            async with client.stream("GET", "/stream?question=Hang"):
+                await upstream.until(lambda: upstream.open)
+            await upstream.until(lambda: not upstream.open)
+        finally:
+            server.should_exit = True
+
+
+@pytest.mark.parametrize(("language", "file"), [("toml", "turnward.toml"), ("dotenv", ".env")])
+def test_the_settings_files_load(language, file):
+    for case in every(language):
+        Path(file).write_text(text := case.values[0])
+        assert list(config.load({}).sources.values()) == [file] * text.count("=")
+
+
+def test_every_setting_is_documented():
+    manual = "".join((ROOT / page).read_text("utf-8") for page in PAGES)
+    keys = config.flatten(msgspec.to_builtins(config.load({}).settings))
+    assert [key for key in keys if not re.search(rf"`({key}|{key.rpartition('.')[2]})[` ]", manual)] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8")):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
