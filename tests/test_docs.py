@@ -31,7 +31,12 @@ async def output_of(command, base_url):
     path = f"{Path(TURNWARD).parent}{os.pathsep}{os.environ['PATH']}"
     env = {**os.environ, **model_env(base_url), "PATH": path}
     done = await trio.run_process(
-        command, shell=isinstance(command, str), env=env, capture_stdout=True, capture_stderr=True, check=False
+        command,
+        shell=isinstance(command, str),
+        env=env,
+        capture_stdout=True,
+        capture_stderr=True,
+        check=False,
     )
     assert done.stderr.decode() == ""
     return done.stdout.decode()
