@@ -2,12 +2,14 @@
 
 import time
 import uuid
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import trio
 
 from turnward.actors.kernel.turn import CANCELLED
 from turnward.protocol.calls import ListSessions
+from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Presence, SessionState, StoredCancel
 
 if TYPE_CHECKING:
@@ -61,7 +63,8 @@ class Peers:
     async def keep_announcing(self) -> None:
         while True:
             await trio.sleep(PRESENCE_SECONDS)
-            await self.announce()
+            with suppress(TurnwardError):  # StreamGuard crashed, which its supervisor has reported.
+                await self.announce()
 
     async def announce(self) -> None:
         """Tell the others of our sessions, and tidy away what nobody needs any more."""

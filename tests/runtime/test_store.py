@@ -4,8 +4,11 @@ import sys
 from contextlib import closing
 
 import pytest
+import trio
 
 from tests.support import LOOP, eventually, gateway, model_env, run, scripted, served, socket, web
+from turnward.actors.guard.actor import StreamGuard
+from turnward.protocol.calls import ListSessions
 from turnward.testing import ScriptedUpstream
 
 FILE = "turnward.sqlite3"
@@ -88,3 +91,21 @@ async def test_a_full_disk_is_reported_and_what_waited_is_written_when_there_is_
         await eventually(lambda: health_is("ok"))
     async with scripted(home=tmp_path) as (rt, _):
         assert len(await rt.hits()) == 2
+
+
+async def test_a_crash_while_announcing_sessions_is_logged_and_turns_go_on(tmp_path, monkeypatch, caplog):
+    handle, asked = StreamGuard.handle, []
+
+    def crash_once(self, call, *rest):
+        if isinstance(call, ListSessions):
+            asked.append(call)
+            if len(asked) == 1:
+                raise RuntimeError("a bug")
+        return handle(self, call, *rest)
+
+    monkeypatch.setattr(StreamGuard, "handle", crash_once)
+    async with scripted("fine", home=tmp_path) as (rt, _):
+        while len(asked) < 2:
+            await trio.sleep(0.05)
+        assert (await run(rt))[-1].outcome == "completed"
+    assert "crash" in caplog.text
