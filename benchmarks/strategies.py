@@ -1,6 +1,6 @@
 """Accuracy against calls for each strategy, on simulated judges.
 
-    python -m benchmarks.strategies [--pools 3000] [--plot docs/strategies.svg]
+    uv run --group benchmarks python -m benchmarks.strategies [--pools 3000] [--plot docs/strategies.svg]
 
 A judge's reward is the sigmoid of a sum: +-0.7 for right or wrong, a lasting misreading of each
 candidate, an effect of each criterion and each opponent on it, slot bias, and noise in each call.
@@ -19,13 +19,6 @@ from turnward.actors.selector.tally import Tally
 
 CRITERIA = 3
 JUDGES = {"steady": 0.5, "noisy": 1.4}
-RUNS = {
-    "score": ("score", None),
-    "tournament": ("tournament", None),
-    "race": ("race", None),
-    "pivot": ("pivot", None),
-    "round_robin": ("round_robin", None),
-}
 
 
 class Judge:
@@ -50,9 +43,9 @@ class Judge:
         return rewards
 
 
-def ours(judge, name, evaluations, seed):
+def ours(judge, name, seed):
     tally = Tally(len(judge.right), CRITERIA)
-    strategy = STRATEGIES[name](tally, Random(seed), evaluations, None)
+    strategy = STRATEGIES[name](tally, Random(seed), None, None)
     for matches in strategy.rounds():
         for match in matches:
             rewards = judge.rewards(match.slots, match.criterion)
@@ -85,19 +78,19 @@ def baseline(judge, seed):
     return winner, len(gaps) * 4 * CRITERIA
 
 
-def measure(size, noise, pools, first_seed, runs=RUNS):
+def measure(size, noise, pools, first_seed):
     """By name: the percentage of pools in which a right candidate won, and the mean number of calls."""
-    results = {name: [] for name in [*runs, "llm-verifier"]}
+    results = {name: [] for name in [*STRATEGIES, "llm-verifier"]}
     for seed in range(first_seed, first_seed + pools):
         judge = Judge(f"judge {seed}", size, noise)
         for name, rows in results.items():
-            winner, calls = ours(judge, *runs[name], seed) if name in runs else baseline(judge, seed)
+            winner, calls = ours(judge, name, seed) if name in STRATEGIES else baseline(judge, seed)
             rows.append((100 * judge.right[winner], calls))
     return {name: tuple(map(fmean, zip(*rows, strict=True))) for name, rows in results.items()}
 
 
 def plot(table, path):
-    import matplotlib.pyplot as plt  # uv run --with matplotlib
+    import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
