@@ -120,6 +120,8 @@ class Counter(Echo):
 
     def weight(self, recent: str) -> float:
         """Measurements are news even when only they change. Numbers that march in step are not."""
+        if not any(map(str.isalnum, recent[-self.probe :])):
+            return 0
         digits = sum(map(str.isdigit, recent))
         letters = sum(map(str.isalpha, recent))
         if letters and letters >= self.settings.numbered_share * (letters + digits):
