@@ -74,6 +74,7 @@ def test_each_rule_works_in_any_script(rule, text):
     [
         "|" + " :------------- |" * 20,
         "".join(f"| {word:12}| {word[::-1]:200}|\n" for word in list(dict.fromkeys(PROSE.split()))[:20]),
+        " " * 143 + "a right-aligned line",
         "b'" + "\\x00" * 64 + "'",
         "ACGTTG" * 30,
         "[0-9a-f]{2}:" * 8,

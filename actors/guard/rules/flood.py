@@ -32,7 +32,7 @@ class Flood(Rule):
         recent = text[max(0, at - self.reach) : at]
         length = len(recent) - len(recent.rstrip(None if blank else tail))
         # Dividers and padding run for a line or two. Letters do not, and ideographs even less.
-        share = 1 if not any(map(str.isalpha, tail)) else 3 if tail.isascii() else 5
+        share = 1 if 4 * sum(map(str.isalpha, tail)) < _LOOK else 3 if tail.isascii() else 5
         needed = max(self.settings.flood_chars // share, self.patience.data_budget, 1)
         self.level = min(1.0, length / needed)
         if length < needed:
