@@ -95,7 +95,7 @@ def plot(table, path):
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
     for (size, judge), results in table.items():
-        axis = axes[size != 5]
+        axis = axes[(5, 8).index(size)]
         axis.set(xscale="log", xlabel="calls", title=f"{size} candidates (filled: steady judge; open: noisy)")
         for colour, (name, (accuracy, calls)) in enumerate(results.items()):
             style = {"label": name} if judge == "steady" else {"fillstyle": "none"}
