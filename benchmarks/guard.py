@@ -114,7 +114,7 @@ def scaling():
         "many lines": lambda: " ".join(word() for _ in range(9)) + ".\n",
         "one endless line": lambda: word() + " ",
         "nearly periodic": lambda: (word() + " " + word() + " ") * 4,
-        "nearly flooding": lambda: "-" * 290 + word(),
+        "nearly flooding": lambda: "-" * 270 + word(),
     }
     for name, piece in texts.items():
         parts, size = [], 0

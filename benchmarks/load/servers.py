@@ -97,7 +97,7 @@ def crashing():
     from turnward.actors.selector.actor import Selector
 
     def flaky(handle):
-        calm_until = 0
+        calm_until = time.monotonic() + 5  # The warm-up turn must complete.
 
         async def maybe(self, message, turn):
             nonlocal calm_until
