@@ -75,7 +75,9 @@ async def run(shell: Shell) -> int:
             return await _online(shell, engine, source)
         if shell.args.jsonl:
             return await _batch(shell, engine, source)
-        output, result = await _operate(shell, engine, await source.whole(), "1")
+        if not (request := await source.whole()).strip():
+            raise TurnwardError("bad_input", "The input is empty. It should be one JSON object.")
+        output, result = await _operate(shell, engine, request, "1")
     print_json(output)
     if isinstance(result, Curve) and sys.stderr.isatty():
         _draw(result)

@@ -1,6 +1,7 @@
 """`turnward scan`: the guard over a file or a live pipe. It needs no model."""
 
 import codecs
+import io
 from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import get_args
@@ -41,7 +42,7 @@ async def run(shell: Shell) -> int:
     if args.jsonl:
         return await _rows(Input(args.file), guard, args.stream)
     source, watch, hit = Input(args.file), Watch(guard, args.stream), None
-    decoder = codecs.getincrementaldecoder("utf-8-sig")()
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
     try:
         while not hit and (data := await source.some()):
             hit = watch.feed(decoder.decode(data))

@@ -36,3 +36,10 @@ async def test_in_a_batch_a_bad_line_fails_alone():
     first, second, third = map(json.loads, out.splitlines())
     assert (first["hit"]["offset"], second["id"], third) == (56, 2, {"id": 3, "hit": None})
     assert (code, "line 3" in err, "text" in second["error"]["message"]) == (2, True, True)
+
+
+async def test_line_ends_do_not_change_the_result():
+    steps = [f"Step {number}: look again" for number in range(15)]
+    unix, windows = [await cli("scan", stdin=end.join(steps)) for end in ("\n", "\r\n")]
+    assert unix == windows
+    assert "numbered" in unix[1]
