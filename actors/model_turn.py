@@ -19,6 +19,8 @@ class ModelTurn(Turn):
         self.silent = False
         """The inner workings of a tool are not shown to the owner."""
         self.step: int = parent.step if parent else 0
+        self.depth: int = parent.depth if parent else 0
+        """How many sub-agents it is inside."""
         # A stopped call has no reply, so the Generator leaves these two here as it goes.
         self._utf8 = bytearray()
         self.hit: Hit | None = None

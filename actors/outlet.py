@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import trio
 
-from turnward.protocol.events import Delta, Ended, TurnEvent
+from turnward.protocol.events import Delta, Ended, ToolCalled, ToolReturned, TurnEvent
 from turnward.protocol.settings import Limits
 
 _EVENT_WEIGHT = 64
@@ -70,4 +70,7 @@ class Outlet:
 
 
 def _weight(event: TurnEvent) -> int:
-    return _EVENT_WEIGHT + (len(event.text) if isinstance(event, Delta) else 0)
+    match event:
+        case Delta(text=text) | ToolCalled(arguments=text) | ToolReturned(content=text):
+            return _EVENT_WEIGHT + len(text)
+    return _EVENT_WEIGHT

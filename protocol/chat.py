@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from turnward.protocol.settings import Route
 
@@ -43,6 +43,7 @@ class ToolSpec(Struct, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")]
     description: str = ""
     parameters: Opaque = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool | UnsetType = UNSET
 
 
 class ChatRequest(Struct, kw_only=True):

@@ -25,6 +25,7 @@ from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Progress, ToolCalled, TurnEvent
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
 from turnward.protocol.settings import Route, VerifySettings
+from turnward.runtime.agent.functions import as_text
 from turnward.runtime.job import Extras
 
 T = TypeVar("T")
@@ -52,9 +53,8 @@ class TurnHandle:
 
     def tool_result(self, call: ToolCalled, content: object, *, error: bool = False) -> None:
         """Answer a call to a tool that was declared by its schema, and not given as a function."""
-        self._send(
-            ToolResult(turn=self.name, session=self._session, id=call.id, content=content, error=error)
-        )
+        text = as_text(content)
+        self._send(ToolResult(turn=self.name, session=self._session, id=call.id, content=text, error=error))
 
     async def step(self, text: str) -> Progress:
         """Give an online `track` its next step, and wait for that step's score."""
@@ -148,7 +148,7 @@ class Api(ABC):
         for section in (options, options.get("verify")):
             if isinstance(section, dict) and isinstance(section.get("criteria"), PathLike):
                 section["criteria"] = fspath(section["criteria"])
-        tools = list(options.pop("tools", ()))
+        tools = list(options.pop("tools", None) or ())
         if declared := [tool for tool in tools if not callable(tool)]:
             options["tools"] = declared
         extras = Extras(

@@ -14,7 +14,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from turnward.protocol.commands import Opening
 from turnward.protocol.events import Ended, TurnEvent
 from turnward.protocol.records import HitRecord
-from turnward.runtime.agent.functions import is_async
+from turnward.runtime.agent.functions import is_async, no_exit
 from turnward.runtime.api import Api, TurnHandle
 from turnward.runtime.embedded import Runtime, open_runtime
 from turnward.runtime.job import Extras
@@ -87,8 +87,12 @@ def _on_loop(function: Callable[..., Any]) -> Callable[..., Any]:
         done, token = trio.Event(), trio.lowlevel.current_trio_token()
         tasks: list[asyncio.Task[Any]] = []
 
+        async def contained() -> Any:
+            with no_exit():  # asyncio would raise it out of the caller's loop.
+                return await function(*args, **kwargs)
+
         def start() -> None:
-            tasks.append(loop.create_task(function(*args, **kwargs)))
+            tasks.append(loop.create_task(contained()))
             tasks[0].add_done_callback(lambda task: token.run_sync_soon(done.set))
 
         loop.call_soon_threadsafe(start)

@@ -1,6 +1,6 @@
-"""Nurseries for code whose callers expect plain exceptions."""
+"""Small additions to Trio: nurseries that raise plain exceptions, and limiters of our own."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import trio
@@ -30,3 +30,14 @@ async def background() -> AsyncIterator[trio.Nursery]:
             raise
         error = first_leaf(group)
         raise error from error.__cause__
+
+
+def limiter_per_run(name: str, tokens: int) -> Callable[[], trio.CapacityLimiter]:
+    """Like Trio's limiter of threads, there is one for each `trio.run`."""
+    held = trio.lowlevel.RunVar[trio.CapacityLimiter](name)
+
+    def limiter() -> trio.CapacityLimiter:
+        held.set(held.get(trio.CapacityLimiter(tokens)))
+        return held.get()
+
+    return limiter

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from turnward.actors.guard.hits import raise_hit
 from turnward.actors.guard.watch import Watch
@@ -11,6 +12,7 @@ from turnward.protocol.chat import Completion, Message
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.settings import VerifySettings
+from turnward.runtime.agent.functions import as_text, no_exit
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.flows.best_of import Source
@@ -23,7 +25,7 @@ ROLE = Message(
 )
 
 
-def source_for(parent: Agent, options: VerifySettings) -> Callable[[list[Message]], Source]:
+def source_for(parent: Agent, depth: int, options: VerifySettings) -> Callable[[list[Message]], Source]:
     """Raises if sub-agents are asked for and cannot be had. It never falls back to `raw`."""
     job, name = parent.job, options.subagent_provider
     if options.generation == "raw":
@@ -38,22 +40,28 @@ def source_for(parent: Agent, options: VerifySettings) -> Callable[[list[Message
             "no_parent_turn",
             "`generation: subagent` needs a parent turn, and this agent runs outside turnward.",
         )
-    if parent.depth >= job.settings.limits.depth:
+    if depth >= job.settings.limits.depth:
         raise TurnwardError(
             "too_deep", f"Sub-agents may nest {job.settings.limits.depth} deep (limits.depth)."
         )
     toolbox = parent.toolbox if options.subagent_tools else Toolbox(job, ())
-    agent = replace(parent, toolbox=toolbox, depth=parent.depth + 1)
-    if name == "spawn":
-        return lambda messages: lambda turn: agent.run(turn, [ROLE, *messages])
-    return lambda messages: lambda turn: _provided(job.extras.providers[name], agent, turn, [ROLE, *messages])
+    agent = replace(parent, toolbox=toolbox)
+
+    async def subagent(messages: list[Message], turn: ModelTurn) -> Completion:
+        turn.depth = depth + 1
+        if name == "spawn" or job.command.dry_run:
+            return await agent.run(turn, [ROLE, *messages])
+        return await _provided(job.extras.providers[name], agent, turn, [ROLE, *messages])
+
+    return lambda messages: partial(subagent, messages)
 
 
 async def _provided(provider: Provider, agent: Agent, turn: ModelTurn, messages: list[Message]) -> Completion:
     """Its text comes whole, so it is guarded whole."""
     tools = [function for function in agent.job.extras.tools if function.__name__ in agent.toolbox.tools]
     try:
-        text = await provider(Subtask(messages, tools, turn.candidate or 0)) or ""
+        with no_exit():
+            text = as_text(await provider(Subtask(messages, tools, turn.candidate or 0)) or "")
     except Exception as raised:
         error = first_leaf(raised)
         raise TurnwardError(

@@ -52,7 +52,7 @@ async def call_builtin(agent: Agent, turn: ModelTurn, name: BuiltinName, argumen
         # Its candidates get no built-in tool, so it cannot recurse.
         tools = agent.toolbox.without_builtins() if options.generation == "subagent" else Toolbox(job, ())
         question = "\n\n".join(filter(None, [asked.context, asked.question]))
-        source = source_for(replace(agent, toolbox=tools), options)([Message("user", question)])
+        source = source_for(replace(agent, toolbox=tools), turn.depth, options)([Message("user", question)])
         case = job.case(asked.question, job.rubric(None), asked.context)
         return (await best_of(job, turn, [source] * options.n, case, options))[0]
 

@@ -1,16 +1,22 @@
 """Typed Python functions as tools."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, get_type_hints
 
 import msgspec
 import trio
 
+from turnward.actors.kernel.tasks import first_leaf, limiter_per_run
 from turnward.protocol import codec
 from turnward.protocol.chat import Opaque, ToolSpec
 from turnward.protocol.errors import TurnwardError
+
+MAX_THREADS = 256
+_threads = limiter_per_run("tool threads", MAX_THREADS)
+"""Not Trio's own: abandoned tools would use that up, and DNS and the store need it."""
 
 
 def schema_of(arguments: type) -> Opaque:
@@ -22,7 +28,18 @@ def schema_of(arguments: type) -> Opaque:
 
 
 def as_text(result: object) -> str:
-    return result if isinstance(result, str) else msgspec.json.encode(result).decode()
+    if isinstance(result, str):
+        return result.encode(errors="replace").decode()  # A file's name may hold lone surrogates.
+    return msgspec.json.encode(result, enc_hook=str).decode()
+
+
+@contextmanager
+def no_exit() -> Iterator[None]:
+    """Code that wraps argparse or click exits on a model's bad arguments. That must not end us."""
+    try:
+        yield
+    except* SystemExit as exits:
+        raise TurnwardError("tool_failed", f"It tried to exit: {first_leaf(exits)!r}.") from None
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -33,6 +50,8 @@ class FunctionTool:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         try:
+            if is_async(inspect.unwrap(function)) and not is_async(function):
+                raise TypeError("it is a plain function around an `async` one, so make its decorator `async`")
             hints, fields = get_type_hints(function, include_extras=True), []
             for name, parameter in inspect.signature(function).parameters.items():
                 if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -49,14 +68,16 @@ class FunctionTool:
 
     async def call(self, arguments: str) -> str:
         given = msgspec.structs.asdict(codec.decode(arguments.strip() or "{}", self._arguments))
-        if is_async(self.function):
-            return as_text(await self.function(**given))
-        # A thread cannot be killed. It is left behind, and can ask `trio.from_thread.check_cancelled`.
-        return as_text(await trio.to_thread.run_sync(partial(self.function, **given), abandon_on_cancel=True))
+        call = partial(self.function, **given)
+        with no_exit():
+            if is_async(self.function):
+                return as_text(await call())
+            # A thread cannot be killed. It is left behind, and can ask `trio.from_thread.check_cancelled`.
+            return as_text(await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_threads()))
 
 
 def error_text(error: BaseException) -> str:
     """What the model is told when its tool fails."""
-    return (
-        f"Error: {error}" if isinstance(error, TurnwardError) else f"Error: {type(error).__name__}: {error}"
-    )
+    error = first_leaf(error)
+    kind = "" if isinstance(error, TurnwardError) else f"{type(error).__name__}: "
+    return as_text(f"Error: {kind}{error}")[:10_000]

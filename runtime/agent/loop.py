@@ -22,7 +22,6 @@ class Agent:
     toolbox: Toolbox
     guard_overrides: Patch
     relay: Relay | None = None
-    depth: int = 0
 
     async def run(
         self,

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import trio
 
-from turnward.actors.kernel.tasks import first_leaf
 from turnward.actors.model_turn import ModelTurn
 from turnward.protocol.chat import Message, ToolCall, ToolSpec
 from turnward.protocol.errors import TurnwardError
@@ -76,9 +75,9 @@ class Toolbox:
                     raise TurnwardError("timeout", f"The tool took over {settings.tool_timeout_ms} ms.")
                 if len(text) > (most := settings.limits.tool_result_chars):
                     raise TurnwardError("too_large", f"The result is over {most} characters.")
-                result.content, failed = text.encode(errors="replace").decode(), False
+                result.content, failed = text, False
             except Exception as error:
-                result.content = error_text(first_leaf(error)).encode(errors="replace").decode()[:10_000]
+                result.content = error_text(error)
             finally:
                 if not turn.root.stopped:
                     tell(ToolReturned(content=result.text, error=failed, **about))

@@ -41,7 +41,7 @@ class Chat:
             self._rubric = job.rubric(
                 command.verify.get("criteria") if isinstance(command.verify, dict) else None
             )
-            self._source = source_for(self._agent, self._options)
+            self._source = source_for(self._agent, 0, self._options)
 
     async def run(self) -> None:
         job, turn, command = self._job, self._job.turn, self._command

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import trio
 
+from turnward.actors.kernel.tasks import limiter_per_run
 from turnward.actors.model_turn import ModelTurn
 from turnward.actors.selector.tally import best_first
 from turnward.actors.tracker import advise
@@ -20,6 +21,8 @@ from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.results import Comparison, Curve, Spend, Verdict
 from turnward.protocol.settings import TrackSettings
 
+MAX_PROCESSES = 16
+_processes = limiter_per_run("llm-verifier processes", MAX_PROCESSES)
 _CAVEAT = Failure("official_engine", "llm-verifier turns some failures into ties, and does not report them.")
 
 
@@ -93,14 +96,15 @@ async def _call(
     spend = Spend(estimated=True)  # What it spent before a kill is unknown.
     try:
         with trio.move_on_after(verifier.timeout_ms / 1000) as deadline:
-            done = await trio.run_process(
-                [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "official_child.py")],
-                stdin=msgspec.json.encode(request),
-                capture_stdout=True,
-                stderr=subprocess.DEVNULL,
-                check=False,
-                deliver_cancel=_kill,
-            )
+            async with _processes():
+                done = await trio.run_process(
+                    [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "official_child.py")],
+                    stdin=msgspec.json.encode(request),
+                    capture_stdout=True,
+                    stderr=subprocess.DEVNULL,
+                    check=False,
+                    deliver_cancel=_kill,
+                )
         if deadline.cancelled_caught:
             raise TurnwardError("timeout", f"llm-verifier passed timeout_ms ({verifier.timeout_ms}).")
         if done.returncode:

@@ -1,0 +1,126 @@
+"""Whatever a Python tool does, only its own call suffers."""
+
+import asyncio
+import functools
+import os
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import trio
+
+import turnward
+from tests.support import gateway, of, run, scripted
+from turnward import ToolReturned
+from turnward.testing import Reply, ScriptedUpstream
+
+
+def calling(name, times=1):
+    return Reply(tool_calls=[(name, {})] * times)
+
+
+def exits() -> str:
+    sys.exit(2)
+
+
+async def exits_async() -> str:
+    sys.exit(2)
+
+
+def file_name() -> str:
+    return os.fsdecode(b"caf\xe9.txt")
+
+
+def path() -> dict:
+    return {"at": Path("a")}
+
+
+ODD = pytest.mark.parametrize(
+    ("tool", "told"),
+    [(exits, "SystemExit(2)"), (exits_async, "SystemExit(2)"), (file_name, "caf?.txt"), (path, '{"at":"a"}')],
+)
+
+
+@ODD
+async def test_the_model_is_told_and_the_turn_goes_on_embedded_and_in_the_client(tool, told):
+    upstream = ScriptedUpstream(*[calling(tool.__name__), "Done"] * 2)
+    async with gateway(upstream) as door, turnward.connect(door.url) as client:
+        for rt in (turnward.Runtime(door.engine), client):
+            events = await run(rt, tools=[tool])
+            assert told in of(ToolReturned, events)[0].content
+            assert events[-1].text == "Done"
+
+
+@ODD
+def test_and_under_asyncio(tool, told):
+    async def main():
+        upstream = ScriptedUpstream(calling(tool.__name__), "Done")
+        async with turnward.open_asyncio_runtime(transport=upstream) as rt:
+            return await run(rt, tools=[tool])
+
+    assert told in of(ToolReturned, asyncio.run(main()))[0].content
+
+
+async def test_abandoned_threads_leave_trios_own_free():
+    release, began = threading.Event(), []
+
+    def block() -> str:
+        began.append(1)
+        release.wait()
+
+    try:
+        async with scripted(calling("block", 50)) as (rt, _), rt.turn("Why?", tools=[block]):
+            while len(began) < 40:
+                await trio.sleep(0.01)
+        assert trio.to_thread.current_default_thread_limiter().borrowed_tokens == 0
+    finally:
+        release.set()
+
+
+async def test_an_async_tool_behind_a_plain_decorator_is_refused_before_the_turn():
+    async with scripted() as (rt, _):
+        with pytest.raises(turnward.TurnwardError, match="decorator"):
+            await run(rt, tools=[functools.wraps(exits_async)(lambda: exits_async())])
+
+
+async def test_strict_is_passed_on_only_if_given():
+    tools = [{"type": "function", "function": {"name": "a", "strict": True}}, {"name": "b"}]
+    async with scripted() as (rt, upstream):
+        await run(rt, tools=tools)
+    assert [tool["function"].get("strict", "-") for tool in upstream.requests[0].body["tools"]] == [True, "-"]
+
+
+async def test_unread_results_count_against_the_owners_buffer():
+    async def large() -> str:
+        return "x" * 300_000
+
+    async with scripted(calling("large"), "Done", limits={"stall_ms": 1}) as (rt, upstream):
+        async with rt.turn("Why?", tools=[large]) as turn:
+            await upstream.until(lambda: len(upstream.requests) == 2 and not upstream.open)
+        assert turn.ended.error.code == "stalled"
+
+
+async def test_a_dry_run_calls_no_provider():
+    asked = []
+
+    async def mine(task):
+        asked.append(task)
+
+    async with scripted(providers={"mine": mine}) as (rt, _):
+        verdict = await rt.verify("Why?", generation="subagent", subagent_provider="mine", dry_run=True)
+    assert (verdict.dry_run, asked) == (True, [])
+
+
+async def test_depth_holds_through_verify_answer():
+    def reply(request):
+        told = request.body["messages"][-1]
+        return (
+            told["content"]
+            if told["role"] == "tool"
+            else Reply(tool_calls=[("verify_answer", {"question": "?"})])
+        )
+
+    settings = {"verify": {"generation": "subagent"}, "limits": {"depth": 1}}
+    async with scripted(reply, builtin_tools=["verify_answer"], **settings) as (rt, _):
+        assert "limits.depth" in (await rt.verify("Why?", n=1)).best
