@@ -12,7 +12,7 @@ from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.upstream.client import Transport
 from turnward.protocol.calls import Acknowledge, ListHits
 from turnward.protocol.codec import validated
-from turnward.protocol.commands import Opening
+from turnward.protocol.commands import Opening, Start
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.records import HitRecord, Notice
@@ -51,6 +51,10 @@ class Runtime(Api):
         if command.detach:
             raise TurnwardError(
                 "bad_message", "`detach` is for the gateway: an embedded turn ends with its block."
+            )
+        if isinstance(command, Start) and command.message is not None and not command.session:
+            raise TurnwardError(
+                "bad_message", "`message` needs a `session`, or all callers would share a history."
             )
         async with owned(self._engine.launch(command, command.session or self._session, extras)) as handle:
             yield handle

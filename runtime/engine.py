@@ -127,6 +127,17 @@ class Engine:
         self._nursery.start_soon(self._run, job, work, [*filter(None, (replaced, speaker))])
         return job
 
+    def forget(self, session: str) -> None:
+        """Drop a session's history, with what a turn that is still unwinding will add to it."""
+
+        async def after(job: Job) -> None:
+            await job.finished.wait()
+            self.histories.forget(session)
+
+        self.histories.forget(session)
+        if (speaker := self._speaking.get(session)) and speaker.turn.stopped:
+            self._nursery.start_soon(after, speaker)
+
     async def drain(self, grace: float) -> None:
         """Take no more turns, give the running ones `grace` seconds, then end them."""
         self.draining = True

@@ -24,6 +24,8 @@ class Dialect:
     """What makes it continue a trailing assistant message. None if it cannot."""
     reasoning_back: str | None = "reasoning_content"
     """The field in which it wants the reasoning of earlier steps, when there are tools."""
+    no_reasoning: str | None = None
+    """Sent as `reasoning_content` for a reply that had none, if it insists on the field."""
 
 
 _TEMPLATE_SWITCH = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -38,7 +40,9 @@ DIALECTS: dict[DialectName, Dialect] = {
         thinking_models=r"gpt-(5\.[456]|6-sol|6-luna|6\.1-terra)",
         reasoning_back=None,
     ),
-    "deepseek": Dialect(r"api\.deepseek\.com", no_thinking={"thinking": {"type": "disabled"}}),
+    "deepseek": Dialect(
+        r"api\.deepseek\.com", no_thinking={"thinking": {"type": "disabled"}}, no_reasoning=" "
+    ),
     "vllm": Dialect(no_thinking=_TEMPLATE_SWITCH, prefill=_CONTINUE),
     "sglang": Dialect(r".*:30000", no_thinking=_TEMPLATE_SWITCH, prefill=_CONTINUE),
     "llamacpp": Dialect(no_thinking=_TEMPLATE_SWITCH, prefill={}),
@@ -63,9 +67,8 @@ def body_of(request: ChatRequest) -> Opaque:
     dialect, model = dialect_of(request.route), request.route.model or ""
     body: Opaque = dict(request.relayed or {})
     if request.relayed is None:
-        keep = dialect.reasoning_back if request.tools else None
-        body["messages"] = [_with_reasoning(message, keep) for message in request.messages]
-    body["messages"] = [*body["messages"], *request.appended]
+        body["messages"] = [_with_reasoning(message, dialect, request) for message in request.messages]
+    body["messages"] = [*body["messages"], *(_with_reasoning(m, dialect, request) for m in request.appended)]
     body |= {"model": model, "stream": True}
     body["stream_options"] = {**(body.get("stream_options") or {}), "include_usage": True}
     if request.tools:
@@ -89,6 +92,9 @@ def body_of(request: ChatRequest) -> Opaque:
     return body
 
 
-def _with_reasoning(message: Message, keep: str | None) -> Message:
+def _with_reasoning(message: Message, dialect: Dialect, request: ChatRequest) -> Message:
+    keep = dialect.reasoning_back if request.tools or (request.relayed or {}).get("tools") else None
+    if message.role == "assistant" and not message.reasoning_content:
+        message = replace(message, reasoning_content=dialect.no_reasoning)
     unwanted = {"reasoning_content", "reasoning_details"} - {keep}
     return replace(message, **dict.fromkeys(unwanted))

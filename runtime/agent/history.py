@@ -1,7 +1,11 @@
 """What each session remembers, for clients that send only their new message."""
 
+import logging
+
 from turnward.protocol.chat import Message
 from turnward.protocol.settings import Limits
+
+log = logging.getLogger("turnward")
 
 Exchange = list[Message]
 """A user's message and all that answered it. Only whole ones are dropped, so no tool result is orphaned."""
@@ -19,6 +23,9 @@ class Histories:
         most = self._limits.history_chars
         if _size(exchange) > most:  # Keep the question and the answer, if the steps between do not fit.
             exchange = [exchange[0], exchange[-1]]
+        if _size(exchange) > most:
+            log.warning("an exchange over limits.history_chars was not kept", extra={"session": session})
+            return
         kept = self._sessions[session] = [*self._sessions.pop(session, ()), (_size(exchange), exchange)]
         total = sum(size for size, _ in kept)
         while total > most:

@@ -67,5 +67,7 @@ def _warn_of_trouble(ended: Ended) -> None:
         warn(f"{ended.outcome}: {cause}" if cause else ended.outcome)
     elif ended.verdict and ended.verdict.error:
         warn(f"grading: {ended.verdict.grading}. {ended.verdict.error.message}")
+    elif not ended.text.strip():
+        warn("the model's answer is empty")
     if ended.finish_reason == "length":
         warn("the answer was cut at the output limit")

@@ -1,5 +1,7 @@
 """A `start` command: a guarded answer, after any tools, and the best of several if it is verified."""
 
+from msgspec.structs import replace
+
 from turnward.actors.kernel.tasks import background
 from turnward.actors.model_turn import ModelTurn
 from turnward.actors.selector.actor import strategy_name
@@ -21,6 +23,8 @@ from turnward.runtime.flows.judging import conclude
 from turnward.runtime.job import Job, switch
 
 STOPPED = "[This reply was stopped.]"
+REFUSALS = {"context_overflow", "upstream_error", "bad_message"}
+"""Kept in the history, an exchange that met one of these would fail every later turn too."""
 
 
 def is_verified(settings: Settings, command: Start) -> bool:
@@ -53,17 +57,19 @@ class Chat:
             messages.append(
                 Message("user", command.message) if isinstance(command.message, str) else command.message
             )
+        remember, reply = command.message is not None, Message("assistant")
         try:
             answer = await self._answer(messages)
-            turn.text = answer.text
+            turn.text, reply = answer.text, replace(answer.as_message(), tool_calls=None)
             job.result.update(finish_reason=answer.finish_reason, tool_calls=answer.tool_calls)
+        except TurnwardError as error:
+            remember &= error.code not in REFUSALS
+            raise
         finally:
-            if command.message is not None:
+            if remember:
                 said = turn.text[: turn.hit.start] if turn.hit and turn.hit.stream == "answer" else turn.text
-                # Some servers insist that roles alternate, so even a stopped turn leaves a reply.
-                self._histories.append(
-                    turn.session, [*messages[mine:], Message("assistant", said or STOPPED)]
-                )
+                reply.content = said or STOPPED  # Some servers insist that roles alternate.
+                self._histories.append(turn.session, [*messages[mine:], reply])
 
     async def _answer(self, messages: list[Message]) -> Completion:
         if not self._verified:
@@ -96,6 +102,12 @@ class Chat:
         try:
             return self._chosen(*await best_of(job, job.turn, sources, self._case(messages), options))
         except NoSurvivor as error:
+            if (
+                job.extras.relay and error.unfit
+            ):  # A refusal, say, which a proxy's client must get as it came.
+                index, reply = error.unfit
+                texts = [reply.text if i == index else None for i in range(options.n)]
+                return self._chosen(ungraded(texts, strategy_name(options, 1), error.failure), reply)
             job.turn.text, job.turn.hit = error.lost.text, error.lost.hit
             raise
 

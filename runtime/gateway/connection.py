@@ -46,7 +46,7 @@ class Connection:
         finally:
             while self._leases:
                 self._leases.popitem()[0].release()
-            self._engine.histories.forget(self._session)
+            self._engine.forget(self._session)
 
     def close(self) -> None:
         """Send what is left, then say goodbye."""

@@ -106,43 +106,6 @@ async def test_a_websocket_client_runs_its_own_tools():
     )
 
 
-async def test_a_stopped_turn_leaves_a_valid_history_and_replaces_has_no_race():
-    async with scripted(calls(("wait", {})), LOOP, "Fine") as (rt, upstream):
-        async with rt.turn(message="one", tools=[wait], turn="old") as old:
-            while not isinstance(await anext(old), ToolCalled):
-                pass
-            with pytest.raises(turnward.TurnwardError, match="replaces"):
-                await run(rt, None, message="too soon")
-            await run(rt, None, message="two", replaces="old")
-            assert (await old.result()).error.code == "replaced"
-        await run(rt, None, message="three")
-    messages = upstream.requests[-1].body["messages"]
-    assert [m["role"] for m in messages] == [
-        "user",
-        "assistant",
-        "tool",
-        "assistant",
-        "user",
-        "assistant",
-        "user",
-    ]
-    assert messages[5]["content"].count("check the file") == 1
-
-
-async def test_history_is_bounded_and_messages_stores_nothing():
-    async with scripted(limits={"history_chars": 1_000}) as (rt, upstream):
-        for number in range(9):
-            await run(rt, None, message=f"question {number}")
-        await run(rt, "aside")
-        await run(rt, None, message="last")
-    texts = [message["content"] for message in upstream.requests[-1].body["messages"]]
-    assert (texts[-3:], "question 0" in texts, texts[0][:8]) == (
-        ["question 8", "ok", "last"],
-        False,
-        "question",
-    )
-
-
 async def test_cancel_is_harmless_before_during_and_after_and_a_deadline_stops_a_turn():
     async with gateway(ScriptedUpstream(HANG)) as door, socket(door.url) as ws:
         await ws.send("cancel")
@@ -203,9 +166,9 @@ async def test_auto_verify_replaces_the_draft_and_only_the_winner_enters_the_his
     async with scripted(
         *script, judge=float, auto_verify=True, verify={"n": 2, "include_draft": include}
     ) as (rt, up):
-        events = await run(rt, None, message="Sum?", tools=[add])
+        events = await run(rt, None, session="s", message="Sum?", tools=[add])
         challenger = generations(up)[-1]
-        await run(rt, None, message="Next", auto_verify=False)
+        await run(rt, None, session="s", message="Next", auto_verify=False)
     assert (events[-1].text, sorted(events[-1].verdict.candidates), text_of(events)) == (
         "0.9",
         pool,

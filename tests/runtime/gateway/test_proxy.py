@@ -7,6 +7,7 @@ from functools import partial
 import openai
 import pytest
 import trio
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support import ASK, HANG, LOOP, chunk, gateway, sse, tcp, web
 from turnward.testing import Reply, ScriptedUpstream
@@ -20,7 +21,7 @@ def _complete(client, stream, **fields):
     fields = {"model": "m", "messages": ASK, **fields}
     if not stream:
         return client.chat.completions.create(**fields).to_dict()
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     extra = {}
     for part in client.chat.completions.create(stream=True, stream_options={"include_usage": True}, **fields):
         list(state.handle_chunk(part))
@@ -236,3 +237,20 @@ async def test_requests_group_by_header_or_by_conversation():
         ]
     first, same, other, named = (reply["turnward"]["session"] for reply in replies)
     assert (first == same != other, named) == (True, "mine")
+
+
+async def test_a_candidate_that_the_server_aborted_cannot_win():
+    replies = Reply("Mercury is abo", finish_reason="abort"), "Venus"
+    async with proxied(ScriptedUpstream(*replies, judge=lambda text: 0.5 if text == "Venus" else 1)) as door:
+        reply = await door.ask(model="m+verify")
+    assert reply["choices"][0]["message"]["content"] == "Venus"
+    assert [lost["error"]["code"] for lost in reply["turnward"]["verdict"]["dropped"]] == ["bad_finish"]
+
+
+@both_ways
+async def test_a_refusal_passes_through_verification_unverified(stream):
+    refusal = Reply(raw=sse(chunk(refusal="I cannot."), chunk("stop")))
+    async with proxied(ScriptedUpstream(refusal), stream) as door:
+        reply = await door.ask(model="m+verify")
+    assert reply["choices"][0]["message"]["refusal"] == "I cannot."
+    assert reply["turnward"]["verdict"]["grading"] == "none"
