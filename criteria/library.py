@@ -1,5 +1,6 @@
 """Finding a rubric by name or path."""
 
+import os
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -28,7 +29,7 @@ def source(name: str, *, paths: bool) -> str:
     if not paths:
         raise TurnwardError("bad_criteria", f"No criteria are named {name[:80]!r}. There are: {known}.")
     try:
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is over {MAX_FILE_BYTES} bytes")
         return path.read_text("utf-8-sig")

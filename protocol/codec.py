@@ -1,6 +1,6 @@
 """Bytes to messages and back. Only decoding validates, so values from Python take the same road."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,13 +18,22 @@ def encode(message: object, *, binary: bool) -> str | bytes:
     return msgspec.msgpack.encode(message) if binary else msgspec.json.encode(message).decode()
 
 
+def packed(value: object, encoder: Callable[[object], bytes] = msgspec.msgpack.encode) -> bytes:
+    """For what holds a client's own values: JSON and MessagePack can each say what the other cannot."""
+    try:
+        return encoder(value)
+    except _INVALID as error:
+        raise TurnwardError("bad_message", f"A value cannot be passed on: {error}") from None
+
+
 def decode(frame: str | bytes, kind: Any, *, binary: bool = False) -> Any:
     try:
         if binary and isinstance(frame, bytes):
             return msgspec.msgpack.decode(frame, type=kind)
         return msgspec.json.decode(frame, type=kind)
     except _INVALID as error:
-        raise TurnwardError("bad_message", str(error)) from None
+        hint = ", or has half of a surrogate pair" * (str(error) == "Input data was truncated")
+        raise TurnwardError("bad_message", f"{error}{hint}") from None
 
 
 def validated(value: object, kind: type[T], code: str = "bad_message") -> T:

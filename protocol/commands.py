@@ -65,6 +65,9 @@ class Start(Opening, tag="start", kw_only=True):
             raise ValueError("give either `messages`, the whole conversation, or `message`, its next part")
         if isinstance(self.message, Message) and self.message.role != "user":
             raise ValueError("`message` must be the user's")
+        for message in [*(self.messages or ()), self.message]:
+            if isinstance(message, Message) and message.role == "user" and message.content is None:
+                raise ValueError("a user's message has no `content`")
 
     def tool_specs(self) -> list[ToolSpec]:
         return [validated(tool.get("function", tool), ToolSpec, "bad_tool") for tool in self.tools]
@@ -102,6 +105,8 @@ class Compare(Judging, tag="compare", kw_only=True):
     trajectory_a: str
     trajectory_b: str
     criteria: CriteriaSpec | None = None
+    n_evaluations: Annotated[int, Meta(ge=1, le=8)] | None = None
+    """Each is made in both orders."""
 
 
 class Track(Judging, tag="track", kw_only=True):

@@ -1,5 +1,6 @@
 """Every setting, with its default and its bounds. docs/settings.md says what each one does."""
 
+import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -8,6 +9,7 @@ from msgspec import Meta, Struct, field
 from turnward.protocol.errors import TurnwardError
 
 MAX_STEPS = 1_000
+SECRETS = {"api_key", "token", "broker_url"}
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Millis = Annotated[int, Meta(ge=1, le=2**31)]
@@ -19,7 +21,6 @@ Candidates = Annotated[int, Meta(ge=1, le=8)]
 Evaluations = Annotated[int, Meta(ge=1, le=16)]
 Pivots = Annotated[int, Meta(ge=1, le=64)]
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
-Url = Annotated[str, Meta(pattern=r"^https?://[^\s/]+\S*\Z")]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
 Patch = dict[str, Any]
 """Some of a section's keys. `codec.patched` lays it over the section and validates the result."""
@@ -35,21 +36,22 @@ CriteriaSpec = str | dict[str, str] | list[str | dict[str, str]]
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __repr__(self) -> str:
-        hidden = {"api_key", "token", "broker_url"}
-        shown = (f"{key}={getattr(self, key)!r}" for key in self.__struct_fields__ if key not in hidden)
+        shown = (f"{key}={getattr(self, key)!r}" for key in self.__struct_fields__ if key not in SECRETS)
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
 class Route(Section, frozen=True, kw_only=True):
     """A server, a model on it, and the key that was given for it."""
 
-    base_url: Url | None = None
+    base_url: str | None = None
     model: str | None = None
     api_key: Key | None = None
     dialect: DialectName | None = None
 
     def __post_init__(self) -> None:
-        if self.base_url:
+        if self.base_url is not None:
+            if not re.fullmatch(r"https?://[^\s/]+\S*", self.base_url):
+                raise ValueError("`base_url` must start with http:// or https://, and hold no spaces")
             parts = urlsplit(self.base_url)
             if parts.username is not None or parts.port == 0:
                 raise ValueError("`base_url` takes a port from 1 up and no credentials: use `api_key`")

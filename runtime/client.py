@@ -109,7 +109,7 @@ class Client(Api):
 
     def _send(self, command: Addressed) -> None:
         try:
-            self._unsent.send_nowait(msgspec.msgpack.encode(command))
+            self._unsent.send_nowait(codec.packed(command))
         except trio.WouldBlock:
             raise TurnwardError("busy", f"{MAX_UNSENT_COMMANDS} commands are waiting to be sent.") from None
 

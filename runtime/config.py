@@ -12,11 +12,10 @@ import msgspec
 
 from turnward.protocol.codec import merged, validated
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import Patch, Settings
+from turnward.protocol.settings import SECRETS, Patch, Settings
 
 log = logging.getLogger("turnward")
 
-SECRETS = {"api_key", "verifier.api_key", "token", "broker_url"}
 MAX_FILE_BYTES = 2**20
 
 
@@ -54,7 +53,11 @@ def shown(settings: Settings) -> Patch:
     """The settings without their secrets. A URL loses its query, where some servers take a key."""
     flat = flatten(msgspec.to_builtins(settings))
     urls = {key: value.partition("?")[0] for key, value in flat.items() if key.endswith("base_url") and value}
-    return nested({key: value for key, value in (flat | urls).items() if key not in SECRETS})
+    return nested({key: value for key, value in (flat | urls).items() if not _is_secret(key)})
+
+
+def _is_secret(key: str) -> bool:
+    return key.rpartition(".")[2] in SECRETS
 
 
 def from_text(key: str, text: str) -> Any:
@@ -66,7 +69,7 @@ def from_text(key: str, text: str) -> Any:
         if kind is None:
             raise TurnwardError("bad_setting", f"There is no setting `{key}`.")
     try:
-        structured = text.startswith(("[", "{")) and key not in SECRETS
+        structured = text.startswith(("[", "{")) and not _is_secret(key)
         return msgspec.convert(msgspec.json.decode(text) if structured else text, kind, strict=False)
     except msgspec.DecodeError as error:
         raise TurnwardError("bad_setting", f"Bad value for `{key}`: {error}") from None
@@ -99,9 +102,11 @@ def load(arguments: Patch, *, file: Path | None = None, small_model: Patch | Non
         for prefix in ("", "verifier."):
             url = f"{prefix}base_url"
             if url in flat and layer.values.get(url, flat[url]) != flat[url]:
-                for key in (f"{prefix}api_key", f"{prefix}dialect"):  # They were given for the other server.
-                    flat.pop(key, None)
-                    sources.pop(key, None)
+                # They were given for the other server, as were the verifier's if it has no URL of its own.
+                for owner in {prefix, prefix if "verifier.base_url" in flat else "verifier."}:
+                    for key in (f"{owner}api_key", f"{owner}dialect"):
+                        flat.pop(key, None)
+                        sources.pop(key, None)
         flat |= layer.values
         sources |= dict.fromkeys(layer.values, layer.name)
     return Loaded(validated(nested(flat), Settings, "bad_setting"), sources)

@@ -1,6 +1,7 @@
 """Grader: one prompt, one distribution. It keeps the cache, and what it has learnt of each server."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -26,6 +27,8 @@ V = TypeVar("V")
 
 Accepts = Judge
 MAX_SERVERS = 256
+_REFUSED = re.compile("logprob|can handle the requested parameters", re.IGNORECASE)
+"""The second is OpenRouter's answer when none of a model's providers gives logprobs."""
 _OWN_GUARD = GuardSettings(profile="patient")
 """A verifier quotes and tabulates what it checks, so it gets the benefit of the doubt."""
 
@@ -75,7 +78,7 @@ class Grader:
             try:
                 completion = await self._upstream.complete(request, turn.meter, _Watched(), server.breaker)
             except TurnwardError as error:
-                if not (top and error.failure.status in (400, 403, 422) and "logprob" in str(error).lower()):
+                if not (top and error.failure.status in (400, 403, 404, 422) and _REFUSED.search(str(error))):
                     raise
                 # Some servers cap the alternatives at 5, and some refuse logprobs altogether.
                 server.top_logprobs = min(server.top_logprobs, 5 if top > 5 else 0)

@@ -28,7 +28,7 @@ PROGRESS = Criterion(
     "observed results, not by plans or claims of success.",
 )
 LETTER_PREFILL = "Letter grade:"
-_SCORE_TAG = re.compile(r"<\s*/?\s*score", re.IGNORECASE)
+_SCORE_TAG = re.compile(r"<\s*+/?\s*+score", re.IGNORECASE)
 
 
 class Prompt(NamedTuple):

@@ -47,7 +47,7 @@ def _score(call: Judge, reply: Reply, tag: str | None) -> Score:
         try:
             return read_score(reply, tag, scale)
         except TurnwardError as error:
-            if error.code != "no_logprobs":
+            if error.code not in ("no_logprobs", "no_letter"):  # Ollama can lose some tokens' logprobs.
                 raise
     return read_sampled(reply, tag, scale)
 

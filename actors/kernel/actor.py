@@ -9,6 +9,7 @@ import trio
 
 from turnward.actors.kernel.turn import Turn
 from turnward.protocol.ask import Ask, Reply
+from turnward.protocol.codec import packed
 from turnward.protocol.errors import Failure, TurnwardError
 
 T = TypeVar("T", bound=Turn | None)
@@ -43,7 +44,7 @@ class Ref(Generic[T]):
 
     async def ask(self, message: Ask[Reply], turn: T) -> Reply:
         """Wait for the reply. However this returns, the job is no longer running and never will be."""
-        envelope = Envelope(msgspec.msgpack.encode(message), turn)
+        envelope = Envelope(packed(message), turn)
         with envelope.turn.linked(envelope.scope) if envelope.turn else nullcontext():
             try:
                 await self._send.send(envelope)

@@ -11,6 +11,7 @@ import trio
 
 from turnward.actors.kernel.actor import Actor, Envelope, Ref, T
 from turnward.actors.kernel.tasks import background, first_leaf
+from turnward.protocol.codec import packed
 from turnward.protocol.errors import Failure, TurnwardError
 
 log = logging.getLogger("turnward")
@@ -80,7 +81,7 @@ class _Keeper:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 actor = self._actor
                 reply = await actor.handle(self._decode(envelope.payload), envelope.turn)
-                envelope.reply = msgspec.msgpack.encode(reply)
+                envelope.reply = packed(reply)
         except Exception as raised:
             error = first_leaf(raised)
             if isinstance(error, TurnwardError):
@@ -97,7 +98,7 @@ class _Keeper:
     def _decode(self, payload: bytes) -> object:
         try:
             return self._decoder.decode(payload)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, RecursionError) as error:
             raise TurnwardError("bad_message", str(error)) from None
 
     def _restart(self, cause: BaseException) -> None:

@@ -51,6 +51,7 @@ def verdict_of(
     marks = sorted(tally.marks[winner])
     score = tally.score(winner) if measured else marks[0].score if strategy.mode == "pick" else None
     breakdown = {c.id: pool.spread(partial(tally.on, criterion=k)) for k, c in enumerate(criteria)}
+    whole = not measured or all(scores[places[0]] is not None for scores in breakdown.values())
     # The reason that goes best with the score: the one given with the grade nearest to it.
     spoken = [mark for mark in marks if mark.reason]
     target = 1.0 if score is None else score
@@ -65,7 +66,7 @@ def verdict_of(
         index=places[0],
         best=pool.texts[winner],
         score=score,
-        verified=score is not None and score >= VERIFIED and not summary["dry_run"],
+        verified=score is not None and score >= VERIFIED and whole and not summary["dry_run"],
         reason=reason,
         strategy=name,
         candidates=[text or "" for text in pool.candidates],

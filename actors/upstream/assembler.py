@@ -1,9 +1,9 @@
 """Turns the chunks of a streamed chat completion into deltas, and at last into a Completion."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from turnward.actors.upstream.failures import failure_of
 from turnward.actors.upstream.sse import SseParser
@@ -16,6 +16,7 @@ GOOD_FINISH = {"stop", "length", "tool_calls"}
 MAX_TOOL_CALLS = 128
 MAX_LOGPROB_TOKENS = 4_096
 """A score is at the end of its reply, so earlier tokens can go."""
+_Tokens = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 
 
 class _Function(Struct):
@@ -49,14 +50,14 @@ class _Choice(Struct):
 
 
 class _Details(Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: _Tokens | None = None
+    reasoning_tokens: _Tokens | None = None
 
 
 class _Usage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_cache_hit_tokens: int | None = None
+    prompt_tokens: _Tokens | None = None
+    completion_tokens: _Tokens | None = None
+    prompt_cache_hit_tokens: _Tokens | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -90,7 +91,8 @@ class Assembler:
         # As UTF-8: a string for each token would take ten times the memory.
         self._texts: dict[Stream, bytearray] = {"answer": bytearray(), "reasoning": bytearray()}
         self._details: list[Opaque] = []
-        self._calls: dict[int, ToolCall] = {}
+        self._calls: list[ToolCall] = []
+        self._open: dict[int | None, ToolCall] = {}
         self._tokens: list[Token] = []
 
     def feed(self, data: bytes) -> list[Piece]:
@@ -122,7 +124,7 @@ class Assembler:
             text=self._texts["answer"].decode(),
             reasoning=self._texts["reasoning"].decode(),
             reasoning_details=self._details,
-            tool_calls=list(self._calls.values()) if whole else [],
+            tool_calls=self._calls if whole else [],
             tokens=self._tokens,
             finish_reason=reason,
         )
@@ -158,7 +160,7 @@ class Assembler:
                 texts.append(("reasoning", thought))
             if delta.reasoning_details:
                 self._details += delta.reasoning_details
-                self._chars += 16
+                self._chars += sum(len(str(v)) for part in delta.reasoning_details for v in part.values())
             if delta.content:
                 texts += self._think.feed(delta.content)
             for fragment in delta.tool_calls or ():
@@ -166,13 +168,14 @@ class Assembler:
         return texts
 
     def _add(self, fragment: _CallFragment) -> str:
-        index = fragment.index
-        if index is None:  # Gemini sends none: there, an id starts the next call.
-            index = len(self._calls) if fragment.id else max(self._calls, default=0)
-        call = self._calls.setdefault(index, ToolCall(f"call_{index}", Function("", "")))
+        function, call = fragment.function or _Function(), self._open.get(fragment.index)
+        # Gemini sends no index, and some servers give every call the same one. There, a name starts a call.
+        another = fragment.id != call.id if call and fragment.id else fragment.index is None
+        if not call or (another and function.name and call.function.name):
+            call = self._open[fragment.index] = ToolCall(f"call_{len(self._calls)}", Function("", ""))
+            self._calls.append(call)
         if len(self._calls) > MAX_TOOL_CALLS:
             raise TurnwardError("too_large", f"The reply has more than {MAX_TOOL_CALLS} tool calls.")
-        function = fragment.function or _Function()
         call.id = fragment.id or call.id
         call.extra_content = fragment.extra_content or call.extra_content
         call.function.name = function.name or call.function.name

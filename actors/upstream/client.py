@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -18,6 +19,7 @@ from turnward.actors.upstream.dialects import body_of
 from turnward.actors.upstream.failures import MAX_RETRY_AFTER, RETRYABLE, failure_of, without_key
 from turnward.actors.upstream.pool import Pool
 from turnward.protocol.chat import ChatRequest, Completion
+from turnward.protocol.codec import packed
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Limits, Route
@@ -98,7 +100,7 @@ class Upstream:
             async with self._pool.stream(url, headers, body) as response:
                 chunks = response.aiter_bytes()
                 try:
-                    streamed = "json" not in response.headers.get("content-type", "")
+                    streamed = not re.search("json|html", response.headers.get("content-type", ""))
                     if not response.is_success or (body and not streamed):
                         raise _refusal(response, await _read(chunks, MAX_ERROR_BYTES))
                     yield chunks
@@ -127,7 +129,7 @@ class _Attempt:
     async def run(self, upstream: Upstream) -> Completion:
         request, assembler = self._request, self._assembler
         headers = {"content-type": "application/json", "x-turnward-purpose": request.purpose}
-        body = msgspec.json.encode(body_of(request))
+        body = packed(body_of(request), msgspec.json.encode)
         await trio.lowlevel.checkpoint_if_cancelled()
         expected = min(request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
         self._charged = self._meter.admit(
@@ -196,6 +198,8 @@ async def _read(chunks: AsyncIterator[bytes], limit: int) -> bytes:
 
 def _refusal(response: httpx.Response, body: bytes) -> TurnwardError:
     text = body.decode(errors="replace")
+    if response.is_success and "html" in response.headers["content-type"]:
+        return TurnwardError("bad_response", "The server sent a web page. Should `base_url` end in /v1?")
     if response.is_success and '"error"' not in text:
         return TurnwardError("bad_response", "The server did not stream its reply. turnward needs streaming.")
     status = None if response.is_success else response.status_code

@@ -13,6 +13,8 @@ from typing import Self
 import httpx
 import trio
 
+from turnward.protocol.errors import TurnwardError
+
 IDLE_SECONDS = 4.0
 """Under the 5 s after which vLLM closes an idle connection."""
 MAX_IDLE = 128
@@ -59,11 +61,7 @@ class Pool:
         if client:
             self._idle.pop(client)[1].cancel()
         else:
-            client = httpx.AsyncClient(
-                verify=self._ssl,
-                transport=self._transport,
-                trust_env=url.host not in _LOOPBACK,  # A proxy cannot reach our loopback.
-            )
+            client = self._client(url)
         response = None
         try:
             try:
@@ -84,6 +82,14 @@ class Pool:
             client.cookies.clear()
             entry = self._idle[client] = (url.netloc, trio.CancelScope(relative_deadline=IDLE_SECONDS))
             self._nursery.start_soon(self._expire, client, entry)
+
+    def _client(self, url: httpx.URL) -> httpx.AsyncClient:
+        proxied = url.host not in _LOOPBACK  # A proxy cannot reach our loopback.
+        try:
+            return httpx.AsyncClient(verify=self._ssl, transport=self._transport, trust_env=proxied)
+        except (ImportError, ValueError) as error:
+            message = f"The proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used: {error}"
+            raise TurnwardError("bad_setting", message) from None
 
     async def _expire(self, client: httpx.AsyncClient, entry: tuple[bytes, trio.CancelScope]) -> None:
         try:

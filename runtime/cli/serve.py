@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import trio
 
+from turnward.protocol.errors import TurnwardError
 from turnward.runtime.cli.logs import log_as_json
 from turnward.runtime.cli.shell import Shell, add_settings_flags
 
@@ -28,6 +29,8 @@ async def run(shell: Shell) -> int:
     from turnward.runtime.gateway.server import open_gateway
 
     args = shell.args
+    if not 0 <= args.port < 2**16:
+        raise TurnwardError("bad_setting", "--port is from 0 to 65535.")
     Access(shell.load().settings, args.host)  # Refuses a host that needs a token, before any download.
     log_as_json(args.log_level)
     _raise_file_limit()
@@ -38,6 +41,8 @@ async def run(shell: Shell) -> int:
         print(f"turnward is listening on {gateway.url}", flush=True)
         if not engine.settings.base_url:
             log.warning("no model is configured: set TURNWARD_BASE_URL and TURNWARD_MODEL, or pass --local")
+        if stored := engine.ledger.rows("config"):
+            log.warning("settings changed at run time win over flags and files", extra={"keys": list(stored)})
         await stopping.wait()
         await gateway.drain(engine.settings.limits.drain_ms / 1000)
     return 0

@@ -4,9 +4,9 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 
-import msgspec
 import trio
 
+from turnward.protocol.codec import packed
 from turnward.protocol.commands import Addressed, Cancel, Step, ToolResult
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Error, TurnEvent
@@ -31,7 +31,7 @@ class Borrowed:
         self._broker, self._key, self._after, self._ring, self._patience = broker, key, after, ring, patience
         self._node: str | None = None
         self._unread: list[TurnEvent | Error] = []
-        self._unsent: deque[Deliver] = deque()
+        self._unsent: deque[bytes] = deque()
         self._last = False
         self._scope = trio.CancelScope()
         self._heard_at = trio.current_time()
@@ -46,7 +46,7 @@ class Borrowed:
         assert isinstance(command, Cancel | Step | ToolResult)
         if len(self._unsent) >= MAX_UNSENT:
             raise TurnwardError("busy", f"{MAX_UNSENT} commands are waiting for the turn's node.")
-        self._unsent.append(Deliver(self.id, self._key, command))
+        self._unsent.append(packed(Deliver(self.id, self._key, command)))
         self._news.set()
 
     def release(self) -> None:
@@ -91,14 +91,14 @@ class Borrowed:
         while not self._last:
             self._news = trio.Event()
             try:
-                while self._unsent and await self._broker.send(node, msgspec.msgpack.encode(self._unsent[0])):
+                while self._unsent and await self._broker.send(node, self._unsent[0]):
                     self._unsent.popleft()
                 if self._unread:  # Our own client is behind, so the other node's silence means nothing.
                     await self._news.wait()
                     self._heard_at = trio.current_time()
                     continue
                 pull = Pull(self.id, self._broker.node, self._key, self._after)
-                await self._broker.send(node, msgspec.msgpack.encode(pull))
+                await self._broker.send(node, packed(pull))
             except StoreError as error:
                 self._heard_at = trio.current_time()
                 if self._heard_at > reachable_at + self._patience:

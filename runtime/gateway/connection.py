@@ -9,7 +9,7 @@ import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from turnward.protocol import codec
-from turnward.protocol.commands import Cancel, Command, Name, Opening, Resume, Step
+from turnward.protocol.commands import Cancel, Command, Name, Opening, Resume, Step, ToolResult
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, TurnEvent
 from turnward.runtime.engine import Engine
@@ -63,7 +63,10 @@ class Connection:
             # trio-websocket counts a text frame in characters.
             if isinstance(frame, str) and len(frame.encode()) > self._limits.message_bytes:
                 raise TurnwardError("too_large", f"The message is over {self._limits.message_bytes} bytes.")
-            self._obey(codec.decode(frame, Command, binary=self._binary))
+            command = codec.decode(frame, Command, binary=self._binary)
+            if isinstance(command, ToolResult) and not isinstance(command.content, str):
+                command.content = codec.packed(command.content, msgspec.json.encode).decode()
+            self._obey(command)
         except TurnwardError as error:
             address = _Address()
             with suppress(TurnwardError):

@@ -16,7 +16,7 @@ _PREFERRED = ("q4_k_m", "q8_0", "")
 
 def gguf_path(model: str) -> Path:
     """`model` is a file, or a Hugging Face repository with an optional `:part-of-a-file-name`."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if path.is_file():
         return path
     repository, _, wanted = model.partition(":")

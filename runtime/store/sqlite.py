@@ -1,6 +1,7 @@
 """The store of one machine. Several processes may share it."""
 
 import logging
+import os
 import sqlite3
 import time
 import uuid
@@ -34,7 +35,7 @@ class Sqlite:
 
     def __init__(self, home: str) -> None:
         self.notice: str | None = None
-        self._path = Path(home).expanduser() / FILE
+        self._path = Path(os.path.expanduser(home)) / FILE
 
     async def read(self, known: Mapping[Table, str | None]) -> dict[Table, Snapshot]:
         def read(db: sqlite3.Connection) -> dict[Table, Snapshot]:

@@ -95,3 +95,12 @@ def test_tool_arguments_have_a_larger_budget():
     assert scan(line * 20)
     assert scan(line * 20, "tool") is None
     assert scan(line * 200, "tool")
+
+
+def test_the_good_part_ends_with_a_whole_unit_even_if_the_text_before_ends_alike():
+    text = "The value is 3.\n" + "I will recheck the value.\n" * 9
+    assert text[: scan(text).start] == "The value is 3.\nI will recheck the value.\n"
+
+
+def test_the_smallest_share_is_still_one_line():
+    assert scan("a\nb\na\n", density_share=1e-12, density_lines=3).rule == "density"

@@ -134,3 +134,29 @@ async def test_a_refused_connection_names_the_server():
             ended = (await run(rt))[-1]
     assert url in ended.error.message
     assert ended.usage.input_tokens == 0
+
+
+@pytest.mark.parametrize("heads", [[{"index": 0, "id": "a"}, {"index": 0, "id": "b"}], [{"id": ""}] * 2])
+async def test_calls_that_share_an_index_stay_apart(heads):
+    calls = [chunk(tool_calls=[head | {"function": {"name": "f", "arguments": "{}"}}]) for head in heads]
+    async with scripted(Reply(raw=sse(*calls, chunk("tool_calls")))) as (rt, _):
+        first, second = (await run(rt))[-1].tool_calls
+    assert (first.function.arguments, second.function.arguments, first.id != second.id) == ("{}", "{}", True)
+
+
+async def test_an_absurd_usage_fails_only_its_turn():
+    usage = {"usage": {"prompt_tokens": 10**400, "completion_tokens": 1}}
+    async with scripted(Reply(raw=sse(chunk("stop", content="a"), usage))) as (rt, _):
+        assert (await run(rt))[-1].error.code == "bad_response"
+
+
+async def test_a_web_page_is_named_and_not_retried():
+    async with scripted(Reply(raw=[b"<p>"], headers={"content-type": "text/html"})) as (rt, upstream):
+        assert "base_url" in (await run(rt))[-1].error.message
+    assert len(upstream.requests) == 1
+
+
+async def test_an_unusable_proxy_variable_is_named(monkeypatch):
+    monkeypatch.setenv("all_proxy", "gopher://127.0.0.1:0")  # Refused before any connection is tried.
+    async with turnward.open_runtime(base_url="http://model.invalid", model="m") as rt:
+        assert "ALL_PROXY" in (await run(rt))[-1].error.message

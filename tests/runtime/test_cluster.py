@@ -92,7 +92,7 @@ async def test_a_turn_resumed_on_another_node_has_no_gap_even_across_a_broker_re
         await broker.kill()
         await broker.start()
         events += await b.ws.until("tool_call", "error", "ended")
-        await b.ws.send("tool_result", session="s", id=events[-1]["id"], content="42")
+        await b.ws.send("tool_result", session="s", id=events[-1]["id"], content=2**70)
         events += await b.ws.until("ended", "error")
         await b.ws.send("resume", session="s", after=events[-2]["seq"])
         assert await b.ws.last() == events[-1]
@@ -100,7 +100,7 @@ async def test_a_turn_resumed_on_another_node_has_no_gap_even_across_a_broker_re
         assert (await b.ws.last())["code"] == "cannot_resume"
     assert [event["seq"] for event in events] == list(range(len(events)))
     assert "".join(event["text"] for event in events if event.get("stream") == "answer") == text + "Done."
-    assert upstream.requests[1].body["messages"][-1]["content"] == "42"
+    assert upstream.requests[1].body["messages"][-1]["content"] == str(2**70)
 
 
 async def test_resuming_a_dead_nodes_turn_gets_an_ended_that_says_so():

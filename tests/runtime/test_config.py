@@ -60,3 +60,9 @@ async def test_a_key_goes_only_to_the_server_it_was_given_for(monkeypatch):
     monkeypatch.setenv("TURNWARD_API_KEY", "secret")
     assert load({"base_url": "http://second"}).settings.api_key is None
     assert "secret" not in repr(load({}))
+
+
+def test_the_verifiers_key_does_not_follow_a_changed_url():
+    Path("turnward.toml").write_text('base_url = "http://a.invalid"\nmodel = "m"\nverifier.api_key = "for-a"')
+    assert load({}).settings.verifier_route().api_key == "for-a"
+    assert load({"base_url": "http://b.invalid"}).settings.verifier_route().api_key is None

@@ -247,3 +247,33 @@ async def test_the_official_engine_runs_llm_verifier_and_a_cancel_kills_it():
         await ws.send("cancel")
         assert (await ws.last())["outcome"] == "cancelled"
         await upstream.until(lambda: not upstream.open)
+
+
+async def test_a_winner_with_an_ungraded_criterion_is_not_verified():
+    def verifier(request):
+        return Reply(status=400) if "Is it right" in request.prompt else grades(request, lambda text: 0.95)
+
+    async with scripted(verifier_replies=verifier) as (rt, _):
+        verdict = await rt.select("Which?", ["a", "b"], criteria={"right": "Is it right?", "style": "Neat?"})
+    assert (round(verdict.score, 2), verdict.grading, verdict.verified) == (0.95, "partial", False)
+
+
+@pytest.mark.parametrize("trouble", ["lost tokens", "no provider"])
+async def test_the_sampled_letter_stands_in_for_logprobs_that_cannot_be_had(trouble):
+    def verifier(request):
+        if trouble == "no provider" and request.body.get("logprobs"):
+            return Reply("No endpoints found that can handle the requested parameters.", status=404)
+        reply = grades(request, float)
+        return Reply(reply.text, tokens=reply.tokens[:1])
+
+    async with scripted(verifier_replies=verifier) as (rt, _):
+        verdict = await rt.select("Which?", ["0.1", "0.9"])
+    assert (verdict.index, verdict.grading) == (1, "partial")
+
+
+async def test_criteria_under_an_unknown_home_and_too_many_evaluations_are_refused():
+    async with scripted() as (rt, _):
+        with pytest.raises(turnward.TurnwardError, match="readable"):
+            await rt.select("Which?", ["a"], criteria="~no-such-user/rubric.md")
+        with pytest.raises(turnward.TurnwardError, match="<= 8"):
+            await rt.compare("Which?", "a", "b", n_evaluations=9)

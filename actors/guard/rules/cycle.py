@@ -22,14 +22,13 @@ def is_data(unit: str) -> bool:
     return not _WORD.search(_LITERAL.sub(" ", unit))
 
 
-def readable(unit: str) -> str:
-    """Rotate a unit so that it starts a line, or else a sentence, a clause or a word."""
+def _readable_start(unit: str) -> int:
+    """Where in a repeating unit a line starts, or else a sentence, a clause or a word."""
     for boundary in _BOUNDARIES:
         ends = [m.end() for m in boundary.finditer(unit * 3) if len(unit) <= m.end() < 2 * len(unit)]
         if ends:
-            cut = ends[0] - len(unit)
-            return unit[cut:] + unit[:cut]
-    return unit
+            return ends[0] - len(unit)
+    return 0
 
 
 class Cycle(Rule):
@@ -62,8 +61,9 @@ class Cycle(Rule):
                 offset, period, start = self._pending.pop()
                 first, last = start - base, offset - base
                 if text[first:last] == text[first - period : last - period]:
-                    unit = readable(text[first - period : first])[:MAX_SHOWN_UNIT]
-                    return Finding(self.name, unit, (offset - start) // period + 1, offset, start)
+                    first += _readable_start(text[first - period : first])
+                    unit = text[first - period : first][:MAX_SHOWN_UNIT]
+                    return Finding(self.name, unit, (offset - start) // period + 1, offset, base + first)
             else:
                 self._search(text, self._look - base, base)
                 self._look += self._step

@@ -88,7 +88,7 @@ class Density(LineRule):
         super().__init__(settings, patience)
         self._lines: list[str] = []
         self._starts: list[int] = []
-        self._needed = math.ceil(settings.density_share * settings.density_lines - 1e-9)
+        self._needed = max(1, math.ceil(settings.density_share * settings.density_lines - 1e-9))
         self._since: int | None = None
 
     def enabled(self) -> bool:

@@ -24,6 +24,7 @@ from turnward.runtime.job import Extras, Job
 
 KEEP_ALIVE_SECONDS = 2.0
 _STATUSES = {
+    "bad_message": 400,
     "busy": 503,
     "shutdown": 503,
     "no_model": 503,

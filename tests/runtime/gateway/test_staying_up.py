@@ -7,6 +7,7 @@ import struct
 
 import pytest
 import trio
+from msgspec import msgpack
 from trio_websocket import ConnectionClosed
 
 from tests.support import ASK, HANG, exchange, gateway, model_env, served, socket, tcp, web
@@ -224,3 +225,15 @@ async def test_no_mangled_request_crashes_the_door(caplog):
                     assert not (await stream.receive_some()).startswith(b"HTTP/1.1 500"), data
         assert await still_serves(door)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_values_that_only_one_encoding_can_say_fail_their_turn_and_crash_no_actor(caplog):
+    messages = [{"role": "user", "content": [{"x": {None: 1}}]}]
+    async with gateway(ScriptedUpstream()) as door, web(door.url) as http:
+        async with socket(door.url, subprotocols=["turnward.v1.msgpack"]) as ws:
+            await ws.raw.send_message(msgpack.encode({"type": "start", "turn": "t", "messages": messages}))
+            _, ended = [msgpack.decode(await ws.raw.get_message()) for _ in range(2)]
+        assert ended["error"]["code"] == "bad_message"
+        reply = await http.post("/v1/chat/completions", json={"model": "m", "messages": ASK, "seed": 2**64})
+        assert reply.status_code == 400
+    assert not caplog.records
