@@ -43,6 +43,7 @@ class TurnHandle:
     ) -> None:
         self.name = command.turn
         self.ended: Ended | None = None
+        self._reading = False
         self._steps = len(command.steps) if isinstance(command, Track) else 0
         self._session, self._receive, self._send = command.session, receive, send
 
@@ -84,7 +85,13 @@ class TurnHandle:
     async def __anext__(self) -> TurnEvent:
         if self.ended:
             raise StopAsyncIteration
-        event = await self._receive()
+        if self._reading:
+            raise TurnwardError("busy", "Another task is reading this turn. Each event has one reader.")
+        self._reading = True
+        try:
+            event = await self._receive()
+        finally:
+            self._reading = False
         if isinstance(event, Ended):
             self.ended = event
         return event

@@ -14,7 +14,7 @@ from trio_websocket import (
     wrap_client_stream,
 )
 
-from turnward.actors.kernel.tasks import background, first_leaf
+from turnward.actors.kernel.tasks import background
 from turnward.protocol import codec
 from turnward.protocol.commands import Addressed, Cancel, Opening, Resume, Start, ToolResult
 from turnward.protocol.errors import TurnwardError
@@ -27,14 +27,18 @@ MAX_UNREAD_EVENTS = 100_000
 MAX_UNSENT_COMMANDS = 4_096
 MAX_MESSAGE_BYTES = 256 * 2**20
 TIMEOUT = 10.0
+_TURN_LOST = ("cannot_resume", "superseded")
 
 
 class _Inbox:
     def __init__(self, tools: Mapping[str, FunctionTool]) -> None:
         self.tools = tools
         self.calls: dict[str, trio.CancelScope] = {}
-        self.events: deque[TurnEvent] = deque()
+        self.running_tools = 0
+        self.started = False
+        self.events: deque[TurnEvent | Error] = deque()
         self.error: TurnwardError | None = None
+        """Why no more events will come. A refused command that leaves the turn running is in `events`."""
         self.ended: Ended | None = None
         self.arrival = trio.lowlevel.ParkingLot()
 
@@ -56,7 +60,9 @@ class _Inbox:
 
     async def receive(self) -> TurnEvent:
         await self.ready()
-        return self.events.popleft()
+        if isinstance(event := self.events.popleft(), Error):
+            raise TurnwardError(event.code, event.message)
+        return event
 
 
 class Client(Api):
@@ -106,6 +112,10 @@ class Client(Api):
                         await inbox.arrival.park()
             handle.ended = inbox.ended
             del self._inboxes[key]
+            inbox.stop_tools()
+            with trio.CancelScope(shield=True):
+                while inbox.running_tools:
+                    await inbox.arrival.park()
 
     def _send(self, command: Addressed) -> None:
         try:
@@ -132,17 +142,19 @@ class Client(Api):
         inbox = self._inboxes.get((event.session, event.turn)) or self._inboxes.get((None, event.turn))
         if inbox is None or inbox.error:
             return
-        if isinstance(event, Error):
+        if isinstance(event, Error) and (not inbox.started or event.code in _TURN_LOST):
             return inbox.fail(event.code, event.message)
+        inbox.started = True
         if len(inbox.events) >= MAX_UNREAD_EVENTS:
-            self._send(Cancel(turn=event.turn, session=event.session))
+            self._send(Cancel(turn=event.turn or "", session=event.session))
             return inbox.fail(
                 "stalled", f"{MAX_UNREAD_EVENTS} events went unread, so the turn was cancelled."
             )
         match event:
             case ToolCalled(name=name) if name in inbox.tools:
                 inbox.calls[event.id] = trio.CancelScope()
-                self._nursery.start_soon(self._run_tool, inbox.tools[name], event, inbox.calls[event.id])
+                inbox.running_tools += 1
+                self._nursery.start_soon(self._run_tool, inbox, event, inbox.calls[event.id])
             case ToolReturned() if event.id in inbox.calls:
                 inbox.calls.pop(event.id).cancel()
             case Ended():
@@ -151,12 +163,15 @@ class Client(Api):
         inbox.events.append(event)
         inbox.arrival.unpark_all()
 
-    async def _run_tool(self, tool: FunctionTool, call: ToolCalled, scope: trio.CancelScope) -> None:
+    async def _run_tool(self, inbox: _Inbox, call: ToolCalled, scope: trio.CancelScope) -> None:
         with scope:
             try:
-                content, failed = await tool.call(call.arguments), False
+                content, failed = await inbox.tools[call.name].call(call.arguments), False
             except Exception as error:
-                content, failed = error_text(first_leaf(error)), True
+                content, failed = error_text(error), True
+            finally:
+                inbox.running_tools -= 1
+                inbox.arrival.unpark_all()
             self._send(
                 ToolResult(turn=call.turn, session=call.session, id=call.id, content=content, error=failed)
             )

@@ -157,3 +157,12 @@ async def test_a_bad_option_is_refused_by_name(options, named):
         with pytest.raises(turnward.TurnwardError, match=named):
             await run(rt, **options)
     assert not upstream.requests
+
+
+async def test_a_second_reader_is_refused_and_the_first_sees_the_end():
+    async with scripted(HANG) as (rt, _), rt.turn("Why?") as turn, trio.open_nursery() as nursery:
+        nursery.start_soon(turn.result)
+        await trio.testing.wait_all_tasks_blocked()
+        with pytest.raises(turnward.TurnwardError, match="Another task"):
+            await turn.result()
+        turn.cancel()

@@ -110,3 +110,24 @@ async def test_the_client_says_when_the_gateway_has_gone():
             async with turnward.connect(url) as client, client.turn("Why?") as turn:
                 scope.cancel()
                 await turn.result()
+
+
+async def test_after_a_refused_command_leaving_the_clients_block_still_stops_the_turn_and_its_tools():
+    began, unwound = trio.Event(), []
+
+    async def wait() -> str:
+        began.set()
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(0.2)
+            unwound.append(True)
+
+    upstream = ScriptedUpstream(Reply(tool_calls=[("wait", {})]))
+    async with gateway(upstream) as door, turnward.connect(door.url) as client:
+        async with client.turn("Why?", tools=[wait]) as turn:
+            await began.wait()
+            with pytest.raises(turnward.TurnwardError, match="online"):
+                await turn.step("x")
+        assert (turn.ended.outcome, unwound) == ("cancelled", [True])
