@@ -5,21 +5,18 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any
 
-import trio
-
 from turnward.actors.kernel.bus import Subscription
-from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.upstream.client import Transport
 from turnward.protocol.calls import Acknowledge, ListHits
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Opening, Start
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.events import TurnEvent
 from turnward.protocol.records import HitRecord, Notice
 from turnward.runtime import config
 from turnward.runtime.api import Api, TurnHandle
 from turnward.runtime.engine import Engine
-from turnward.runtime.job import Extras, Job, Provider
+from turnward.runtime.job import Extras, Provider
+from turnward.runtime.owner import owned
 from turnward.runtime.startup import open_engine
 
 
@@ -58,28 +55,6 @@ class Runtime(Api):
             )
         async with owned(self._engine.launch(command, command.session or self._session, extras)) as handle:
             yield handle
-
-
-@asynccontextmanager
-async def owned(job: Job) -> AsyncIterator[TurnHandle]:
-    """Own a turn for the length of a block. When the block ends, all its work has stopped."""
-    outlet, readers = job.turn.outlet, trio.lowlevel.ParkingLot()
-    outlet.on_ready = readers.unpark_all
-
-    async def receive() -> TurnEvent:
-        await trio.lowlevel.checkpoint()
-        while (event := outlet.take()) is None:
-            await readers.park()
-        return event
-
-    handle = TurnHandle(job.command, receive, job.deliver)
-    try:
-        yield handle
-    finally:
-        job.turn.stop(CANCELLED)
-        with trio.CancelScope(shield=True):
-            await job.finished.wait()
-        handle.ended = job.ended
 
 
 @asynccontextmanager

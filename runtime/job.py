@@ -14,12 +14,11 @@ from turnward.actors.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.protocol.calls import Case
 from turnward.protocol.chat import Message, Opaque
-from turnward.protocol.codec import patched
-from turnward.protocol.commands import Addressed, Cancel, Judging, Opening, Start, Step, ToolResult, Track
+from turnward.protocol.commands import Addressed, Cancel, Opening, Step, ToolResult, Track
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.results import Rubric
-from turnward.protocol.settings import CriteriaSpec, Patch, Route, Settings, VerifySettings
+from turnward.protocol.settings import CriteriaSpec, Route, Settings
 from turnward.runtime.agent.functions import as_text
 from turnward.runtime.crew import Crew
 
@@ -121,10 +120,6 @@ class Job:
             return library.load(self.settings.verify.criteria, paths=True)
         return library.load(named, paths=self.extras.trusted)
 
-    def options_of(self, command: Judging) -> VerifySettings:
-        own = _given(command, "context", "strategy", "n_evaluations", "pivots", "seed")
-        return replace(self.settings.verify, **own)
-
     def case(self, problem: str, rubric: Rubric | None, context: str) -> Case:
         verifier, dry_run = self.settings.verifier, self.command.dry_run
         if not dry_run:
@@ -138,34 +133,3 @@ class Job:
             idle_timeout_ms=self.settings.idle_timeout_ms,
             dry_run=dry_run,
         )
-
-
-def switch(option: Patch | bool | None) -> Patch:
-    """A section given as true or false is its `enabled` key."""
-    return {"enabled": option} if isinstance(option, bool) else option or {}
-
-
-def settings_for(base: Settings, command: Opening, route: Route | None) -> Settings:
-    """The turn's own options, laid over the runtime's settings."""
-    own = _given(command, "model", "timeout_ms", "max_output_tokens") | _given(
-        route, *Route.__struct_fields__
-    )
-    if route and route.base_url:  # Our key was not given for that server.
-        own = {"api_key": None, "dialect": None} | own
-    if not isinstance(command, Start):  # Here the verifier is the only model, so the options are its.
-        if route and route.base_url:
-            own.setdefault("model", base.verifier.model or base.model)
-            base = replace(base, api_key=None, dialect=None)
-        return replace(base, verifier=patched(base.verifier, own))
-    patched(base.guard, switch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
-    verifier = replace(base.verifier, **_given(command, "timeout_ms"))
-    if route and route.base_url and not verifier.base_url:
-        verifier = replace(verifier, api_key=None)
-    verify = patched(base.verify, command.verify if isinstance(command.verify, dict) else {})
-    track = patched(base.track, {} if command.track is None else {"enabled": True} | switch(command.track))
-    own |= _given(command, "temperature", "auto_verify", "builtin_tools", "max_steps", "tool_timeout_ms")
-    return replace(base, **own, verify=verify, verifier=verifier, track=track)
-
-
-def _given(source: object, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(source, name, None)) is not None}

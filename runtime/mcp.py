@@ -19,9 +19,9 @@ from turnward.protocol.errors import TurnwardError
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
 from turnward.runtime.agent.functions import as_text, error_text, schema_of
 from turnward.runtime.api import required
-from turnward.runtime.embedded import owned
 from turnward.runtime.engine import Engine
 from turnward.runtime.job import Extras, Job
+from turnward.runtime.owner import owned
 
 PROGRESS_SECONDS = 1.0
 _RUBRICS = "turnward://criteria/"

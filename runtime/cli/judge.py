@@ -21,9 +21,10 @@ from turnward.runtime.api import required
 from turnward.runtime.cli.lines import Input, refused_line
 from turnward.runtime.cli.shell import Shell, add_settings_flags, inert, print_json, warn
 from turnward.runtime.cli.trajectory import as_track
-from turnward.runtime.embedded import Runtime, owned
+from turnward.runtime.embedded import Runtime
 from turnward.runtime.engine import Engine
 from turnward.runtime.job import Extras
+from turnward.runtime.owner import owned
 
 OPERATIONS: dict[str, tuple[type[Opening], str]] = {
     "select": (Select, 'the best of {"problem","candidates","criteria"}'),

@@ -20,7 +20,8 @@ from turnward.runtime.agent.history import Histories
 from turnward.runtime.agent.stop_loss import StopLoss
 from turnward.runtime.flows.best_of import NoSurvivor, best_of
 from turnward.runtime.flows.judging import conclude
-from turnward.runtime.job import Job, switch
+from turnward.runtime.job import Job
+from turnward.runtime.options import switch
 
 STOPPED = "[This reply was stopped.]"
 REFUSALS = {"context_overflow", "upstream_error", "bad_message"}

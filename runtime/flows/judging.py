@@ -12,6 +12,7 @@ from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded
 from turnward.protocol.settings import MAX_STEPS
 from turnward.runtime.flows import official
 from turnward.runtime.job import Job
+from turnward.runtime.options import options_of
 
 
 def conclude(job: Job, key: str, result: Graded) -> None:
@@ -25,7 +26,7 @@ def conclude(job: Job, key: str, result: Graded) -> None:
 
 
 async def select(job: Job, turn: ModelTurn, command: Select) -> Verdict:
-    options = job.options_of(command)
+    options = options_of(job.settings, command)
     case = job.case(command.problem, job.rubric(command.criteria), options.context)
     if command.engine == "official" and not case.dry_run:
         return await official.select(turn, case, command)
@@ -34,7 +35,7 @@ async def select(job: Job, turn: ModelTurn, command: Select) -> Verdict:
 
 async def compare(job: Job, turn: ModelTurn, command: Compare) -> Comparison:
     """A round robin of two, with each evaluation made in both orders."""
-    options = job.options_of(command)
+    options = options_of(job.settings, command)
     case = job.case(command.problem, job.rubric(command.criteria), options.context)
     if command.engine == "official" and not case.dry_run:
         return await official.compare(turn, case, command)

@@ -4,7 +4,7 @@ import sys
 
 from turnward.actors.upstream import testing
 from turnward.protocol.chat import Message
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import (
     CandidateEnded,
     Delta,
@@ -17,10 +17,17 @@ from turnward.protocol.events import (
     ToolCalled,
     ToolReturned,
 )
-from turnward.protocol.results import Comparison, Curve, Usage, Verdict
+from turnward.protocol.records import HitRecord, Notice
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Usage, Verdict
 from turnward.protocol.settings import Route
 from turnward.runtime.api import TurnHandle
-from turnward.runtime.bridge import AsyncioRuntime, SyncRuntime, open_asyncio_runtime, open_sync_runtime
+from turnward.runtime.bridge import (
+    AsyncioRuntime,
+    SyncRuntime,
+    SyncTurn,
+    open_asyncio_runtime,
+    open_sync_runtime,
+)
 from turnward.runtime.client import Client, connect
 from turnward.runtime.embedded import Runtime, open_runtime
 from turnward.runtime.job import Subtask
@@ -32,12 +39,16 @@ __all__ = [
     "CandidateEnded",
     "Client",
     "Comparison",
+    "CriteriaListing",
     "Curve",
     "Delta",
     "Discard",
     "Ended",
+    "Failure",
     "Hit",
+    "HitRecord",
     "Message",
+    "Notice",
     "Progress",
     "Route",
     "Runtime",
@@ -45,6 +56,7 @@ __all__ = [
     "Started",
     "Subtask",
     "SyncRuntime",
+    "SyncTurn",
     "ToolCalled",
     "ToolReturned",
     "TurnHandle",

@@ -14,13 +14,13 @@ from turnward.protocol.chat import Opaque
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended
 from turnward.runtime.api import TurnHandle
-from turnward.runtime.embedded import owned
 from turnward.runtime.engine import Engine
 from turnward.runtime.flows.chat import is_verified
 from turnward.runtime.gateway.proxy.answer import Answer
 from turnward.runtime.gateway.proxy.request import Asked, parse
 from turnward.runtime.gateway.responses import Deferred, Reply, error_body, json_response
 from turnward.runtime.job import Extras, Job
+from turnward.runtime.owner import owned
 
 KEEP_ALIVE_SECONDS = 2.0
 _STATUSES = {
