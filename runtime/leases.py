@@ -13,7 +13,7 @@ from turnward.protocol.events import Error, TurnEvent
 from turnward.protocol.settings import Limits
 from turnward.runtime.job import Job
 
-Key = tuple[str, str]
+TurnKey = tuple[str, str]
 """A session, and a turn's name in it."""
 
 NO_SUCH_TURN = "No such detached turn: it never was one, or its grace ran out."
@@ -116,8 +116,8 @@ class Detached:
     """Each is kept until it has had no owner for the grace period, whether it has ended or not."""
 
     def __init__(self, nursery: trio.Nursery, limits: Limits) -> None:
-        self.on_change: Callable[[Key], None] = lambda key: None
-        self.turns: dict[Key, _Kept] = {}
+        self.on_change: Callable[[TurnKey], None] = lambda key: None
+        self.turns: dict[TurnKey, _Kept] = {}
         self._nursery, self._limits = nursery, limits
 
     def keep(self, job: Job, ring: Ring) -> Resumable:
@@ -132,10 +132,10 @@ class Detached:
         self._nursery.start_soon(self._expire, key, kept)
         return Resumable(kept, -1, ring, self._limits.detach_ms / 1000)
 
-    def resume(self, key: Key, after: int, ring: Ring) -> Lease:
+    def resume(self, key: TurnKey, after: int, ring: Ring) -> Lease:
         return self.hold(key, after, ring)
 
-    def hold(self, key: Key, after: int, ring: Ring) -> Resumable:
+    def hold(self, key: TurnKey, after: int, ring: Ring) -> Resumable:
         kept = self.turns.get(key)
         if kept is None:
             raise TurnwardError("cannot_resume", NO_SUCH_TURN)
@@ -151,7 +151,7 @@ class Detached:
         ring(lease)
         return lease
 
-    async def _expire(self, key: Key, kept: _Kept) -> None:
+    async def _expire(self, key: TurnKey, kept: _Kept) -> None:
         with kept.expiry:
             await trio.sleep_forever()
         kept.job.turn.stop(_ABANDONED)

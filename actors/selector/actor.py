@@ -8,7 +8,7 @@ from turnward.actors.model_turn import ModelTurn
 from turnward.actors.selector.strategies import STRATEGIES
 from turnward.actors.selector.strategies.alone import Alone
 from turnward.actors.selector.tally import Match, Tally
-from turnward.actors.selector.verdict import Pool, verdict_of
+from turnward.actors.selector.verdict import Distinct, verdict_of
 from turnward.protocol.calls import Choose, Judge, Judgement
 from turnward.protocol.events import Scores
 from turnward.protocol.results import Verdict
@@ -27,7 +27,7 @@ class Selector:
         self._grader = grader
 
     async def handle(self, call: Choose, turn: ModelTurn) -> Verdict:
-        case, options, pool = call.case, call.options, Pool(call.candidates)
+        case, options, pool = call.case, call.options, Distinct(call.candidates)
         name = strategy_name(options, len(call.candidates))
         kind = STRATEGIES[name]
         if kind.mode != "pick" and (

@@ -9,7 +9,7 @@ from turnward.protocol.errors import Failure
 from turnward.protocol.results import VERIFIED, Criterion, Verdict
 
 
-class Pool:
+class Distinct:
     """The distinct candidates, so that identical ones are graded once."""
 
     def __init__(self, candidates: list[str | None]) -> None:
@@ -42,7 +42,7 @@ def ungraded(candidates: list[str | None], strategy: str, cause: Failure, **summ
 
 
 def verdict_of(
-    pool: Pool, strategy: Strategy, name: str, criteria: list[Criterion], summary: dict[str, Any]
+    pool: Distinct, strategy: Strategy, name: str, criteria: list[Criterion], summary: dict[str, Any]
 ) -> Verdict:
     if summary["grading"] == "none":
         return ungraded(pool.candidates, name, summary["error"], **summary)

@@ -18,7 +18,7 @@ from turnward.runtime.flows import judging
 from turnward.runtime.job import Job
 
 Problem = Annotated[str, Meta(description="The task, stated in full.")]
-Rubric = Annotated[
+CriteriaArgument = Annotated[
     str | dict[str, str] | list[str],
     Meta(description="A rubric's name (see verifier_criteria), a map of name to description, or a list."),
 ]
@@ -34,10 +34,10 @@ class Question(Arguments, kw_only=True):
     n: Annotated[Candidates, Meta(description="How many candidates.")] | None = None
 
 
-class Pool(Arguments, kw_only=True):
+class Choice(Arguments, kw_only=True):
     problem: Problem
     candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
-    criteria: Rubric | None = None
+    criteria: CriteriaArgument | None = None
     context: str | None = None
     strategy: StrategyName | None = None
     n_evaluations: Evaluations | None = None
@@ -48,7 +48,7 @@ class Pair(Arguments, kw_only=True):
     problem: Problem
     trajectory_a: str
     trajectory_b: str
-    criteria: Rubric | None = None
+    criteria: CriteriaArgument | None = None
 
 
 class Steps(Arguments, kw_only=True):
@@ -90,7 +90,7 @@ BUILTINS: dict[BuiltinName, Builtin] = {
         Question,
         Answer,
     ),
-    "verifier_select": Builtin("Score candidates against criteria, and choose the best.", Pool, Verdict),
+    "verifier_select": Builtin("Score candidates against criteria, and choose the best.", Choice, Verdict),
     "verifier_compare": Builtin("Score two attempts at one task against each other.", Pair, Comparison),
     "verifier_track": Builtin(
         "Score whether the steps so far already complete a task, and advise to continue or stop.",
@@ -129,7 +129,7 @@ async def invoke(job: Job, turn: ModelTurn, name: BuiltinName, arguments: str, a
             return judging.criteria(
                 Criteria(turn=turn.name, name=named, template=template is True), paths=False
             )
-        case Pool():
+        case Choice():
             result = await judging.select(job, turn, codec.validated(fields, Select))
         case Pair():
             result = await judging.compare(job, turn, codec.validated(fields, Compare))

@@ -14,7 +14,7 @@ from turnward.protocol.results import Usage
 from turnward.runtime.cluster.broker import RECONNECT_SECONDS, Broker
 from turnward.runtime.cluster.directory import Directory
 from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Pull, Release, post
-from turnward.runtime.leases import NO_SUCH_TURN, Key, Ring
+from turnward.runtime.leases import NO_SUCH_TURN, Ring, TurnKey
 from turnward.runtime.store.sync import StoreError
 
 FIND_SECONDS = 1.5
@@ -26,7 +26,7 @@ _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and
 
 
 class Borrowed:
-    def __init__(self, broker: Broker, key: Key, after: int, ring: Ring, patience: float) -> None:
+    def __init__(self, broker: Broker, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
         self.id, self.finished = uuid.uuid4().hex, False
         self._broker, self._key, self._after, self._ring, self._patience = broker, key, after, ring, patience
         self._node: str | None = None

@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from turnward.runtime.cluster.broker import RECONNECT_SECONDS, Broker
-from turnward.runtime.leases import Key
+from turnward.runtime.leases import TurnKey
 from turnward.runtime.store.sync import StoreError
 
 KEEP_SECONDS = 3_600
@@ -16,16 +16,16 @@ _FORGET = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[
 
 
 class Directory:
-    def __init__(self, broker: Broker, ours: Callable[[], Collection[Key]]) -> None:
+    def __init__(self, broker: Broker, ours: Callable[[], Collection[TurnKey]]) -> None:
         self._broker, self._ours = broker, ours
-        self._unwritten: set[Key] = set()
+        self._unwritten: set[TurnKey] = set()
         self._wake = trio.Event()
 
-    def changed(self, *keys: Key) -> None:
+    def changed(self, *keys: TurnKey) -> None:
         self._unwritten.update(keys)
         self._wake.set()
 
-    async def find(self, key: Key) -> str | None:
+    async def find(self, key: TurnKey) -> str | None:
         async with self._broker.call() as redis:
             node = await redis.get(self._name(key))
         return node.decode() if node else None
@@ -50,5 +50,5 @@ class Directory:
         except StoreError:  # Ours are all written again on reconnecting, and the others expire.
             await trio.sleep(RECONNECT_SECONDS)
 
-    def _name(self, key: Key) -> str:
+    def _name(self, key: TurnKey) -> str:
         return self._broker.key("turn", hashlib.sha256(msgspec.json.encode(key)).hexdigest())

@@ -12,7 +12,7 @@ from msgspec import Struct
 from turnward.protocol.commands import Cancel, Step, ToolResult
 from turnward.protocol.events import Error, TurnEvent
 from turnward.runtime.cluster.broker import Broker
-from turnward.runtime.leases import Key
+from turnward.runtime.leases import TurnKey
 from turnward.runtime.store.sync import StoreError
 
 PULL_SECONDS = 1.0
@@ -25,7 +25,7 @@ class _Mail(Struct, tag=True):
 
 class Pull(_Mail):
     node: str
-    key: Key
+    key: TurnKey
     after: int
 
 
@@ -36,7 +36,7 @@ class Events(_Mail):
 
 
 class Deliver(_Mail):
-    key: Key
+    key: TurnKey
     command: Cancel | Step | ToolResult
 
 

@@ -14,7 +14,7 @@ from turnward.runtime.cluster.borrowed import LOST_SECONDS, Borrowed
 from turnward.runtime.cluster.broker import Broker
 from turnward.runtime.cluster.directory import Directory
 from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Mail, Pull, Release, post
-from turnward.runtime.leases import Detached, Key, Lease, Resumable, Ring
+from turnward.runtime.leases import Detached, Lease, Resumable, Ring, TurnKey
 
 log = logging.getLogger("turnward")
 
@@ -43,7 +43,7 @@ class Shared(Detached):
         broker.on_mail, broker.on_connect = self._read, lambda: self._directory.changed(*self.turns)
         nursery.start_soon(self._directory.run)
 
-    def resume(self, key: Key, after: int, ring: Ring) -> Lease:
+    def resume(self, key: TurnKey, after: int, ring: Ring) -> Lease:
         if key in self.turns:
             return self.hold(key, after, ring)
         if len(self._borrowed) >= (most := self._limits.turns):

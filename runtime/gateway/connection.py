@@ -14,7 +14,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, TurnEvent
 from turnward.runtime.engine import Engine
 from turnward.runtime.job import Extras
-from turnward.runtime.leases import Attached, Detached, Key, Lease
+from turnward.runtime.leases import Attached, Detached, Lease, TurnKey
 
 MAX_UNREAD_ERRORS = 4_096
 
@@ -30,7 +30,7 @@ class Connection:
         self._limits = engine.settings.limits
         self._binary = socket.subprotocol == codec.MSGPACK_SUBPROTOCOL
         self._session = uuid.uuid4().hex[:12]
-        self._leases: dict[Lease, Key] = {}
+        self._leases: dict[Lease, TurnKey] = {}
         """A turn counts against the connection until its `ended` is on its way."""
         self._ready: deque[Lease | Error] = deque()
         self._unread_errors = 0

@@ -18,7 +18,7 @@ def error_body(code: str, message: str) -> dict[str, object]:
     return {"error": {"type": code, "code": code, "message": message}}
 
 
-class Reply:
+class Responder:
     """One response, which can wait until its first event to choose between a stream and a whole."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,8 +40,8 @@ class Reply:
 class Deferred(Response):
     """Starlette streams from a generator, which cannot safely hold a turn open. This runs a function."""
 
-    def __init__(self, write: Callable[[Reply], Awaitable[None]]) -> None:
+    def __init__(self, write: Callable[[Responder], Awaitable[None]]) -> None:
         self._write = write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._write(Reply(scope, receive, send))
+        await self._write(Responder(scope, receive, send))

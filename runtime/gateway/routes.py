@@ -21,7 +21,7 @@ from turnward.runtime.engine import Engine
 from turnward.runtime.gateway.access import COOKIE, Access
 from turnward.runtime.gateway.metrics import Metrics
 from turnward.runtime.gateway.proxy.routes import Proxy
-from turnward.runtime.gateway.responses import Deferred, Reply, error_body, json_response
+from turnward.runtime.gateway.responses import Deferred, Responder, error_body, json_response
 
 EVENT_INTERVAL = 0.2
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -108,7 +108,7 @@ class _Api:
         return await self._saved()
 
     async def events(self, request: Request) -> Response:
-        async def write(reply: Reply) -> None:
+        async def write(reply: Responder) -> None:
             while True:
                 with self._engine.bus.subscribe(1) as notices:  # Before the send, so no change is missed.
                     await reply.stream(b"data: read again\n\n")

@@ -18,7 +18,7 @@ from turnward.runtime.engine import Engine
 from turnward.runtime.flows.chat import is_verified
 from turnward.runtime.gateway.proxy.answer import Answer
 from turnward.runtime.gateway.proxy.request import Asked, parse
-from turnward.runtime.gateway.responses import Deferred, Reply, error_body, json_response
+from turnward.runtime.gateway.responses import Deferred, Responder, error_body, json_response
 from turnward.runtime.job import Extras, Job
 from turnward.runtime.owner import owned
 
@@ -52,7 +52,7 @@ class Proxy:
         asked = parse(await request.body(), request.headers.get("x-turnward-session"))
         return Deferred(lambda reply: self._serve(asked, reply))
 
-    async def _serve(self, asked: Asked, reply: Reply) -> None:
+    async def _serve(self, asked: Asked, reply: Responder) -> None:
         """The door cancels this when the client leaves, and leaving `owned` stops the turn."""
         extras = Extras(relay=asked.relay, foreign_agent=True)
         try:
@@ -75,7 +75,7 @@ class Proxy:
             await reply.whole(json_response(answer.whole(ended)))
 
 
-async def _follow(turn: TurnHandle, answer: Answer, reply: Reply, waits: bool) -> Ended:
+async def _follow(turn: TurnHandle, answer: Answer, reply: Responder, waits: bool) -> Ended:
     """Nothing is sent before there is something to say, so an early error keeps its status."""
     sent_at = trio.current_time()
     while not turn.ended:
