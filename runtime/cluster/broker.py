@@ -78,7 +78,7 @@ class Broker:
     async def _listen(self) -> None:
         changes, mine = self.key("changed"), self.key("node", self.node)
         async with (
-            Redis.from_url(self._url, retry_policy=NoRetryPolicy()) as redis,
+            Redis.from_url(self._url, decode_components=True, retry_policy=NoRetryPolicy()) as redis,
             redis.pubsub(
                 channels=[changes, mine], ignore_subscribe_messages=True, retry_policy=None
             ) as inbox,

@@ -23,7 +23,7 @@ class StoreError(Exception):
 
 class Snapshot(NamedTuple):
     revision: str | None
-    """Changes with every write. None if the backend has never seen the table, or has lost it."""
+    """Changes with every write. None if the backend has never seen the table, or has lost writes to it."""
     rows: dict[str, bytes]
 
 

@@ -15,17 +15,18 @@ from turnward.testing import Reply, ScriptedUpstream
 
 
 class Broker:
-    """On a Unix socket, so that after a restart the address is still ours. It keeps nothing on disk."""
+    """On a Unix socket, so that after a restart the address is still ours. It saves only when told to."""
 
     def __init__(self, folder):
         self.program = shutil.which("valkey-server") or shutil.which("redis-server")
         if not self.program:
             unavailable("neither valkey-server nor redis-server is installed")
         self.path = trio.Path(folder, "broker")
-        self.url = f"unix://{self.path}"
+        self.url = f"unix://default:p%40ss%2F@{self.path}"
 
     async def start(self):
         command = [self.program, "--port", "0", "--unixsocket", self.path, "--save", ""]
+        command += ["--dir", self.path.parent, "--requirepass", "p@ss/"]
         self.process = await trio.lowlevel.open_process(command, stdout=subprocess.DEVNULL)
         await eventually(self.path.exists)
 
@@ -75,7 +76,7 @@ async def test_nodes_share_hits_acknowledgements_settings_sessions_and_cancels()
         await b.ws.send("cancel", session="s")
         assert (await a.ws.last())["outcome"] == "cancelled"
         await upstream.until(lambda: not upstream.open)
-        async with coredis.Redis.from_url(broker.url) as redis:
+        async with coredis.Redis.from_url(broker.url, decode_components=True) as redis:
             lives = {key: await redis.ttl(key) for key in await redis.keys("*")}
     assert lives and all(key.startswith(b"turnward:") and ttl > 0 for key, ttl in lives.items())
 
@@ -145,3 +146,24 @@ async def test_a_frozen_broker_is_found_out_and_many_dropped_resumes_do_not_wedg
         await b.ws.send("resume", session="s")
         await b.ws.send("cancel", session="s")
         assert (await b.ws.last())["outcome"] == "cancelled"
+
+
+async def test_a_broker_that_comes_back_from_an_old_snapshot_rolls_nothing_back():
+    async def loop_and_set(name, repeats):
+        await a.ws.start(name)
+        await a.ws.last()
+        await a.http.post("/api/config", json={"guard": {"repeats": repeats}})
+        await sees(b, lambda state: state["settings"]["guard"]["repeats"] == repeats)
+
+    async with cluster(ScriptedUpstream(LOOP)) as (broker, a, b):
+        await loop_and_set("saved", 7)
+        async with coredis.Redis.from_url(broker.url, decode_components=True) as redis:
+            await redis.save()
+        await a.http.post("/api/hits/acknowledge")
+        await loop_and_set("unsaved", 9)
+        await broker.kill()
+        await broker.start()
+        await b.ws.start("after")
+        state = await sees(a, lambda state: state["hits"][-1]["turn"] == "after")
+    assert [hit["acknowledged"] for hit in state["hits"]] == [True, False, False]
+    assert state["settings"]["guard"]["repeats"] == 9
