@@ -19,6 +19,7 @@ async function refresh() {
   const mine = ++asked;
   const fresh = await call("state").catch(() => null);
   if (mine < shown) return; // A later answer overtook this one.
+  if (fresh && !online) refusal = null; // It was the outage.
   [shown, online, state] = [mine, Boolean(fresh), fresh ?? state];
   draw();
 }

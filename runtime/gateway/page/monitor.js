@@ -18,7 +18,7 @@ export function drawMonitor(state, post) {
   for (const input of $("#controls").elements) {
     const value = input.name.split(".").reduce((section, key) => section[key], settings);
     if (input.type === "checkbox") input.checked = value;
-    else if (input !== document.activeElement) input.value = Array.isArray(value) ? value.join("\n") : value;
+    else if (input !== document.activeElement && !input.validity.customError) input.value = Array.isArray(value) ? value.join("\n") : value;
   }
 }
 
@@ -31,6 +31,10 @@ export function wireControls(post) {
       number: () => input.valueAsNumber,
       textarea: () => input.value.split("\n").map((line) => line.trim()).filter(Boolean),
     };
+    if (input.type === "textarea") {
+      const sizes = read.textarea().map((phrase) => [...phrase].length);
+      input.setCustomValidity(sizes.length > 100 || sizes.some((size) => size < 2 || size > 1024) ? say("phraseLimits") : "");
+    }
     if (input.reportValidity()) post("config", { [input.name]: read[input.type]?.() ?? input.value });
   };
   for (const gesture of ["pointerdown", "keydown"]) addEventListener(gesture, () => audio?.resume());
@@ -52,7 +56,8 @@ function sessionRow({ session, watched, readings, running }, enabled, post) {
     el("div", "turns", ...running.map(stop)));
 }
 
-const fate = (hit) => (hit.cancelled ? pill("bad", say("cut")) : pill("warn", say("notCut")));
+const fate = ({ cancelled, candidate }) =>
+  cancelled ? pill("bad", Number.isInteger(candidate) ? say("candidateCut", candidate + 1) : say("cut")) : pill("warn", say("notCut"));
 const unit = (hit) => (hit.unit.trim() ? hit.unit : JSON.stringify(hit.unit));
 
 function hitRow(hit) {
@@ -72,7 +77,9 @@ function drawAlarms(open, sound, post) {
       el("div", "heading", el("span", "faint", say("times", hit.repeats)),
         el("button", { className: "primary", onclick: dismiss([hit]) }, say("gotIt")))));
   if (open.length > 1) cards.push(el("button", { key: "all", onclick: dismiss(open) }, say("dismissAll", open.length)));
+  const hadFocus = $("#alarms").contains(document.activeElement);
   show($("#alarms"), cards);
+  if (hadFocus && document.activeElement === document.body) ($("#alarms button") ?? $("nav [aria-current]")).focus();
   document.title = open.length ? `(${open.length}) turnward` : "turnward";
   if (sound && heard && open.some((hit) => !heard.has(hit.id))) chime();
 }

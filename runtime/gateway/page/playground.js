@@ -12,7 +12,7 @@ let socket, turn;
 export function wirePlayground() {
   const form = $("#ask");
   form.question.onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit();
-  form.mode.onchange = () => (form.n.closest("label").hidden = form.mode.value !== "best");
+  form.mode.onchange = () => (form.n.closest("label").hidden = form.n.disabled = form.mode.value !== "best");
   form.onsubmit = (event) => {
     event.preventDefault();
     start({ messages: [{ role: "user", content: form.question.value }], ...MODES[form.mode.value](form.n.valueAsNumber) });

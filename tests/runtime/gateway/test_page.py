@@ -70,6 +70,7 @@ async def test_a_hit_raises_a_card_that_stays_until_got_it_and_markup_stays_text
         assert page.locator("#alarms img, #alarms b, #hits img, .name i").count() == 0
         page.get_by_role("button", name="Got it").press("Enter")
         expect(card).to_have_count(0)
+        expect(page.get_by_role("link", name="Playground")).to_be_focused()
         page.get_by_role("link", name="Monitor").click()
         change(page, page.get_by_label("Play a sound").click)
         turn(door)
@@ -89,6 +90,9 @@ async def test_logging_in_and_working_the_controls():
         page.keyboard.press("Enter")
         expect(page.get_by_label("Repeat count")).to_have_value("5")
         assert "t0ken" not in page.url
+        page.get_by_label("one a line").fill("fine\nx")
+        page.keyboard.press("Tab")
+        expect(page.locator("textarea[name='guard.phrases']:invalid")).to_have_value("fine\nx")
         for label, text in [
             ("Repeat count", "9"),
             ("Repeated-line", "0.5"),
@@ -127,6 +131,8 @@ async def test_the_playground_shows_the_cut_the_scores_the_winner_and_the_curve(
         expect(page.locator(".candidate.bad")).to_contain_text("Loop cut · cycle")
         expect(page.locator(".candidate.good .gauge")).to_have_count(3)
         assert page.locator("main img, main .text b").count() == 0
+        expect(page.locator(".alarm")).to_contain_text(re.compile(r"Candidate \d cut"))
+        page.get_by_label("Candidates").fill("9")
         page.get_by_label("Mode").select_option("agent")
         page.get_by_role("button", name="Ask").press("Enter")
         expect(page.locator("#curve circle")).to_have_count(1)
