@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 from importlib.resources import files
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import cookie_parser
@@ -59,7 +59,7 @@ class Access:
             name, source = urlsplit(f"//{host}").hostname, urlsplit((origin or "").lower())
         except ValueError:
             raise Refusal(400, "bad_request", "The Host or Origin header is malformed.") from None
-        if (self._loopback or self._hosts) and not is_loopback(name) and name not in self._hosts:
+        if (self._loopback or self._hosts) and not is_loopback(name) and not {name, host} & self._hosts:
             raise Refusal(403, "foreign_host", "This Host is not in the setting allowed_hosts.")
         if origin is not None and source.netloc != host and origin.lower() not in self._origins:
             raise Refusal(403, "foreign_origin", "This Origin is not in the setting allowed_origins.")
@@ -73,6 +73,7 @@ class Access:
         return (
             self.accepts(bearer.strip() if scheme.lower() == "bearer" else "")
             or self.accepts(offered)
+            or self.accepts(unquote(offered))  # A browser refuses `/` and `=` in a subprotocol.
             or _same(cookie_parser(headers.get("cookie", "")).get(COOKIE, ""), self.cookie)
         )
 

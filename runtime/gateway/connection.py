@@ -94,6 +94,12 @@ class Connection:
                 engine.peers.cancel(*key)
             case _ if lease := next((lease for lease, held in self._leases.items() if held == key), None):
                 lease.deliver(command)
+            case _ if not command.session and any(
+                turn == command.turn and session != key[0] for session, turn in self._leases.values()
+            ):
+                raise TurnwardError(
+                    "unknown_turn", "That turn was started in a named session: give `session`."
+                )
             case Step():  # A cancel or a result that crosses the turn's end is harmless, and not refused.
                 raise TurnwardError("unknown_turn", "No turn of that name is running.")
 

@@ -33,6 +33,7 @@ async def test_the_token_guards_every_route_but_health():
         for way_in in (
             {"extra_headers": [(b"authorization", f"bearer {TOKEN}".encode())]},
             {"subprotocols": ["turnward.v1.json", f"turnward.token.{TOKEN}"]},
+            {"subprotocols": ["turnward.v1.json", f"turnward.token.{TOKEN.replace('-', '%2D')}"]},
         ):
             async with socket(door.url, **way_in) as ws:
                 await ws.start()

@@ -60,3 +60,10 @@ async def test_an_error_refuses_one_command_and_leaves_the_rest_alone(fields, co
         assert (error["code"], error["turn"]) == (code, fields.get("turn", "t"))
         await ws.start("next")
         assert ((await ws.last())["text"], door.engine.live.keys() != set()) == ("fine", True)
+
+
+async def test_a_cancel_that_forgets_its_session_is_told_so():
+    async with gateway(ScriptedUpstream(HANG)) as door, socket(door.url) as ws:
+        await ws.start(session="s")
+        await ws.send("cancel")
+        assert "`session`" in (await ws.last())["message"]
