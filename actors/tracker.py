@@ -57,6 +57,7 @@ class Tracker:
             turn.emit(
                 Progress(
                     step=step,
+                    candidate=call.candidate,
                     score=scores[-1],
                     advice=advise(scores, call.settings),
                     reason=grades[step][0].reasons[0] if values else "",

@@ -110,3 +110,4 @@ class Assess(Ask[Curve]):
     earlier: list[float | None]
     settings: TrackSettings
     n_evaluations: int = 1
+    candidate: int | None = None

@@ -52,5 +52,6 @@ class Stop(Struct, frozen=True):
             "timeout": "timed_out",
             "over_budget": "over_budget",
             "guarded": "guarded",
+            "no_progress": "no_progress",
         }
         return cls(outcomes.get(failure.code, "failed"), failure)

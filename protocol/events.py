@@ -66,6 +66,7 @@ class Progress(Event, tag="progress", kw_only=True):
     step: int
     score: float | None
     advice: Advice
+    candidate: int | None = None
     reason: str = ""
     error: Failure | None = None
 

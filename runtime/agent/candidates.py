@@ -14,6 +14,7 @@ from turnward.protocol.events import Delta
 from turnward.protocol.settings import VerifySettings
 from turnward.runtime.agent.functions import as_text, no_exit
 from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.stop_loss import tracked
 from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.flows.best_of import Source
 from turnward.runtime.job import Provider, Subtask
@@ -50,7 +51,7 @@ def source_for(parent: Agent, depth: int, options: VerifySettings) -> Callable[[
     async def subagent(messages: list[Message], turn: ModelTurn) -> Completion:
         turn.depth = depth + 1
         if name == "spawn" or job.command.dry_run:
-            return await agent.run(turn, [ROLE, *messages])
+            return await tracked(agent, turn, [ROLE, *messages])
         return await _provided(job.extras.providers[name], agent, turn, [ROLE, *messages])
 
     return lambda messages: partial(subagent, messages)

@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from turnward.actors.kernel.tasks import background
 from turnward.actors.model_turn import ModelTurn
 from turnward.actors.selector.actor import strategy_name
 from turnward.actors.selector.verdict import ungraded
@@ -17,7 +16,7 @@ from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER
 from turnward.runtime.agent.candidates import source_for
 from turnward.runtime.agent.equip import equip
 from turnward.runtime.agent.history import Histories
-from turnward.runtime.agent.stop_loss import StopLoss
+from turnward.runtime.agent.stop_loss import tracked
 from turnward.runtime.flows.best_of import NoSurvivor, best_of
 from turnward.runtime.flows.judging import conclude
 from turnward.runtime.job import Job
@@ -74,25 +73,16 @@ class Chat:
 
     async def _answer(self, messages: list[Message]) -> Completion:
         if not self._verified:
-            return await self._act(messages)
+            return await tracked(self._agent, self._job.turn, messages)
         by_subagents = self._options.generation == "subagent" and not self._auto
         if by_subagents or not self._has_tools:
             return await self._all_at_once(messages)
         turn = self._job.turn
         try:
-            draft = await self._act(messages)
+            draft = await tracked(self._agent, turn, messages, draft=True)
         finally:
             turn.text = turn.text if turn.hit else ""  # A draft is not the answer, even of a stopped turn.
         return draft if draft.tool_calls else await self._challenge(draft, messages)
-
-    async def _act(self, messages: list[Message]) -> Completion:
-        job, agent = self._job, self._agent
-        if not (job.settings.track.enabled and agent.toolbox.tools):
-            return await agent.run(job.turn, messages, draft=self._verified)
-        stop_loss = StopLoss(job, transcript(messages))
-        async with background() as nursery:
-            nursery.start_soon(stop_loss.watch)
-            return await agent.run(job.turn, messages, draft=self._verified, on_step=stop_loss.add)
 
     async def _all_at_once(self, messages: list[Message]) -> Completion:
         """With no tool to wait for, the draft is simply the first of the candidates."""

@@ -245,3 +245,13 @@ async def test_the_stop_loss_ends_a_stalled_agent_and_never_delays_or_stops_it_o
         events = await run(rt, tools=[add], track={"patience": 3})
         assert (events[-1].outcome, trio.current_time()) == (outcome, seconds)
     assert all((event.score is None) == bool(event.error) == bool(verifier) for event in of(Progress, events))
+
+
+async def test_each_sub_agent_has_its_own_stop_loss(autojump_clock):
+    def model(request):
+        return calls(("add", {"a": len(results(request))}))
+
+    async with scripted(model, judge=lambda text: 0.1) as (rt, _):
+        events = await run(rt, tools=[add], track={"patience": 3}, verify={"n": 2, "generation": "subagent"})
+    assert events[-1].outcome == "no_progress"
+    assert sorted(event.candidate for event in of(Progress, events)) == [0, 0, 0, 1, 1, 1]
