@@ -43,7 +43,7 @@ class ToolSpec(Struct, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")]
     description: str = ""
     parameters: Opaque = field(default_factory=lambda: {"type": "object", "properties": {}})
-    strict: bool | UnsetType = UNSET
+    strict: bool | UnsetType | None = UNSET
 
 
 class ChatRequest(Struct, kw_only=True):

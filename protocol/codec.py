@@ -18,12 +18,14 @@ def encode(message: object, *, binary: bool) -> str | bytes:
     return msgspec.msgpack.encode(message) if binary else msgspec.json.encode(message).decode()
 
 
-def packed(value: object, encoder: Callable[[object], bytes] = msgspec.msgpack.encode) -> bytes:
-    """For what holds a client's own values: JSON and MessagePack can each say what the other cannot."""
+def packed(
+    value: object, encoder: Callable[[object], bytes] = msgspec.msgpack.encode, code: str = "bad_message"
+) -> bytes:
+    """For what holds someone else's values: JSON and MessagePack can each say what the other cannot."""
     try:
         return encoder(value)
     except _INVALID as error:
-        raise TurnwardError("bad_message", f"A value cannot be passed on: {error}") from None
+        raise TurnwardError(code, f"A value cannot be passed on: {error}") from None
 
 
 def decode(frame: str | bytes, kind: Any, *, binary: bool = False) -> Any:

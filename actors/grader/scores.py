@@ -19,7 +19,7 @@ VALUES: dict[Scale, Mapping[str, float]] = {
 MIN_MASS = 0.5
 _SENTINEL = -9000.0
 """Servers mark a token that they did not measure with -9999."""
-_PAD = r"[\s*_`]*"
+_PAD = r"[\s*_`]*+"
 _ENDING = re.compile(r"(?:[\s*_`.]|<score\w*>[^<]{0,12}</score\w*>|<\|\w+\|>|</s>|<｜[^｜]+｜>)*")
 
 
@@ -58,7 +58,7 @@ def read_score(reply: Reply, tag: str | None, scale: Scale = "t_best") -> Score:
     if all(option.token != token.token for option in options):
         options.append(token)
     fused = token.token[: at - (end - len(token.token))].strip()
-    spelling = re.compile(rf"\s*(?:{re.escape(fused)})?{_PAD}([A-Za-z]+)[\s*_`.,]*(?:</?.*)?", re.DOTALL)
+    spelling = re.compile(rf"\s*+(?:{re.escape(fused)})?{_PAD}([A-Za-z]+)[\s*_`.,]*(?:</?.*)?", re.DOTALL)
     masses: dict[str, float] = {}
     for option in options:
         spelled = spelling.fullmatch(option.token)

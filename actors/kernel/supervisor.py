@@ -81,7 +81,7 @@ class _Keeper:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 actor = self._actor
                 reply = await actor.handle(self._decode(envelope.payload), envelope.turn)
-                envelope.reply = packed(reply)
+                envelope.reply = packed(reply, code="bad_response")
         except Exception as raised:
             error = first_leaf(raised)
             if isinstance(error, TurnwardError):

@@ -1,5 +1,6 @@
 """Turns the chunks of a streamed chat completion into deltas, and at last into a Completion."""
 
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import Meta, Struct
 from turnward.actors.upstream.failures import failure_of
 from turnward.actors.upstream.sse import SseParser
 from turnward.actors.upstream.think import ThinkSplitter
+from turnward.protocol import codec
 from turnward.protocol.chat import Completion, Function, Opaque, Stream, Token, ToolCall
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend
@@ -87,6 +89,7 @@ class Assembler:
         self.error: TurnwardError | None = None
         """Kept, not raised, so that the text before it in the same read is still delivered."""
         self._max_chars, self._chars = max_chars, 0
+        self._head = b""
         self._sse, self._think = SseParser(), ThinkSplitter()
         # As UTF-8: a string for each token would take ten times the memory.
         self._texts: dict[Stream, bytearray] = {"answer": bytearray(), "reasoning": bytearray()}
@@ -96,7 +99,7 @@ class Assembler:
         self._tokens: list[Token] = []
 
     def feed(self, data: bytes) -> list[Piece]:
-        pieces = []
+        pieces, self._head = [], self._head or data[:64]
         try:
             for payload in self._sse.feed(data):
                 if payload == b"[DONE]":
@@ -113,6 +116,8 @@ class Assembler:
 
     def completion(self, *, any_finish: bool = False) -> Completion:
         reason = self.finish_reason
+        if reason is None and self._head.lstrip().startswith(b"<"):
+            raise TurnwardError("bad_response", "The server sent a web page. Should `base_url` end in /v1?")
         if reason is None:
             raise TurnwardError("upstream_unavailable", "The stream ended with no finish_reason.")
         if reason not in GOOD_FINISH and not (any_finish and reason != "error"):
@@ -169,11 +174,10 @@ class Assembler:
 
     def _add(self, fragment: _CallFragment) -> str:
         function, call = fragment.function or _Function(), self._open.get(fragment.index)
-        # Gemini sends no index, and some servers give every call the same one. There, a name starts a call.
-        another = fragment.id != call.id if call and fragment.id else fragment.index is None
-        if not call or (another and function.name and call.function.name):
+        if not call or _starts_another(fragment, call):
             call = self._open[fragment.index] = ToolCall(f"call_{len(self._calls)}", Function("", ""))
             self._calls.append(call)
+            self._open[None] = call
         if len(self._calls) > MAX_TOOL_CALLS:
             raise TurnwardError("too_large", f"The reply has more than {MAX_TOOL_CALLS} tool calls.")
         call.id = fragment.id or call.id
@@ -183,8 +187,25 @@ class Assembler:
         return function.arguments or ""
 
 
+def _starts_another(fragment: _CallFragment, call: ToolCall) -> bool:
+    """Gemini sends no index, and some servers give every call the same one, or every fragment a new id."""
+    new_id = bool(fragment.id) and fragment.id != call.id
+    if fragment.index is None and fragment.id:
+        return new_id
+    if not (fragment.function and fragment.function.name and (new_id or fragment.index is None)):
+        return False
+    with suppress(TurnwardError):
+        return (
+            call.function.arguments.rstrip().endswith("}")
+            and codec.decode(call.function.arguments, Any) is not None
+        )
+    return False
+
+
 def _spend(usage: _Usage) -> Spend | None:
     if usage.prompt_tokens is None or usage.completion_tokens is None:
+        return None
+    if min(usage.prompt_tokens, usage.completion_tokens) < 0:
         return None
     cached = usage.prompt_cache_hit_tokens or (usage.prompt_tokens_details or _Details()).cached_tokens
     reasoning = (usage.completion_tokens_details or _Details()).reasoning_tokens

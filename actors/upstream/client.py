@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -100,7 +99,7 @@ class Upstream:
             async with self._pool.stream(url, headers, body) as response:
                 chunks = response.aiter_bytes()
                 try:
-                    streamed = not re.search("json|html", response.headers.get("content-type", ""))
+                    streamed = "json" not in response.headers.get("content-type", "")
                     if not response.is_success or (body and not streamed):
                         raise _refusal(response, await _read(chunks, MAX_ERROR_BYTES))
                     yield chunks
@@ -110,7 +109,7 @@ class Upstream:
                     with trio.CancelScope(deadline=-math.inf), suppress(httpx.HTTPError):
                         async for _ in chunks:
                             pass
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             cause = str(error) or type(error).__name__
             message = f"The connection to {(route.base_url or '').partition('?')[0]} failed: {cause}"
             raise TurnwardError("upstream_unavailable", message) from None
@@ -198,8 +197,6 @@ async def _read(chunks: AsyncIterator[bytes], limit: int) -> bytes:
 
 def _refusal(response: httpx.Response, body: bytes) -> TurnwardError:
     text = body.decode(errors="replace")
-    if response.is_success and "html" in response.headers["content-type"]:
-        return TurnwardError("bad_response", "The server sent a web page. Should `base_url` end in /v1?")
     if response.is_success and '"error"' not in text:
         return TurnwardError("bad_response", "The server did not stream its reply. turnward needs streaming.")
     status = None if response.is_success else response.status_code

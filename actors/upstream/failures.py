@@ -73,6 +73,6 @@ def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
             wait = parsedate_to_datetime(value).timestamp() - now
         else:
             wait = float(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
     return max(wait, 0.0) if math.isfinite(wait) else None

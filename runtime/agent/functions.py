@@ -1,6 +1,8 @@
 """Typed Python functions as tools."""
 
+import asyncio
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -30,7 +32,8 @@ def schema_of(arguments: type) -> Opaque:
 def as_text(result: object) -> str:
     if isinstance(result, str):
         return result.encode(errors="replace").decode()  # A file's name may hold lone surrogates.
-    return msgspec.json.encode(result, enc_hook=str).decode()
+    plain = msgspec.to_builtins(result, str_keys=True, enc_hook=str)
+    return as_text(json.dumps(plain, ensure_ascii=False, separators=(",", ":")))
 
 
 @contextmanager
@@ -73,7 +76,12 @@ class FunctionTool:
             if is_async(self.function):
                 return as_text(await call())
             # A thread cannot be killed. It is left behind, and can ask `trio.from_thread.check_cancelled`.
-            return as_text(await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_threads()))
+            try:
+                return as_text(
+                    await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_threads())
+                )
+            except asyncio.CancelledError:  # From a loop of the tool's own. It is no `Exception`.
+                raise TurnwardError("tool_failed", "Its task was cancelled.") from None
 
 
 def error_text(error: BaseException) -> str:

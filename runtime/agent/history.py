@@ -22,7 +22,7 @@ class Histories:
     def append(self, session: str, exchange: Exchange) -> None:
         most = self._limits.history_chars
         if _size(exchange) > most:  # Keep the question and the answer, if the steps between do not fit.
-            exchange = [exchange[0], exchange[-1]]
+            exchange = [exchange[0], Message("assistant", exchange[-1].content)]
         if _size(exchange) > most:
             log.warning("an exchange over limits.history_chars was not kept", extra={"session": session})
             return

@@ -60,7 +60,9 @@ class Chat:
         remember, reply = command.message is not None, Message("assistant")
         try:
             answer = await self._answer(messages)
-            turn.text, reply = answer.text, replace(answer.as_message(), tool_calls=None)
+            turn.text = answer.text
+            if self._has_tools:  # Only then is reasoning sent back, so only then is it worth its room.
+                reply = replace(answer.as_message(), tool_calls=None)
             job.result.update(finish_reason=answer.finish_reason, tool_calls=answer.tool_calls)
         except TurnwardError as error:
             remember &= error.code not in REFUSALS

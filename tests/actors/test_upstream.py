@@ -151,12 +151,42 @@ async def test_an_absurd_usage_fails_only_its_turn():
 
 
 async def test_a_web_page_is_named_and_not_retried():
-    async with scripted(Reply(raw=[b"<p>"], headers={"content-type": "text/html"})) as (rt, upstream):
+    html = {"content-type": "text/html"}
+    async with scripted(Reply(raw=[b"<p>"], headers=html), Reply("A stream", headers=html)) as (rt, _):
         assert "base_url" in (await run(rt))[-1].error.message
-    assert len(upstream.requests) == 1
+        assert (await run(rt))[-1].text == "A stream"
 
 
 async def test_an_unusable_proxy_variable_is_named(monkeypatch):
     monkeypatch.setenv("all_proxy", "gopher://127.0.0.1:0")  # Refused before any connection is tried.
     async with turnward.open_runtime(base_url="http://model.invalid", model="m") as rt:
         assert "ALL_PROXY" in (await run(rt))[-1].error.message
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        [{"index": 0, "id": "a"}, {}],
+        [{"id": "a"}, {}],
+        [{"index": 0, "id": "a"}, {"index": 0, "id": "b"}],
+    ],
+)
+async def test_fragments_of_one_call_stay_together(heads):
+    parts = [
+        h | {"function": {"name": "f", "arguments": a}} for h, a in zip(heads, ['{"a":{}', "}"], strict=True)
+    ]
+    raw = sse(*(chunk(tool_calls=[part]) for part in parts), chunk("tool_calls"))
+    async with scripted(Reply(raw=raw)) as (rt, _):
+        assert [call.function.arguments for call in (await run(rt))[-1].tool_calls] == ['{"a":{}}']
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "code"),
+    [
+        (429, {"retry-after": "Mon, 01 Jan 99999999999 00:00:00 GMT"}, "rate_limited"),
+        (302, {"location": "http://xn--/"}, "upstream_unavailable"),
+    ],
+)
+async def test_an_absurd_header_crashes_no_actor(status, headers, code):
+    async with scripted(Reply(status=status, headers=headers), limits={"retries": 0}) as (rt, _):
+        assert (await run(rt))[-1].error.code == code

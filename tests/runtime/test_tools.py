@@ -33,12 +33,22 @@ def file_name() -> str:
 
 
 def path() -> dict:
-    return {"at": Path("a")}
+    return {"at": Path("a"), "names": [file_name()]}
+
+
+def own_loop() -> str:
+    raise asyncio.CancelledError
 
 
 ODD = pytest.mark.parametrize(
     ("tool", "told"),
-    [(exits, "SystemExit(2)"), (exits_async, "SystemExit(2)"), (file_name, "caf?.txt"), (path, '{"at":"a"}')],
+    [
+        (exits, "SystemExit(2)"),
+        (exits_async, "SystemExit(2)"),
+        (file_name, "caf?.txt"),
+        (path, '{"at":"a","names":["caf?.txt"]}'),
+        (own_loop, "cancelled"),
+    ],
 )
 
 

@@ -6,7 +6,7 @@ from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Patience, 
 from turnward.protocol.settings import GuardSettings
 
 _LITERAL = re.compile(
-    r"\\[xu][0-9a-f]+|0x[0-9a-f]+|\\[a-z]|&\w+;|\[[^\]\s]*-[^\]\s]*\]|</?t[dh]>"
+    r"\\[xu][0-9a-f]+|0x[0-9a-f]+|\\[a-z]|&\w+;|\[[^\[\]\s-]*+-[^\[\]\s]*+\]|</?t[dh]>"
     r"|\b(?:null|none|nil|nan|n/a|true|false|(?=[a-f]*\d)[0-9a-f]+)\b",
     re.IGNORECASE,
 )

@@ -72,7 +72,10 @@ class Answer:
         ]
 
     def _chunk(self, line: str, candidate: int | None) -> Opaque | None:
-        chunk: Opaque = codec.decode(line, Opaque)
+        try:
+            chunk: Opaque = codec.decode(line, Opaque)
+        except TurnwardError as error:
+            raise TurnwardError("bad_response", f"The server sent an unreadable chunk: {error}") from None
         stream, live = self._streams[candidate], self._asked.relay.streamed and candidate is None
         self.flowing |= live
         usage, choices = chunk.pop("usage", None), chunk.pop("choices", None)
