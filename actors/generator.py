@@ -4,6 +4,7 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.guard.hits import raise_hit
+from turnward.actors.guard.policy import Policy
 from turnward.actors.guard.rules.base import Finding
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
@@ -14,6 +15,7 @@ from turnward.actors.upstream.assembler import Piece
 from turnward.actors.upstream.client import Upstream
 from turnward.protocol.calls import Generate, Report
 from turnward.protocol.chat import Completion, Message, Stream
+from turnward.protocol.codec import patched
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Delta, Discard, Hit
 from turnward.protocol.records import Reading
@@ -28,23 +30,23 @@ class _Resample(Exception):
 
 
 class Generator:
-    def __init__(self, upstream: Upstream, guard: Ref[Turn | None], alarm: Ref[None]) -> None:
-        self._upstream, self.guard, self.alarm = upstream, guard, alarm
+    def __init__(self, upstream: Upstream, policy: Policy, guard: Ref[Turn | None], alarm: Ref[None]) -> None:
+        self._upstream, self.policy, self.guard, self.alarm = upstream, policy, guard, alarm
 
     async def handle(self, call: Generate, turn: ModelTurn) -> Completion:
         request, turn.text, turn.hit = call.request, "", None
-        retries = call.guard.retries if call.guard.action == "retry" else 0
+        retried = 0
         while True:
             kept = turn.text
-            sink = _GuardedSink(self, call, turn, may_retry=retries > 0)
+            sink = _GuardedSink(self, call, turn, retried)
             try:
                 completion = await self._upstream.complete(request, turn.meter, sink)
                 sink.finish()
                 return replace(completion, text=kept + completion.text)
             except _Resample:
-                retries -= 1
+                retried += 1
                 said = [Message("assistant", turn.text)] if turn.text.strip() else []
-                nudge = [*said, Message("user", call.guard.nudge)]
+                nudge = [*said, Message("user", sink.guard.nudge)]
                 request = replace(call.request, appended=[*call.request.appended, *nudge])
             finally:
                 sink.report()
@@ -56,9 +58,12 @@ class _GuardedSink:
     For a proxy's client, the text of a `Delta` is the server's own chunks, as JSON lines.
     """
 
-    def __init__(self, generator: Generator, call: Generate, turn: ModelTurn, *, may_retry: bool) -> None:
+    def __init__(self, generator: Generator, call: Generate, turn: ModelTurn, retried: int) -> None:
         self.published = False
-        self._generator, self._call, self._turn, self._may_retry = generator, call, turn, may_retry
+        self._generator, self._call, self._turn, self._retried = generator, call, turn, retried
+        self._general = generator.policy.settings_of(turn.session)
+        self.guard = patched(self._general, call.guard_overrides)
+        self._may_retry = True
         self._relayed = call.request.relayed is not None
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
@@ -70,6 +75,7 @@ class _GuardedSink:
         turn = self._turn
         if turn.stopped:  # This read was already done when the stop came.
             return False
+        self._follow_policy()
         for piece in pieces:
             for stream, text in piece.texts:
                 watch = self._watches.get(stream) or self._watch(stream)
@@ -77,7 +83,7 @@ class _GuardedSink:
                 if finding := watch.feed(text):
                     cut = len(text) - (watch.chars - finding.offset)
                     self._publish(stream, text[:cut])
-                    if self._relayed and self._call.guard.action != "report":
+                    if self._relayed and self.guard.action != "report":
                         self._relay(chunks.shortened(piece.raw, stream, len(text) - cut))
                         # Inline reasoning has gone out as content, like an answer.
                         self._may_retry &= not (self._call.irrevocable and chunks.has_content(piece.raw))
@@ -106,8 +112,18 @@ class _GuardedSink:
         if readings:  # A reading that finds the mailbox full is dropped: a newer one follows.
             self._generator.guard.tell(Report(self._turn.session, readings))
 
+    def _follow_policy(self) -> None:
+        general = self._generator.policy.settings_of(self._turn.session)
+        if general == self._general:
+            return
+        before = self.guard
+        self._general, self.guard = general, patched(general, self._call.guard_overrides)
+        if self.guard != before:
+            for stream in self._watches.keys() - self._hits.keys():
+                self._watches[stream].arm(self.guard)
+
     def _watch(self, stream: Stream) -> Watch:
-        watch = self._watches[stream] = Watch(self._call.guard, stream)
+        watch = self._watches[stream] = Watch(self.guard, stream)
         self._report_at, self._unreported = 0.0, READING_CHARS  # A new stream shows at once.
         return watch
 
@@ -130,10 +146,11 @@ class _GuardedSink:
 
     def _hit(self, stream: Stream, finding: Finding) -> None:
         """Returns only if the stream goes on."""
-        turn, call = self._turn, self._call
-        retry = self._may_retry and not (call.irrevocable and turn.text)
+        turn, guard = self._turn, self.guard
+        retry = guard.action == "retry" and self._retried < guard.retries
+        retry = retry and self._may_retry and not (self._call.irrevocable and turn.text)
         self._hits[stream] = Reading(finding.offset, 1.0, finding.rule)
-        hit = raise_hit(turn, self._generator.alarm, call.guard, stream, finding, retry=retry)
+        hit = raise_hit(turn, self._generator.alarm, guard, stream, finding, retry=retry)
         if retry:
             self._discard(hit)
             raise _Resample

@@ -13,13 +13,13 @@ from turnward.protocol.settings import GuardSettings, Patch, TrackSettings, Veri
 
 class Generate(Ask[Completion]):
     request: ChatRequest
-    guard: GuardSettings
+    guard_overrides: Patch
     irrevocable: bool = False
     """The owner cannot take answer text back, so a retry is possible only before there is any."""
 
 
 class Arm(Ask[GuardSettings]):
-    """Which settings should a new stream of this session be watched with?"""
+    """Which settings should the next step of this session be watched with?"""
 
     session: str
     overrides: Patch

@@ -6,6 +6,7 @@ from typing import Any
 from turnward.actors import alarm, generator, tracker
 from turnward.actors.grader import actor as grader
 from turnward.actors.guard import actor as guard
+from turnward.actors.guard.policy import Policy
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.supervisor import Child
 from turnward.actors.kernel.turn import Turn
@@ -39,7 +40,7 @@ class Crew:
             Child(
                 self.generator,
                 generator.Accepts,
-                lambda: generator.Generator(upstream, self.guard, self.alarm),
+                lambda: generator.Generator(upstream, Policy(settings, ledger), self.guard, self.alarm),
             ),
             Child(self.grader, grader.Accepts, lambda: grader.Grader(upstream, limits.cached_judgements)),
             Child(self.selector, selector.Accepts, lambda: selector.Selector(self.grader)),

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from itertools import chain, islice
 
-from msgspec.structs import replace
-
+from turnward.actors.guard.policy import Policy
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.protocol.calls import Arm, ListSessions, Monitor, Report
 from turnward.protocol.chat import Stream
 from turnward.protocol.codec import patched
 from turnward.protocol.records import Notice, Reading, SessionState
-from turnward.protocol.settings import GuardSettings, Settings
+from turnward.protocol.settings import Settings
 
 Accepts = Arm | Report | Monitor | ListSessions
 
@@ -23,13 +22,14 @@ class StreamGuard:
         self, settings: Callable[[], Settings], ledger: Ledger, announce: Callable[[Notice], None]
     ) -> None:
         self._settings, self._ledger, self._announce = settings, ledger, announce
+        self._policy = Policy(settings, ledger)
         self._readings: dict[str, dict[Stream, Reading]] = {}
 
     async def handle(self, message: Accepts, turn: Turn | None) -> object:
         match message:
             case Arm(session, overrides):
                 self._touch(session)
-                return self._arm(session, overrides)
+                return patched(self._policy.settings_of(session), overrides)
             case Report(session, readings):
                 self._touch(session).update(readings)
                 self._announce(Notice("reading", session))
@@ -41,15 +41,8 @@ class StreamGuard:
             case ListSessions(most, also):
                 known = chain(reversed(self._readings), self._ledger.rows("monitor"))
                 names = dict.fromkeys([*islice(known, most), *also])
-                return [SessionState(n, self._watched(n), self._readings.get(n, {})) for n in names]
+                return [SessionState(n, self._policy.watched(n), self._readings.get(n, {})) for n in names]
         return None
-
-    def _watched(self, session: str) -> bool:
-        return bool(self._ledger.rows("monitor").get(session, self._settings().guard.scope_default == "all"))
-
-    def _arm(self, session: str, overrides: dict[str, object]) -> GuardSettings:
-        settings = self._settings().guard
-        return patched(settings if self._watched(session) else replace(settings, enabled=False), overrides)
 
     def _touch(self, session: str) -> dict[Stream, Reading]:
         readings = self._readings[session] = self._readings.pop(session, {})

@@ -22,14 +22,20 @@ _SLICE = 2_048
 
 class Watch:
     def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = RULES) -> None:
+        self.chars = 0
+        self._stream, self._kinds = stream, rules
+        self.arm(settings)
+
+    def arm(self, settings: GuardSettings) -> None:
+        """Look for repeats afresh from here on. Offsets still count from the start of the stream."""
+        stream = self._stream
         budget = PROFILE_BUDGETS[settings.profile] if settings.budget is None else settings.budget
         patience = Patience(budget + (settings.tool_budget if stream == "tool" else 0), stream)
-        built = (rule(settings, patience) for rule in rules if settings.enabled)
+        built = (rule(settings, patience) for rule in self._kinds if settings.enabled)
         self._rules = [rule for rule in built if rule.enabled()]
         self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
-        self.chars = 0
         self._text = self._fresh = ""
-        self._base = self._due = 0
+        self._base, self._origin, self._due = 0, self.chars, self.chars
 
     def feed(self, chunk: str) -> Finding | None:
         """After a finding, the watch only counts characters."""
@@ -72,7 +78,8 @@ class Watch:
                     first = finding
             if rule.due < due:
                 due = rule.due
-        self._due = due
-        if first:
-            self._rules, self._text = [], ""
-        return first
+        self._due = self._origin + due
+        if not first:
+            return None
+        self._rules, self._text = [], ""
+        return first._replace(offset=self._origin + first.offset, start=self._origin + first.start)

@@ -75,7 +75,7 @@ class Agent:
             relayed=self.relay and self.relay.body,
         )
         irrevocable = bool(self.relay and self.relay.streamed) and turn.candidate is None
-        completion = await crew.generator.ask(Generate(request, guard, irrevocable), turn)
+        completion = await crew.generator.ask(Generate(request, self.guard_overrides, irrevocable), turn)
         if final and completion.tool_calls:
             raise TurnwardError("no_answer", "The candidate called a tool instead of answering.")
         return completion

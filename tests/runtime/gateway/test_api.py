@@ -2,10 +2,15 @@ import json
 import signal
 import subprocess
 
+import httpx
 import pytest
+import trio
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import HANG, LOOP, gateway, model_env, served, socket, tcp, web
+from tests.support import HANG, LOOP, chunk, gateway, model_env, served, socket, sse, tcp, web
+from turnward.runtime import config
+from turnward.runtime.gateway.server import open_gateway
+from turnward.runtime.startup import open_engine
 from turnward.testing import Reply, ScriptedUpstream
 
 SHORT_LOOP = Reply("I should check the file again. " * 8)
@@ -53,6 +58,53 @@ async def test_a_sessions_own_choice_wins_over_the_scope(scope, chosen):
         await http.post("/api/monitor", json={"session": "mine", "watched": chosen})
         cut = [await outcome(ws, session=name) == "guarded" for name in ("mine", "other")]
     assert cut == [chosen, not chosen]
+
+
+@pytest.mark.parametrize(
+    ("settings", "route", "change"),
+    [
+        ({"scope_default": "selected"}, "monitor", {"session": "s", "watched": True}),
+        ({"enabled": False}, "config", {"guard": {"enabled": True}}),
+    ],
+)
+async def test_watching_a_session_cuts_the_loop_it_is_already_in(settings, route, change):
+    unit = "I should check the file again. "
+    upstream = ScriptedUpstream(Reply(forever=unit, delay=0.001))
+    async with gateway(upstream, guard=settings) as door, web(door.url) as http, socket(door.url) as ws:
+        await ws.start(session="s")
+        unwatched = ""
+        while len(unwatched) < 10 * len(unit):
+            unwatched += (await ws.last("delta"))["text"]
+        await http.post(f"/api/{route}", json=change)
+        with trio.fail_after(20):
+            ended = await ws.last()
+    assert (ended["outcome"], ended["hit"]["offset"]) == ("guarded", len(ended["text"]))
+    assert len(unwatched) < ended["loop_start"] < len(ended["text"])
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, "completed"), ({"enabled": True}, "guarded")])
+async def test_pausing_spares_a_running_stream_unless_its_turn_asked_for_the_guard(own, expected):
+    paused = trio.Event()
+
+    class Held(httpx.AsyncByteStream):
+        async def __aiter__(self):
+            yield sse(chunk(content="Well. "))[0]
+            await paused.wait()
+            yield b"".join(sse(chunk(content="Once more. " * 20), chunk("stop"), b"[DONE]"))
+
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, stream=Held()))
+    settings = config.load({"base_url": "http://model.invalid/v1", "model": "m"}).settings
+    async with (
+        open_engine(settings, transport) as engine,
+        open_gateway(engine, "127.0.0.1", 0) as door,
+        web(door.url) as http,
+        socket(door.url) as ws,
+    ):
+        await ws.start(session="s", guard=own)
+        await ws.until("delta")
+        await http.post("/api/monitor", json={"session": "s", "watched": False})
+        paused.set()
+        assert (await ws.last())["outcome"] == expected
 
 
 async def test_state_shows_live_readings_and_a_turn_can_be_stopped_from_there():
