@@ -25,7 +25,7 @@ from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Progress, ToolCalled, TurnEvent
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
 from turnward.protocol.settings import Route, VerifySettings
-from turnward.runtime.agent.functions import as_text
+from turnward.runtime.functions import as_text
 from turnward.runtime.job import Extras
 
 T = TypeVar("T")

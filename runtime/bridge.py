@@ -14,9 +14,9 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from turnward.protocol.commands import Opening
 from turnward.protocol.events import Ended, TurnEvent
 from turnward.protocol.records import HitRecord
-from turnward.runtime.agent.functions import is_async, no_exit
 from turnward.runtime.api import Api, TurnHandle
 from turnward.runtime.embedded import Runtime, open_runtime
+from turnward.runtime.functions import is_async, no_exit
 from turnward.runtime.job import Extras
 
 P = ParamSpec("P")

@@ -19,8 +19,8 @@ from turnward.protocol import codec
 from turnward.protocol.commands import Addressed, Cancel, Opening, Resume, Start, ToolResult
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended, Error, ToolCalled, ToolReturned, TurnEvent
-from turnward.runtime.agent.functions import FunctionTool, error_text
 from turnward.runtime.api import Api, TurnHandle
+from turnward.runtime.functions import FunctionTool, error_text
 from turnward.runtime.job import Extras
 
 MAX_UNREAD_EVENTS = 100_000

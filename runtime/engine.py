@@ -23,10 +23,10 @@ from turnward.protocol.settings import Patch, Settings
 from turnward.runtime import overrides
 from turnward.runtime.agent.history import Histories
 from turnward.runtime.crew import Crew
-from turnward.runtime.flows.plan import Work, plan
 from turnward.runtime.job import Extras, Job, Provider
 from turnward.runtime.options import settings_for
 from turnward.runtime.peers import Peers
+from turnward.runtime.plan import Work, plan
 from turnward.runtime.store.sync import Store
 
 log = logging.getLogger("turnward")

@@ -19,8 +19,8 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.results import Rubric
 from turnward.protocol.settings import CriteriaSpec, Route, Settings
-from turnward.runtime.agent.functions import as_text
 from turnward.runtime.crew import Crew
+from turnward.runtime.functions import as_text
 
 MAX_WAITING_STEPS = 64
 

@@ -17,9 +17,9 @@ from turnward.protocol.codec import validated
 from turnward.protocol.commands import Invoke
 from turnward.protocol.errors import TurnwardError
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
-from turnward.runtime.agent.functions import as_text, error_text, schema_of
 from turnward.runtime.api import required
 from turnward.runtime.engine import Engine
+from turnward.runtime.functions import as_text, error_text, schema_of
 from turnward.runtime.job import Extras, Job
 from turnward.runtime.owner import owned
 

@@ -13,8 +13,8 @@ from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Grading, Verdict
 from turnward.protocol.settings import BuiltinName, Candidates, Evaluations, Pivots, StrategyName
-from turnward.runtime.agent.functions import schema_of
 from turnward.runtime.flows import judging
+from turnward.runtime.functions import schema_of
 from turnward.runtime.job import Job
 
 Problem = Annotated[str, Meta(description="The task, stated in full.")]

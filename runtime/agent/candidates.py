@@ -12,11 +12,11 @@ from turnward.protocol.chat import Completion, Message
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.settings import VerifySettings
-from turnward.runtime.agent.functions import as_text, no_exit
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.stop_loss import tracked
 from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.flows.best_of import Source
+from turnward.runtime.functions import as_text, no_exit
 from turnward.runtime.job import Provider, Subtask
 
 ROLE = Message(

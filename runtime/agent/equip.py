@@ -13,10 +13,10 @@ from turnward.protocol.results import Verdict
 from turnward.protocol.settings import BuiltinName, Patch
 from turnward.runtime.agent import builtins
 from turnward.runtime.agent.candidates import source_for
-from turnward.runtime.agent.functions import FunctionTool, as_text
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.toolbox import Tool, Toolbox
 from turnward.runtime.flows.best_of import best_of
+from turnward.runtime.functions import FunctionTool, as_text
 from turnward.runtime.job import Job
 
 

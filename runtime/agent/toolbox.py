@@ -10,7 +10,7 @@ from turnward.actors.model_turn import ModelTurn
 from turnward.protocol.chat import Message, ToolCall, ToolSpec
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import ToolCalled, ToolReturned
-from turnward.runtime.agent.functions import error_text
+from turnward.runtime.functions import error_text
 from turnward.runtime.job import Job
 
 STOPPED = "Error: the turn was stopped before this call returned."

@@ -1,1 +1,1 @@
-"""What each command does inside its turn."""
+"""Best-of-N and the verifier's operations, for commands and tools alike."""

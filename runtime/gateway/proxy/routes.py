@@ -14,8 +14,8 @@ from turnward.protocol.chat import Opaque
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended
 from turnward.runtime.api import TurnHandle
+from turnward.runtime.chat import is_verified
 from turnward.runtime.engine import Engine
-from turnward.runtime.flows.chat import is_verified
 from turnward.runtime.gateway.proxy.answer import Answer
 from turnward.runtime.gateway.proxy.request import Asked, parse
 from turnward.runtime.gateway.responses import Deferred, Responder, error_body, json_response

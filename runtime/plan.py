@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 
 from turnward.protocol.commands import Compare, Criteria, Invoke, Select, Start, Track
 from turnward.runtime.agent.equip import call_builtin, equip
-from turnward.runtime.agent.functions import as_text
 from turnward.runtime.agent.history import Histories
+from turnward.runtime.chat import Chat
 from turnward.runtime.flows import judging
-from turnward.runtime.flows.chat import Chat
+from turnward.runtime.functions import as_text
 from turnward.runtime.job import Job
 
 Work = Callable[[], Awaitable[None]]
