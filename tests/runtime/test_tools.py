@@ -88,6 +88,31 @@ async def test_abandoned_threads_leave_trios_own_free():
         release.set()
 
 
+def orders(shop, item: str, customer: str) -> str:
+    """Look up an order."""
+    return f"{shop}/{customer}/{item}"
+
+
+async def orders_async(shop, item: str, customer: str) -> str:
+    """Look up an order."""
+    return orders(shop, item, customer)
+
+
+@pytest.mark.parametrize("tool", [orders, orders_async])
+async def test_what_a_partial_binds_is_out_of_the_models_reach(tool):
+    calls = [Reply(tool_calls=[(tool.__name__, {"item": "tea", **more})]) for more in ({}, {"customer": "b"})]
+    async with scripted(*calls, "Done") as (rt, upstream):
+        events = await run(rt, tools=[functools.partial(tool, "shop", customer="a")])
+    [declared] = [spec["function"] for spec in upstream.requests[0].body["tools"]]
+    assert (declared["description"], [*declared["parameters"]["properties"]]) == (
+        "Look up an order.",
+        ["item"],
+    )
+    own, foreign = of(ToolReturned, events)
+    assert own.content == "shop/a/tea"
+    assert foreign.content.startswith("Error")
+
+
 async def test_an_async_tool_behind_a_plain_decorator_is_refused_before_the_turn():
     async with scripted() as (rt, _):
         with pytest.raises(turnward.TurnwardError, match="decorator"):
