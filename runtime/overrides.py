@@ -42,6 +42,9 @@ def apply(base: Settings, overrides: Mapping[str, Any]) -> Settings:
 def checked(base: Settings, overrides: Mapping[str, Any], patch: Patch) -> dict[str, Any]:
     """The patch by dotted key, if all of it is valid. A null takes a change back."""
     changes = flatten(patch)
+    for section in [key for key, value in changes.items() if value is None and f"{key}." in _SECTIONS]:
+        del changes[section]
+        changes = {key: None for key in overrides if key.startswith(f"{section}.")} | changes
     if len(repr(changes)) > MAX_VALUE_CHARS:
         raise TurnwardError("too_large", f"A patch may hold {MAX_VALUE_CHARS} characters.")
     if unknown := changes.keys() - flatten(msgspec.to_builtins(base)).keys():

@@ -28,6 +28,9 @@ async def test_a_config_patch_is_in_force_at_once_and_null_takes_it_back():
         await http.patch("/api/config", json={"guard.cancel": None})
         assert await outcome(ws) == "guarded"
         assert [hit["cancelled"] for hit in (await http.get("/api/hits")).json()["hits"]] == [False, True]
+        await http.post("/api/config", json={"guard": {"repeats": 9, "sound": False}, "auto_verify": True})
+        await http.post("/api/config", json={"guard": None})
+        assert (await http.get("/api/state")).json()["changed"] == {"auto_verify": True}
 
 
 @pytest.mark.parametrize(
