@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
+from turnward.runtime.cli.lines import Input
 from turnward.runtime.cli.live import LiveView, summary
 from turnward.runtime.cli.shell import Shell, add_settings_flags, inert, print_json, warn
 from turnward.runtime.embedded import Runtime
@@ -15,7 +16,7 @@ from turnward.runtime.local.model import DEFAULT_MODEL
 
 def register(add: Callable[..., ArgumentParser]) -> None:
     parser = add("ask", help="generate several guarded answers and print the best")
-    parser.add_argument("question", nargs="?")
+    parser.add_argument("question", nargs="?", help="the question, or - to read it from stdin")
     parser.add_argument("-n", type=int, help="how many candidates, from 1 to 8 (default: 3)")
     parser.add_argument("--criteria", help="the name or path of a rubric")
     parser.add_argument("--strategy", help="how to choose among the candidates")
@@ -29,8 +30,11 @@ async def run(shell: Shell) -> int:
     args = shell.args
     if args.question is None and args.local not in (None, DEFAULT_MODEL):  # ask --local "a question"
         args.question, args.local = args.local, DEFAULT_MODEL
+    if args.question == "-":
+        args.question = await _piped_question()
     if not (args.question or "").strip():
-        raise TurnwardError("bad_message", 'Give a question: turnward ask "Why is the sky blue?"')
+        example = 'turnward ask "Why is the sky blue?"'
+        raise TurnwardError("bad_message", f"Give a question, or - to read one from stdin: {example}")
     verify = {
         key: value for key in ("n", "criteria", "strategy") if (value := getattr(args, key)) is not None
     }
@@ -53,6 +57,13 @@ async def run(shell: Shell) -> int:
         print(f"{inert(ended.text)}\n\n{summary(ended)}" if terminal else ended.text)
     _warn_of_trouble(ended)
     return 128 + shell.signal if shell.signal else 0 if answered else 1
+
+
+async def _piped_question() -> str:
+    try:
+        return (await Input(None).whole()).decode().replace("\r\n", "\n").strip()
+    except UnicodeDecodeError as error:
+        raise TurnwardError("bad_input", f"The question is not UTF-8: {error}.") from None
 
 
 def _warn_of_trouble(ended: Ended) -> None:

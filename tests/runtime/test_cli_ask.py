@@ -18,6 +18,16 @@ async def test_piped_it_prints_only_the_answer():
     assert (code, json.loads(out)["outcome"], "guarded" in err) == (1, "guarded", True)
 
 
+async def test_a_dash_reads_the_question_from_stdin():
+    upstream = ScriptedUpstream("Mercury")
+    async with upstream.serve() as url:
+        saved = "\ufeffWhich?\r\n哪个\r\n"
+        assert await cli("ask", "-", stdin=saved, **model_env(url)) == (0, "Mercury\n", "")
+        code, _, err = await cli("ask", "-", stdin=b"caf\xe9", **model_env(url))
+    assert upstream.requests[0].body["messages"][-1]["content"] == "Which?\n哪个"
+    assert (code, "UTF-8" in err) == (2, True)
+
+
 async def test_with_no_model_it_says_how_to_get_one():
     code, out, err = await cli("ask", "Which?")
     assert (code, out) == (2, "")
