@@ -25,7 +25,7 @@ from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Progress, ToolCalled, TurnEvent
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
 from turnward.protocol.settings import Route, VerifySettings
-from turnward.runtime.functions import as_text
+from turnward.runtime.functions import as_function, as_text
 from turnward.runtime.job import Extras
 
 T = TypeVar("T")
@@ -159,7 +159,9 @@ class Api(ABC):
         if declared := [tool for tool in tools if not callable(tool)]:
             options["tools"] = declared
         extras = Extras(
-            trusted=True, route=route and validated(route, Route), tools=list(filter(callable, tools))
+            trusted=True,
+            route=route and validated(route, Route),
+            tools=[as_function(tool) for tool in tools if callable(tool)],
         )
         return self._open(validated({"turn": uuid.uuid4().hex[:12], **options}, kind), extras)
 

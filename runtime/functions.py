@@ -5,8 +5,8 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, get_type_hints
+from functools import WRAPPER_ASSIGNMENTS, partial, update_wrapper
+from typing import Any, cast, get_type_hints
 
 import msgspec
 import trio
@@ -49,17 +49,28 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def as_function(tool: Callable[..., Any]) -> Callable[..., Any]:
+    """A partial takes its function's name, and hides what it binds: the model may not choose that."""
+    if not isinstance(tool, partial):
+        return tool
+    try:
+        signature = inspect.signature(tool)
+    except ValueError as error:
+        raise TurnwardError("bad_tool", f"It cannot be a tool: {error}") from None
+    named: Any = update_wrapper(partial(tool), tool.func, (*WRAPPER_ASSIGNMENTS, "__annotations__"))
+    free = [parameter for name, parameter in signature.parameters.items() if name not in tool.keywords]
+    named.__signature__ = signature.replace(parameters=free)
+    return cast("Callable[..., Any]", named)
+
+
 class FunctionTool:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        bare, bound = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
         try:
-            if is_async(inspect.unwrap(bare)) and not is_async(function):
+            if is_async(inspect.unwrap(function)) and not is_async(function):
                 raise TypeError("it is a plain function around an `async` one, so make its decorator `async`")
-            hints, fields = get_type_hints(bare, include_extras=True), []
+            hints, fields = get_type_hints(function, include_extras=True), []
             for name, parameter in inspect.signature(function).parameters.items():
-                if name in bound:  # The caller has chosen it, so the model may not.
-                    continue
                 if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                     raise TypeError(f"`{name}` cannot be passed by name")
                 if name not in hints:
@@ -67,7 +78,7 @@ class FunctionTool:
                 default = msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
                 fields.append((name, hints[name], default))
             self._arguments = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-            spec = ToolSpec(bare.__name__, inspect.getdoc(bare) or "", schema_of(self._arguments))
+            spec = ToolSpec(function.__name__, inspect.getdoc(function) or "", schema_of(self._arguments))
         except (TypeError, NameError, AttributeError) as error:
             raise TurnwardError("bad_tool", f"{function!r} cannot be a tool: {error}") from None
         self.spec = codec.validated(spec, ToolSpec, "bad_tool")

@@ -113,6 +113,31 @@ async def test_what_a_partial_binds_is_out_of_the_models_reach(tool):
     assert foreign.content.startswith("Error")
 
 
+def test_a_partial_keeps_what_it_binds_under_asyncio():
+    calls = [
+        Reply(tool_calls=[("orders_async", {"item": "tea", **more})]) for more in ({}, {"customer": "b"})
+    ]
+
+    async def main():
+        async with turnward.open_asyncio_runtime(transport=ScriptedUpstream(*calls, "Done")) as rt:
+            return await run(rt, tools=[functools.partial(orders_async, "shop", customer="a")])
+
+    own, foreign = of(ToolReturned, asyncio.run(main()))
+    assert (own.content, foreign.error) == ("shop/a/tea", True)
+
+
+async def test_a_provider_is_given_a_partial():
+    async def mine(task):
+        return task.tools[0](item="tea")
+
+    verify = {"generation": "subagent", "subagent_provider": "mine"}
+    async with scripted(providers={"mine": mine}) as (rt, _):
+        events = await run(rt, tools=[functools.partial(orders, "shop", customer="a")], verify=verify)
+        with pytest.raises(turnward.TurnwardError, match="cannot be a tool"):
+            await run(rt, tools=[functools.partial(orders, unknown=1)])
+    assert events[-1].text == "shop/a/tea"
+
+
 async def test_an_async_tool_behind_a_plain_decorator_is_refused_before_the_turn():
     async with scripted() as (rt, _):
         with pytest.raises(turnward.TurnwardError, match="decorator"):
