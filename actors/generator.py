@@ -116,11 +116,9 @@ class _GuardedSink:
         general = self._generator.policy.settings_of(self._turn.session)
         if general == self._general:
             return
-        before = self.guard
         self._general, self.guard = general, patched(general, self._call.guard_overrides)
-        if self.guard != before:
-            for stream in self._watches.keys() - self._hits.keys():
-                self._watches[stream].arm(self.guard)
+        for stream in self._watches.keys() - self._hits.keys():
+            self._watches[stream].follow(self.guard)
 
     def _watch(self, stream: Stream) -> Watch:
         watch = self._watches[stream] = Watch(self.guard, stream)

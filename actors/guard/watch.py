@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from turnward.actors.guard.rules.base import Finding, Patience, Rule
 from turnward.actors.guard.rules.cycle import Cycle, LongCycle
 from turnward.actors.guard.rules.echo import Counter, Echo, Paraphrase
@@ -18,17 +20,23 @@ RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, Counter, Paraphrase
 
 PROFILE_BUDGETS = {"default": 0, "patient": 1_600}
 _SLICE = 2_048
+_READ_BY_NO_RULE = ("on_hit", "cancel", "alarm", "sound", "scope_default", "retries", "nudge")
 
 
 class Watch:
     def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = RULES) -> None:
         self.chars = 0
         self._stream, self._kinds = stream, rules
-        self.arm(settings)
+        self._arm(settings)
 
-    def arm(self, settings: GuardSettings) -> None:
-        """Look for repeats afresh from here on. Offsets still count from the start of the stream."""
-        stream = self._stream
+    def follow(self, settings: GuardSettings) -> None:
+        """If the rules' settings changed, count repeats afresh. Offsets still count from the start."""
+        held = self._settings
+        if replace(settings, **{name: getattr(held, name) for name in _READ_BY_NO_RULE}) != held:
+            self._arm(settings)
+
+    def _arm(self, settings: GuardSettings) -> None:
+        self._settings, stream = settings, self._stream
         budget = PROFILE_BUDGETS[settings.profile] if settings.budget is None else settings.budget
         patience = Patience(budget + (settings.tool_budget if stream == "tool" else 0), stream)
         built = (rule(settings, patience) for rule in self._kinds if settings.enabled)

@@ -110,6 +110,17 @@ async def test_pausing_spares_a_running_stream_unless_its_turn_asked_for_the_gua
         assert (await ws.last())["outcome"] == expected
 
 
+async def test_muting_the_alarm_does_not_move_the_hit_of_a_running_stream():
+    upstream = ScriptedUpstream(Reply(forever="I should check the file again. ", delay=0.001))
+    async with gateway(upstream) as door, socket(door.url) as ws:
+        await ws.start("undisturbed")
+        expected = (await ws.last())["hit"]["offset"]
+        await ws.start("muted")
+        await ws.until("delta")
+        door.engine.configure({"guard": {"sound": False, "alarm": False}})
+        assert (await ws.last())["hit"]["offset"] == expected
+
+
 async def test_state_shows_live_readings_and_a_turn_can_be_stopped_from_there():
     async with gateway(ScriptedUpstream(HANG)) as door, web(door.url) as http, socket(door.url) as ws:
         async with await tcp(door.url) as events:
