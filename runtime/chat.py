@@ -95,9 +95,7 @@ class Chat:
         try:
             return self._chosen(*await best_of(job, job.turn, sources, self._case(messages), options))
         except NoSurvivor as error:
-            if (
-                job.extras.relay and error.unfit
-            ):  # A refusal, say, which a proxy's client must get as it came.
+            if job.extras.relay and error.unfit:  # A proxy's client must get a refusal as it came.
                 index, reply = error.unfit
                 texts = [reply.text if i == index else None for i in range(options.n)]
                 return self._chosen(ungraded(texts, strategy_name(options, 1), error.failure), reply)

@@ -37,7 +37,10 @@ def limiter_per_run(name: str, tokens: int) -> Callable[[], trio.CapacityLimiter
     held = trio.lowlevel.RunVar[trio.CapacityLimiter](name)
 
     def limiter() -> trio.CapacityLimiter:
-        held.set(held.get(trio.CapacityLimiter(tokens)))
-        return held.get()
+        try:
+            return held.get()
+        except LookupError:
+            held.set(trio.CapacityLimiter(tokens))
+            return held.get()
 
     return limiter
