@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -166,3 +168,37 @@ async def eventually(probe):
         while not (value := await probe()):
             await trio.sleep(0.03)
     return value
+
+
+class Broker:
+    """On a Unix socket, so that after a restart the address is still ours. It saves only when told to."""
+
+    def __init__(self, folder):
+        self.program = shutil.which("valkey-server") or shutil.which("redis-server")
+        if not self.program:
+            unavailable("neither valkey-server nor redis-server is installed")
+        self.path = trio.Path(folder, "broker")
+        self.url = f"unix://default:p%40ss%2F@{self.path}"
+
+    async def start(self):
+        command = [self.program, "--port", "0", "--unixsocket", self.path, "--save", ""]
+        command += ["--dir", self.path.parent, "--requirepass", "p@ss/"]
+        self.process = await trio.lowlevel.open_process(command, stdout=subprocess.DEVNULL)
+        await eventually(self.path.exists)
+
+    async def kill(self):
+        self.process.kill()
+        with trio.CancelScope(shield=True):
+            await self.process.wait()
+            await self.path.unlink(missing_ok=True)
+
+
+@asynccontextmanager
+async def broker():
+    with tempfile.TemporaryDirectory() as folder:
+        server = Broker(folder)
+        await server.start()
+        try:
+            yield server
+        finally:
+            await server.kill()

@@ -1,55 +1,29 @@
 """Two gateway processes and a real Valkey or Redis."""
 
-import shutil
 import signal
-import subprocess
-import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import coredis
-import trio
+import pytest
 
-from tests.support import HANG, LOOP, eventually, model_env, served, socket, unavailable, web
+from tests.support import HANG, LOOP, broker, eventually, model_env, served, socket, web
 from turnward.testing import Reply, ScriptedUpstream
 
-
-class Broker:
-    """On a Unix socket, so that after a restart the address is still ours. It saves only when told to."""
-
-    def __init__(self, folder):
-        self.program = shutil.which("valkey-server") or shutil.which("redis-server")
-        if not self.program:
-            unavailable("neither valkey-server nor redis-server is installed")
-        self.path = trio.Path(folder, "broker")
-        self.url = f"unix://default:p%40ss%2F@{self.path}"
-
-    async def start(self):
-        command = [self.program, "--port", "0", "--unixsocket", self.path, "--save", ""]
-        command += ["--dir", self.path.parent, "--requirepass", "p@ss/"]
-        self.process = await trio.lowlevel.open_process(command, stdout=subprocess.DEVNULL)
-        await eventually(self.path.exists)
-
-    async def kill(self):
-        self.process.kill()
-        with trio.CancelScope(shield=True):
-            await self.process.wait()
-            await self.path.unlink(missing_ok=True)
+pytestmark = pytest.mark.service
 
 
 @asynccontextmanager
 async def cluster(upstream):
     async with AsyncExitStack() as stack:
-        broker = Broker(stack.enter_context(tempfile.TemporaryDirectory()))
-        await broker.start()
-        stack.push_async_callback(broker.kill)
+        server = await stack.enter_async_context(broker())
         env = model_env(await stack.enter_async_context(upstream.serve()))
         nodes = []
         for _ in range(2):
-            child, url = await stack.enter_async_context(served(TURNWARD_BROKER_URL=broker.url, **env))
+            child, url = await stack.enter_async_context(served(TURNWARD_BROKER_URL=server.url, **env))
             http, ws = await stack.enter_async_context(web(url)), await stack.enter_async_context(socket(url))
             nodes.append(SimpleNamespace(process=child, url=url, http=http, ws=ws))
-        yield broker, *nodes
+        yield server, *nodes
 
 
 async def sees(node, condition, path="/api/state"):
