@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from turnward.actors.grader.batch import Batch
 from turnward.actors.grader.prompts import PROGRESS
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.model_turn import ModelTurn
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Assess, Judge, Judgement
 from turnward.protocol.events import Progress
 from turnward.protocol.results import VERIFIED, Advice, Curve
@@ -36,13 +37,15 @@ class Tracker:
         self._grader = grader
 
     async def handle(self, call: Assess, turn: ModelTurn) -> Curve:
-        batch, repeats = Batch(self._grader, turn, call.case), range(call.n_evaluations)
+        batch, repeats = Batch(self._grader, turn, call.case.value), range(call.n_evaluations)
         grades: dict[int, list[Judgement]] = {step: [] for step in call.checkpoints}
 
         def ask(item: tuple[int, int]) -> Judge:
             step, repeat = item
-            so_far = "\n\n".join(f"Step {n}:\n{text}" for n, text in enumerate(call.steps[:step], 1))
-            return Judge(case=call.case, mode="progress", slots=[so_far], criteria=[PROGRESS], repeat=repeat)
+            so_far = "\n\n".join(f"Step {n}:\n{text}" for n, text in enumerate(call.steps.value[:step], 1))
+            return Judge(
+                case=call.case, mode="progress", slots=ByRef([so_far]), criteria=[PROGRESS], repeat=repeat
+            )
 
         await batch.buy(
             [(step, repeat) for step in grades for repeat in repeats],
@@ -61,11 +64,15 @@ class Tracker:
                     score=scores[-1],
                     advice=advise(scores, call.settings),
                     reason=grades[step][0].reasons[0] if values else "",
-                    error=None if values else summary["error"],
+                    error=None if values else summary.error,
                 )
             )
         advice = advise(scores, call.settings)
         mine = scores[len(call.earlier) :]
         return Curve(
-            checkpoint_steps=call.checkpoints, scores=mine, done=advice == "done", advice=advice, **summary
+            checkpoint_steps=call.checkpoints,
+            scores=mine,
+            done=advice == "done",
+            advice=advice,
+            **summary.grading_fields(),
         )

@@ -4,25 +4,53 @@ from typing import Literal
 
 from msgspec import Struct
 
-from turnward.protocol.ask import Ask
-from turnward.protocol.chat import ChatRequest, Completion, Stream
+from turnward.protocol.asking import Ask, ByRef
+from turnward.protocol.conversation import Foreign, Image, ModelRequest, Stream
+from turnward.protocol.draft import Draft
 from turnward.protocol.records import HitRecord, Reading, SessionState
 from turnward.protocol.results import Criterion, Curve, Rubric, Verdict
-from turnward.protocol.settings import GuardSettings, Patch, TrackSettings, VerifierSettings, VerifySettings
+from turnward.protocol.settings import (
+    GuardSettings,
+    Patch,
+    Target,
+    TrackSettings,
+    VerifierSettings,
+    VerifySettings,
+)
 
 
-class Generate(Ask[Completion]):
-    request: ChatRequest
-    guard_overrides: Patch
-    irrevocable: bool = False
-    """The owner cannot take answer text back, so a retry is possible only before there is any."""
+class Posting:
+    """The guard's settings for one stream. StreamGuard keeps them current for as long as it is held."""
+
+    def __init__(self, session: str, overrides: Patch, settings: GuardSettings) -> None:
+        self.session, self.overrides, self.settings = session, overrides, settings
 
 
-class Arm(Ask[GuardSettings]):
-    """Which settings should the next step of this session be watched with?"""
+class Deadlines(Struct, frozen=True, kw_only=True):
+    timeout_ms: int | None
+    idle_timeout_ms: int
+    retries: int
+
+
+class Generate(Ask[None], kw_only=True):
+    """The reply is written into `draft`, so that the caller has what there was even after a stop."""
+
+    route: Target
+    request: ByRef[ModelRequest]
+    deadlines: Deadlines
+    guard: ByRef[Posting]
+    draft: ByRef[Draft]
+
+
+class Arm(Ask[ByRef[Posting]]):
+    """How is the next stream of this session to be watched?"""
 
     session: str
     overrides: Patch
+
+
+class Reconsider(Ask[None]):
+    """The guard's settings, or the choice of sessions, may have changed."""
 
 
 class Report(Ask[None]):
@@ -61,14 +89,20 @@ class Clear(Ask[int]):
 
 
 class Case(Struct, kw_only=True):
-    """What all the judgements of one operation share. `verifier` has its route filled in."""
+    """What all the judgements of one operation share."""
 
     problem: str
     context: str
     rubric: Rubric
     verifier: VerifierSettings
-    idle_timeout_ms: int
-    dry_run: bool = False
+    route: Target | None
+    """None in a dry run."""
+    deadlines: Deadlines
+    attachments: list[Image | Foreign] = []
+
+    @property
+    def dry_run(self) -> bool:
+        return self.route is None
 
 
 Mode = Literal["grade", "duel", "pick", "progress"]
@@ -83,29 +117,38 @@ class Judgement(Struct, kw_only=True):
     sampled: bool = False
     """Logprobs were wanted and missing, so the scores are the sampled letters."""
     cached: bool = False
+    blind: bool = False
+    """The question has an image or a file that the verifier did not see."""
 
 
 class Judge(Ask[Judgement], kw_only=True):
-    case: Case
+    case: ByRef[Case]
     mode: Mode
-    slots: list[str]
+    slots: ByRef[list[str]]
     criteria: list[Criterion]
     repeat: int = 0
 
 
-class Choose(Ask[Verdict]):
+class Standings:
+    """The verdict so far. The caller holds it, so that a deadline does not lose what was paid for."""
+
+    verdict: Verdict | None = None
+
+
+class Choose(Ask[None]):
     """A `None` among the candidates keeps the place of one that was dropped."""
 
-    case: Case
-    candidates: list[str | None]
+    case: ByRef[Case]
+    candidates: ByRef[list[str | None]]
     options: VerifySettings
+    standings: ByRef[Standings]
 
 
 class Assess(Ask[Curve]):
     """Score `checkpoints`. The advice also weighs the `earlier` scores of the same task."""
 
-    case: Case
-    steps: list[str]
+    case: ByRef[Case]
+    steps: ByRef[list[str]]
     checkpoints: list[int]
     earlier: list[float | None]
     settings: TrackSettings

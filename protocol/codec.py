@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from turnward.protocol.choices import as_meant
 from turnward.protocol.errors import TurnwardError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ def packed(
         raise TurnwardError(code, f"A value cannot be passed on: {error}") from None
 
 
-def decode(frame: str | bytes, kind: Any, *, binary: bool = False) -> Any:
+def decode(frame: str | bytes | bytearray | msgspec.Raw, kind: Any, *, binary: bool = False) -> Any:
     try:
         if binary and isinstance(frame, bytes):
             return msgspec.msgpack.decode(frame, type=kind)
@@ -39,8 +40,14 @@ def decode(frame: str | bytes, kind: Any, *, binary: bool = False) -> Any:
 
 
 def validated(value: object, kind: type[T], code: str = "bad_message") -> T:
+    """A choice among words may be in any letter case, as a person would type it."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(value), type=kind)
+        encoded = msgspec.json.encode(value)
+        try:
+            return msgspec.json.decode(encoded, type=kind)
+        except msgspec.ValidationError:
+            meant = as_meant(msgspec.json.decode(encoded), kind)
+            return msgspec.json.decode(msgspec.json.encode(meant), type=kind)
     except _INVALID as error:
         raise TurnwardError(code, str(error)) from None
 

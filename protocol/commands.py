@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from turnward.protocol.chat import Message, Opaque, ToolSpec
 from turnward.protocol.codec import validated
+from turnward.protocol.conversation import Original
+from turnward.protocol.message import Message, Opaque, ToolSpec
 from turnward.protocol.settings import (
     MAX_STEPS,
     BuiltinName,
@@ -43,7 +44,15 @@ class Opening(Addressed, kw_only=True):
     """A turn of the same session to stop. This one starts when that has ended."""
 
 
-class Start(Opening, tag="start", kw_only=True):
+class Generating(Opening, kw_only=True):
+    """What every command that has a model answer takes."""
+
+    auto_verify: bool | None = None
+    guard: Annotated[Patch, Meta(description="Keys of GuardSettings")] | bool | None = None
+    verify: Annotated[Patch, Meta(description="Keys of VerifySettings")] | bool | None = None
+
+
+class Start(Generating, tag="start", kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     message: str | Message | None = None
     system: str | None = None
@@ -54,11 +63,8 @@ class Start(Opening, tag="start", kw_only=True):
     builtin_tools: tuple[BuiltinName, ...] | None = None
     max_steps: Steps | None = None
     tool_timeout_ms: Millis | None = None
-    auto_verify: bool | None = None
     track: Annotated[Patch, Meta(description="Keys of TrackSettings")] | bool | None = None
     temperature: Temperature | None = None
-    guard: Annotated[Patch, Meta(description="Keys of GuardSettings")] | bool | None = None
-    verify: Annotated[Patch, Meta(description="Keys of VerifySettings")] | bool | None = None
 
     def __post_init__(self) -> None:
         if (self.messages is None) == (self.message is None):
@@ -73,6 +79,12 @@ class Start(Opening, tag="start", kw_only=True):
         return [validated(tool.get("function", tool), ToolSpec, "bad_tool") for tool in self.tools]
 
 
+class Forward(Generating, tag="forward", kw_only=True):
+    """One request of an agent outside turnward."""
+
+    original: Original | None = None
+
+
 class Invoke(Opening, tag="invoke", kw_only=True):
     """One built-in tool, called by an agent outside turnward. Its result is the turn's text, as JSON."""
 
@@ -80,7 +92,7 @@ class Invoke(Opening, tag="invoke", kw_only=True):
     arguments: str
 
 
-class Judging(Opening, kw_only=True):
+class Assessing(Opening, kw_only=True):
     problem: Annotated[str, Meta(pattern=r"\S")]
     context: str | None = None
     n_evaluations: Evaluations | None = None
@@ -93,7 +105,7 @@ class Judging(Opening, kw_only=True):
             raise ValueError("`engine: official` cannot honour `max_calls`, `max_tokens` or `online`")
 
 
-class Select(Judging, tag="select", kw_only=True):
+class Select(Assessing, tag="select", kw_only=True):
     candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
     criteria: CriteriaSpec | None = None
     strategy: StrategyName | None = None
@@ -101,7 +113,7 @@ class Select(Judging, tag="select", kw_only=True):
     seed: int | None = None
 
 
-class Compare(Judging, tag="compare", kw_only=True):
+class Compare(Assessing, tag="compare", kw_only=True):
     trajectory_a: str
     trajectory_b: str
     criteria: CriteriaSpec | None = None
@@ -109,7 +121,7 @@ class Compare(Judging, tag="compare", kw_only=True):
     """Each is made in both orders."""
 
 
-class Track(Judging, tag="track", kw_only=True):
+class Track(Assessing, tag="track", kw_only=True):
     steps: Annotated[list[str], Meta(max_length=MAX_STEPS)] = []
     checkpoint_steps: Annotated[list[int], Meta(min_length=1)] | None = None
     online: bool = False

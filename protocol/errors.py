@@ -1,10 +1,10 @@
 """Why something failed, and why a turn stopped."""
 
-from typing import Literal, Self
+from typing import Self
 
 from msgspec import Struct
 
-Outcome = Literal["completed", "cancelled", "guarded", "no_progress", "timed_out", "over_budget", "failed"]
+from turnward.protocol.codes import Consequences, Outcome, consequences_of
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -15,9 +15,14 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     status: int | None = None
     body: str | None = None
     retry_after: float | None = None
+    headers: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def consequences(self) -> Consequences:
+        return consequences_of(self.code)
 
     def brief(self) -> "Failure":
-        """Without the upstream's whole body, which only the proxy passes on."""
+        """Without the upstream's body and headers, which only the proxy passes on."""
         return Failure(self.code, self.message, self.status)
 
 
@@ -48,10 +53,4 @@ class Stop(Struct, frozen=True):
 
     @classmethod
     def of(cls, failure: Failure) -> "Stop":
-        outcomes: dict[str, Outcome] = {
-            "timeout": "timed_out",
-            "over_budget": "over_budget",
-            "guarded": "guarded",
-            "no_progress": "no_progress",
-        }
-        return cls(outcomes.get(failure.code, "failed"), failure)
+        return cls(failure.consequences.outcome, failure)

@@ -2,8 +2,10 @@
 
 from msgspec import Struct
 
-from turnward.protocol.chat import Stream, ToolCall
-from turnward.protocol.errors import Failure, Outcome
+from turnward.protocol.codes import Outcome
+from turnward.protocol.conversation import Stream
+from turnward.protocol.errors import Failure
+from turnward.protocol.message import ToolCall
 from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, Usage, Verdict
 
 
@@ -39,6 +41,8 @@ class Hit(StreamEvent, tag="hit", kw_only=True):
     start: int
     cancelled: bool
     alarm: bool = True
+    tool: str | None = None
+    """The built-in tool inside which it happened. Then only that tool's own stream was cut."""
 
 
 class Discard(StreamEvent, tag="discard", kw_only=True):

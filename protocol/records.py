@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from turnward.protocol.chat import Stream
+from turnward.protocol.conversation import Stream
 
 
 class HitRecord(Struct, kw_only=True):

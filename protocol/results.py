@@ -1,10 +1,11 @@
 """What a turn produces."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from turnward.protocol.errors import Failure, Outcome
+from turnward.protocol.codes import Outcome
+from turnward.protocol.errors import Failure
 
 VERIFIED = 0.8
 """The score from which an answer counts as verified, and a task as done."""
@@ -73,6 +74,10 @@ class Graded(Struct, kw_only=True):
     usage: Spend | None = None
     """The whole turn's, so that a result stands alone. In a dry run, what a real one would need."""
 
+    def grading_fields(self) -> dict[str, Any]:
+        """To make another kind of result with."""
+        return {name: getattr(self, name) for name in Graded.__struct_fields__}
+
 
 class Verdict(Graded, kw_only=True):
     index: int
@@ -87,6 +92,8 @@ class Verdict(Graded, kw_only=True):
     breakdown: dict[str, list[float | None]] | None = None
     """By criterion id, each candidate's score."""
     dropped: list[Dropped] = []
+    truncated: list[int] = []
+    """The candidates that the output limit cut. They lose to any whole one, and are never `verified`."""
 
 
 class Comparison(Graded, kw_only=True):
@@ -95,6 +102,12 @@ class Comparison(Graded, kw_only=True):
     winner: Literal["a", "b"] | None
     reason: str
     breakdown: dict[str, list[float | None]] | None = None
+
+
+def winner_of(a: float | None, b: float | None) -> Literal["a", "b"] | None:
+    if a is None or b is None or abs(a - b) < 1e-9:
+        return None
+    return "a" if a > b else "b"
 
 
 class Curve(Graded, kw_only=True):

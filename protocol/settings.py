@@ -25,8 +25,10 @@ Key = Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
 Patch = dict[str, Any]
 """Some of a section's keys. `codec.patched` lays it over the section and validates the result."""
 
+FormatName = Literal["chat"]
 DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
 StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score"]
+ProfileName = Literal["default", "patient"]
 Scale = Literal["t_best", "a_best", "yes_no"]
 BuiltinName = Literal[
     "verify_answer", "verifier_select", "verifier_compare", "verifier_track", "verifier_criteria"
@@ -57,9 +59,19 @@ class Route(Section, frozen=True, kw_only=True):
                 raise ValueError("`base_url` takes a port from 1 up and no credentials: use `api_key`")
 
 
+class Target(Section, frozen=True, kw_only=True):
+    """A route with nothing left to fill in."""
+
+    base_url: str
+    model: str
+    api_key: str | None = None
+    dialect: DialectName | None = None
+    api: FormatName = "chat"
+
+
 class GuardSettings(Section, frozen=True, kw_only=True):
     enabled: bool = True
-    profile: Literal["default", "patient"] = "default"
+    profile: ProfileName = "default"
     on_hit: Literal["cancel", "report", "retry"] = "cancel"
     cancel: bool = True
     alarm: bool = True
@@ -106,6 +118,7 @@ class VerifierSettings(Route, frozen=True, kw_only=True):
     scale: Scale = "t_best"
     form: Literal["pair", "single"] = "pair"
     reasoning: bool = True
+    images: bool = True
     timeout_ms: Millis = 600_000
     max_output_tokens: Count | None = None
     concurrency: Annotated[int, Meta(ge=1, le=1_024)] = 32
@@ -184,17 +197,17 @@ class Settings(Route, frozen=True, kw_only=True):
     track: TrackSettings = field(default_factory=TrackSettings)
     limits: Limits = field(default_factory=Limits)
 
-    def generator_route(self) -> Route:
+    def generator_route(self) -> Target:
         return _usable(self, self.model, self.api_key)
 
-    def verifier_route(self) -> Route:
+    def verifier_route(self) -> Target:
         own = self.verifier
         if own.base_url in (None, self.base_url):
             return _usable(self, own.model or self.model, own.api_key or self.api_key, own.dialect)
         return _usable(own, own.model, own.api_key)
 
 
-def _usable(server: Route, model: str | None, key: str | None, dialect: DialectName | None = None) -> Route:
+def _usable(server: Route, model: str | None, key: str | None, dialect: DialectName | None = None) -> Target:
     if not server.base_url:
         raise TurnwardError(
             "no_model",
@@ -203,4 +216,4 @@ def _usable(server: Route, model: str | None, key: str | None, dialect: DialectN
         )
     if not model:
         raise TurnwardError("no_model", "A server is configured but no model. Set TURNWARD_MODEL.")
-    return Route(base_url=server.base_url, model=model, api_key=key, dialect=dialect or server.dialect)
+    return Target(base_url=server.base_url, model=model, api_key=key, dialect=dialect or server.dialect)

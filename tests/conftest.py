@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-_FOREIGN = ("TURNWARD_", "OPENAI_", "DEEPSEEK_", "RESEARCH_VERIFIER_")
+_FOREIGN = ("TURNWARD_", "OPENAI_", "ANTHROPIC_", "DEEPSEEK_", "RESEARCH_VERIFIER_")
 
 
 @pytest.fixture(autouse=True)
@@ -12,4 +12,5 @@ def _isolated(monkeypatch, tmp_path):
         if name.startswith(_FOREIGN):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each command compiles us afresh.
     monkeypatch.chdir(tmp_path)

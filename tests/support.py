@@ -17,15 +17,16 @@ from trio_websocket import wrap_client_stream
 
 import turnward
 from turnward.actors.kernel.tasks import background
-from turnward.runtime import config
-from turnward.runtime.gateway.server import open_gateway
-from turnward.runtime.startup import open_engine
+from turnward.runtime.core.wiring import open_node
+from turnward.runtime.doors.gateway.server import open_gateway
+from turnward.runtime.settings import sources
 from turnward.testing import Reply, ScriptedUpstream
 
 ROOT = Path(__file__).parent.parent
 TURNWARD = str(Path(sys.executable).with_name("turnward"))
 LOOP = Reply("Let me think. ", forever="I should check the file again. ")
 HANG = Reply("Thinking", hang=True)
+LOOK = {"name": "look"}
 ASK = [{"role": "user", "content": "Why?"}]
 
 
@@ -76,9 +77,9 @@ def chunk(finish=None, **delta):
 @asynccontextmanager
 async def gateway(upstream, **settings):
     async with upstream.serve() as base_url:
-        loaded = config.load({"base_url": base_url, "model": "m", **settings})
-        async with open_engine(loaded.settings) as engine, open_gateway(engine, "127.0.0.1", 0) as door:
-            door.engine = engine
+        loaded = sources.load({"base_url": base_url, "model": "m", **settings})
+        async with open_node(loaded.settings) as node, open_gateway(node, "127.0.0.1", 0) as door:
+            door.node, door.engine = node, node.engine
             yield door
 
 
@@ -202,3 +203,40 @@ async def broker():
             yield server
         finally:
             await server.kill()
+
+
+async def ending(rt, *prompt, **options):
+    async with rt.turn(*prompt, **options) as turn:
+        return await turn.result()
+
+
+def streamed(*deltas, finish="stop"):
+    """A reply made of exactly these deltas."""
+    choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": finish}]
+    events = [*(json.dumps({"choices": [{"index": 0, **choice}]}) for choice in choices), "[DONE]"]
+    return Reply(raw=[f"data: {event}\n\n".encode() for event in events])
+
+
+def calls_look(**fields):
+    call = {"index": 0, "id": "call_0", "type": "function", "function": {**LOOK, "arguments": "{}"}}
+    return streamed({"tool_calls": [call | fields]}, finish="tool_calls")
+
+
+def last_conversation(upstream):
+    return [message["content"] for message in upstream.requests[-1].body["messages"]]
+
+
+@asynccontextmanager
+async def served_before(upstream, *args):
+    """`turnward serve` in front of `upstream`. Yields its URL and its process."""
+    async with upstream.serve() as base_url, served(*args, **model_env(base_url)) as (child, url):
+        yield url, child
+
+
+@asynccontextmanager
+async def listening(handler):
+    """A bare TCP server on loopback. Yields its URL."""
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    async with background() as nursery:
+        await nursery.start(trio.serve_listeners, handler, listeners)
+        yield f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}"

@@ -13,7 +13,7 @@ import trio
 import uvicorn
 
 from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, web
-from turnward.runtime import config
+from turnward.runtime.settings import sources
 from turnward.testing import ScriptedUpstream
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
@@ -47,7 +47,7 @@ async def test_a_python_example_runs(code):
     upstream = ScriptedUpstream("Mercury")
     async with gateway(upstream) as door:
         code = code.replace("127.0.0.1:8765", door.url.removeprefix("http://"))
-        printed = await output_of([sys.executable, "-c", code], door.engine.settings.base_url)
+        printed = await output_of([sys.executable, "-c", code], door.node.settings.base_url)
     assert (upstream.requests and printed.strip()) or "\nassert " in code
 
 
@@ -84,13 +84,20 @@ async def test_the_fastapi_example_answers_and_stops_the_model_when_its_client_l
 def test_the_settings_files_load(language, file):
     for case in every(language):
         Path(file).write_text(text := case.values[0])
-        assert list(config.load({}).sources.values()) == [file] * text.count("=")
+        assert list(sources.load({}).sources.values()) == [file] * text.count("=")
 
 
 def test_every_setting_is_documented():
     manual = "".join((ROOT / page).read_text("utf-8") for page in PAGES)
-    keys = config.flatten(msgspec.to_builtins(config.load({}).settings))
-    assert [key for key in keys if not re.search(rf"`({key}|{key.rpartition('.')[2]})[` ]", manual)] == []
+    keys = sources.flatten(msgspec.to_builtins(sources.load({}).settings))
+    # These two tables leave out the section. Every other key must be spelt in full.
+    short = {
+        "guard": (ROOT / "docs/guard.md").read_text("utf-8"),
+        "limits": (ROOT / "docs/operations.md").read_text("utf-8"),
+    }
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        assert re.search(rf"`{key}[` ]", manual) or re.search(rf"`{name}[` ]", short.get(section, "")), key
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -3,32 +3,34 @@
 import hashlib
 import re
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import msgspec
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from turnward.actors.grader.placeholder import placeholder
 from turnward.actors.grader.prompts import Prompt, prompt_for
 from turnward.actors.grader.replies import judgement_of
 from turnward.actors.guard.watch import Watch
-from turnward.actors.model_turn import ModelTurn
-from turnward.actors.upstream.assembler import Piece
+from turnward.actors.turn.model_turn import ModelTurn
 from turnward.actors.upstream.breaker import Breaker
-from turnward.actors.upstream.client import Upstream
-from turnward.actors.upstream.dialects import dialect_of
+from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Judge, Judgement
-from turnward.protocol.chat import ChatRequest, Message, Stream
+from turnward.protocol.codec import packed
+from turnward.protocol.conversation import Completion, Entry, Image, ModelRequest, Stream, Text
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import GuardSettings, Route
-
-K = TypeVar("K")
-V = TypeVar("V")
+from turnward.protocol.formats.assembler import Assembler
+from turnward.protocol.formats.base import Frame
+from turnward.protocol.formats.chat.dialects import dialect_of
+from turnward.protocol.settings import GuardSettings, Limits, Target
 
 Accepts = Judge
 MAX_SERVERS = 256
 _REFUSED = re.compile("logprob|can handle the requested parameters", re.IGNORECASE)
 """The second is OpenRouter's answer when none of a model's providers gives logprobs."""
+_NO_IMAGES = re.compile(
+    r"(?=.*(image|vision|multi-?modal))(?=.*(support|not a |unknown variant))", re.I | re.S
+)
 _OWN_GUARD = GuardSettings(profile="patient")
 """A verifier quotes and tabulates what it checks, so it gets the benefit of the doubt."""
 
@@ -37,80 +39,83 @@ _OWN_GUARD = GuardSettings(profile="patient")
 class _Server:
     breaker: Breaker = field(default_factory=Breaker)
     top_logprobs: int = 20
+    sees_images: bool = True
 
 
 class Grader:
-    def __init__(self, upstream: Upstream, cache_size: int) -> None:
-        self._upstream, self._cache_size = upstream, cache_size
+    def __init__(self, upstream: Upstream, limits: Limits) -> None:
+        self._upstream, self._max_chars = upstream, limits.reply_chars
         # Only finished judgements: a call shared between turns could not stop with either.
-        self._cache: dict[bytes, Judgement] = {}
-        self._servers: dict[Route, _Server] = {}
+        self._cache: LRUCache[bytes, Judgement] = LRUCache(limits.cached_judgements)
+        self._servers: LRUCache[Target, _Server] = LRUCache(MAX_SERVERS)
 
     async def handle(self, call: Judge, turn: ModelTurn) -> Judgement:
-        verifier = call.case.verifier
-        prompt = prompt_for(call, can_prefill=dialect_of(verifier).prefill is not None)
-        if call.case.dry_run:
-            return placeholder(call, prompt, turn.meter)
-        key = hashlib.sha256(msgspec.msgpack.encode((prompt, call.mode, call.repeat, verifier))).digest()
-        judgement = self._cache.get(key) or await self._judge(call, prompt, turn)
+        case = call.case.value
+        if case.route is None:
+            return placeholder(call, prompt_for(call, can_prefill=False), turn.meter)
+        prompt = prompt_for(call, can_prefill=dialect_of(case.route).prefill is not None)
+        identity = (prompt, call.mode, call.repeat, case.verifier, case.route, case.attachments)
+        key = hashlib.sha256(packed(identity, msgspec.json.encode)).digest()
+        judgement = self._cache.get(key) or await self._judge(call, case.route, prompt, turn)
         if not judgement.sampled:
-            _remember(self._cache, key, replace(judgement, cached=True), self._cache_size)
+            self._cache[key] = replace(judgement, cached=True)
         return judgement
 
-    async def _judge(self, call: Judge, prompt: Prompt, turn: ModelTurn) -> Judgement:
-        verifier = call.case.verifier
-        route = Route(**{name: getattr(verifier, name) for name in Route.__struct_fields__})
-        server = _remember(self._servers, route, self._servers.get(route) or _Server(), MAX_SERVERS)
+    async def _judge(self, call: Judge, route: Target, prompt: Prompt, turn: ModelTurn) -> Judgement:
+        case, server = call.case.value, self._servers.setdefault(route, _Server())
         while True:
             top = server.top_logprobs if call.mode in ("grade", "progress") else 0
-            request = ChatRequest(
-                route=route,
-                purpose="verifier",
-                messages=[Message("user", prompt.text)],
+            sees = server.sees_images and case.verifier.images
+            images = [block for block in case.attachments if sees and isinstance(block, Image)]
+            request = ModelRequest(
+                entries=[Entry("user", [*images, Text(text=prompt.text)])],
                 temperature=1,  # The one value at which every server reports the raw distribution.
-                max_output_tokens=verifier.max_output_tokens or prompt.max_tokens,
+                max_output_tokens=case.verifier.max_output_tokens or prompt.max_tokens,
                 top_logprobs=top,
                 prefill=prompt.prefill,
-                brief=not verifier.reasoning,
-                timeout_ms=verifier.timeout_ms,
-                idle_timeout_ms=call.case.idle_timeout_ms,
+                brief=not case.verifier.reasoning,
             )
+            listener = _Watched(self._max_chars)
             try:
-                completion = await self._upstream.complete(request, turn.meter, _Watched(), server.breaker)
+                await self._upstream.complete(
+                    route, request, case.deadlines, "verifier", turn.meter, listener, server.breaker
+                )
             except TurnwardError as error:
-                if not (top and error.failure.status in (400, 403, 404, 422) and _REFUSED.search(str(error))):
+                refused = error.failure.status in (400, 403, 404, 422)
+                if refused and top and _REFUSED.search(str(error)):
+                    # Some servers cap the alternatives at 5, and some refuse logprobs altogether.
+                    server.top_logprobs = min(server.top_logprobs, 5 if top > 5 else 0)
+                elif images and _NO_IMAGES.search(str(error)):
+                    server.sees_images = False
+                else:
                     raise
-                # Some servers cap the alternatives at 5, and some refuse logprobs altogether.
-                server.top_logprobs = min(server.top_logprobs, 5 if top > 5 else 0)
             else:
-                return judgement_of(call, prompt, completion)
+                judgement = judgement_of(call, prompt, listener.assembler.reply().checked())
+                return replace(judgement, blind=len(images) < len(case.attachments))
 
 
 class _Watched:
     """The verifier's stream goes to nobody, but it can loop like any other."""
 
-    published = False
-
-    def __init__(self) -> None:
+    def __init__(self, max_chars: int) -> None:
+        self._max_chars = max_chars
         self._watches: dict[Stream, Watch] = {}
 
-    def take(self, pieces: list[Piece]) -> bool:
-        for piece in pieces:
-            for stream, text in piece.texts:
-                self.published = True
-                if stream not in self._watches:
-                    self._watches[stream] = Watch(_OWN_GUARD, stream)
-                if finding := self._watches[stream].feed(text):
+    def begin(self, reply: Completion) -> None:
+        self.assembler = Assembler(reply, self._max_chars)
+
+    def take(self, frames: list[Frame]) -> bool:
+        for frame in frames:
+            self.assembler.add(frame.parts)
+            for block, text in frame.parts:
+                if block.stream and (finding := self._watch(block.stream).feed(text)):
                     raise TurnwardError("verifier_loop", f"The verifier began to loop ({finding.rule}).")
         return False
 
     async def room(self) -> None:
         """Never asked for."""
 
-
-def _remember(table: dict[K, V], key: K, value: V, limit: int) -> V:
-    table.pop(key, None)
-    table[key] = value
-    if len(table) > limit:
-        del table[next(iter(table))]
-    return value
+    def _watch(self, stream: Stream) -> Watch:
+        if stream not in self._watches:
+            self._watches[stream] = Watch(_OWN_GUARD, stream)
+        return self._watches[stream]

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
 
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.model_turn import ModelTurn
+from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.calls import Case, Judge, Judgement
 from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.results import Graded
 
 T = TypeVar("T")
 
-_HOPELESS = {"breaker_open", "out_of_credit", "upstream_unauthorized", "no_model", "actor_stopped"}
 _SAMPLED = Failure("no_logprobs", "The verifier sent no logprobs, so its sampled letters were used.")
+_BLIND = Failure("unseen_input", "The question has an image or a file that the verifier did not see.")
 
 
 class Batch:
@@ -24,7 +25,7 @@ class Batch:
         self.error: Failure | None = None
         self.given_up = False
         """The budget is spent or the verifier is down, so nothing more will be asked."""
-        self._over_budget = False
+        self.blind = self._over_budget = False
         self._masses: list[float] = []
 
     async def buy(
@@ -55,32 +56,37 @@ class Batch:
             for _ in range(min(len(queue), self._case.verifier.concurrency)):
                 nursery.start_soon(work)
 
-    def summary(self) -> dict[str, Any]:
-        """The fields of `Graded`."""
-        return {
-            "grading": "none" if self.error and not self.succeeded else "partial" if self.error else "full",
-            "calls": self.succeeded + self.failed - self.cached,
-            "failed_calls": self.failed,
-            "cached_calls": self.cached,
-            "error": self.error,
-            "over_budget": self._over_budget,
-            "dry_run": self._case.dry_run,
-            "letter_mass": fmean(self._masses) if self._masses else None,
-            "one_hot": self._one_hot,
-        }
+    def summary(self) -> Graded:
+        stopped = self._turn.stopped
+        error = self.error
+        if stopped:
+            error = stopped.error or Failure("cancelled", "The turn was stopped.")
+        return Graded(
+            grading="full" if not error else "partial" if self.succeeded else "none",
+            calls=self.succeeded + self.failed - self.cached,
+            failed_calls=self.failed,
+            cached_calls=self.cached,
+            error=error,
+            over_budget=self._over_budget,
+            dry_run=self._case.dry_run,
+            letter_mass=fmean(self._masses) if self._masses else None,
+            one_hot=self._one_hot,
+        )
 
     def _count(self, judgement: Judgement) -> None:
         self.succeeded += 1
         self.cached += judgement.cached
         self._one_hot += judgement.one_hot
         self._masses += judgement.masses
-        if judgement.sampled:
+        if judgement.blind:
+            self.blind, self.error = True, _BLIND
+        elif judgement.sampled:
             self.error = self.error or _SAMPLED
 
     def _fail(self, failure: Failure) -> None:
         spent = failure.code == "over_budget"
         self.failed += not spent
         self._over_budget |= spent
-        self.given_up |= spent or failure.code in _HOPELESS
+        self.given_up |= spent or failure.consequences.retry == "later"
         if spent or self.error in (None, _SAMPLED):
             self.error = failure.brief()

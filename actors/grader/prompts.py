@@ -41,13 +41,14 @@ class Prompt(NamedTuple):
 
 
 def prompt_for(call: Judge, *, can_prefill: bool) -> Prompt:
-    verifier = call.case.verifier
-    suspect = any(_SCORE_TAG.search(text) for text in (*call.slots, call.case.problem, call.case.context))
+    case, slots = call.case.value, call.slots.value
+    verifier = case.verifier
+    suspect = any(_SCORE_TAG.search(text) for text in (*slots, case.problem, case.context))
     if call.mode == "pick":
         return Prompt(_pick(call), [], suspect=suspect)
-    if len(call.slots) == 1 and not verifier.reasoning:
+    if len(slots) == 1 and not verifier.reasoning:
         return _one_token(call, can_prefill)
-    names = ["score"] if len(call.slots) == 1 else ["score_1", "score_2"]
+    names = ["score"] if len(slots) == 1 else ["score_1", "score_2"]
     reasons = ["Reason"] if len(names) == 1 else ["Reason 1", "Reason 2"]
     ending = [f"<{name}>?</{name}>" for name in names]
     if verifier.reasoning:
@@ -64,14 +65,16 @@ def prompt_for(call: Judge, *, can_prefill: bool) -> Prompt:
 
 
 def _material(call: Judge) -> str:
+    case = call.case.value
     # A fence derived from the text cannot be forged by the text.
-    fence = hashlib.sha256("\0".join(call.slots).encode()).hexdigest()[:10].translate(_DIGITS_ONLY)
-    parts = [_ROLE, f"Task:\n{call.case.problem}"]
-    if call.case.context:
-        parts.append(f"Context:\n{call.case.context}")
-    if call.case.rubric.note:
-        parts.append(f"Note:\n{call.case.rubric.note}")
-    for number, text in enumerate(call.slots, 1):
+    digest = hashlib.sha256("\0".join(call.slots.value).encode())
+    fence = digest.hexdigest()[:10].translate(_DIGITS_ONLY)
+    parts = [_ROLE, f"Task:\n{case.problem}"]
+    if case.context:
+        parts.append(f"Context:\n{case.context}")
+    if case.rubric.note:
+        parts.append(f"Note:\n{case.rubric.note}")
+    for number, text in enumerate(call.slots.value, 1):
         name = "Steps so far" if call.mode == "progress" else f"Candidate {number}"
         parts.append(f"==== {name} [{fence}] ====\n{text}\n==== end [{fence}] ====")
     return "\n\n".join(parts)
@@ -93,7 +96,7 @@ def _describe(criterion: Criterion) -> str:
 def _pick(call: Judge) -> str:
     form = '{"index": <the number of the best candidate>, "confidence": <0 to 1>, "reason": "<one sentence>"}'
     ask = (
-        f"Choose the best of candidates 1 to {len(call.slots)}, and say how confident you are that it "
+        f"Choose the best of candidates 1 to {len(call.slots.value)}, and say how confident you are that it "
         f"succeeds. End your reply with one JSON object:\n{form}"
     )
     return "\n\n".join([_material(call), _criteria(call), ask])
@@ -101,9 +104,9 @@ def _pick(call: Judge) -> str:
 
 def _one_token(call: Judge, can_prefill: bool) -> Prompt:
     """As few words as will do: the models that need this form are confused by more."""
-    case, scale = call.case, call.case.verifier.scale
+    case, scale = call.case.value, call.case.value.verifier.scale
     label = "Steps so far" if call.mode == "progress" else "Proposed answer"
-    lines = [case.rubric.note, case.context, f"Question: {case.problem}", f"{label}: {call.slots[0]}"]
+    lines = [case.rubric.note, case.context, f"Question: {case.problem}", f"{label}: {call.slots.value[0]}"]
     question = " ".join(criterion.description for criterion in call.criteria)
     if scale == "yes_no":
         if "?" not in question:

@@ -6,12 +6,15 @@ from typing import Annotated
 import msgspec
 
 from turnward.actors.grader.prompts import Prompt
-from turnward.actors.grader.scores import Reply, Score, read_sampled, read_score
+from turnward.actors.grader.scores import Score, Token, VerifierReply, read_sampled, read_score
+from turnward.protocol import codec
 from turnward.protocol.calls import Judge, Judgement
-from turnward.protocol.chat import Completion
+from turnward.protocol.conversation import Completion, Thought
 from turnward.protocol.errors import TurnwardError
 
 MAX_REASON = 400
+MAX_LOGPROB_TOKENS = 4_096
+"""A score is at the end of its reply, so earlier tokens are not read."""
 _TAIL = 4_000
 _OBJECT = re.compile(r'\{(?:[^{}"]|"(?:[^"\\]|\\.)*")*\}[\s`.]*\Z')
 
@@ -26,13 +29,13 @@ def judgement_of(call: Judge, prompt: Prompt, completion: Completion) -> Judgeme
     if call.mode == "pick":
         return _picked(call, completion)
     # A reasoning parser can file the letter after a prefill under reasoning.
-    text = completion.text or (completion.reasoning if prompt.prefill else "")
-    reply = Reply(text, completion.tokens, completion.finish_reason, prompt.prefill, prompt.suspect)
+    text = completion.text or (completion.text_of(Thought) if prompt.prefill else "")
+    reply = VerifierReply(text, _tokens(completion), completion.finish or "", prompt.prefill, prompt.suspect)
     scores = [_score(call, reply, tag) for tag in prompt.tags]
     return Judgement(
         scores=[score.value for score in scores],
         reasons=[
-            _reason(text, slot, len(scores)) if call.case.verifier.reasoning else ""
+            _reason(text, slot, len(scores)) if call.case.value.verifier.reasoning else ""
             for slot in range(len(scores))
         ],
         masses=[score.mass for score in scores if score.mass is not None],
@@ -41,8 +44,15 @@ def judgement_of(call: Judge, prompt: Prompt, completion: Completion) -> Judgeme
     )
 
 
-def _score(call: Judge, reply: Reply, tag: str | None) -> Score:
-    scale = call.case.verifier.scale
+def _tokens(completion: Completion) -> list[Token]:
+    try:
+        return [codec.decode(raw, Token) for raw in completion.logprobs[-MAX_LOGPROB_TOKENS:]]
+    except TurnwardError as error:
+        raise TurnwardError("bad_response", f"The server sent unreadable logprobs: {error}") from None
+
+
+def _score(call: Judge, reply: VerifierReply, tag: str | None) -> Score:
+    scale = call.case.value.verifier.scale
     if call.mode != "duel":
         try:
             return read_score(reply, tag, scale)
@@ -62,8 +72,8 @@ def _reason(text: str, slot: int, slots: int) -> str:
 
 def _picked(call: Judge, completion: Completion) -> Judgement:
     """Only an object that ends the reply counts, and not one that a candidate wrote."""
-    if completion.finish_reason != "stop":
-        raise TurnwardError("truncated", f"The verifier's reply was cut short ({completion.finish_reason}).")
+    if completion.finish != "stop":
+        raise TurnwardError("truncated", f"The verifier's reply was cut short ({completion.finish}).")
     found = _OBJECT.search(completion.text[-_TAIL:])
     written = found[0].rstrip("`. \t\r\n") if found else ""
     try:
@@ -72,11 +82,13 @@ def _picked(call: Judge, completion: Completion) -> Judgement:
         raise TurnwardError(
             "no_choice", f"The verifier's reply does not end with its choice: {error}"
         ) from None
-    if not 1 <= pick.index <= len(call.slots):
-        raise TurnwardError("no_choice", f"The verifier chose candidate {pick.index} of {len(call.slots)}.")
-    if any(written in slot for slot in call.slots):
+    if not 1 <= pick.index <= len(call.slots.value):
+        raise TurnwardError(
+            "no_choice", f"The verifier chose candidate {pick.index} of {len(call.slots.value)}."
+        )
+    if any(written in slot for slot in call.slots.value):
         raise TurnwardError("ambiguous", "The verifier's choice is a quotation from a candidate.")
-    chosen = [number == pick.index for number in range(1, len(call.slots) + 1)]
+    chosen = [number == pick.index for number in range(1, len(call.slots.value) + 1)]
     return Judgement(
         scores=[pick.confidence if it else None for it in chosen],
         reasons=[pick.reason[:MAX_REASON] if it else "" for it in chosen],

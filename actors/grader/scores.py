@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from turnward.protocol.chat import Token
+from msgspec import Struct
+
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Scale
 
@@ -23,6 +24,15 @@ _PAD = r"[\s*_`]*+"
 _ENDING = re.compile(r"(?:[\s*_`.]|<score\w*>[^<]{0,12}</score\w*>|<\|\w+\|>|</s>|<｜[^｜]+｜>)*")
 
 
+class Alternative(Struct):
+    token: str
+    logprob: float | None
+
+
+class Token(Alternative):
+    top_logprobs: list[Alternative] | None = None
+
+
 class Score(NamedTuple):
     value: float
     mass: float | None
@@ -30,7 +40,7 @@ class Score(NamedTuple):
     one_hot: bool = False
 
 
-class Reply(NamedTuple):
+class VerifierReply(NamedTuple):
     text: str
     tokens: list[Token]
     finish_reason: str
@@ -39,7 +49,7 @@ class Reply(NamedTuple):
     """The graded text holds score tags of its own, so any tag in the reply may be a quotation."""
 
 
-def read_score(reply: Reply, tag: str | None, scale: Scale = "t_best") -> Score:
+def read_score(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -> Score:
     """With no `tag`, the whole reply is the grade."""
     if not reply.tokens:
         _check_finish(reply)
@@ -72,20 +82,20 @@ def read_score(reply: Reply, tag: str | None, scale: Scale = "t_best") -> Score:
     return Score(min(value, 1.0), min(total, 1.0), max(masses.values()) > 0.9999 * total)
 
 
-def read_sampled(reply: Reply, tag: str | None, scale: Scale = "t_best") -> Score:
+def read_sampled(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -> Score:
     """The grade as written, for servers and strategies with no logprobs."""
     grade = _locate(reply, reply.text.removeprefix(reply.prefill), tag, scale)[1]
     return Score(VALUES[scale][grade.upper()], None)
 
 
-def _check_finish(reply: Reply, *, may_be_cut: bool = False) -> None:
+def _check_finish(reply: VerifierReply, *, may_be_cut: bool = False) -> None:
     if reply.finish_reason != "stop" and not (
         reply.finish_reason == "length" and (reply.prefill or may_be_cut)
     ):
         raise TurnwardError("truncated", f"The verifier's reply was cut short ({reply.finish_reason}).")
 
 
-def _locate(reply: Reply, text: str, tag: str | None, scale: Scale) -> re.Match[str]:
+def _locate(reply: VerifierReply, text: str, tag: str | None, scale: Scale) -> re.Match[str]:
     """Find the verdict in `text`. Group 1 is the grade."""
     words = scale == "yes_no"
     # "I" and "A" may begin a sentence, so a bare letter counts only if the reply ends there.

@@ -1,51 +1,85 @@
 """StreamGuard: the guard's settings, which sessions are watched, and their live readings."""
 
+import logging
 from collections.abc import Callable
 from itertools import chain, islice
+from weakref import WeakSet
 
-from turnward.actors.guard.policy import Policy
+from cachetools import LRUCache
+from msgspec.structs import replace
+
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
-from turnward.protocol.calls import Arm, ListSessions, Monitor, Report
-from turnward.protocol.chat import Stream
+from turnward.protocol.asking import ByRef
+from turnward.protocol.calls import Arm, ListSessions, Monitor, Posting, Reconsider, Report
 from turnward.protocol.codec import patched
+from turnward.protocol.conversation import Stream
+from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Notice, Reading, SessionState
-from turnward.protocol.settings import Settings
+from turnward.protocol.settings import GuardSettings, Patch, Settings
 
-Accepts = Arm | Report | Monitor | ListSessions
+log = logging.getLogger("turnward")
+
+Accepts = Arm | Reconsider | Report | Monitor | ListSessions
 
 
 class StreamGuard:
     """It never sees a delta. A mailbox on that path would let text out after a hit."""
 
     def __init__(
-        self, settings: Callable[[], Settings], ledger: Ledger, announce: Callable[[Notice], None]
+        self,
+        settings: Callable[[], Settings],
+        ledger: Ledger,
+        postings: WeakSet[Posting],
+        announce: Callable[[Notice], None],
     ) -> None:
-        self._settings, self._ledger, self._announce = settings, ledger, announce
-        self._policy = Policy(settings, ledger)
-        self._readings: dict[str, dict[Stream, Reading]] = {}
+        """The ledger and the `postings` of running streams outlive a restart."""
+        self._settings, self._ledger, self._postings, self._announce = settings, ledger, postings, announce
+        self._readings: LRUCache[str, dict[Stream, Reading]] = LRUCache(settings().limits.sessions)
 
     async def handle(self, message: Accepts, turn: Turn | None) -> object:
         match message:
             case Arm(session, overrides):
-                self._touch(session)
-                return patched(self._policy.settings_of(session), overrides)
+                self._note(session, {})
+                posting = Posting(session, overrides, self._settings_of(session, overrides))
+                self._postings.add(posting)
+                return ByRef(posting)
+            case Reconsider():
+                self._repost()
             case Report(session, readings):
-                self._touch(session).update(readings)
+                self._note(session, readings)
                 self._announce(Notice("reading", session))
             case Monitor(session, watched):
-                self._ledger.put("monitor", session, watched)
-                chosen = self._ledger.rows("monitor")
-                if len(chosen) > self._settings().limits.sessions:
-                    self._ledger.delete("monitor", next(iter(chosen)))
+                self._choose(session, watched)
+                self._repost()
             case ListSessions(most, also):
-                known = chain(reversed(self._readings), self._ledger.rows("monitor"))
+                known = chain(reversed(list(self._readings)), self._ledger.rows("monitor"))
                 names = dict.fromkeys([*islice(known, most), *also])
-                return [SessionState(n, self._policy.watched(n), self._readings.get(n, {})) for n in names]
+                return [
+                    SessionState(name, self._watched(name), self._readings.get(name, {})) for name in names
+                ]
         return None
 
-    def _touch(self, session: str) -> dict[Stream, Reading]:
-        readings = self._readings[session] = self._readings.pop(session, {})
-        if len(self._readings) > self._settings().limits.sessions:
-            del self._readings[next(iter(self._readings))]
-        return readings
+    def _watched(self, session: str) -> bool:
+        by_default = self._settings().guard.scope_default == "all"
+        return bool(self._ledger.rows("monitor").get(session, by_default))
+
+    def _settings_of(self, session: str, overrides: Patch) -> GuardSettings:
+        general = self._settings().guard
+        return patched(general if self._watched(session) else replace(general, enabled=False), overrides)
+
+    def _repost(self) -> None:
+        for posting in self._postings:
+            try:
+                posting.settings = self._settings_of(posting.session, posting.overrides)
+            except TurnwardError:
+                log.warning("a running stream keeps its guard: the change conflicts with its own options")
+
+    def _choose(self, session: str, watched: bool) -> None:
+        self._ledger.put("monitor", session, watched)
+        chosen = self._ledger.rows("monitor")
+        if len(chosen) > self._settings().limits.sessions:
+            self._ledger.delete("monitor", next(iter(chosen)))
+
+    def _note(self, session: str, readings: dict[Stream, Reading]) -> None:
+        self._readings[session] = self._readings.pop(session, {}) | readings  # Popped, to list it last.

@@ -6,10 +6,11 @@ import uuid
 
 from turnward.actors.guard.rules.base import Finding
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.model_turn import ModelTurn
+from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.calls import Record
-from turnward.protocol.chat import Stream
-from turnward.protocol.errors import Stop
+from turnward.protocol.conversation import Stream
+from turnward.protocol.draft import Draft
+from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Hit
 from turnward.protocol.records import HitRecord
 from turnward.protocol.settings import GuardSettings
@@ -18,23 +19,35 @@ log = logging.getLogger("turnward")
 
 
 def raise_hit(
-    turn: ModelTurn, alarm: Ref[None], guard: GuardSettings, stream: Stream, finding: Finding, *, retry: bool
-) -> Hit:
-    """Stop the turn (unless it reports or will retry), then tell its owner, then Alarm."""
-    shared = {"stream": stream, "candidate": turn.candidate, "alarm": guard.alarm, **finding._asdict()}
-    hit = Hit(cancelled=guard.action != "report", step=turn.step, **shared)
-    if hit.cancelled and not retry:
-        turn.hit = hit
+    turn: ModelTurn,
+    draft: Draft,
+    alarm: Ref[None],
+    guard: GuardSettings,
+    stream: Stream,
+    finding: Finding,
+    *,
+    retry: bool = False,
+) -> None:
+    """Stop the turn, then tell its owner, then Alarm. It returns only if it reports, or will `retry`."""
+    context, cancelled = turn.context, guard.action != "report"
+    # Inside a tool, the number of a candidate is the tool's own, and would name another of the turn's.
+    candidate = None if context.tool else draft.candidate
+    shared = {
+        "stream": stream,
+        "candidate": candidate,
+        "alarm": guard.alarm,
+        "cancelled": cancelled,
+        **finding._asdict(),
+    }
+    hit = Hit(step=draft.step, tool=context.tool, **shared)
+    if cancelled and not retry:
+        draft.hit = hit
         turn.stop(Stop("guarded"))
-    turn.outlet.put(hit)
+    turn.sink.put(hit)
     record = HitRecord(
-        id=uuid.uuid4().hex,
-        time=time.time(),
-        session=turn.session,
-        turn=turn.name,
-        cancelled=hit.cancelled,
-        **shared,
+        id=uuid.uuid4().hex, time=time.time(), session=context.session, turn=context.turn, **shared
     )
     if not alarm.tell(Record(record)):
-        log.error("a hit was not recorded", extra={"turn": turn.name, "rule": hit.rule})
-    return hit
+        log.error("a hit was not recorded", extra={"turn": context.turn, "rule": hit.rule})
+    if cancelled and not retry:
+        raise TurnwardError("guarded", f"The {stream} began to loop ({hit.rule}).")

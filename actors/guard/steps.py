@@ -5,7 +5,8 @@ from typing import NamedTuple
 import msgspec
 
 from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding
-from turnward.protocol.chat import Message
+from turnward.protocol.conversation import Entry, ModelRequest
+from turnward.protocol.formats import entries_of
 from turnward.protocol.settings import GuardSettings
 
 LONGEST_CYCLE = 5
@@ -18,11 +19,13 @@ class StepLoop(NamedTuple):
     """How many steps ago it could first have been found."""
 
 
-def step_loop(messages: list[Message], guard: GuardSettings) -> StepLoop | None:
+def step_loop(request: ModelRequest, guard: GuardSettings) -> StepLoop | None:
     """Read from the conversation alone, so it serves a proxy's client, who keeps the history, too."""
-    if not guard.enabled or not messages or messages[-1].role != "tool":
+    most = LONGEST_CYCLE * guard.repeats + guard.retries
+    entries = entries_of(request, last=8 * most) if guard.enabled else []
+    if not entries or not entries[-1].outputs:
         return None
-    steps = _latest_steps(messages, LONGEST_CYCLE * guard.repeats + guard.retries)
+    steps = _latest_steps(entries, most)
     for period in range(1, LONGEST_CYCLE + 1):
         run = next((i for i in range(period, len(steps)) if steps[i] != steps[i - period]), len(steps))
         if run >= period * guard.repeats:
@@ -32,18 +35,16 @@ def step_loop(messages: list[Message], guard: GuardSettings) -> StepLoop | None:
     return None
 
 
-def _latest_steps(messages: list[Message], most: int) -> list[_Step]:
+def _latest_steps(entries: list[Entry], most: int) -> list[_Step]:
     """Newest first, back to the last time that the model answered without a tool."""
     steps: list[_Step] = []
-    results: dict[str | None, str] = {}
-    for message in reversed(messages):
-        if message.role == "tool":
-            results[message.tool_call_id] = repr(message.content)
-        elif message.role == "assistant":
-            if not message.tool_calls or len(steps) == most:
+    results: dict[str, str] = {}
+    for entry in reversed(entries):
+        results |= {output.call_id: repr(output.blocks) for output in entry.outputs}
+        if entry.role == "assistant":
+            if not entry.calls or len(steps) == most:
                 break
-            calls = ((call.function, results.get(call.id, "")) for call in message.tool_calls)
-            steps.append(sorted((f.name, _canonical(f.arguments), result) for f, result in calls))
+            steps.append(sorted((c.name, _canonical(c.text), results.get(c.id, "")) for c in entry.calls))
             results = {}
     return steps
 

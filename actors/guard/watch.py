@@ -6,16 +6,16 @@ from msgspec.structs import replace
 
 from turnward.actors.guard.rules.base import Finding, Patience, Rule
 from turnward.actors.guard.rules.cycle import Cycle, LongCycle
-from turnward.actors.guard.rules.echo import Counter, Echo, Paraphrase
+from turnward.actors.guard.rules.echo import CounterEcho, Echo, Paraphrase
 from turnward.actors.guard.rules.flood import Flood
 from turnward.actors.guard.rules.lines import Density, Numbered, NumberedCycle
 from turnward.actors.guard.rules.phrase import Phrase
-from turnward.protocol.chat import Stream
+from turnward.protocol.conversation import Stream
 from turnward.protocol.records import Reading
 from turnward.protocol.settings import GuardSettings
 
 FOUR_RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
-RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, Counter, Paraphrase)
+RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, CounterEcho, Paraphrase)
 """The earliest finding wins, and this order breaks ties."""
 
 PROFILE_BUDGETS = {"default": 0, "patient": 1_600}
@@ -60,6 +60,11 @@ class Watch:
             if finding := self._scan(fresh[at : at + _SLICE], False):
                 return finding
         return None
+
+    def recall(self, text: str) -> None:
+        """Go on from text that has been accepted. If it would hit, count afresh from its end."""
+        if self.feed(text):
+            self._arm(self._settings)
 
     def finish(self) -> Finding | None:
         """The stream has ended: check its last line too."""

@@ -2,16 +2,18 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 import trio
 
 from turnward.actors.kernel.turn import Turn
-from turnward.protocol.ask import Ask, Reply
+from turnward.protocol.asking import Ask, ByRef
 from turnward.protocol.codec import packed
 from turnward.protocol.errors import Failure, TurnwardError
 
+R = TypeVar("R")
 T = TypeVar("T", bound=Turn | None)
 T_contra = TypeVar("T_contra", bound=Turn | None, contravariant=True)
 
@@ -21,14 +23,38 @@ class Actor(Protocol[T_contra]):
         """Answer one message. Each runs as a job of its own, so state is safe only between awaits."""
 
 
+class Parcel:
+    """A message as MessagePack, and beside it what goes by reference."""
+
+    __slots__ = ("_beside", "_encoded")
+
+    def __init__(self, message: object, code: str = "bad_message") -> None:
+        self._beside: list[ByRef[object]] = []
+        self._encoded = packed(message, partial(msgspec.msgpack.encode, enc_hook=self._set_aside), code)
+
+    def open(self, kind: Any) -> Any:
+        try:
+            return msgspec.msgpack.decode(
+                self._encoded, type=kind, dec_hook=lambda _, place: self._beside[place]
+            )
+        except (msgspec.ValidationError, RecursionError) as error:
+            raise TurnwardError("bad_message", str(error)) from None
+
+    def _set_aside(self, value: object) -> int:
+        if not isinstance(value, ByRef):
+            raise TypeError(f"{type(value).__name__} cannot be encoded")
+        self._beside.append(value)
+        return len(self._beside) - 1
+
+
 @dataclass(eq=False, slots=True)
 class Envelope:
-    payload: bytes
+    payload: Parcel
     turn: Turn | None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     done: trio.Event = field(default_factory=trio.Event)
     started: bool = False
-    reply: bytes | Failure | None = None
+    reply: Parcel | Failure | None = None
 
 
 class Ref(Generic[T]):
@@ -42,9 +68,9 @@ class Ref(Generic[T]):
     def stopped(self) -> Failure:
         return Failure("actor_stopped", f"The {self.name} has stopped.")
 
-    async def ask(self, message: Ask[Reply], turn: T) -> Reply:
+    async def ask(self, message: Ask[R], turn: T) -> R:
         """Wait for the reply. However this returns, the job is no longer running and never will be."""
-        envelope = Envelope(packed(message), turn)
+        envelope = Envelope(Parcel(message), turn)
         with envelope.turn.linked(envelope.scope) if envelope.turn else nullcontext():
             try:
                 await self._send.send(envelope)
@@ -58,15 +84,15 @@ class Ref(Generic[T]):
                         await envelope.done.wait()
         # A reply that raced with a stop must not carry the caller on to its next step.
         await trio.lowlevel.checkpoint_if_cancelled()
-        if not isinstance(envelope.reply, bytes):
+        if not isinstance(envelope.reply, Parcel):
             raise TurnwardError.of(envelope.reply or self.stopped)
-        reply: Reply = msgspec.msgpack.decode(envelope.reply, type=message.reply_type())
+        reply: R = envelope.reply.open(message.reply_type())
         return reply
 
     def tell(self, message: Ask[None]) -> bool:
         """Post without waiting, outside any turn. False if the mailbox is full or closed."""
         try:
-            self._send.send_nowait(Envelope(msgspec.msgpack.encode(message), None))
+            self._send.send_nowait(Envelope(Parcel(message), None))
         except (trio.WouldBlock, trio.BrokenResourceError):
             return False
         return True

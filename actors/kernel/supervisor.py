@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
-import msgspec
 import trio
 
-from turnward.actors.kernel.actor import Actor, Envelope, Ref, T
-from turnward.actors.kernel.tasks import background, first_leaf
-from turnward.protocol.codec import packed
+from turnward.actors.kernel.actor import Actor, Envelope, Parcel, Ref, T
+from turnward.actors.kernel.tasks import background, worst_leaf
 from turnward.protocol.errors import Failure, TurnwardError
 
 log = logging.getLogger("turnward")
@@ -27,10 +25,12 @@ class Child(Generic[T]):
     accepts: Any
     """The union of its messages."""
     build: Callable[[], Actor[T]]
+    jobs: int
+    """How many it handles at once. The rest wait in its mailbox, and past that in their callers."""
 
 
 @dataclass(frozen=True)
-class Policy:
+class Restarts:
     max_crashes: int = 10
     window: float = 10.0
     backoff: float = 0.01
@@ -40,7 +40,7 @@ class Policy:
 async def supervise(
     children: Sequence[Child[Any]],
     on_restart: Callable[[str], None],
-    policy: Policy = Policy(),
+    policy: Restarts = Restarts(),
     *,
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
@@ -55,9 +55,9 @@ async def supervise(
 class _Keeper:
     """Runs one child. The jobs belong to the keeper, not the actor, so they outlive a restart."""
 
-    def __init__(self, child: Child[Any], policy: Policy, on_restart: Callable[[str], None]) -> None:
+    def __init__(self, child: Child[Any], policy: Restarts, on_restart: Callable[[str], None]) -> None:
         self._child, self._policy, self._on_restart = child, policy, on_restart
-        self._decoder = msgspec.msgpack.Decoder(child.accepts)
+        self._places = trio.Semaphore(child.jobs)
         self._actor = child.build()
         self._crashes: deque[float] = deque()
         self._resume_at = float("-inf")
@@ -66,10 +66,17 @@ class _Keeper:
         try:
             async with trio.open_nursery() as jobs:
                 while True:
+                    await self._take_a_place()
                     # Not a variable: it would keep the last turn and its text alive.
                     jobs.start_soon(self._job, await self._child.ref.mailbox.receive())
         finally:
             self._child.ref.close()
+
+    async def _take_a_place(self) -> None:
+        try:
+            self._places.acquire_nowait()  # Saves a pass of the scheduler for each message.
+        except trio.WouldBlock:
+            await self._places.acquire()
 
     async def _job(self, envelope: Envelope) -> None:
         envelope.started = True
@@ -80,10 +87,10 @@ class _Keeper:
                     await trio.sleep_until(self._resume_at)
                 await trio.lowlevel.checkpoint_if_cancelled()
                 actor = self._actor
-                reply = await actor.handle(self._decode(envelope.payload), envelope.turn)
-                envelope.reply = packed(reply, code="bad_response")
+                reply = await actor.handle(envelope.payload.open(self._child.accepts), envelope.turn)
+                envelope.reply = Parcel(reply, "bad_response")
         except Exception as raised:
-            error = first_leaf(raised)
+            error = worst_leaf(raised)
             if isinstance(error, TurnwardError):
                 envelope.reply = error.failure
             else:
@@ -93,13 +100,8 @@ class _Keeper:
                 if actor is self._actor:
                     self._restart(error)
         finally:
+            self._places.release()
             envelope.done.set()
-
-    def _decode(self, payload: bytes) -> object:
-        try:
-            return self._decoder.decode(payload)
-        except (msgspec.ValidationError, RecursionError) as error:
-            raise TurnwardError("bad_message", str(error)) from None
 
     def _restart(self, cause: BaseException) -> None:
         now, policy, name = trio.current_time(), self._policy, self._child.ref.name

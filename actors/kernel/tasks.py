@@ -5,17 +5,18 @@ from contextlib import asynccontextmanager
 
 import trio
 
-
-def first_leaf(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
+from turnward.protocol.errors import TurnwardError
 
 
-def _lone(error: BaseException) -> bool:
+def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
-        return len(error.exceptions) == 1 and _lone(error.exceptions[0])
-    return True
+        return [leaf for member in error.exceptions for leaf in leaves(member)]
+    return [error]
+
+
+def worst_leaf(error: BaseException) -> BaseException:
+    """A crash comes before an expected failure, which must not hide it."""
+    return min(leaves(error), key=lambda leaf: isinstance(leaf, TurnwardError))
 
 
 @asynccontextmanager
@@ -26,9 +27,9 @@ async def background() -> AsyncIterator[trio.Nursery]:
             yield nursery
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        if not _lone(group):
+        if len(leaves(group)) > 1:
             raise
-        error = first_leaf(group)
+        error = worst_leaf(group)
         raise error from error.__cause__
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
-from turnward.actors.kernel.tasks import first_leaf
+from turnward.actors.kernel.tasks import worst_leaf
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 
 log = logging.getLogger("turnward")
@@ -58,7 +58,7 @@ class Turn:
                 await work()
                 self.stop(COMPLETED)
         except Exception as raised:
-            error = first_leaf(raised)
+            error = worst_leaf(raised)
             if isinstance(error, TurnwardError):
                 self.stop(Stop.of(error.failure))
             else:

@@ -4,14 +4,14 @@ from random import Random
 
 from turnward.actors.grader.batch import Batch
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.model_turn import ModelTurn
 from turnward.actors.selector.strategies import STRATEGIES
 from turnward.actors.selector.strategies.alone import Alone
 from turnward.actors.selector.tally import Match, Tally
 from turnward.actors.selector.verdict import Distinct, verdict_of
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Choose, Judge, Judgement
 from turnward.protocol.events import Scores
-from turnward.protocol.results import Verdict
 from turnward.protocol.settings import StrategyName, VerifySettings
 
 Accepts = Choose
@@ -26,9 +26,9 @@ class Selector:
     def __init__(self, grader: Ref[ModelTurn]) -> None:
         self._grader = grader
 
-    async def handle(self, call: Choose, turn: ModelTurn) -> Verdict:
-        case, options, pool = call.case, call.options, Distinct(call.candidates)
-        name = strategy_name(options, len(call.candidates))
+    async def handle(self, call: Choose, turn: ModelTurn) -> None:
+        case, options, pool = call.case.value, call.options, Distinct(call.candidates.value)
+        name = strategy_name(options, len(pool.candidates))
         kind = STRATEGIES[name]
         if kind.mode != "pick" and (
             len(pool.texts) == 1 or (kind.mode, case.verifier.form) == ("grade", "single")
@@ -41,9 +41,9 @@ class Selector:
 
         def ask(match: Match) -> Judge:
             return Judge(
-                case=case,
+                case=call.case,
                 mode=strategy.mode,
-                slots=[pool.texts[i] for i in match.slots],
+                slots=ByRef([pool.texts[i] for i in match.slots]),
                 criteria=criteria if match.criterion is None else [criteria[match.criterion]],
                 repeat=match.repeat,
             )
@@ -55,10 +55,15 @@ class Selector:
 
         def too_long(match: Match) -> str:
             longest = max((pool.texts[i] for i in match.slots), key=len)
-            return f"The prompt with candidate {call.candidates.index(longest)} ({len(longest)} characters)"
+            return f"The prompt with candidate {pool.candidates.index(longest)} ({len(longest)} characters)"
 
-        for matches in strategy.rounds():
-            await batch.buy(matches, ask, note, too_long)
-            if batch.given_up or not batch.succeeded:
-                break
-        return verdict_of(pool, strategy, name, criteria, batch.summary())
+        try:
+            for matches in strategy.rounds():
+                await batch.buy(matches, ask, note, too_long)
+                if batch.given_up or not batch.succeeded:
+                    break
+        finally:
+            if batch.succeeded or batch.error:
+                verdict = verdict_of(pool, strategy, name, criteria, batch.summary())
+                verdict.verified &= not batch.blind
+                call.standings.value.verdict = verdict

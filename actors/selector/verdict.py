@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from turnward.actors.selector.strategies.base import Strategy
 from turnward.protocol.errors import Failure
-from turnward.protocol.results import VERIFIED, Criterion, Verdict
+from turnward.protocol.results import VERIFIED, Criterion, Graded, Verdict
 
 
 class Distinct:
@@ -24,32 +23,40 @@ class Distinct:
         return [place for i in ranking for place, mine in enumerate(self._distinct) if mine == i]
 
 
-def ungraded(candidates: list[str | None], strategy: str, cause: Failure, **summary: Any) -> Verdict:
+def ungraded(candidates: list[str | None], strategy: str, summary: Graded) -> Verdict:
     """The first candidate there is, and why nothing can be said for it."""
+    assert summary.error
     index = next(i for i, text in enumerate(candidates) if text is not None)
     texts = [text or "" for text in candidates]
-    summary.update(grading="none", error=cause)
     return Verdict(
         index=index,
         best=texts[index],
         score=None,
         verified=False,
-        reason=f"Not graded: {cause.message}",
+        reason=f"Not graded: {summary.error.message}",
         strategy=strategy,
         candidates=texts,
-        **summary,
+        **summary.grading_fields(),
     )
 
 
+def not_graded(cause: Failure) -> Graded:
+    return Graded(grading="none", error=cause.brief(), over_budget=cause.code == "over_budget")
+
+
 def verdict_of(
-    pool: Distinct, strategy: Strategy, name: str, criteria: list[Criterion], summary: dict[str, Any]
+    pool: Distinct, strategy: Strategy, name: str, criteria: list[Criterion], summary: Graded
 ) -> Verdict:
-    if summary["grading"] == "none":
-        return ungraded(pool.candidates, name, summary["error"], **summary)
+    if summary.grading == "none":
+        return ungraded(pool.candidates, name, summary)
     tally, ranking = strategy.tally, strategy.ranking()
     winner, places, measured = ranking[0], pool.places(ranking), strategy.mode == "grade"
     marks = sorted(tally.marks[winner])
-    score = tally.score(winner) if measured else marks[0].score if strategy.mode == "pick" else None
+    score = None
+    if measured:
+        score = tally.score(winner)
+    elif strategy.mode == "pick":
+        score = marks[0].score
     breakdown = {c.id: pool.spread(partial(tally.on, criterion=k)) for k, c in enumerate(criteria)}
     whole = not measured or all(scores[places[0]] is not None for scores in breakdown.values())
     # The reason that goes best with the score: the one given with the grade nearest to it.
@@ -66,12 +73,12 @@ def verdict_of(
         index=places[0],
         best=pool.texts[winner],
         score=score,
-        verified=score is not None and score >= VERIFIED and whole and not summary["dry_run"],
+        verified=score is not None and score >= VERIFIED and whole and not summary.dry_run,
         reason=reason,
         strategy=name,
         candidates=[text or "" for text in pool.candidates],
         ranking=places if measured else None,
         scores=pool.spread(tally.score) if measured else None,
         breakdown=breakdown if measured else None,
-        **summary,
+        **summary.grading_fields(),
     )

@@ -5,14 +5,21 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from turnward.actors.upstream.failures import MAX_RETRY_AFTER
 from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.formats.failures import MAX_RETRY_AFTER
 
 SUSPECT_AFTER = 5
 PROBES = 3
 PROBE_SECONDS = 0.5
 OPEN_SECONDS = 5.0
-_SERVER_FAULTS = {"upstream_unavailable", "rate_limited", "upstream_unauthorized", "out_of_credit", "timeout"}
+
+
+class Silence(TurnwardError):
+    """The one `timeout` that is no caller's choice: the server sent nothing for the operator's deadline."""
+
+
+def is_servers_fault(error: TurnwardError) -> bool:
+    return isinstance(error, Silence) or error.failure.consequences.blame == "server"
 
 
 class Breaker:
@@ -46,7 +53,7 @@ class Breaker:
         try:
             yield
         except TurnwardError as error:
-            if error.code in _SERVER_FAULTS:
+            if is_servers_fault(error):
                 self._last = error.failure
                 self._failures += 1
                 self._failed_probes += probe

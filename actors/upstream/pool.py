@@ -15,6 +15,8 @@ import trio
 
 from turnward.protocol.errors import TurnwardError
 
+Transport = httpx.AsyncBaseTransport
+
 IDLE_SECONDS = 4.0
 """Under the 5 s after which vLLM closes an idle connection."""
 MAX_IDLE = 128
@@ -38,9 +40,19 @@ class _Whole(httpx.AsyncByteStream):
         return self._body
 
 
+class _Lent(Transport):
+    """A caller's transport, which closing one of our clients must leave open."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await self._transport.handle_async_request(request)
+
+
 class Pool:
-    def __init__(self, nursery: trio.Nursery, transport: httpx.AsyncBaseTransport | None) -> None:
-        self._nursery, self._transport = nursery, transport
+    def __init__(self, nursery: trio.Nursery, transport: Transport | None) -> None:
+        self._nursery, self._transport = nursery, transport and _Lent(transport)
         self._idle: dict[httpx.AsyncClient, tuple[bytes, trio.CancelScope]] = {}
 
     @cached_property

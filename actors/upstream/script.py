@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from turnward.protocol.chat import Message, Opaque
+from turnward.protocol.message import Message, Opaque
 
 
 @dataclass(eq=False)

@@ -1,1 +1,1 @@
-"""What an agent turn adds to a plain one: tools, sub-agents, history and the stop-loss."""
+"""What an agent turn adds to a plain one: tools, sub-agents and the stop-loss."""

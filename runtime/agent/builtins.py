@@ -1,21 +1,13 @@
 """The verifier as tools. The agent loop and the MCP server both use these definitions."""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-import msgspec
 from msgspec import Meta, Struct
 
-from turnward.actors.model_turn import ModelTurn
-from turnward.protocol import codec
-from turnward.protocol.chat import ToolSpec
-from turnward.protocol.commands import Compare, Criteria, Select, Track
-from turnward.protocol.errors import TurnwardError
-from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Grading, Verdict
+from turnward.protocol.message import ToolSpec
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Grading, Verdict
 from turnward.protocol.settings import BuiltinName, Candidates, Evaluations, Pivots, StrategyName
-from turnward.runtime.flows import judging
-from turnward.runtime.functions import schema_of
-from turnward.runtime.job import Job
+from turnward.runtime.agent.shapes import schema_of
 
 Problem = Annotated[str, Meta(description="The task, stated in full.")]
 CriteriaArgument = Annotated[
@@ -51,7 +43,7 @@ class Pair(Arguments, kw_only=True):
     criteria: CriteriaArgument | None = None
 
 
-class Steps(Arguments, kw_only=True):
+class Trajectory(Arguments, kw_only=True):
     problem: Problem
     steps: Annotated[list[str], Meta(description="Each step so far, with what it showed.")]
     checkpoint_steps: (
@@ -60,12 +52,10 @@ class Steps(Arguments, kw_only=True):
 
 
 class Lookup(Arguments, kw_only=True):
-    template: Annotated[bool | str, Meta(description="A rubric's name, or true for a blank template.")] = (
-        False
-    )
+    template: Annotated[bool | str, Meta(description="A rubric's name, or true for a blank one.")] = False
 
 
-class Answer(Struct):
+class BestAnswer(Struct):
     best: str
     index: int
     score: float | None
@@ -73,9 +63,6 @@ class Answer(Struct):
     candidates: list[str]
     verified: bool
     grading: Grading
-
-
-Answerer = Callable[[ModelTurn, Question], Awaitable[Verdict]]
 
 
 class Builtin(NamedTuple):
@@ -88,13 +75,13 @@ BUILTINS: dict[BuiltinName, Builtin] = {
     "verify_answer": Builtin(
         "Generate several independent answers to a question and return the best, with a score from 0 to 1.",
         Question,
-        Answer,
+        BestAnswer,
     ),
     "verifier_select": Builtin("Score candidates against criteria, and choose the best.", Choice, Verdict),
     "verifier_compare": Builtin("Score two attempts at one task against each other.", Pair, Comparison),
     "verifier_track": Builtin(
         "Score whether the steps so far already complete a task, and advise to continue or stop.",
-        Steps,
+        Trajectory,
         Curve,
     ),
     "verifier_criteria": Builtin("List the ready-made rubrics, or show one.", Lookup, CriteriaListing),
@@ -112,30 +99,3 @@ those criteria with verifier_select or verifier_compare. verifier_criteria lists
 say that you are stuck.
 - A score under 0.8, or no score, is not verification. Revise, or tell the user what is in doubt.
 - Do not spend verification on small talk or on trivial steps."""
-
-
-async def invoke(job: Job, turn: ModelTurn, name: BuiltinName, arguments: str, answer: Answerer) -> Struct:
-    given = codec.decode(arguments.strip() or "{}", BUILTINS[name].arguments)
-    fields = {"turn": turn.name, **msgspec.to_builtins(given)}
-    if isinstance(criteria := fields.get("criteria"), str):
-        judging.criteria(Criteria(turn=turn.name, name=criteria), paths=False)  # A model names no path.
-    result: Any
-    match given:
-        case Question():
-            result = await answer(turn, given)
-            return Answer(*(getattr(result, field) for field in Answer.__struct_fields__))
-        case Lookup(template=template):
-            named = template if isinstance(template, str) and template else None
-            return judging.criteria(
-                Criteria(turn=turn.name, name=named, template=template is True), paths=False
-            )
-        case Choice():
-            result = await judging.select(job, turn, codec.validated(fields, Select))
-        case Pair():
-            result = await judging.compare(job, turn, codec.validated(fields, Compare))
-        case _:
-            result = await judging.track(job, turn, codec.validated(fields, Track))
-    assert isinstance(result, Graded)
-    if result.grading == "none" and result.error:
-        raise TurnwardError.of(result.error)
-    return result

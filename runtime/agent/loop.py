@@ -3,93 +3,58 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from turnward.actors.guard.hits import raise_hit
-from turnward.actors.guard.steps import step_loop
-from turnward.actors.meter import JUDGEMENT_TOKENS, estimate_prompt
-from turnward.actors.model_turn import ModelTurn
-from turnward.protocol.calls import Arm, Generate
-from turnward.protocol.chat import ChatRequest, Completion, Message, transcript
+from turnward.actors.kernel.tasks import background
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.conversation import Completion, Entry, ModelRequest, Text, ToolOutput, transcript
+from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
-from turnward.protocol.settings import GuardSettings, Patch
-from turnward.runtime.agent.toolbox import Toolbox
-from turnward.runtime.job import Job, Relay
+from turnward.runtime.agent.stop_loss import StopLoss
+from turnward.runtime.agent.toolbox import UNRETURNED, Toolbox
+from turnward.runtime.flows.generation import Generation
+from turnward.runtime.flows.verification import Verification
 
 
 @dataclass(frozen=True)
 class Agent:
-    job: Job
+    generation: Generation
+    verification: Verification
     toolbox: Toolbox
-    guard_overrides: Patch
-    relay: Relay | None = None
 
-    async def run(
-        self,
-        turn: ModelTurn,
-        messages: list[Message],
-        *,
-        draft: bool = False,
-        on_step: Callable[[str], None] | None = None,
+    def request(self, entries: list[Entry]) -> ModelRequest:
+        return ModelRequest(entries=entries, tools=self.toolbox.specs)
+
+    async def run(self, entries: list[Entry], turn: ModelTurn, draft: Draft) -> Completion:
+        """Until the model answers. Its steps are added to `entries`, but not that answer."""
+        if not (self.generation.settings.track.enabled and self.toolbox.tools):
+            return await self._loop(entries, turn, draft, lambda step: None)
+        stop_loss = StopLoss(self.verification, turn, transcript(entries))
+        async with background() as nursery:
+            nursery.start_soon(stop_loss.watch)
+            return await self._loop(entries, turn, draft, stop_loss.add)
+
+    async def _loop(
+        self, entries: list[Entry], turn: ModelTurn, draft: Draft, on_step: Callable[[list[Entry]], None]
     ) -> Completion:
-        """Until the model answers. Its steps are added to `messages`, but not that answer.
-
-        A `draft` may yet be replaced, so it streams as candidate 0, which is only a preview.
-        """
-        most, own = self.job.settings.max_steps, turn.candidate
+        most, request = self.generation.settings.max_steps, self.request(entries)
+        request.sample = turn.context.candidate or 0
         for step in range(most):
-            turn.step, turn.candidate = step, 0 if draft else own
-            try:
-                completion = await self.generate(turn, messages)
-            finally:
-                turn.candidate = own
-            if not (completion.tool_calls and self.toolbox.tools):
-                return completion
-            if draft and completion.text:  # It was no draft after all.
-                turn.emit(Delta(stream="answer", text=completion.text, step=step))
-            turn.text, before = "", len(messages)
+            draft.begin_step(step)
+            reply = (await self.generation.step(request, turn, draft)).checked()
+            if not (reply.calls and self.toolbox.tools):
+                return reply
+            if draft.candidate != turn.context.candidate and reply.text:  # It was no preview after all.
+                turn.emit(Delta(stream="answer", text=reply.text, step=step))
+            draft.begin_again("")
             if step + 1 < most:  # Otherwise nothing would read the results.
-                messages.append(completion.as_message())
-                await self.toolbox.run(turn, completion.tool_calls, messages)
-                if on_step:
-                    on_step(transcript(messages[before:]))
+                outputs = [
+                    ToolOutput(call_id=call.id, blocks=[Text(text=UNRETURNED)], error=True)
+                    for call in reply.calls
+                ]
+                entries += [
+                    Entry("assistant", reply.blocks),
+                    Entry("user", [*outputs]),
+                ]  # Valid even after a stop.
+                await self.toolbox.run(turn, step, reply.calls, outputs)
+                on_step(entries[-2:])
         raise TurnwardError("over_budget", f"The turn reached max_steps ({most}).")
-
-    async def generate(self, turn: ModelTurn, messages: list[Message], *, final: bool = False) -> Completion:
-        """One guarded completion. A `final` one may not call tools."""
-        crew, settings = self.job.crew, self.job.settings
-        if self.job.command.dry_run:
-            turn.meter.pretend("generator", estimate_prompt(messages), JUDGEMENT_TOKENS)
-            return Completion(text=f"[Dry run: placeholder {turn.candidate or 0}]", finish_reason="stop")
-        guard = await self.arm(turn)
-        request = ChatRequest(
-            route=settings.generator_route(),
-            purpose="generator",
-            messages=messages,
-            appended=[] if final else self._check_steps(turn, messages, guard),
-            tools=self.toolbox.specs,
-            forbid_tool_calls=final,
-            temperature=settings.temperature,
-            max_output_tokens=settings.max_output_tokens,
-            timeout_ms=settings.timeout_ms,
-            idle_timeout_ms=settings.idle_timeout_ms,
-            relayed=self.relay and self.relay.body,
-        )
-        irrevocable = bool(self.relay and self.relay.streamed) and turn.candidate is None
-        completion = await crew.generator.ask(Generate(request, self.guard_overrides, irrevocable), turn)
-        if final and completion.tool_calls:
-            raise TurnwardError("no_answer", "The candidate called a tool instead of answering.")
-        return completion
-
-    async def arm(self, turn: ModelTurn) -> GuardSettings:
-        return await self.job.crew.guard.ask(Arm(turn.session, self.guard_overrides), turn)
-
-    def _check_steps(self, turn: ModelTurn, messages: list[Message], guard: GuardSettings) -> list[Message]:
-        """Raises if the steps so far are a loop that must end. Otherwise the nudge, if one is due."""
-        loop = step_loop(messages, guard)
-        if not loop or (guard.action == "report" and loop.overrun):
-            return []
-        retry = guard.action == "retry" and loop.overrun < guard.retries
-        hit = raise_hit(turn, self.job.crew.alarm, guard, "tool", loop.finding, retry=retry)
-        if hit.cancelled and not retry:
-            raise TurnwardError("guarded", "The same tool calls keep giving the same results.")
-        return [Message("user", guard.nudge)] if retry else []

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import trio
 
-from turnward.actors.model_turn import ModelTurn
-from turnward.protocol.chat import Message, ToolCall, ToolSpec
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.conversation import ToolOutput, ToolUse
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import ToolCalled, ToolReturned
-from turnward.runtime.functions import error_text
-from turnward.runtime.job import Job
+from turnward.protocol.message import ToolSpec
+from turnward.protocol.settings import Settings
+from turnward.runtime.agent.functions import as_text, error_text
+from turnward.runtime.flows.inbox import Inbox
 
-STOPPED = "Error: the turn was stopped before this call returned."
+UNRETURNED = "Error: the turn was stopped before this call returned."
 
 
 class Tool(NamedTuple):
@@ -24,8 +26,8 @@ class Tool(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self, job: Job, tools: Iterable[Tool]) -> None:
-        self._job = job
+    def __init__(self, tools: Iterable[Tool], settings: Settings, inbox: Inbox) -> None:
+        self._settings, self._inbox = settings, inbox
         self.tools: dict[str, Tool] = {}
         for tool in tools:
             if self.tools.setdefault(tool.spec.name, tool) is not tool:
@@ -35,49 +37,67 @@ class Toolbox:
     def specs(self) -> list[ToolSpec]:
         return [tool.spec for tool in self.tools.values()]
 
-    def without_builtins(self) -> "Toolbox":
-        return Toolbox(self._job, (tool for tool in self.tools.values() if not tool.builtin))
+    def only(self, wanted: Callable[[Tool], bool]) -> "Toolbox":
+        return Toolbox(filter(wanted, self.tools.values()), self._settings, self._inbox)
 
-    async def run(self, turn: ModelTurn, calls: list[ToolCall], messages: list[Message]) -> None:
-        """Every call has its result in `messages` from the start, so a stop leaves them valid."""
-        results = [Message("tool", STOPPED, tool_call_id=call.id) for call in calls]
-        messages += results
+    async def run(self, turn: ModelTurn, step: int, calls: list[ToolUse], outputs: list[ToolOutput]) -> None:
+        """Each output is filled in as its call returns."""
         async with trio.open_nursery() as nursery:
-            for call, result in zip(calls, results, strict=True):
-                nursery.start_soon(self._call, turn, call, result)
+            for call, output in zip(calls, outputs, strict=True):
+                nursery.start_soon(self._call, turn, step, call, output)
 
-    async def _call(self, turn: ModelTurn, call: ToolCall, result: Message) -> None:
+    async def _call(self, turn: ModelTurn, step: int, call: ToolUse, output: ToolOutput) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        job, name, settings = self._job, call.function.name, self._job.settings
-        tool, failed = self.tools.get(name), True
-        remote = tool is not None and tool.run is None
-        # The owner must hear of its own calls even from a turn that is otherwise silent.
-        tell = turn.outlet.put if remote else turn.emit
-        with job.expecting(call.id) as (call_id, answer):
-            about: dict[str, Any] = {
-                "id": call_id,
-                "name": name,
-                "candidate": turn.candidate,
-                "step": turn.step,
-            }
-            tell(ToolCalled(arguments=call.function.arguments, client=remote, **about))
+        remote = call.name in self.tools and self.tools[call.name].run is None
+        # The owner must hear of its own calls even from inside a built-in tool.
+        tell = turn.sink.put if remote else turn.emit
+        candidate, [result] = turn.context.candidate, output.blocks
+        with self._inbox.expecting(call.id) as name:
+            tell(
+                ToolCalled(
+                    id=name,
+                    name=call.name,
+                    candidate=candidate,
+                    step=step,
+                    arguments=call.text,
+                    client=remote,
+                )
+            )
             try:
-                if tool is None:
-                    raise TurnwardError(
-                        "bad_tool", f"There is no tool {name!r}. There are: {', '.join(self.tools)}."
-                    )
-                # A built-in tool is bounded by the deadlines of its own requests.
-                with trio.move_on_after(
-                    math.inf if tool.builtin else settings.tool_timeout_ms / 1000
-                ) as timer:
-                    text = await (tool.run(turn, call.function.arguments) if tool.run else answer())
-                if timer.cancelled_caught:
-                    raise TurnwardError("timeout", f"The tool took over {settings.tool_timeout_ms} ms.")
-                if len(text) > (most := settings.limits.tool_result_chars):
-                    raise TurnwardError("too_large", f"The result is over {most} characters.")
-                result.content, failed = text, False
+                result.text = await self._result(turn, call, name)
+                output.error = False
             except Exception as error:
-                result.content = error_text(error)
+                result.text = error_text(error)
             finally:
                 if not turn.root.stopped:
-                    tell(ToolReturned(content=result.text, error=failed, **about))
+                    tell(
+                        ToolReturned(
+                            id=name,
+                            name=call.name,
+                            candidate=candidate,
+                            step=step,
+                            content=result.text,
+                            error=output.error,
+                        )
+                    )
+
+    async def _result(self, turn: ModelTurn, call: ToolUse, name: str) -> str:
+        tool, timeout_ms = self.tools.get(call.name), self._settings.tool_timeout_ms
+        if tool is None:
+            raise TurnwardError(
+                "bad_tool", f"There is no tool {call.name!r}. There are: {', '.join(self.tools)}."
+            )
+        # A built-in tool is bounded by the deadlines of its own requests.
+        with trio.move_on_after(math.inf if tool.builtin else timeout_ms / 1000) as timer:
+            text = await (tool.run(turn, call.text) if tool.run else self._owners_result(name))
+        if timer.cancelled_caught:
+            raise TurnwardError("timeout", f"The tool took over {timeout_ms} ms.")
+        if len(text) > (most := self._settings.limits.tool_result_chars):
+            raise TurnwardError("too_large", f"The result is over {most} characters.")
+        return text
+
+    async def _owners_result(self, name: str) -> str:
+        result = await self._inbox.result(name)
+        if result.error:
+            raise TurnwardError("tool_failed", as_text(result.content).removeprefix("Error: "))
+        return as_text(result.content)

@@ -1,1 +1,1 @@
-"""Many gateways as one, through Valkey or Redis (extra `cluster`)."""
+"""Turns beyond one connection or process: leases, peers, and through Valkey or Redis, many nodes."""

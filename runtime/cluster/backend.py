@@ -3,14 +3,14 @@
 import math
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import trio
 from coredis import PureToken
 
 from turnward.actors.ledger import ROW_TYPES, Table
 from turnward.runtime.cluster.broker import Broker
-from turnward.runtime.store.sync import Changes, Snapshot
+from turnward.runtime.state.store import Changes, Snapshot
 
 KEEP_SECONDS = 30 * 86_400
 """After the last node has gone. Running nodes renew it."""
@@ -29,6 +29,10 @@ class BrokerBackend:
         self._written: dict[Table, float] = dict.fromkeys(ROW_TYPES, 0)
         """The broker only ever raises these times, so a lower one means that it came back from a snapshot."""
         self._renewed_at = -math.inf
+
+    async def start(self, nursery: trio.Nursery, on_change: Callable[[], None]) -> None:
+        self.broker.on_change = on_change
+        await nursery.start(self.broker.run)
 
     async def read(self, known: Mapping[Table, str | None]) -> dict[Table, Snapshot]:
         if trio.current_time() > self._renewed_at + RENEW_SECONDS:

@@ -13,9 +13,10 @@ from turnward.protocol.events import Ended, Error, TurnEvent
 from turnward.protocol.results import Usage
 from turnward.runtime.cluster.broker import RECONNECT_SECONDS, Broker
 from turnward.runtime.cluster.directory import Directory
+from turnward.runtime.cluster.leases import NO_SUCH_TURN, Ring
 from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Pull, Release, post
-from turnward.runtime.leases import NO_SUCH_TURN, Ring, TurnKey
-from turnward.runtime.store.sync import StoreError
+from turnward.runtime.flows.live import TurnKey
+from turnward.runtime.state.store import StoreError
 
 FIND_SECONDS = 1.5
 """A turn that has only just started, or a broker that has, may not be in the directory yet."""

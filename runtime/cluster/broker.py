@@ -7,8 +7,8 @@ import coredis
 import trio
 from coredis.retry import NoRetryPolicy
 
-from turnward.actors.kernel.tasks import first_leaf
-from turnward.runtime.store.sync import StoreError
+from turnward.actors.kernel.tasks import worst_leaf
+from turnward.runtime.state.store import StoreError
 
 Redis = coredis.Redis[bytes]
 
@@ -102,7 +102,7 @@ class Broker:
         raise ConnectionError("the subscription was lost")
 
     def _lose(self, raised: Exception) -> None:
-        error = first_leaf(raised)
+        error = worst_leaf(raised)
         if not isinstance(error, StoreError):
             self._trouble = str(error)[:200] or type(error).__name__
         self._redis = None

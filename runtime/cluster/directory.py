@@ -7,8 +7,8 @@ import msgspec
 import trio
 
 from turnward.runtime.cluster.broker import RECONNECT_SECONDS, Broker
-from turnward.runtime.leases import TurnKey
-from turnward.runtime.store.sync import StoreError
+from turnward.runtime.flows.live import TurnKey
+from turnward.runtime.state.store import StoreError
 
 KEEP_SECONDS = 3_600
 """How long after a node's death a resume still learns of it."""

@@ -12,8 +12,8 @@ from msgspec import Struct
 from turnward.protocol.commands import Cancel, Step, ToolResult
 from turnward.protocol.events import Error, TurnEvent
 from turnward.runtime.cluster.broker import Broker
-from turnward.runtime.leases import TurnKey
-from turnward.runtime.store.sync import StoreError
+from turnward.runtime.flows.live import TurnKey
+from turnward.runtime.state.store import StoreError
 
 PULL_SECONDS = 1.0
 """A pull is answered within this, with nothing if need be."""

@@ -13,8 +13,9 @@ from turnward.protocol.settings import Limits
 from turnward.runtime.cluster.borrowed import LOST_SECONDS, Borrowed
 from turnward.runtime.cluster.broker import Broker
 from turnward.runtime.cluster.directory import Directory
+from turnward.runtime.cluster.leases import Detached, Lease, Resumable, Ring
 from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Mail, Pull, Release, post
-from turnward.runtime.leases import Detached, Lease, Resumable, Ring, TurnKey
+from turnward.runtime.flows.live import TurnKey
 
 log = logging.getLogger("turnward")
 
@@ -74,7 +75,7 @@ class Shared(Detached):
                 self._nursery.start_soon(self._lend, mail, self._loans[mail.lease])
             case Deliver(key=key) if key in self.turns:
                 try:
-                    self.turns[key].job.deliver(mail.command)
+                    self.turns[key].live.deliver(mail.command)
                 except TurnwardError as error:
                     if loan and len(loan.errors) < MAX_UNSENT_ERRORS:
                         loan.errors.append(Error(error.code, str(error), key[1], key[0]))

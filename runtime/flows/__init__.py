@@ -1,1 +1,1 @@
-"""Best-of-N and the verifier's operations, for commands and tools alike."""
+"""What a turn does: answer, choose the best of several answers, or judge."""

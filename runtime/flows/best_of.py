@@ -1,102 +1,129 @@
 """Best-of-N: generate, guard, grade, select."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 import trio
 
-from turnward.actors.kernel.turn import COMPLETED
-from turnward.actors.model_turn import ModelTurn
+from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.actor import strategy_name
-from turnward.actors.selector.verdict import ungraded
-from turnward.actors.upstream.assembler import GOOD_FINISH
-from turnward.protocol.calls import Case, Choose
-from turnward.protocol.chat import Completion
+from turnward.actors.selector.verdict import not_graded, ungraded
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.calls import Case, Standings
+from turnward.protocol.conversation import Completion
+from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import CandidateEnded
 from turnward.protocol.results import Dropped, Verdict
 from turnward.protocol.settings import VerifySettings
-from turnward.runtime.job import Job
+from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows.verification import Verification
 
-Source = Callable[[ModelTurn], Awaitable[Completion]]
-"""Makes one candidate, in the child turn that it is given."""
+Source = Callable[[ModelTurn, Draft], Awaitable[Completion]]
+"""Writes one answer into the draft, in the turn that it is given."""
 
-_STRAGGLER = Stop("cancelled", Failure("straggler", "Not finished within straggler_grace."))
-
-
-class NoSurvivor(TurnwardError):
-    """Every candidate was dropped."""
-
-    lost: ModelTurn
-    unfit: tuple[int, Completion] | None
-    """The reply of `lost`, and its place, if it came whole but was no answer."""
+_STRAGGLER = Stop.of(Failure("straggler", "Not finished within straggler_grace."))
 
 
-async def best_of(
-    job: Job, turn: ModelTurn, sources: Sequence[Source], case: Case, options: VerifySettings
-) -> tuple[Verdict, Completion]:
-    children = [turn.child(candidate) for candidate in range(len(sources))]
-    replies = await _generate(turn, children, sources, options.straggler_grace)
-    made = {i: reply for i, reply in replies.items() if children[i].stopped == COMPLETED}
-    stops = {i: child.stopped for i, child in enumerate(children) if i not in made and child.stopped}
-    dropped = [Dropped(i, stop.outcome, stop.error and stop.error.brief()) for i, stop in stops.items()]
-    if not made:
-        raise _no_survivor(children, replies)
-    texts = [made[i].text if i in made else None for i in range(len(sources))]
-    try:
-        verdict = await job.crew.selector.ask(Choose(case, texts, options), turn)
-    except TurnwardError as error:  # The candidates are paid for, so one of them is still the answer.
-        verdict = ungraded(texts, strategy_name(options, len(texts)), error.failure.brief())
-    verdict.dropped = dropped
-    verdict.over_budget |= any(loss.outcome == "over_budget" for loss in dropped)
-    return verdict, made[verdict.index]
+@dataclass
+class _Candidate:
+    turn: ModelTurn
+    draft: Draft
+    reply: Completion | None = None
+    """Only of one that survived."""
 
 
-async def _generate(
-    parent: ModelTurn, children: list[ModelTurn], sources: Sequence[Source], grace: float | None
-) -> dict[int, Completion]:
-    replies: dict[int, Completion] = {}
-    running = len(children)
+class BestOf:
+    def __init__(
+        self,
+        verification: Verification,
+        sources: Sequence[Source],
+        case: Case,
+        options: VerifySettings,
+        step: int = 0,
+    ) -> None:
+        self._verification, self._sources, self._case, self._options = verification, sources, case, options
+        self._step = step
+        self._candidates: list[_Candidate] = []
+        self._standings = Standings()
 
-    async def candidate(index: int) -> None:
-        nonlocal running
-        child = children[index]
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        await self._generate(turn)
+        if not any(candidate.reply for candidate in self._candidates):
+            stop = self._most_telling().turn.stopped
+            raise TurnwardError.of(
+                (stop and stop.error) or Failure("guarded", "No candidate survived the guard.")
+            )
+        try:
+            verdict = await self._verification.choose(
+                turn, self._case, self._eligible(), self._options, self._standings
+            )
+        except TurnwardError as error:  # The candidates are paid for, so one of them is still the answer.
+            verdict = self._ungraded(error.failure)
+        return self._conclude(verdict)
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        if not self._candidates or stop.outcome == "cancelled":
+            return Conclusion()
+        if stop.error and any(candidate.reply for candidate in self._candidates):
+            return self._conclude(self._standings.verdict or self._ungraded(stop.error))
+        lost = self._most_telling()
+        return Conclusion() if lost.turn.stopped is stop else Conclusion.of(lost.draft)
+
+    async def _generate(self, parent: ModelTurn) -> None:
+        deeper = int(self._options.generation == "subagent")
+        for index in range(len(self._sources)):
+            self._candidates.append(
+                _Candidate(parent.for_candidate(index, deeper=deeper), Draft(index, self._step))
+            )
+        async with background() as timers, trio.open_nursery() as nursery:
+            for index in range(len(self._sources)):
+                nursery.start_soon(self._write, parent, index, timers)
+
+    async def _write(self, parent: ModelTurn, index: int, timers: trio.Nursery) -> None:
+        candidate = self._candidates[index]
 
         async def work() -> None:
-            reply = replies[index] = await sources[index](child)
-            if reply.finish_reason not in GOOD_FINISH:  # Only a relayed reply gets this far.
-                raise TurnwardError("bad_finish", f"Candidate {index} ended with {reply.finish_reason!r}.")
+            reply = (await self._sources[index](candidate.turn, candidate.draft)).checked()
             if not reply.text.strip():
-                why = " before the output limit" * (reply.finish_reason == "length")
+                why = " before the output limit" if reply.finish == "length" else ""
                 raise TurnwardError("empty_candidate", f"Candidate {index} returned no text{why}.")
+            candidate.reply = reply
 
-        stop = await child.run(work)
+        stop = await candidate.turn.run(work)
         if not parent.stopped:
-            error = stop.error and stop.error.brief()
-            parent.emit(CandidateEnded(candidate=index, outcome=stop.outcome, error=error))
-        running -= 1
-        if not running:
-            nursery.cancel_scope.cancel()  # Ends the wait for stragglers.
-        elif grace is not None and stop == COMPLETED and _half_done(children):
-            await trio.sleep(grace)
-            for straggler in children:
-                straggler.stop(_STRAGGLER)
+            parent.emit(
+                CandidateEnded(candidate=index, outcome=stop.outcome, error=stop.error and stop.error.brief())
+            )
+        half_done = 2 * sum(bool(other.reply) for other in self._candidates) >= len(self._candidates)
+        if half_done and self._options.straggler_grace is not None:
+            timers.start_soon(self._stop_stragglers, self._options.straggler_grace)
 
-    async with trio.open_nursery() as nursery:
-        for index in range(len(children)):
-            nursery.start_soon(candidate, index)
-    return replies
+    async def _stop_stragglers(self, grace: float) -> None:
+        await trio.sleep(grace)
+        for candidate in self._candidates:
+            candidate.turn.stop(_STRAGGLER)
 
+    def _eligible(self) -> list[str | None]:
+        """One that was cut by the output limit competes only if none is whole."""
+        replies = [candidate.reply for candidate in self._candidates]
+        any_whole = any(reply and reply.whole for reply in replies)
+        return [reply.text if reply and reply.whole == any_whole else None for reply in replies]
 
-def _half_done(children: list[ModelTurn]) -> bool:
-    return 2 * sum(child.stopped == COMPLETED for child in children) >= len(children)
+    def _ungraded(self, cause: Failure) -> Verdict:
+        return ungraded(self._eligible(), strategy_name(self._options, len(self._sources)), not_graded(cause))
 
+    def _conclude(self, verdict: Verdict) -> Conclusion:
+        for index, candidate in enumerate(self._candidates):
+            if candidate.reply and not candidate.reply.whole:
+                verdict.truncated.append(index)
+                verdict.candidates[index] = candidate.reply.text
+            elif not candidate.reply and (stop := candidate.turn.stopped):
+                verdict.dropped.append(Dropped(index, stop.outcome, stop.error and stop.error.brief()))
+        verdict.verified &= verdict.index not in verdict.truncated
+        verdict.over_budget |= any(loss.outcome == "over_budget" for loss in verdict.dropped)
+        return Conclusion(text=verdict.best, reply=self._candidates[verdict.index].reply, result=verdict)
 
-def _no_survivor(children: list[ModelTurn], replies: dict[int, Completion]) -> NoSurvivor:
-    """A loop is the most useful thing to report, if there was one."""
-    lost = next((child for child in children if child.hit), children[0])
-    assert lost.stopped
-    cause = lost.stopped.error or Failure("guarded", "No candidate survived the guard.")
-    error = NoSurvivor.of(cause)
-    index = children.index(lost)
-    error.lost, error.unfit = lost, (index, replies[index]) if index in replies else None
-    return error
+    def _most_telling(self) -> _Candidate:
+        """A loop is the most useful thing to report, if there was one."""
+        return next((candidate for candidate in self._candidates if candidate.draft.hit), self._candidates[0])

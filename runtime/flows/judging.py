@@ -2,84 +2,111 @@
 
 from msgspec.structs import replace
 
-from turnward.actors.model_turn import ModelTurn
+from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.criteria.parser import parse_markdown
-from turnward.protocol.calls import Assess, Choose
+from turnward.protocol.asking import ByRef
+from turnward.protocol.calls import Assess, Standings
 from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.errors import Stop, TurnwardError
-from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Verdict
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, winner_of
 from turnward.protocol.settings import MAX_STEPS
 from turnward.runtime.flows import official
-from turnward.runtime.job import Job
-from turnward.runtime.options import options_of
+from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows.verification import Verification
+from turnward.runtime.settings.per_turn import options_of
 
 
-def conclude(job: Job, key: str, result: Graded) -> None:
-    """Put the result in `ended`. A budget that cut it short is the turn's outcome."""
-    result.usage = job.turn.meter.usage
-    job.result[key] = result
-    if isinstance(result, Verdict):
-        job.turn.text = result.best
-    if result.over_budget:
-        job.turn.stop(Stop("over_budget", result.error))
+class Judging:
+    def __init__(self, verification: Verification, command: Select | Compare | Track, inbox: Inbox) -> None:
+        self._verification, self._command, self._inbox = verification, command, inbox
+        self._settings = verification.settings
+        self._options = options_of(self._settings, command)
+        self._rubric = None if isinstance(command, Track) else verification.rubric(command.criteria)
+        self._official = command.engine == "official" and not verification.dry_run
+        self._standings = Standings()
+        self._curve: Curve | None = None
+
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        match command := self._command:
+            case Select():
+                verdict = await self._select(turn, command)
+                return Conclusion(text=verdict.best, result=verdict)
+            case Compare():
+                return Conclusion(result=await self._compare(turn, command))
+        return Conclusion(result=await self._track(turn, command))
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        verdict = self._standings.verdict
+        if not (stop.outcome == "timed_out" and verdict and verdict.grading != "none"):
+            return Conclusion(result=self._curve)
+        if isinstance(self._command, Compare):
+            return Conclusion(result=_comparison(verdict))
+        return Conclusion(text=verdict.best, result=verdict)
+
+    async def _select(self, turn: ModelTurn, command: Select) -> Verdict:
+        case = self._verification.case(command.problem, self._rubric, self._options.context)
+        if self._official:
+            return await official.select(turn, case, command)
+        return await self._verification.choose(turn, case, command.candidates, self._options, self._standings)
+
+    async def _compare(self, turn: ModelTurn, command: Compare) -> Comparison:
+        """A round robin of two, with each evaluation made in both orders."""
+        case = self._verification.case(command.problem, self._rubric, self._options.context)
+        if self._official:
+            return await official.compare(turn, case, command)
+        pair = [command.trajectory_a, command.trajectory_b]
+        orders = 2 if case.verifier.form == "pair" and pair[0] != pair[1] else 1
+        options = replace(
+            self._options, strategy="round_robin", n_evaluations=(command.n_evaluations or 1) * orders
+        )
+        return _comparison(await self._verification.choose(turn, case, pair, options, self._standings))
+
+    async def _track(self, turn: ModelTurn, command: Track) -> Curve:
+        case, steps = (
+            self._verification.case(command.problem, None, command.context or ""),
+            list(command.steps),
+        )
+        checkpoints = command.checkpoint_steps or list(range(1, len(steps) + 1))
+        if self._official:
+            return await official.track(turn, case, command, checkpoints, self._settings.track)
+
+        async def assess(checkpoints: list[int], earlier: list[float | None]) -> Curve:
+            call = Assess(
+                ByRef(case),
+                ByRef(steps),
+                checkpoints,
+                earlier,
+                self._settings.track,
+                command.n_evaluations or 1,
+            )
+            return await self._verification.tracker.ask(call, turn)
+
+        curve = self._curve = await assess(checkpoints, [])
+        while command.online and not curve.over_budget:
+            step = await self._inbox.next_step()
+            if step.text is None:
+                break
+            steps.append(step.text)
+            if len(steps) > MAX_STEPS or sum(map(len, steps)) > self._settings.limits.message_bytes:
+                raise TurnwardError(
+                    "too_large", f"A track takes {MAX_STEPS} steps, of limits.message_bytes in all."
+                )
+            curve = self._curve = _joined(curve, await assess([len(steps)], curve.scores))
+        return curve
 
 
-async def select(job: Job, turn: ModelTurn, command: Select) -> Verdict:
-    options = options_of(job.settings, command)
-    case = job.case(command.problem, job.rubric(command.criteria), options.context)
-    if command.engine == "official" and not case.dry_run:
-        return await official.select(turn, case, command)
-    return await job.crew.selector.ask(Choose(case, list(command.candidates), options), turn)
-
-
-async def compare(job: Job, turn: ModelTurn, command: Compare) -> Comparison:
-    """A round robin of two, with each evaluation made in both orders."""
-    options = options_of(job.settings, command)
-    case = job.case(command.problem, job.rubric(command.criteria), options.context)
-    if command.engine == "official" and not case.dry_run:
-        return await official.compare(turn, case, command)
-    paired = case.verifier.form == "pair" and command.trajectory_a != command.trajectory_b
-    options = replace(
-        options, strategy="round_robin", n_evaluations=(command.n_evaluations or 1) * (1 + paired)
-    )
-    verdict = await job.crew.selector.ask(
-        Choose(case, [command.trajectory_a, command.trajectory_b], options), turn
-    )
+def _comparison(verdict: Verdict) -> Comparison:
     a, b = verdict.scores or (None, None)
     return Comparison(
         reward_a=a,
         reward_b=b,
-        winner=None if a is None or b is None or abs(a - b) < 1e-9 else "a" if a > b else "b",
+        winner=winner_of(a, b),
         reason=verdict.reason,
         breakdown=verdict.breakdown,
-        **{name: getattr(verdict, name) for name in Graded.__struct_fields__},
+        **verdict.grading_fields(),
     )
-
-
-async def track(job: Job, turn: ModelTurn, command: Track) -> Curve:
-    case, steps = job.case(command.problem, None, command.context or ""), list(command.steps)
-    checkpoints = command.checkpoint_steps or list(range(1, len(steps) + 1))
-    if command.engine == "official" and not case.dry_run:
-        return await official.track(turn, case, command, checkpoints, job.settings.track)
-
-    async def assess(checkpoints: list[int], earlier: list[float | None]) -> Curve:
-        call = Assess(case, steps, checkpoints, earlier, job.settings.track, command.n_evaluations or 1)
-        return await job.crew.tracker.ask(call, turn)
-
-    curve = await assess(checkpoints, [])
-    while command.online and not curve.over_budget:
-        job.result["curve"] = curve  # A cancel still gets the curve so far.
-        step = await job.next_step()
-        if step.text is None:
-            break
-        steps.append(step.text)
-        if len(steps) > MAX_STEPS or sum(map(len, steps)) > job.settings.limits.message_bytes:
-            raise TurnwardError(
-                "too_large", f"A track takes {MAX_STEPS} steps, of limits.message_bytes in all."
-            )
-        curve = _joined(curve, await assess([len(steps)], curve.scores))
-    return curve
 
 
 def _joined(before: Curve, latest: Curve) -> Curve:
@@ -95,9 +122,17 @@ def _joined(before: Curve, latest: Curve) -> Curve:
     )
 
 
-def criteria(command: Criteria, *, paths: bool) -> CriteriaListing:
-    name = "TEMPLATE" if command.template else command.name
-    if name is None:
-        return CriteriaListing(list(library.shipped()))
-    text = library.source(name, paths=paths)
-    return CriteriaListing(list(library.shipped()), name, text, parse_markdown(text))
+class Listing:
+    def __init__(self, command: Criteria, may_read_files: bool) -> None:
+        self._name = "TEMPLATE" if command.template else command.name
+        self._may_read_files = may_read_files
+
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        listing = CriteriaListing(list(library.shipped()), self._name)
+        if self._name is not None:
+            listing.text = library.source(self._name, paths=self._may_read_files)
+            listing.rubric = parse_markdown(listing.text)
+        return Conclusion(result=listing)
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        return Conclusion()

@@ -1,7 +1,6 @@
 """Hands an operation to llm-verifier itself, in a subprocess, because its threads cannot be cancelled."""
 
 import importlib.util
-import math
 import os
 import subprocess
 import sys
@@ -11,14 +10,15 @@ import msgspec
 import trio
 
 from turnward.actors.kernel.tasks import limiter_per_run
-from turnward.actors.model_turn import ModelTurn
 from turnward.actors.selector.tally import best_first
 from turnward.actors.tracker import advise
-from turnward.actors.upstream.failures import without_key
+from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.calls import Case
 from turnward.protocol.commands import Compare, Select, Track
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.results import Comparison, Curve, Spend, Verdict
+from turnward.protocol.formats.base import present
+from turnward.protocol.formats.failures import without_key
+from turnward.protocol.results import Comparison, Curve, Spend, Verdict, winner_of
 from turnward.protocol.settings import TrackSettings
 
 MAX_PROCESSES = 16
@@ -26,14 +26,14 @@ _processes = limiter_per_run("llm-verifier processes", MAX_PROCESSES)
 _CAVEAT = Failure("official_engine", "llm-verifier turns some failures into ties, and does not report them.")
 
 
-class _Answer(msgspec.Struct):
+class _Printed(msgspec.Struct):
     scores: list[float | None] = []
     spend: Spend = msgspec.field(default_factory=Spend)
     error: str | None = None
 
 
 async def select(turn: ModelTurn, case: Case, command: Select) -> Verdict:
-    given = {key: value for key in ("n_evaluations", "pivots", "seed") if (value := getattr(command, key))}
+    given = present(n_evaluations=command.n_evaluations, pivots=command.pivots, seed=command.seed)
     answer = await _call(turn, case, "select", [command.candidates], _rubric(case) | given)
     ranking = best_first(answer.scores)
     return Verdict(
@@ -57,7 +57,7 @@ async def compare(turn: ModelTurn, case: Case, command: Compare) -> Comparison:
     return Comparison(
         reward_a=a,
         reward_b=b,
-        winner=None if math.isclose(a, b) else "a" if a > b else "b",
+        winner=winner_of(a, b),
         reason="Rewards from llm-verifier, in one order only.",
         **_graded(answer),
     )
@@ -82,17 +82,22 @@ def _rubric(case: Case) -> dict[str, Any]:
     return {"criteria": case.rubric.criteria, "ground_truth_note": case.rubric.note}
 
 
-def _graded(answer: _Answer) -> dict[str, Any]:
+def _graded(answer: _Printed) -> dict[str, Any]:
     return {"grading": "partial", "error": _CAVEAT, "calls": answer.spend.calls}
 
 
 async def _call(
     turn: ModelTurn, case: Case, operation: str, texts: list[Any], options: dict[str, Any]
-) -> _Answer:
+) -> _Printed:
     if not importlib.util.find_spec("llm_verifier"):
         raise TurnwardError("no_engine", "engine: official needs turnward's `official` extra.")
     verifier, problem = case.verifier, "\n\n".join(filter(None, [case.problem, case.context]))
-    request = {"operation": operation, "arguments": [problem, *texts], "options": options, "route": verifier}
+    request = {
+        "operation": operation,
+        "arguments": [problem, *texts],
+        "options": options,
+        "route": case.route,
+    }
     spend = Spend(estimated=True)  # What it spent before a kill is unknown.
     try:
         with trio.move_on_after(verifier.timeout_ms / 1000) as deadline:
@@ -109,13 +114,13 @@ async def _call(
             raise TurnwardError("timeout", f"llm-verifier passed timeout_ms ({verifier.timeout_ms}).")
         if done.returncode:
             raise TurnwardError("official_engine", f"llm-verifier exited with status {done.returncode}.")
-        answer = msgspec.json.decode(done.stdout, type=_Answer)
+        answer = msgspec.json.decode(done.stdout, type=_Printed)
         spend = answer.spend
     finally:
         turn.meter.settle("verifier", 0, spend)
     if answer.error:
         failure = Failure("official_engine", f"llm-verifier failed: {answer.error}")
-        raise TurnwardError.of(without_key(failure, verifier.api_key))
+        raise TurnwardError.of(without_key(failure, case.route.api_key if case.route else None))
     return answer
 
 

@@ -11,7 +11,7 @@ import trio
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Patch
-from turnward.runtime.local.server import SLOTS
+from turnward.runtime.local.child import SLOTS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -30,7 +30,7 @@ async def local_model(model: str) -> AsyncIterator[Patch]:
     """Yields the route to a llama.cpp server on loopback, which ends with the block."""
     key = secrets.token_hex(16)
     process = await trio.lowlevel.open_process(
-        [sys.executable, "-P", "-m", "turnward.runtime.local.server", model],
+        [sys.executable, "-P", "-m", "turnward.runtime.local.child", model],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, "LLAMA_API_KEY": key},

@@ -1,9 +1,6 @@
 """Run an LLM turn so that it can be trusted and stopped. The names here are the public API."""
 
-import sys
-
-from turnward.actors.upstream import testing
-from turnward.protocol.chat import Message
+from turnward import testing
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import (
     CandidateEnded,
@@ -17,22 +14,16 @@ from turnward.protocol.events import (
     ToolCalled,
     ToolReturned,
 )
+from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Usage, Verdict
 from turnward.protocol.settings import Route
-from turnward.runtime.api import TurnHandle
-from turnward.runtime.bridge import (
-    AsyncioRuntime,
-    SyncRuntime,
-    SyncTurn,
-    open_asyncio_runtime,
-    open_sync_runtime,
-)
-from turnward.runtime.client import Client, connect
-from turnward.runtime.embedded import Runtime, open_runtime
-from turnward.runtime.job import Subtask
-
-sys.modules[f"{__name__}.testing"] = testing  # It lives beside the client whose seam it enters.
+from turnward.runtime.agent.candidates import Subtask
+from turnward.runtime.doors.python.blocking import SyncRuntime, SyncTurn, open_sync_runtime
+from turnward.runtime.doors.python.bridge import AsyncioRuntime, open_asyncio_runtime
+from turnward.runtime.doors.python.embedded import Runtime, open_runtime
+from turnward.runtime.doors.python.interface import TurnHandle
+from turnward.runtime.doors.python.remote import Client, connect
 
 __all__ = [
     "AsyncioRuntime",

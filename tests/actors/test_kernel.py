@@ -7,10 +7,10 @@ from trio.testing import wait_all_tasks_blocked
 
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.bus import Bus
-from turnward.actors.kernel.supervisor import Child, Policy, TooManyCrashes, supervise
+from turnward.actors.kernel.supervisor import Child, Restarts, TooManyCrashes, supervise
 from turnward.actors.kernel.tasks import background
 from turnward.actors.kernel.turn import CANCELLED, Turn
-from turnward.protocol.ask import Ask
+from turnward.protocol.asking import Ask
 from turnward.protocol.errors import Stop, TurnwardError
 
 
@@ -40,11 +40,11 @@ class Worker:
 
 
 @asynccontextmanager
-async def worker(capacity=4, **policy):
+async def worker(capacity=4, jobs=64, **policy):
     ref, log, restarts = Ref("Worker", capacity), [], []
     async with background() as nursery:
         await nursery.start(
-            supervise, [Child(ref, Do, lambda: Worker(log))], restarts.append, Policy(**policy)
+            supervise, [Child(ref, Do, lambda: Worker(log), jobs)], restarts.append, Restarts(**policy)
         )
         yield ref, log, restarts
 
@@ -80,7 +80,9 @@ async def test_too_many_crashes_escalate_and_strand_no_caller(autojump_clock):
 
     async def doomed():
         with pytest.raises(TooManyCrashes):
-            await supervise([Child(ref, Do, lambda: Worker([]))], lambda name: None, Policy(max_crashes=2))
+            await supervise(
+                [Child(ref, Do, lambda: Worker([]), 64)], lambda name: None, Restarts(max_crashes=2)
+            )
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(doomed)
@@ -134,3 +136,22 @@ async def test_a_lagging_observer_is_told_so_and_delays_nobody():
         assert [await anext(slow) for _ in range(2)] == [0, 1]
         with pytest.raises(TurnwardError, match="fell behind"):
             await anext(slow)
+
+
+async def test_each_restart_waits_twice_as_long_up_to_the_most(autojump_clock):
+    waits = []
+    async with worker(backoff=1, max_backoff=4, window=100) as (ref, _, _):
+        for _ in range(5):
+            began = trio.current_time()
+            await outcome(ref, Do("crash"), [])
+            waits.append(round(trio.current_time() - began))
+    assert waits == [0, 1, 2, 4, 4]
+
+
+async def test_a_mailbox_bounds_the_jobs_that_run_at_once(autojump_clock):
+    async with worker(jobs=2) as (ref, log, _), trio.open_nursery() as nursery:
+        for _ in range(7):
+            nursery.start_soon(outcome, ref, Do("work", 10), [])
+        await trio.sleep(5)
+        assert log == ["began"] * 2
+    assert round(trio.current_time()) == 40

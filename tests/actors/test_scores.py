@@ -4,8 +4,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from turnward.actors.grader.scores import Reply, read_score
-from turnward.protocol.chat import Token
+from turnward.actors.grader.scores import Token, VerifierReply, read_score
 from turnward.protocol.errors import TurnwardError
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("score_cases.jsonl").read_bytes().splitlines()]
@@ -14,7 +13,7 @@ CASES = [json.loads(line) for line in Path(__file__).with_name("score_cases.json
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_a_reply_gives_its_score_or_its_error(case):
     tokens = msgspec.convert(case["tokens"] or [], list[Token])
-    reply = Reply(case["content"] or "", tokens, case["finish_reason"], case["prefill"])
+    reply = VerifierReply(case["content"] or "", tokens, case["finish_reason"], case["prefill"])
     if case["expected"] == "error":
         with pytest.raises(TurnwardError) as raised:
             read_score(reply, case["tag"])
@@ -32,4 +31,6 @@ def test_a_reply_gives_its_score_or_its_error(case):
 def test_the_other_scales(scale, options, expected):
     top = [{"token": token, "logprob": logprob} for token, logprob in options.items()]
     tokens = msgspec.convert([{**top[0], "top_logprobs": top}], list[Token])
-    assert read_score(Reply("", tokens, "stop"), None, scale).value == pytest.approx(expected, abs=1e-3)
+    assert read_score(VerifierReply("", tokens, "stop"), None, scale).value == pytest.approx(
+        expected, abs=1e-3
+    )

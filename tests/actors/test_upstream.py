@@ -7,8 +7,10 @@ import pytest
 import trio
 
 import turnward
-from tests.support import HANG, chunk, run, scripted, sse, text_of
-from turnward.actors.upstream.assembler import Assembler
+from tests.support import HANG, chunk, ending, listening, run, scripted, sse, text_of
+from turnward.protocol.conversation import Thought
+from turnward.protocol.formats.assembler import Assembler
+from turnward.protocol.formats.chat.reader import ChatReader
 from turnward.testing import Reply, ScriptedUpstream
 
 
@@ -20,14 +22,19 @@ def test_the_reply_is_the_same_however_the_bytes_and_tokens_are_split(seed):
     deltas = [chunk(content=content[a:b], reasoning_content=None) for a, b in pairwise(cuts)]
     lines = [b"data: " + json.dumps(d, ensure_ascii=False).encode() for d in [*deltas, chunk("stop")]]
     wire = rng.choice([b"\n\n", b"\r\n\r\n", b"\n: keep-alive\n\n"]).join([*lines, b"data: [DONE]"])
-    assembler = Assembler(1_000)
+    reader = ChatReader()
+    assembler, frames = Assembler(reader.reply, 1_000), []
     while wire:
         size = rng.randint(1, 30)
-        assembler.feed(wire[:size])
+        frames += reader.feed(wire[:size])
         wire = wire[size:]
-    assembler.flush()
-    completion = assembler.completion()
-    assert (completion.reasoning, completion.text) == ("a < b </thin 想", "x\u2028y\u0085 <think> 🙂\n")
+    for frame in frames + reader.flush():
+        assembler.add(frame.parts)
+    completion = assembler.reply()
+    assert (completion.text_of(Thought), completion.text) == (
+        "a < b </thin 想",
+        "x\u2028y\u0085 <think> 🙂\n",
+    )
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
@@ -190,3 +197,32 @@ async def test_fragments_of_one_call_stay_together(heads):
 async def test_an_absurd_header_crashes_no_actor(status, headers, code):
     async with scripted(Reply(status=status, headers=headers), limits={"retries": 0}) as (rt, _):
         assert (await run(rt))[-1].error.code == code
+
+
+async def test_a_request_on_a_connection_that_went_stale_is_sent_again_at_once():
+    body, asked = b"".join(sse(chunk("stop", content="ok"), b"[DONE]")), []
+
+    async def answers_once(stream):
+        received = b""
+        async for data in stream:
+            received += data
+            if received.count(b"POST ") == 2:
+                return asked.append("dropped")
+            if received.endswith(b"}"):
+                asked.append("answered")
+                await stream.send_all(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+
+    async with (
+        listening(answers_once) as url,
+        turnward.open_runtime(base_url=url, model="m", limits={"retries": 0}) as rt,
+    ):
+        assert [(await ending(rt, "Why?")).text for _ in range(2)] == ["ok", "ok"]
+    assert asked == ["answered", "dropped", "answered"]
+
+
+async def test_a_servers_cookie_does_not_go_with_the_next_turn():
+    async with scripted(Reply("ok", headers={"set-cookie": "user=first"})) as (rt, upstream):
+        await run(rt)
+        await run(rt)
+        assert not any(client.cookies for client in rt._node.upstream._pool._idle)
+    assert [request.headers.get("cookie") for request in upstream.requests] == [None, None]

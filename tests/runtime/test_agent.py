@@ -255,3 +255,22 @@ async def test_each_sub_agent_has_its_own_stop_loss(autojump_clock):
         events = await run(rt, tools=[add], track={"patience": 3}, verify={"n": 2, "generation": "subagent"})
     assert events[-1].outcome == "no_progress"
     assert sorted(event.candidate for event in of(Progress, events)) == [0, 0, 0, 1, 1, 1]
+
+
+async def test_an_unknown_subagent_provider_is_refused():
+    async with turnward.open_runtime(transport=ScriptedUpstream()) as rt:
+        with pytest.raises(turnward.TurnwardError, match="provider"):
+            await rt.verify("Why?", subagent_provider="nobody")
+
+
+async def test_a_hit_inside_verify_answer_is_not_blamed_on_a_candidate_of_the_turn():
+    upstream = ScriptedUpstream(
+        Reply(tool_calls=[("verify_answer", {"question": "Which?", "n": 1})]), LOOP, "Mercury"
+    )
+    async with (
+        turnward.open_runtime(transport=upstream) as rt,
+        rt.turn("Why?", builtin_tools=["verify_answer"], verify={"n": 2}) as turn,
+    ):
+        blamed = [event.candidate async for event in turn if isinstance(event, turnward.Hit)]
+    assert (turn.ended.verdict.index, turn.ended.verdict.dropped) == (0, [])
+    assert 0 not in blamed

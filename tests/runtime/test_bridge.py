@@ -1,10 +1,11 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 import turnward
-from tests.support import HANG
+from tests.support import HANG, LOOK, LOOP, calls_look, last_conversation
 from turnward.testing import Reply, ScriptedUpstream
 
 
@@ -59,3 +60,29 @@ def test_plain_threads_share_a_runtime_and_leaving_a_block_stops_its_turn():
             rt.select("Which?", [])
     with pytest.raises(turnward.TurnwardError, match="colour"), turnward.open_sync_runtime(colour=1):
         pass
+
+
+def test_a_sync_turn_can_answer_any_tool_that_it_accepts():
+    upstream = ScriptedUpstream(calls_look(), "Done")
+    with (
+        turnward.open_sync_runtime(transport=upstream) as rt,
+        suppress(turnward.TurnwardError),  # To refuse the tool is fair too.
+        rt.turn("Why?", tools=[LOOK], tool_timeout_ms=5_000) as turn,
+    ):
+        for event in turn:
+            if isinstance(event, turnward.ToolCalled):
+                turn.tool_result(event, "seen")
+        assert last_conversation(upstream)[-1] == "seen"
+
+
+def test_the_three_runtimes_offer_the_same_calls():
+    def calls(kind):
+        return {name for name in dir(kind) if not name.startswith("_")}
+
+    assert calls(turnward.Runtime) == calls(turnward.AsyncioRuntime) == calls(turnward.SyncRuntime)
+    assert calls(turnward.TurnHandle) | {"name", "ended"} == calls(turnward.SyncTurn)
+    with turnward.open_sync_runtime(transport=ScriptedUpstream(LOOP)) as rt, rt.observe() as notices:
+        rt.configure(guard={"repeats": 7})
+        with rt.turn("Why?") as turn:
+            assert turn.result().hit.repeats == 7
+        assert (next(n for n in notices if n.kind == "hit").turn, rt.acknowledge()) == (turn.name, 1)

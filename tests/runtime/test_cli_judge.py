@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support import cli, model_env
-from turnward.runtime.cli.doctor import QUESTIONS
+from turnward.runtime.doors.cli.doctor import QUESTIONS
 from turnward.testing import Reply, ScriptedUpstream, grades
 
 RIGHT = {right for _, right, _ in QUESTIONS}

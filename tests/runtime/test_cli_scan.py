@@ -43,3 +43,8 @@ async def test_line_ends_do_not_change_the_result():
     unix, windows = [await cli("scan", stdin=end.join(steps)) for end in ("\n", "\r\n")]
     assert unix == windows
     assert "numbered" in unix[1]
+
+
+async def test_a_json_array_is_named_as_one():
+    code, out, err = await cli("scan", "--jsonl", stdin=json.dumps([{"text": "a"}], indent=1))
+    assert (code, out, "JSON array" in err) == (2, "", True)

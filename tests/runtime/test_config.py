@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import turnward
-from tests.support import run, scripted
-from turnward.runtime.config import load
+from tests.support import LOOP, ending, run, scripted
+from turnward.runtime.settings.sources import load
 
 
 def test_the_layers_win_in_order_and_files_may_be_saved_on_windows(monkeypatch):
@@ -66,3 +66,29 @@ def test_the_verifiers_key_does_not_follow_a_changed_url():
     Path("turnward.toml").write_text('base_url = "http://a.invalid"\nmodel = "m"\nverifier.api_key = "for-a"')
     assert load({}).settings.verifier_route().api_key == "for-a"
     assert load({"base_url": "http://b.invalid"}).settings.verifier_route().api_key is None
+
+
+@pytest.mark.parametrize("typed", ["Retry", " retry", "RETRY "])
+async def test_a_choice_may_be_typed_in_any_case_in_any_source(monkeypatch, typed):
+    Path("turnward.toml").write_text(f'guard.on_hit = "{typed}"\nbuiltin_tools = ["Verify_Answer"]')
+    assert (load({}).settings.guard.on_hit, load({}).settings.builtin_tools) == ("retry", ("verify_answer",))
+    Path("turnward.toml").unlink()
+    async with scripted(LOOP, "Fine") as (rt, _):
+        assert (await ending(rt, "Why?", guard={"on_hit": typed})).outcome == "completed"
+    monkeypatch.setenv("TURNWARD_GUARD_ON_HIT", typed)
+    assert load({}).settings.guard.on_hit == "retry"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("GUARD_ON_HIT", "again", "one of cancel, report, retry"),
+        ("GUARD_PHRASES", "wait", r'\["one", "two"\]'),
+    ],
+)
+def test_a_wrong_value_says_what_would_be_right(monkeypatch, name, value, said):
+    with pytest.raises(turnward.TurnwardError, match=r"`verifier\.form` is one of pair, single"):
+        load({"verifier": {"form": "both"}})
+    monkeypatch.setenv(f"TURNWARD_{name}", value)
+    with pytest.raises(turnward.TurnwardError, match=said):
+        load({})

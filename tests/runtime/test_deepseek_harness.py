@@ -25,7 +25,7 @@ async def ask_harness(upstream, **settings):
             "command: turnward", f"command: {TURNWARD}"
         )
         Path("patch.yml").write_text(patch + "".join(f"- id: {row}\n  disabled: true\n" for row in OFFLINE))
-        Path(".env").write_text(f"TURNWARD_BASE_URL={door.engine.settings.base_url}\nTURNWARD_MODEL=m\n")
+        Path(".env").write_text(f"TURNWARD_BASE_URL={door.node.settings.base_url}\nTURNWARD_MODEL=m\n")
 
         def run():
             with sdk.DeepSeekHarness(

@@ -2,7 +2,7 @@ import pytest
 import trio
 
 import turnward
-from tests.support import HANG, LOOP, eventually, gateway, run, scripted, socket
+from tests.support import HANG, LOOP, ending, eventually, gateway, last_conversation, run, scripted, socket
 from turnward import ToolCalled
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -94,3 +94,18 @@ async def test_a_connections_own_history_goes_with_it():
             await ws.send("start", message="next", session=session)
             await ws.last()
     assert sent(upstream) == ["next"]
+
+
+async def test_a_dry_run_leaves_the_history_alone():
+    async with turnward.open_runtime(transport=(upstream := ScriptedUpstream())) as rt:
+        await ending(rt, message="What would it cost?", session="s", dry_run=True)
+        await ending(rt, message="Why?", session="s")
+    assert last_conversation(upstream) == ["Why?"]
+
+
+async def test_a_message_that_met_an_outage_can_be_sent_again_without_doubling():
+    upstream = ScriptedUpstream(Reply("Overloaded", status=503), "Because")
+    async with turnward.open_runtime(transport=upstream, limits={"retries": 0}) as rt:
+        outcomes = [(await ending(rt, message="Why?", session="s")).outcome for _ in range(2)]
+    assert outcomes == ["failed", "completed"]
+    assert last_conversation(upstream) == ["Why?"]

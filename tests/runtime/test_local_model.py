@@ -1,6 +1,7 @@
 """On the real SmolLM2-135M-Instruct. Its text differs between builds, so these assert behaviour only."""
 
 import json
+import os
 
 import httpx
 import pytest
@@ -20,6 +21,18 @@ def model_file():
         return gguf_path(MODEL)
     except Exception as error:
         unavailable(f"{MODEL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(autouse=True)
+def _one_core():
+    """llama.cpp's threads spin as they wait for each other, so beside other tests two are slower than one."""
+    if not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 async def test_a_real_loop_is_cut_and_the_server_stops_generating(model_file):

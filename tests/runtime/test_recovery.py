@@ -1,8 +1,9 @@
 import pytest
 
+import turnward
 from tests.support import LOOP, of, run, scripted, text_of
 from turnward import Discard, Hit
-from turnward.testing import Reply
+from turnward.testing import Reply, ScriptedUpstream
 
 RETRY = {"on_hit": "retry"}
 
@@ -47,3 +48,18 @@ async def test_a_turn_chooses_its_profile_and_a_last_line_is_checked():
         assert (await run(rt))[-1].hit.offset == len(rows)
         assert (await run(rt, guard={"profile": "patient"}))[-1].outcome == "completed"
         assert (await run(rt, guard={"numbered_lines": 13}))[-1].outcome == "completed"
+
+
+async def test_the_guard_still_watches_after_a_retry_whose_kept_text_would_hit(autojump_clock):
+    tolerated = "Practise this line. " * 8 + "# From here on the default profile is in force. "
+    upstream = ScriptedUpstream(
+        Reply(tolerated, forever="Look at the file. ", delay=0.01), Reply("Let me check again. " * 100)
+    )
+    async with (
+        turnward.open_runtime(transport=upstream, guard={"on_hit": "retry", "profile": "patient"}) as rt,
+        rt.turn("Why?") as turn,
+    ):
+        async for event in turn:
+            if isinstance(event, turnward.Delta) and "#" in event.text:
+                rt.configure(guard={"profile": "default"})
+    assert turn.ended.outcome == "guarded"

@@ -1,11 +1,13 @@
+import json
 import os
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import trio
 
 import turnward
-from tests.support import HANG, LOOP, gateway, scripted, socket
+from tests.support import HANG, LOOP, ending, gateway, scripted, socket
 from turnward.testing import Reply, ScriptedUpstream, grades
 
 POOL = ["0.2", "0.9", "0.5", "0.1", "0.4"]
@@ -277,3 +279,45 @@ async def test_criteria_under_an_unknown_home_and_too_many_evaluations_are_refus
             await rt.select("Which?", ["a"], criteria="~no-such-user/rubric.md")
         with pytest.raises(turnward.TurnwardError, match="<= 8"):
             await rt.compare("Which?", "a", "b", n_evaluations=9)
+
+
+async def test_one_callers_short_timeout_does_not_stop_grading_for_others(autojump_clock):
+
+    def slowly(request):
+        reply = grades(request, lambda text: 0.9)
+        reply.delay = 0.1
+        return reply
+
+    async with turnward.open_runtime(transport=ScriptedUpstream(verifier=slowly)) as rt:
+        for _ in range(3):
+            with suppress(turnward.TurnwardError):
+                await rt.select("Hurry?", ["a", "b", "c"], timeout_ms=10)
+        verdict = await rt.select("Why?", ["x", "y"])
+    assert (verdict.error, verdict.grading) == (None, "full")
+
+
+async def test_a_deadline_during_grading_keeps_the_finished_candidates(autojump_clock):
+    async with turnward.open_runtime(transport=ScriptedUpstream("Venus", "Mars", verifier=HANG)) as rt:
+        ended = await ending(rt, "Why?", verify={"n": 2}, deadline_ms=1_000)
+    assert (ended.verdict.best if ended.verdict else ended.text) in ("Venus", "Mars")
+
+
+async def test_a_verdict_shows_that_a_candidate_was_cut_by_the_output_limit():
+
+    async def verdict(finish_reason):
+        reply = Reply("The answer is", finish_reason=finish_reason)
+        async with turnward.open_runtime(transport=ScriptedUpstream(reply)) as rt:
+            with suppress(turnward.TurnwardError):  # To drop every cut candidate is fair too.
+                return await rt.verify("Why?", n=2)
+
+    assert await verdict("length") != await verdict("stop")
+
+
+async def test_an_answer_about_an_image_is_verified_only_if_the_verifier_saw_it():
+    image, verified = "data:image/png;base64,iVBORw0KGgo=", False
+    content = [{"type": "text", "text": "What is it?"}, {"type": "image_url", "image_url": {"url": image}}]
+    async with turnward.open_runtime(transport=(upstream := ScriptedUpstream("A cat", "A dog"))) as rt:
+        with suppress(turnward.TurnwardError):  # A refusal is honest too.
+            verified = (await rt.verify([{"role": "user", "content": content}], n=2)).verified
+    seen = any(image in json.dumps(asked.body) for asked in upstream.requests if asked.purpose == "verifier")
+    assert seen or not verified

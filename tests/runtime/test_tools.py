@@ -5,13 +5,16 @@ import functools
 import os
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 import trio
+from pydantic import Field
 
 import turnward
-from tests.support import gateway, of, run, scripted
+from tests.support import LOOK, calls_look, ending, gateway, last_conversation, of, run, scripted
 from turnward import ToolReturned
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -56,7 +59,7 @@ ODD = pytest.mark.parametrize(
 async def test_the_model_is_told_and_the_turn_goes_on_embedded_and_in_the_client(tool, told):
     upstream = ScriptedUpstream(*[calling(tool.__name__), "Done"] * 2)
     async with gateway(upstream) as door, turnward.connect(door.url) as client:
-        for rt in (turnward.Runtime(door.engine), client):
+        for rt in (turnward.Runtime(door.node), client):
             events = await run(rt, tools=[tool])
             assert told in of(ToolReturned, events)[0].content
             assert events[-1].text == "Done"
@@ -184,3 +187,32 @@ async def test_depth_holds_through_verify_answer():
     settings = {"verify": {"generation": "subagent"}, "limits": {"depth": 1}}
     async with scripted(reply, builtin_tools=["verify_answer"], **settings) as (rt, _):
         assert "limits.depth" in (await rt.verify("Why?", n=1)).best
+
+
+async def test_a_late_tool_result_does_not_answer_the_next_call(autojump_clock):
+    upstream, calls = ScriptedUpstream(calls_look(), calls_look(), "Done"), []
+    async with (
+        turnward.open_runtime(transport=upstream) as rt,
+        rt.turn("Why?", tools=[LOOK], tool_timeout_ms=5_000) as turn,
+    ):
+        while len(calls) < 2:
+            if isinstance(event := await anext(turn), turnward.ToolCalled):
+                calls.append(event)
+        turn.tool_result(calls[0], "late")
+        await trio.sleep(1)
+        turn.tool_result(calls[1], "fresh")
+        await turn.result()
+    assert last_conversation(upstream)[-1] == "fresh"
+
+
+async def test_a_tool_never_runs_with_arguments_that_break_its_pydantic_constraints():
+    refunded = []
+
+    async def refund(amount: Annotated[int, Field(le=100)]) -> None:
+        refunded.append(amount)
+
+    upstream = ScriptedUpstream(Reply(tool_calls=[("refund", {"amount": 5_000})]), "Done")
+    async with turnward.open_runtime(transport=upstream) as rt:
+        with suppress(turnward.TurnwardError):  # To refuse the tool is fair too.
+            await ending(rt, "Refund me.", tools=[refund])
+    assert refunded == []

@@ -1,10 +1,11 @@
+import httpx
 import pytest
 import trio
 
 import turnward
-from tests.support import HANG, LOOP, of, run, scripted, text_of
+from tests.support import HANG, LOOP, ending, of, run, scripted, text_of
 from turnward import CandidateEnded, Delta, Ended, Hit, Started
-from turnward.testing import Reply
+from turnward.testing import Reply, ScriptedUpstream
 
 QUALITY = {"Mercury": 0.95, "Venus": 0.3, "Mars": 0.1}
 
@@ -150,7 +151,7 @@ async def test_a_slow_owner_gets_merged_deltas_then_holds_the_upstream_then_is_s
 
 @pytest.mark.parametrize(
     ("options", "named"),
-    [({"verify": {"n": 9}}, "n"), ({"guard": {"repaets": 2}}, "repaets"), ({"colour": 1}, "colour")],
+    [({"verify": {"n": 99}}, r"`\$\.n`"), ({"guard": {"repaets": 2}}, "repaets"), ({"colour": 1}, "colour")],
 )
 async def test_a_bad_option_is_refused_by_name(options, named):
     async with scripted() as (rt, upstream):
@@ -166,3 +167,43 @@ async def test_a_second_reader_is_refused_and_the_first_sees_the_end():
         with pytest.raises(turnward.TurnwardError, match="Another task"):
             await turn.result()
         turn.cancel()
+
+
+async def test_a_cancel_leaves_the_callers_transport_open():
+
+    class Shared(ScriptedUpstream):
+        closes = 0
+
+        async def aclose(self):
+            self.closes += 1
+
+    async with turnward.open_runtime(transport=(upstream := Shared(HANG))) as rt:
+        async with rt.turn("Why?") as turn:
+            await upstream.until(lambda: upstream.open)
+            turn.cancel()
+        assert upstream.closes == 0
+
+
+async def test_a_transport_is_asked_for_the_server_that_the_environment_names(monkeypatch):
+    upstream, urls = ScriptedUpstream(), []
+
+    async def forward(request):
+        urls.append(str(request.url))
+        return await upstream.handle_async_request(request)
+
+    async with upstream.serve() as base_url:
+        monkeypatch.setenv("TURNWARD_BASE_URL", base_url)
+        monkeypatch.setenv("TURNWARD_MODEL", "m")
+        async with turnward.open_runtime(transport=httpx.MockTransport(forward)) as rt:
+            await ending(rt, "Why?")
+    assert urls == [f"{base_url}/chat/completions"]
+
+
+async def test_a_crash_beside_an_expected_failure_is_reported(caplog):
+
+    def both(request):
+        raise ExceptionGroup("two tasks", [turnward.TurnwardError("timeout", "Slow."), ZeroDivisionError()])
+
+    async with turnward.open_runtime(transport=ScriptedUpstream(both)) as rt:
+        ended = await ending(rt, "Why?")
+    assert "ZeroDivisionError" in f"{ended.error} {caplog.text}"

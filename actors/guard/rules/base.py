@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from turnward.protocol.chat import Stream
+from turnward.protocol.conversation import Stream
 from turnward.protocol.settings import GuardSettings
 
 MAX_SHOWN_UNIT = 1_024

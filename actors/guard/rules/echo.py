@@ -97,7 +97,7 @@ class Echo(Rule):
         return Finding(self.name, unit, source.count(probe, first, end), base + at, self._start)
 
 
-class Counter(Echo):
+class CounterEcho(Echo):
     """The same, with numbers masked: only a counter is moving."""
 
     name = "counter"

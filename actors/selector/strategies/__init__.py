@@ -4,7 +4,7 @@ from turnward.actors.selector.strategies.base import Strategy
 from turnward.actors.selector.strategies.pivot import Pivot
 from turnward.actors.selector.strategies.race import Race
 from turnward.actors.selector.strategies.round_robin import RoundRobin
-from turnward.actors.selector.strategies.score import Score
+from turnward.actors.selector.strategies.score import Pick
 from turnward.actors.selector.strategies.tournament import Tournament
 from turnward.protocol.settings import StrategyName
 
@@ -13,5 +13,5 @@ STRATEGIES: dict[StrategyName, type[Strategy]] = {
     "round_robin": RoundRobin,
     "pivot": Pivot,
     "tournament": Tournament,
-    "score": Score,
+    "score": Pick,
 }

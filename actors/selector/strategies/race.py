@@ -21,9 +21,8 @@ class Race(Strategy):
         left = size * (self.evaluations - 1) if self.evaluations else (3 * size) // 2 - 1
         while left:
             leader, *others = self.tally.ranking()
-            pairs = [(leader, other) for other in self._challengers(leader, others)][
-                : min(left, max(1, size // 3))
-            ]
+            places = min(left, max(1, size // 3))
+            pairs = [(leader, other) for other in self._challengers(leader, others)[:places]]
             if not pairs:
                 return
             # Of the two orders, the one that has been played less.
@@ -40,8 +39,8 @@ class Race(Strategy):
             top, score = tally.score(leader), tally.score(other)
             if top is None or score is None:
                 behind[other] = 0.0
-            elif (
-                error := noise * math.sqrt(1 / len(tally.marks[leader]) + 1 / len(tally.marks[other]))
-            ) > NEGLIGIBLE:
+                continue
+            error = noise * math.sqrt(1 / len(tally.marks[leader]) + 1 / len(tally.marks[other]))
+            if error > NEGLIGIBLE:
                 behind[other] = (top - score) / error
         return sorted((other for other in behind if behind[other] < DOUBT), key=behind.__getitem__)

@@ -6,7 +6,7 @@ from turnward.actors.selector.strategies.base import Strategy
 from turnward.actors.selector.tally import Match, best_first
 
 
-class Score(Strategy):
+class Pick(Strategy):
     mode = "pick"
 
     def rounds(self) -> Iterator[list[Match]]:

@@ -53,7 +53,7 @@ async def test_a_foreign_page_can_neither_start_turns_nor_change_settings(origin
     async with gateway(ScriptedUpstream()) as door, web(door.url, headers={"origin": origin}) as http:
         assert (await http.post("/api/config", json={"auto_verify": True})).status_code == 403
         assert await refusal(door.url, extra_headers=[(b"origin", origin.encode())]) == 403
-        assert not door.engine.settings.auto_verify
+        assert not door.node.settings.auto_verify
 
 
 async def test_hosts_and_origins_are_let_in_only_by_name():

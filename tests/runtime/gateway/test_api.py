@@ -8,9 +8,9 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import HANG, LOOP, chunk, gateway, model_env, served, socket, sse, tcp, web
-from turnward.runtime import config
-from turnward.runtime.gateway.server import open_gateway
-from turnward.runtime.startup import open_engine
+from turnward.runtime.core.wiring import open_node
+from turnward.runtime.doors.gateway.server import open_gateway
+from turnward.runtime.settings import sources
 from turnward.testing import Reply, ScriptedUpstream
 
 SHORT_LOOP = Reply("I should check the file again. " * 8)
@@ -96,9 +96,9 @@ async def test_pausing_spares_a_running_stream_unless_its_turn_asked_for_the_gua
             yield b"".join(sse(chunk(content="Once more. " * 20), chunk("stop"), b"[DONE]"))
 
     transport = httpx.MockTransport(lambda request: httpx.Response(200, stream=Held()))
-    settings = config.load({"base_url": "http://model.invalid/v1", "model": "m"}).settings
+    settings = sources.load({"base_url": "http://model.invalid/v1", "model": "m"}).settings
     async with (
-        open_engine(settings, transport) as engine,
+        open_node(settings, transport) as engine,
         open_gateway(engine, "127.0.0.1", 0) as door,
         web(door.url) as http,
         socket(door.url) as ws,
@@ -117,7 +117,7 @@ async def test_muting_the_alarm_does_not_move_the_hit_of_a_running_stream():
         expected = (await ws.last())["hit"]["offset"]
         await ws.start("muted")
         await ws.until("delta")
-        door.engine.configure({"guard": {"sound": False, "alarm": False}})
+        door.node.configure({"guard": {"sound": False, "alarm": False}})
         assert (await ws.last())["hit"]["offset"] == expected
 
 

@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import ASK, HANG, LOOP, examples, gateway, socket, unavailable
 from turnward.testing import Reply, ScriptedUpstream
 
+pytestmark = pytest.mark.service
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> "
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 COUNT_TONES = """{
@@ -115,9 +116,9 @@ async def test_logging_in_and_working_the_controls():
         await ws.start(messages=ASK)
         await browse(door, visit)
         assert (await ws.last())["outcome"] == "cancelled"
-    guard = door.engine.settings.guard
+    guard = door.node.settings.guard
     assert (guard.repeats, guard.density_share, guard.phrases) == (9, 0.5, ("wait no", "等等"))
-    assert (guard.profile, door.engine.settings.auto_verify) == ("patient", True)
+    assert (guard.profile, door.node.settings.auto_verify) == ("patient", True)
 
 
 async def test_the_playground_shows_the_cut_the_scores_the_winner_and_the_curve():

@@ -3,13 +3,14 @@
 import json
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import count
 
 import openai
 import pytest
 import trio
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support import ASK, HANG, LOOP, chunk, gateway, sse, tcp, web
+from tests.support import ASK, HANG, LOOK, LOOP, calls_look, chunk, gateway, sse, streamed, tcp, web
 from turnward.testing import Reply, ScriptedUpstream
 
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
@@ -39,6 +40,11 @@ async def proxied(upstream, stream=False, **settings):
             door.sdk = sdk
             door.ask = lambda **fields: trio.to_thread.run_sync(partial(_complete, sdk, stream, **fields))
             yield door
+
+
+async def posted(reply, **fields):
+    async with gateway(ScriptedUpstream(reply)) as door, web(door.url) as http:
+        return await http.post("/v1/chat/completions", json={"model": "m", "messages": ASK, **fields})
 
 
 def message_of(reply):
@@ -254,3 +260,32 @@ async def test_a_refusal_passes_through_verification_unverified(stream):
         reply = await door.ask(model="m+verify")
     assert reply["choices"][0]["message"]["refusal"] == "I cannot."
     assert reply["turnward"]["verdict"]["grading"] == "none"
+
+
+async def test_the_proxy_does_not_double_a_label_that_every_chunk_repeats():
+    response = await posted(streamed(*({"content": part, "channel": "final"} for part in ("Mer", "cury"))))
+    message = response.json()["choices"][0]["message"]
+    assert (message["content"], message["channel"]) == ("Mercury", "final")
+
+
+async def test_the_proxy_passes_on_unknown_fields_of_a_tool_call():
+    response = await posted(calls_look(signature="abc"), tools=[{"type": "function", "function": LOOK}])
+    [call] = response.json()["choices"][0]["message"]["tool_calls"]
+    assert call.get("signature") == "abc"
+
+
+async def test_the_proxy_passes_on_the_servers_request_id_and_rate_limits():
+    headers = {"x-request-id": "req_1", "x-ratelimit-remaining-requests": "7"}
+    response = await posted(Reply("Mercury", headers=headers))
+    assert {name: response.headers.get(name) for name in headers} == headers
+
+
+async def test_a_seed_does_not_make_every_candidate_the_same_sample():
+    unseeded = count(1_000)
+
+    def sample(request):
+        return f"Sample {request.body.get('seed', next(unseeded))}"
+
+    response = await posted(sample, seed=7, turnward={"verify": {"n": 3}})
+    if response.status_code != 400:  # To refuse the pair is fair too.
+        assert len(set(response.json()["turnward"]["verdict"]["candidates"])) == 3

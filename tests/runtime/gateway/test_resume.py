@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import turnward
-from tests.support import HANG, LOOP, gateway, of, run, socket, text_of
+from tests.support import HANG, LOOP, gateway, of, run, served_before, socket, text_of
 from turnward.testing import Reply, ScriptedUpstream
 
 STORY = " ".join(random.Random(0).randbytes(3).hex() + str(n * n) for n in range(60))
@@ -131,3 +131,22 @@ async def test_after_a_refused_command_leaving_the_clients_block_still_stops_the
             with pytest.raises(turnward.TurnwardError, match="online"):
                 await turn.step("x")
         assert (turn.ended.outcome, unwound) == ("cancelled", [True])
+
+
+async def test_a_cancel_of_a_detached_turn_arrives_though_the_client_leaves_at_once():
+    async with served_before(upstream := ScriptedUpstream(HANG)) as (url, _):
+        async with turnward.connect(url) as client, client.turn("Why?", detach=True) as turn:
+            await upstream.until(lambda: upstream.open)
+            turn.cancel()
+        with trio.move_on_after(3):
+            await upstream.until(lambda: not upstream.open)
+        assert upstream.open == 0
+
+
+async def test_a_client_can_resume_its_own_detached_turn():
+    async with served_before(ScriptedUpstream(HANG)) as (url, _), turnward.connect(url) as client:
+        async with client.turn("Why?", detach=True, deadline_ms=1_000) as turn:
+            started = await anext(turn)
+        async with client.resume(turn.name, started.session, after=started.seq) as resumed:
+            ended = await resumed.result()
+    assert (ended.outcome, ended.text) == ("timed_out", "Thinking")

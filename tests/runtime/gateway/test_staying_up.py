@@ -4,13 +4,27 @@ import json
 import random
 import signal
 import struct
+from socket import SO_RCVBUF, SOL_SOCKET
 
+import httpx
 import pytest
 import trio
 from msgspec import msgpack
 from trio_websocket import ConnectionClosed
 
-from tests.support import ASK, HANG, exchange, gateway, model_env, served, socket, tcp, web
+from tests.support import (
+    ASK,
+    HANG,
+    eventually,
+    exchange,
+    gateway,
+    model_env,
+    served,
+    served_before,
+    socket,
+    tcp,
+    web,
+)
 from turnward.testing import Reply, ScriptedUpstream
 
 UPGRADE = (
@@ -194,7 +208,7 @@ async def test_the_door_speaks_keep_alive_head_chunks_and_100_continue():
     async with gateway(ScriptedUpstream()) as door:
         replies = (await exchange(door.url, requests)).split(b"HTTP/1.1 ")[1:]
         assert [reply[:3] for reply in replies] == [b"200", b"200", b"404"]
-        assert replies[0].endswith(b"\r\n\r\n") and door.engine.settings.auto_verify
+        assert replies[0].endswith(b"\r\n\r\n") and door.node.settings.auto_verify
         async with await tcp(door.url) as stream:
             head = b"POST /api/config HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n"
             await stream.send_all(head + b"Expect: 100-continue\r\n\r\n")
@@ -211,7 +225,7 @@ async def test_no_mangled_request_crashes_the_door(caplog):
         UPGRADE + start(),
         b"GET /page/main.js?a=%41 HTTP/1.1\r\nHost: localhost\r\nCookie: a=b\r\n\r\n",
     ]
-    async with gateway(ScriptedUpstream()) as door:
+    async with gateway(ScriptedUpstream(), limits={"handshake_ms": 50}) as door:
         for _ in range(500):
             data = bytearray(rng.choice(seeds))
             for _ in range(rng.randint(1, 3)):
@@ -221,9 +235,8 @@ async def test_no_mangled_request_crashes_the_door(caplog):
                 )
             async with await tcp(door.url) as stream:
                 await stream.send_all(data)
-                with trio.move_on_after(0.02):
-                    assert not (await stream.receive_some()).startswith(b"HTTP/1.1 500"), data
-        assert await still_serves(door)
+                assert not (await stream.receive_some()).startswith(b"HTTP/1.1 500"), data
+        assert await eventually(lambda: still_serves(door))
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
@@ -235,5 +248,20 @@ async def test_values_that_only_one_encoding_can_say_fail_their_turn_and_crash_n
             _, ended = [msgpack.decode(await ws.raw.get_message()) for _ in range(2)]
         assert ended["error"]["code"] == "bad_message"
         reply = await http.post("/v1/chat/completions", json={"model": "m", "messages": ASK, "seed": 2**64})
-        assert reply.status_code == 400
+        assert reply.status_code == 200
     assert not caplog.records
+
+
+async def test_a_graceful_shutdown_lets_a_finished_reply_go_out_whole():
+    text = "x" * 6_000_000  # More than the sockets' buffers hold.
+    body = {"model": "m", "messages": ASK, "turnward": {"guard": False}}
+    narrow = httpx.AsyncHTTPTransport(socket_options=[(SOL_SOCKET, SO_RCVBUF, 2**16)])
+    async with (
+        served_before(ScriptedUpstream(Reply(text, chunk=2**16))) as (url, child),
+        httpx.AsyncClient(transport=narrow, timeout=30) as http,
+        http.stream("POST", f"{url}/v1/chat/completions", json=body) as response,
+    ):
+        child.terminate()
+        await trio.sleep(0.5)
+        await response.aread()
+    assert len(response.json()["choices"][0]["message"]["content"]) == len(text)

@@ -1,0 +1,1 @@
+"""Streamed completions, watched as they go."""

@@ -1,0 +1,71 @@
+"""What a turn has spent, and what it may spend."""
+
+from typing import Literal
+
+from turnward.protocol.conversation import AnyBlock, ModelRequest, Thought, ToolOutput
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats import FORMATS, entries_of
+from turnward.protocol.results import Spend, Usage
+
+Purpose = Literal["generator", "verifier"]
+_SKIM_OVER = 64 * 2**10
+JUDGEMENT_TOKENS = 300
+"""A guess at a verifier's analysis. A thinking model can spend twenty times more."""
+
+
+def estimate_tokens(text: str) -> int:
+    """About four bytes a token, which holds better across scripts than a count of characters."""
+    return (len(text.encode()) + 3) // 4
+
+
+def estimate_prompt(request: ModelRequest) -> int:
+    """A client's long history is only weighed, unless it holds files, whose size says nothing."""
+    if original := request.original:
+        history = original.fields.get(FORMATS[original.format].history, b"")
+        if len(history) > _SKIM_OVER and b"base64" not in bytes(history):
+            return len(history) // 4
+    return sum(4 + sum(map(_estimate_block, entry.blocks)) for entry in entries_of(request))
+
+
+def _estimate_block(block: AnyBlock) -> int:
+    if isinstance(block, ToolOutput):
+        return sum(map(_estimate_block, block.blocks))
+    return 0 if isinstance(block, Thought) else estimate_tokens(block.text)
+
+
+class Meter:
+    """Shared by a turn and all its children. Requests in flight count by their estimates."""
+
+    def __init__(self, max_calls: int | None = None, max_tokens: int | None = None) -> None:
+        self.usage = Usage()
+        self.first_output_at: float | None = None
+        self._max_calls, self._max_tokens = max_calls, max_tokens
+        self._calls = self._tokens = 0
+
+    def admit(self, prompt_tokens: int, reply_tokens: int = 0) -> int:
+        """Returns what was charged. `reply_tokens` are set aside, as far as the budget goes, so that
+        many requests at once do not spend it all on prompts and have their replies cut."""
+        if self._max_calls is not None and self._calls >= self._max_calls:
+            raise TurnwardError("over_budget", f"The turn reached max_calls ({self._max_calls}).")
+        self.charge(prompt_tokens)
+        self._calls += 1
+        if self._max_tokens is not None:
+            reply_tokens = min(reply_tokens, self._max_tokens - self._tokens)
+        self._tokens += reply_tokens
+        return prompt_tokens + reply_tokens
+
+    def charge(self, tokens: int) -> None:
+        if self._max_tokens is not None and self._tokens + tokens > self._max_tokens:
+            raise TurnwardError("over_budget", f"The turn reached max_tokens ({self._max_tokens}).")
+        self._tokens += tokens
+
+    def settle(self, purpose: Purpose, charged: int, spend: Spend) -> None:
+        """Replace what a request was charged while it ran by what it cost."""
+        self._tokens += spend.input_tokens + spend.output_tokens - charged
+        self.usage.add(spend)
+        getattr(self.usage, purpose).add(spend)
+
+    def pretend(self, purpose: Purpose, input_tokens: int, output_tokens: int) -> None:
+        """Count a request that a dry run did not make."""
+        self.admit(input_tokens)
+        self.settle(purpose, input_tokens, Spend(1, input_tokens, output_tokens, estimated=True))

@@ -1,0 +1,51 @@
+"""The kernel's turn, with what a model's turn adds: a place, an owner and a meter."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from turnward.actors.kernel.turn import Turn
+from turnward.actors.turn.meter import Meter
+from turnward.actors.turn.sink import Sink
+from turnward.protocol.draft import Draft
+from turnward.protocol.events import TurnEvent
+from turnward.protocol.formats.base import Frame
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where in a turn some work is."""
+
+    session: str
+    turn: str
+    candidate: int | None = None
+    tool: str | None = None
+    """The built-in tool that it is inside. The owner is not shown a tool's inner workings."""
+    depth: int = 0
+    """How many sub-agents it is inside."""
+
+
+class ModelTurn(Turn):
+    def __init__(self, context: Context, sink: Sink, meter: Meter, parent: "ModelTurn | None" = None) -> None:
+        super().__init__(parent)
+        self.context, self.sink, self.meter = context, sink, meter
+        self.root: ModelTurn = parent.root if parent else self
+
+    def emit(self, event: TurnEvent) -> None:
+        if not self.context.tool:
+            self.sink.put(event)
+
+    def stream(self, frames: list[Frame], draft: Draft) -> None:
+        if not self.context.tool:
+            self.sink.stream(frames, draft)
+
+    def child(self, context: Context) -> "ModelTurn":
+        """A turn that can be stopped alone, and that stops when this one does."""
+        return ModelTurn(context, self.sink, self.meter, self)
+
+    def for_candidate(self, candidate: int, *, deeper: int = 0) -> "ModelTurn":
+        return self.child(
+            dataclasses.replace(self.context, candidate=candidate, depth=self.context.depth + deeper)
+        )
+
+    def for_tool(self, name: str) -> "ModelTurn":
+        return self.child(dataclasses.replace(self.context, tool=name))

@@ -1,0 +1,191 @@
+"""A conversation with a model, in no vendor's shape. `formats` reads and writes the vendors'."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal
+
+from msgspec import Raw, Struct
+
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque, ToolSpec
+from turnward.protocol.results import Spend
+from turnward.protocol.settings import FormatName
+
+Stream = Literal["answer", "reasoning", "tool"]
+
+
+class Sourced(Struct, kw_only=True, omit_defaults=True):
+    origin: FormatName | None = None
+    native: Opaque = {}
+    """What only the format it came in understands, such as a signature. It goes back in that format."""
+
+    def native_in(self, name: FormatName) -> Opaque:
+        return self.native if self.origin == name else {}
+
+
+class Block(Sourced, kw_only=True, tag=True):
+    stream: ClassVar[Stream | None] = None
+    """Where the guard and the turn's owner get its text."""
+    text: str = ""
+
+
+class Text(Block, kw_only=True):
+    stream = "answer"
+
+
+class Thought(Block, kw_only=True):
+    stream = "reasoning"
+
+
+class Declined(Block, kw_only=True):
+    """The words with which a model refused."""
+
+
+class Image(Block, kw_only=True):
+    url: str
+    """Also a `data:` URL."""
+
+
+class Foreign(Block, kw_only=True):
+    """A block that we can only carry, in `native`."""
+
+    kind: str
+
+
+class ToolUse(Block, kw_only=True):
+    """Its `text` is its arguments."""
+
+    stream = "tool"
+    id: str
+    name: str
+
+
+class ToolOutput(Block, kw_only=True):
+    call_id: str
+    blocks: list[Text | Image | Foreign]
+    error: bool = False
+
+
+AnyBlock = Text | Thought | Declined | Image | Foreign | ToolUse | ToolOutput
+
+
+class Entry(Sourced):
+    """Tools' outputs are in an entry of the user's."""
+
+    role: Literal["system", "user", "assistant"]
+    blocks: list[AnyBlock]
+
+    @classmethod
+    def of(cls, role: Literal["system", "user", "assistant"], text: str) -> "Entry":
+        return cls(role, [Text(text=text)])
+
+    @property
+    def text(self) -> str:
+        return readable(self.blocks)
+
+    @property
+    def calls(self) -> list[ToolUse]:
+        return [block for block in self.blocks if isinstance(block, ToolUse)]
+
+    @property
+    def outputs(self) -> list[ToolOutput]:
+        return [block for block in self.blocks if isinstance(block, ToolOutput)]
+
+
+class Original(Struct):
+    """A proxy client's own request. Its fields are views into its body, decoded only as they are needed."""
+
+    format: FormatName
+    fields: dict[str, Raw]
+    headers: Mapping[str, str]
+    """Those that go on to a server of the same format."""
+
+
+class ModelRequest(Struct, kw_only=True):
+    """One streamed completion, before it is put into a server's format."""
+
+    original: Original | None = None
+    """If there is one, it is the request, and the other fields only add to it."""
+    entries: list[Entry] = []
+    tools: list[ToolSpec] = []
+    tool_choice: Literal["auto", "none", "required"] | None = None
+    temperature: float | None = None
+    max_output_tokens: int | None = None
+    top_logprobs: int = 0
+    prefill: str = ""
+    brief: bool = False
+    """Ask the server not to think first."""
+    sample: int = 0
+    """Added to a `seed`, so that the candidates of one request differ."""
+
+
+class Completion(Sourced, kw_only=True):
+    blocks: list[AnyBlock] = []
+    finish: str | None = None
+    """`stop`, `tool_calls`, `length`, `content_filter`, or the server's own word. None until it ends."""
+    logprobs: list[Raw] = []
+    """One for each token, as Chat Completions gives it."""
+    spend: Spend | None = None
+    headers: Mapping[str, str] = {}
+    """Those of the server's that a proxy's client should get."""
+
+    @property
+    def whole(self) -> bool:
+        return self.finish in ("stop", "tool_calls")
+
+    @property
+    def calls(self) -> list[ToolUse]:
+        """None at all, from a reply that was cut."""
+        return [block for block in self.blocks if self.whole and isinstance(block, ToolUse)]
+
+    @property
+    def text(self) -> str:
+        return self.text_of(Text)
+
+    def text_of(self, kind: type[Block]) -> str:
+        return "".join(block.text for block in self.blocks if isinstance(block, kind))
+
+    def checked(self) -> "Completion":
+        """Raises unless a turn of ours can go on from it."""
+        if words := self.text_of(Declined):
+            raise TurnwardError("model_refused", f"The model refused: {words[:1_000]}")
+        if not self.whole and self.finish != "length":
+            raise TurnwardError(
+                "bad_finish", f"The server ended the reply with finish_reason {self.finish!r}."
+            )
+        if not self.whole and any(isinstance(block, ToolUse) for block in self.blocks):
+            raise TurnwardError("cut_tool_call", "The output limit cut a tool call, so it was not run.")
+        return self
+
+
+def readable(blocks: Sequence[Block]) -> str:
+    """What was said, with a mark for each thing that is not text."""
+    lines = []
+    for block in blocks:
+        match block:
+            case Text() | Declined() if block.text:
+                lines.append(block.text)
+            case Image():
+                lines.append("[image]")
+            case Foreign():
+                lines.append(f"[{block.kind}]")
+    return "\n".join(lines)
+
+
+def transcript(entries: Sequence[Entry]) -> str:
+    """A conversation as text for a verifier to read. A lone question is left as it is."""
+    if len(entries) == 1 and entries[0].role == "user" and not entries[0].outputs:
+        return entries[0].text
+    lines = []
+    for entry in entries:
+        lines += [f"[tool] {readable(output.blocks)}" for output in entry.outputs]
+        if entry.text:
+            lines.append(f"[{entry.role}] {entry.text}")
+        lines += [f"[call] {call.name}({call.text})" for call in entry.calls]
+    return "\n\n".join(lines)
+
+
+def attachments(entries: Sequence[Entry]) -> list[Image | Foreign]:
+    """What a model was shown that its transcript leaves out."""
+    shown = [block for entry in entries if entry.role == "user" for block in entry.blocks]
+    shown += [block for entry in entries for output in entry.outputs for block in output.blocks]
+    return [block for block in shown if isinstance(block, Image | Foreign)]

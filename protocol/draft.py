@@ -1,0 +1,50 @@
+"""One answer as it is being written."""
+
+from msgspec.structs import replace
+
+from turnward.protocol.conversation import Completion, Text, ToolUse
+from turnward.protocol.events import Hit
+from turnward.protocol.formats.assembler import Assembler
+from turnward.protocol.formats.base import Part
+
+
+class Draft:
+    """A flow holds it, and the Generator writes it."""
+
+    def __init__(self, candidate: int | None = None, step: int = 0) -> None:
+        self.candidate = candidate
+        self.begin_step(step)
+
+    def begin_step(self, step: int) -> None:
+        self.step = step
+        self.hit: Hit | None = None
+        """The one that ended it."""
+        self.begin_again("")
+
+    def begin_again(self, kept: str) -> None:
+        """Drop all but `kept`, which the next reply continues."""
+        self.kept = kept
+        self.begin_reply(Completion(), 0)
+
+    def begin_reply(self, reply: Completion, max_chars: int) -> None:
+        self.receiving = reply
+        self.assembler = Assembler(reply, max_chars)
+
+    def take_whole(self, text: str) -> None:
+        self.begin_reply(Completion(finish="stop"), len(text))
+        self.assembler.add([Part(Text(), text)])
+
+    def reply(self) -> Completion:
+        """As far as it has come."""
+        reply = self.assembler.reply()
+        if self.hit:
+            reply.finish = None  # It may have been in the same read as the hit.
+        if not self.kept:
+            return reply
+        others = [block for block in reply.blocks if not isinstance(block, Text | ToolUse)]
+        blocks = [
+            *others,
+            Text(text=self.kept + reply.text),
+            *(b for b in reply.blocks if isinstance(b, ToolUse)),
+        ]
+        return replace(reply, blocks=blocks, logprobs=[])

@@ -1,0 +1,167 @@
+"""What a wire format is. The same one serves the upstream, which reads it, and the proxy, which writes it."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from turnward.protocol import codec
+from turnward.protocol.conversation import AnyBlock, Completion, Entry, ModelRequest, Original
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.formats.sse import SseParser
+from turnward.protocol.message import Opaque
+from turnward.protocol.results import Usage
+from turnward.protocol.settings import FormatName, Target
+
+T = TypeVar("T")
+TokenCount = Annotated[int, Meta(ge=-(2**53), le=2**53)]
+
+
+class Part(NamedTuple):
+    """More of a block's text. With none, it only says that the block is there."""
+
+    block: AnyBlock
+    text: str
+
+
+class Frame(NamedTuple):
+    """One event of a stream. The guard reads `parts`, and a client of the same format gets `raw`."""
+
+    parts: list[Part]
+    raw: bytes = b""
+    """Empty if the event was cut, or is our own."""
+    kind: str = ""
+
+
+class Reader:
+    """Bytes to frames. It notes in `reply` all that the stream says besides the text of its blocks."""
+
+    format: ClassVar[FormatName]
+
+    def __init__(self) -> None:
+        self.reply = Completion(origin=self.format)
+        self.done = False
+        self.error: TurnwardError | None = None
+        """Kept, not raised, so that the text before it in the same read is still delivered."""
+        self._sse, self._head = SseParser(), b""
+
+    def feed(self, data: bytes) -> list[Frame]:
+        frames = []
+        self._head = self._head or data[:64]
+        try:
+            for name, payload in self._sse.feed(data):
+                if not self.done and (frame := self.read(name, payload)):
+                    frames.append(frame)
+        except TurnwardError as error:
+            self.error = error
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            self.error = TurnwardError("bad_response", f"The server sent an unreadable chunk: {error}")
+        return frames
+
+    def flush(self) -> list[Frame]:
+        """At the end of the body, which must have said how the reply ended."""
+        frames = self.feed(b"\n\n")
+        if self.reply.finish is None and not self.error:
+            if self._head.lstrip().startswith(b"<"):
+                message = "The server sent a web page. Should `base_url` end in /v1?"
+                self.error = TurnwardError("bad_response", message)
+            else:
+                self.error = TurnwardError("upstream_unavailable", "The stream ended with no finish_reason.")
+        return frames
+
+    def read(self, name: str, payload: bytes) -> Frame | None:
+        raise NotImplementedError
+
+
+class Closing(NamedTuple):
+    """How a proxied turn ended."""
+
+    reply: Completion
+    usage: Usage
+    report: Opaque
+    """The reply's `turnward` field."""
+
+
+class Writer(Protocol):
+    """One reply to a proxy's client. Tool calls wait for the end, so that a cut one never arrives."""
+
+    committed: bool
+    """Answer text has gone out, and cannot be taken back."""
+
+    def relay(self, frames: list[Frame], reply: Completion) -> bytes:
+        """What can go out now. A new `reply` means that the model is being asked again."""
+
+    def keep_alive(self) -> bytes: ...
+
+    def end(self, closing: Closing) -> bytes:
+        """All of the reply that has not gone out, and the end of the stream."""
+
+    def fail(self, failure: Failure) -> bytes:
+        """The end of a stream that has begun."""
+
+    def whole(self, closing: Closing) -> Opaque:
+        """For a client that did not ask for a stream."""
+
+
+class Format(NamedTuple):
+    path: str
+    history: str
+    """The field of a request that holds the conversation."""
+    admit: Callable[[Original], None]
+    """Raises for a client's request that the proxy cannot honour."""
+    entries: Callable[[Original, slice], list[Entry]]
+    """That part of a client's conversation."""
+    render: Callable[[ModelRequest, Target], Opaque]
+    headers: Callable[[ModelRequest, Target], Mapping[str, str]]
+    reader: Callable[[Target], Reader]
+    writer: Callable[[Original, str, str], Writer]
+    """Given the request, the turn's name and the model's."""
+    error: Callable[[Failure], Opaque]
+
+
+def given(original: Original, name: str, kind: Any = Any) -> Any:
+    """A field of a client's request, or None."""
+    raw = original.fields.get(name)
+    if raw is None or raw == _NULL:
+        return None
+    try:
+        return codec.decode(raw, kind)
+    except TurnwardError as error:
+        raise TurnwardError("bad_message", f"In `{name}`: {error}") from None
+
+
+_NULL = Raw(b"null")
+
+
+def extended(body: Opaque, name: str, more: list[Any]) -> None:
+    """Add to a list in a request. What a client sent is not decoded, so it goes out byte for byte."""
+    held = body.get(name, [])
+    if more:
+        body[name] = [*(codec.decode(held, list[Raw]) if isinstance(held, Raw) else held), *more]
+
+
+def without(fields: Mapping[str, T], *names: str) -> dict[str, T]:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def present(**fields: Any) -> Opaque:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def bearer(request: ModelRequest, target: Target) -> dict[str, str]:
+    return {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+
+
+def has_tools(request: ModelRequest) -> bool:
+    return bool(request.tools or (request.original and given(request.original, "tools", list[Raw])))
+
+
+class Typed(Struct):
+    """Any object, of which only the type is read."""
+
+    type: str | None = None
+
+
+def unsupported(what: str) -> TurnwardError:
+    return TurnwardError("unsupported", f"The proxy cannot honour {what}.")

@@ -1,0 +1,19 @@
+"""OpenAI's Chat Completions."""
+
+from turnward.protocol.formats.base import Format, bearer
+from turnward.protocol.formats.chat import request
+from turnward.protocol.formats.chat.reader import ChatReader
+from turnward.protocol.formats.chat.writer import ChatWriter
+from turnward.protocol.formats.failures import openai_error
+
+FORMAT = Format(
+    path="/chat/completions",
+    history="messages",
+    admit=request.admit,
+    entries=request.entries,
+    render=request.render,
+    headers=bearer,
+    reader=lambda target: ChatReader(),
+    writer=ChatWriter,
+    error=openai_error,
+)

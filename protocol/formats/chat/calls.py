@@ -1,0 +1,66 @@
+"""Tool calls from their fragments, which servers number and label in every way."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from turnward.protocol import codec
+from turnward.protocol.conversation import ToolUse
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.base import Part, present, without
+from turnward.protocol.message import Opaque
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | Opaque | None = None
+
+
+class _Fragment(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Open(NamedTuple):
+    call: ToolUse
+    arguments: bytearray
+
+
+class Fragments:
+    def __init__(self) -> None:
+        self._open: dict[int | None, _Open] = {}
+        self._count = 0
+
+    def add(self, fields: Opaque) -> Part:
+        fragment = msgspec.convert(fields, _Fragment)
+        function = fragment.function or _Function()
+        text = function.arguments
+        if isinstance(text, dict):
+            text = msgspec.json.encode(text).decode()
+        held = self._open.get(fragment.index)
+        if not held or _starts_another(fragment, text or "", held):
+            held = _Open(ToolUse(id=f"call_{self._count}", name="", origin="chat"), bytearray())
+            self._open[fragment.index] = self._open[None] = held
+            self._count += 1
+        call = held.call
+        call.id, call.name = fragment.id or call.id, function.name or call.name
+        call.native |= present(**without(fields, "index", "id", "type", "function"))
+        held.arguments.extend((text or "").encode())
+        return Part(call, text or "")
+
+
+def _starts_another(fragment: _Fragment, text: str, held: _Open) -> bool:
+    """Gemini sends no index, and some servers give every call the same one, or every fragment a new id."""
+    new_id = bool(fragment.id) and fragment.id != held.call.id
+    if fragment.index is None and fragment.id:
+        return new_id
+    if not (fragment.function and fragment.function.name):
+        return False
+    if not (new_id or fragment.index is None or text.lstrip().startswith("{")):
+        return False
+    with suppress(TurnwardError):
+        return held.arguments[-64:].rstrip().endswith(b"}") and bool(codec.decode(held.arguments, Raw))
+    return False

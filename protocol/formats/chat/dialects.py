@@ -1,0 +1,61 @@
+"""How OpenAI-compatible servers differ."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from turnward.protocol.message import Opaque
+from turnward.protocol.settings import DialectName, Target
+
+
+@dataclass(frozen=True)
+class Dialect:
+    address: str | None = None
+    """A pattern for the host and port that give this kind of server away."""
+    output_limit: str = "max_tokens"
+    grading: Opaque = field(default_factory=dict)
+    """Sent with a request for logprobs."""
+    no_thinking: Opaque = field(default_factory=dict)
+    thinking_models: str = ""
+    """If set, the only models that take `no_thinking`. They give no logprobs without it."""
+    prefill: Opaque | None = None
+    """What makes it continue a trailing assistant message. None if it cannot."""
+    reasoning_back: str | None = "reasoning_content"
+    """The field in which it wants the reasoning of earlier steps, when there are tools."""
+    no_reasoning: str | None = None
+    """Sent as `reasoning_content` for a reply that had none, if it insists on the field."""
+
+
+_TEMPLATE_SWITCH = {"chat_template_kwargs": {"enable_thinking": False}}
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+
+DIALECTS: dict[DialectName, Dialect] = {
+    "generic": Dialect(),
+    "openai": Dialect(
+        r"api\.openai\.com",
+        output_limit="max_completion_tokens",
+        no_thinking={"reasoning_effort": "none"},
+        thinking_models=r"gpt-(5\.[456]|6-sol|6-luna|6\.1-terra)",
+        reasoning_back=None,
+    ),
+    "deepseek": Dialect(
+        r"api\.deepseek\.com", no_thinking={"thinking": {"type": "disabled"}}, no_reasoning=" "
+    ),
+    "vllm": Dialect(no_thinking=_TEMPLATE_SWITCH, prefill=_CONTINUE),
+    "sglang": Dialect(r".*:30000", no_thinking=_TEMPLATE_SWITCH, prefill=_CONTINUE),
+    "llamacpp": Dialect(no_thinking=_TEMPLATE_SWITCH, prefill={}),
+    "ollama": Dialect(r".*:11434", no_thinking={"reasoning_effort": "none"}, reasoning_back=None),
+    "openrouter": Dialect(
+        r"openrouter\.ai",
+        grading={"provider": {"require_parameters": True}},
+        reasoning_back="reasoning_details",
+    ),
+}
+
+
+def dialect_of(route: Target) -> Dialect:
+    if route.dialect:
+        return DIALECTS[route.dialect]
+    address = urlsplit(route.base_url).netloc.lower()
+    known = (d for d in DIALECTS.values() if d.address and re.fullmatch(d.address, address))
+    return next(known, DIALECTS["generic"])

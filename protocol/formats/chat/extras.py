@@ -1,0 +1,34 @@
+"""Fields of a delta that we do not know, added up for a client that wants the reply whole."""
+
+from typing import Any
+
+from turnward.protocol.message import Opaque
+
+
+class _Pieces(list[str]):
+    """Not yet known to be text in pieces, or a label that each chunk repeats."""
+
+
+def absorb(whole: Opaque, part: Opaque) -> None:
+    for key, value in part.items():
+        held = whole.get(key)
+        if isinstance(value, str):
+            if not isinstance(held, _Pieces):
+                held = whole[key] = _Pieces()
+            held += [value] if value else []
+        elif isinstance(value, dict):
+            if not isinstance(held, dict):
+                held = whole[key] = {}
+            absorb(held, value)
+        elif type(value) is list and type(held) is list:
+            held += value
+        elif value is not None:
+            whole[key] = value
+
+
+def settled(whole: Any) -> Any:
+    if isinstance(whole, _Pieces):
+        return whole[0] if len(set(whole)) == 1 else "".join(whole)
+    if isinstance(whole, dict):
+        return {key: settled(value) for key, value in whole.items()}
+    return whole

@@ -1,0 +1,92 @@
+"""Between chat messages, which our own API takes too, and entries."""
+
+from collections.abc import Iterable, Iterator
+
+from turnward.protocol.conversation import AnyBlock, Entry, Foreign, Image, Text, Thought, ToolOutput, ToolUse
+from turnward.protocol.formats.base import present, without
+from turnward.protocol.message import Function, Message, Opaque, ToolCall
+
+_Content = Text | Image | Foreign
+
+
+def entry_of(message: Message) -> Entry:
+    content, native = _blocks(message.content), present(name=message.name)
+    if message.role == "tool":
+        output = ToolOutput(call_id=message.tool_call_id or "", blocks=content)
+        return Entry("user", [output], origin="chat", native=native)
+    if message.role == "developer":
+        return Entry("system", [*content], origin="chat", native=native | {"role": "developer"})
+    blocks: list[AnyBlock] = []
+    if message.reasoning_content or message.reasoning_details:
+        details = present(reasoning_details=message.reasoning_details)
+        blocks.append(Thought(text=message.reasoning_content or "", origin="chat", native=details))
+    blocks += content
+    for call in message.tool_calls or ():
+        name, arguments, extra = (
+            call.function.name,
+            call.function.arguments,
+            present(extra_content=call.extra_content),
+        )
+        blocks.append(ToolUse(id=call.id, name=name, text=arguments, origin="chat", native=extra))
+    return Entry(message.role, blocks, origin="chat", native=native)
+
+
+def messages_of(entries: Iterable[Entry]) -> list[Message]:
+    return [message for entry in entries for message in split(entry)]
+
+
+def split(entry: Entry) -> Iterator[Message]:
+    """Each tool's output is a message of its own. It can hold no image, so those follow as the user's."""
+    native = entry.native_in("chat")
+    content = [block for block in entry.blocks if isinstance(block, Text | Image | Foreign)]
+    for output in entry.outputs:
+        moved = [b for b in output.blocks if isinstance(b, Image) and b.origin != "chat"]
+        said = _content([block for block in output.blocks if block not in moved]) or ""
+        yield Message("tool", said, name=native.get("name"), tool_call_id=output.call_id)
+        content += moved
+    if entry.outputs and not content:
+        return
+    message = Message(native.get("role", entry.role), _content(content), name=native.get("name"))
+    if entry.role == "assistant":
+        thoughts = [block for block in entry.blocks if isinstance(block, Thought)]
+        message.reasoning_content = "".join(thought.text for thought in thoughts) or None
+        message.reasoning_details = [
+            d for t in thoughts for d in t.native_in("chat").get("reasoning_details", ())
+        ] or None
+        message.tool_calls = [tool_call_of(call) for call in entry.calls] or None
+    yield message
+
+
+def tool_call_of(call: ToolUse) -> ToolCall:
+    return ToolCall(call.id, Function(call.name, call.text), call.native_in("chat").get("extra_content"))
+
+
+def _blocks(content: str | list[Opaque] | None) -> list[_Content]:
+    if isinstance(content, str):
+        return [Text(text=content)]
+    return [_block(part) for part in content or ()]
+
+
+def _block(part: Opaque) -> _Content:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return Text(text=text, origin="chat", native=without(part, "text"))
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return Image(url=url, origin="chat", native=part)
+    return Foreign(kind=str(part.get("type")), origin="chat", native=part)
+
+
+def _content(blocks: list[_Content]) -> str | list[Opaque] | None:
+    """A string wherever one will do, since some servers take nothing else."""
+    if all(isinstance(block, Text) and not block.native_in("chat") for block in blocks):
+        return "\n".join(block.text for block in blocks)
+    return [_part(block) for block in blocks]
+
+
+def _part(block: _Content) -> Opaque:
+    match block:
+        case Text():
+            return block.native_in("chat") | {"type": "text", "text": block.text}
+        case Image():
+            return block.native_in("chat") or {"type": "image_url", "image_url": {"url": block.url}}
+    return block.native

@@ -1,0 +1,155 @@
+"""The stream of Chat Completions, read."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from turnward.protocol.conversation import Declined, Stream, Text, Thought
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, present, without
+from turnward.protocol.formats.chat.calls import Fragments
+from turnward.protocol.formats.chat.extras import absorb
+from turnward.protocol.formats.chat.think import ThinkSplitter
+from turnward.protocol.formats.failures import stream_failure
+from turnward.protocol.message import Opaque
+from turnward.protocol.results import Spend
+
+MAX_CARRIED_BYTES = 256 * 2**20
+"""Of logprobs and fields that we do not know, which `limits.reply_chars` does not count."""
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning")
+_KNOWN = {"role", "content", "refusal", "tool_calls", "reasoning_details", *_THOUGHT_FIELDS}
+
+
+class _Delta(Struct):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[Opaque] | None = None
+    tool_calls: list[Opaque] | None = None
+
+
+class _Choice(Struct):
+    delta: Opaque | None = None
+    logprobs: dict[str, Raw] | None = None
+    finish_reason: str | None = None
+
+
+class _Details(Struct):
+    cached_tokens: TokenCount | None = None
+    reasoning_tokens: TokenCount | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: TokenCount | None = None
+    completion_tokens: TokenCount | None = None
+    prompt_cache_hit_tokens: TokenCount | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class ChatReader(Reader):
+    """A frame's kind is `content` if it is no more than that, and so can be passed on untouched."""
+
+    format = "chat"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reply.native = {"head": {}, "choice": {}, "message": {}, "logprobs": {}, "usage": None}
+        self._text, self._thought, self._declined = Text(), Thought(origin="chat"), Declined()
+        self._think, self._fragments = ThinkSplitter(), Fragments()
+        self._carried, self._first = 0, True
+
+    def read(self, name: str, payload: bytes) -> Frame | None:
+        if payload == b"[DONE]":
+            self.done = True
+            return None
+        chunk = _decode(payload)
+        if chunk.error or chunk.object == "error":
+            raise stream_failure(payload)
+        choice = chunk.choices[0] if chunk.choices else _Choice()
+        plain = choice.delta and not (chunk.usage or choice.finish_reason)
+        if self._first or not plain:
+            self._note_the_rest(chunk, payload)
+        self.reply.finish = choice.finish_reason or self.reply.finish
+        if choice.logprobs:
+            self._carry(payload)
+            self._note_logprobs(choice.logprobs)
+        fields = choice.delta or {}
+        if not fields.keys() <= _KNOWN and (unknown := present(**without(fields, *_KNOWN))):
+            self._carry(payload)
+            absorb(self.reply.native["message"], unknown)
+        delta = msgspec.convert(fields, _Delta)
+        if delta.reasoning_details:
+            self._carry(payload)
+        kind = "content" if plain and delta.content and not delta.tool_calls else ""
+        return Frame(self._parts(delta), payload, kind)
+
+    def flush(self) -> list[Frame]:
+        """Also the text that was held back as a possible tag."""
+        return [*super().flush(), Frame(self._split(self._think.flush()), kind="held")]
+
+    def _parts(self, delta: _Delta) -> list[Part]:
+        parts = []
+        if thought := delta.reasoning_content or delta.reasoning:
+            self._thought.native["field"] = _THOUGHT_FIELDS[not delta.reasoning_content]
+            parts.append(Part(self._thought, thought))
+        if delta.reasoning_details:
+            self._thought.native.setdefault("reasoning_details", []).extend(delta.reasoning_details)
+            parts.append(Part(self._thought, ""))
+        if delta.content:
+            parts += self._split(self._think.feed(delta.content))
+        if delta.refusal:
+            parts.append(Part(self._declined, delta.refusal))
+        for fragment in delta.tool_calls or ():
+            parts.append(self._fragments.add(fragment))
+        return parts
+
+    def _split(self, pieces: list[tuple[Stream, str]]) -> list[Part]:
+        parts = []
+        for stream, text in pieces:
+            if stream == "reasoning":
+                self._thought.native["field"] = "content"
+            parts.append(Part(self._text if stream == "answer" else self._thought, text))
+        return parts
+
+    def _note_the_rest(self, chunk: _Chunk, payload: bytes) -> None:
+        fields, native, self._first = msgspec.json.decode(payload), self.reply.native, False
+        native["head"] |= {key: value for key, value in without(fields, "choices", "usage").items() if value}
+        if chunk.choices:
+            native["choice"] |= without(fields["choices"][0], "delta", "logprobs")
+        if chunk.usage:
+            native["usage"] = fields["usage"]
+            self.reply.spend = _spend(chunk.usage) or self.reply.spend
+
+    def _note_logprobs(self, logprobs: dict[str, Raw]) -> None:
+        for name, raw in logprobs.items():
+            if name == "content":
+                self.reply.logprobs += msgspec.json.decode(raw, type=list[Raw] | None) or ()
+            else:
+                absorb(self.reply.native["logprobs"], {name: msgspec.json.decode(raw)})
+
+    def _carry(self, payload: bytes) -> None:
+        self._carried += len(payload)
+        if self._carried > MAX_CARRIED_BYTES:
+            raise TurnwardError("too_large", f"The reply is over {MAX_CARRIED_BYTES} bytes.")
+
+
+def _spend(usage: _Usage) -> Spend | None:
+    prompt, completion = usage.prompt_tokens, usage.completion_tokens
+    if prompt is None or completion is None or min(prompt, completion) < 0:
+        return None
+    cached = usage.prompt_cache_hit_tokens or (usage.prompt_tokens_details or _Details()).cached_tokens
+    reasoning = (usage.completion_tokens_details or _Details()).reasoning_tokens
+    return Spend(1, prompt, completion, cached or 0, reasoning or 0)

@@ -1,0 +1,42 @@
+"""Reasoning that a server left inside the answer."""
+
+from typing import Literal
+
+from turnward.protocol.conversation import Stream
+
+OPEN, CLOSE = "<think>", "</think>"
+_MAX_LEADING_SPACE = 64
+
+
+class ThinkSplitter:
+    """Only a `<think>` that opens the reply is one. A later one is text about the tag."""
+
+    def __init__(self) -> None:
+        self._state: Literal["start", "reasoning", "answer"] = "start"
+        self._held = ""
+
+    def feed(self, text: str) -> list[tuple[Stream, str]]:
+        if self._state == "answer":
+            return [("answer", text)]
+        text, self._held = self._held + text, ""
+        if self._state == "start":
+            head = text[:_MAX_LEADING_SPACE].lstrip() + text[_MAX_LEADING_SPACE:]
+            if head.startswith(OPEN):
+                self._state, text = "reasoning", head.removeprefix(OPEN)
+            elif OPEN.startswith(head):
+                self._held = text
+                return []
+            else:
+                self._state = "answer"
+                return [("answer", text)]
+        thought, closed, answer = text.partition(CLOSE)
+        if closed:
+            self._state = "answer"
+        elif (cut := thought.rfind("<")) >= 0 and CLOSE.startswith(thought[cut:]):
+            thought, self._held = thought[:cut], thought[cut:]
+        pieces: list[tuple[Stream, str]] = [("reasoning", thought), ("answer", answer)]
+        return [piece for piece in pieces if piece[1]]
+
+    def flush(self) -> list[tuple[Stream, str]]:
+        held, self._held = self._held, ""
+        return [("reasoning" if self._state == "reasoning" else "answer", held)] if held else []

@@ -1,0 +1,142 @@
+"""The reply of Chat Completions, written."""
+
+import time
+
+from turnward.protocol import codec
+from turnward.protocol.conversation import Block, Completion, Declined, Original, Text, Thought, ToolUse
+from turnward.protocol.errors import Failure
+from turnward.protocol.formats.base import Closing, Frame, given, present, without
+from turnward.protocol.formats.chat.extras import settled
+from turnward.protocol.formats.chat.think import CLOSE, OPEN
+from turnward.protocol.formats.failures import openai_error
+from turnward.protocol.formats.sse import sse_event
+from turnward.protocol.message import Opaque
+
+
+class ChatWriter:
+    def __init__(self, original: Original, turn: str, model: str) -> None:
+        self.committed = False
+        self._wants_usage = bool((given(original, "stream_options", Opaque) or {}).get("include_usage"))
+        self._head = {"id": f"chatcmpl-{turn}", "created": int(time.time()), "model": model}
+        self._introduced = False
+
+    def relay(self, frames: list[Frame], reply: Completion) -> bytes:
+        events = []
+        for frame in frames:
+            if frame.kind == "content" and self._introduced:
+                self.committed = True
+                events.append(sse_event(frame.raw))
+            elif frame.raw and reply.origin == "chat":
+                events.append(self._without_the_end(codec.decode(frame.raw, Opaque)))
+            elif frame.kind != "held":
+                events += [
+                    self._delta(reply, {_field(block): text}) for block, text in frame.parts if _field(block)
+                ]
+        return b"".join(events)
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def end(self, closing: Closing) -> bytes:
+        reply = closing.reply
+        delta, logprobs = ({}, None) if self._introduced else (_message(reply), _logprobs(reply))
+        if reply.calls:
+            delta["tool_calls"] = [{"index": index, **_call(call)} for index, call in enumerate(reply.calls)]
+        head = self._head_of(reply)
+        events = [
+            self._delta(reply, delta, logprobs),
+            sse_event(head | {"choices": [_finish(reply) | {"delta": {}}], "turnward": closing.report}),
+            sse_event(head | {"choices": [], "usage": _usage(closing)}) if self._wants_usage else b"",
+            sse_event(b"[DONE]"),
+        ]
+        return b"".join(events)
+
+    def fail(self, failure: Failure) -> bytes:
+        return sse_event(openai_error(failure))
+
+    def whole(self, closing: Closing) -> Opaque:
+        reply = closing.reply
+        message = _message(reply)
+        if reply.calls:
+            message |= {"content": message["content"] or None, "tool_calls": [*map(_call, reply.calls)]}
+        choice = _finish(reply) | {"message": message, "logprobs": _logprobs(reply)}
+        rest = {"choices": [choice], "usage": _usage(closing), "turnward": closing.report}
+        return self._head_of(reply) | {"object": "chat.completion"} | rest
+
+    def _head_of(self, reply: Completion) -> Opaque:
+        theirs: Opaque = reply.native_in("chat").get("head", {})
+        return self._head | theirs | {"object": "chat.completion.chunk"}
+
+    def _without_the_end(self, chunk: Opaque) -> bytes:
+        """A server's chunk, less its tool calls, finish and usage."""
+        usage, choices = chunk.pop("usage", None), chunk.pop("choices", None)
+        if not choices:
+            return b"" if usage else sse_event(chunk | {"choices": []})
+        delta = without(choices[0].get("delta") or {}, "tool_calls")
+        return self._chunk(chunk, choices[0] | {"delta": delta})
+
+    def _delta(self, reply: Completion, delta: Opaque, logprobs: Opaque | None = None) -> bytes:
+        return self._chunk(self._head_of(reply), {"index": 0, "delta": delta, "logprobs": logprobs})
+
+    def _chunk(self, head: Opaque, choice: Opaque) -> bytes:
+        delta = choice["delta"]
+        if not (choice.get("logprobs") or any(delta.values())):
+            return b""
+        self.committed |= bool(delta.get("content"))
+        if not self._introduced:
+            self._introduced, delta["role"] = True, delta.get("role") or "assistant"
+        return sse_event(head | {"choices": [choice | {"finish_reason": None}]})
+
+
+def _field(block: Block) -> str:
+    match block:
+        case Text():
+            return "content"
+        case Thought():
+            return str(block.native_in("chat").get("field", "reasoning_content"))
+    return "refusal" if isinstance(block, Declined) else ""
+
+
+def _message(reply: Completion) -> Opaque:
+    message: Opaque = settled(reply.native_in("chat").get("message", {})) | {
+        "role": "assistant",
+        "content": "",
+    }
+    for block in reply.blocks:
+        name, text = _field(block), block.text
+        if isinstance(block, Thought):
+            message |= present(reasoning_details=block.native_in("chat").get("reasoning_details"))
+            if name == "content":
+                text = f"{OPEN}{text}{CLOSE}"
+        if name and text:
+            message[name] = message.get(name, "") + text
+    return message
+
+
+def _call(call: ToolUse) -> Opaque:
+    function = {"name": call.name, "arguments": call.text}
+    return call.native_in("chat") | {"id": call.id, "type": "function", "function": function}
+
+
+def _logprobs(reply: Completion) -> Opaque | None:
+    others: Opaque = settled(reply.native_in("chat").get("logprobs", {}))
+    return others | present(content=reply.logprobs or None) or None
+
+
+def _finish(reply: Completion) -> Opaque:
+    theirs: Opaque = reply.native_in("chat").get("choice", {})
+    return theirs | {"index": 0, "finish_reason": reply.finish or "length"}
+
+
+def _usage(closing: Closing) -> Opaque:
+    """The server's own account, if its one request was all there was."""
+    total, theirs = closing.usage, closing.reply.native_in("chat").get("usage")
+    if isinstance(theirs, dict) and total.calls == 1:
+        return theirs
+    return {
+        "prompt_tokens": total.input_tokens,
+        "completion_tokens": total.output_tokens,
+        "total_tokens": total.input_tokens + total.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": total.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": total.reasoning_tokens},
+    }

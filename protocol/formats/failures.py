@@ -1,0 +1,102 @@
+"""Servers' errors, translated once."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+import msgspec
+from msgspec.structs import replace
+
+from turnward.protocol import codec
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.message import Opaque
+
+MAX_RETRY_AFTER = 120.0
+_PASSED_ON = re.compile(
+    r"(x-)?request-id|(x|anthropic)-ratelimit-.*|x-should-retry|openai-(model|processing-ms)"
+)
+
+_NO_MONEY = re.compile(r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_(exceeded|reached)")
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|maximum context length|exceed_context_size|prompt is too long"
+    r"|exceeds the maximum number of tokens|context size has been exceeded",
+    re.IGNORECASE,
+)
+
+
+def failure_of(status: int | None, body: str, headers: Mapping[str, str], now: float) -> Failure:
+    """`status` is None for an error that came inside a stream."""
+    detail = _detail(body)
+    inner = detail.get("code")
+    effective = status or (inner if isinstance(inner, int) else 500)
+    if effective == 402 or _NO_MONEY.search(body):
+        code = "out_of_credit"
+    elif effective != 429 and _OVERFLOW.search(body):
+        code = "context_overflow"
+    elif effective in (401, 403):
+        code = "upstream_unauthorized"
+    elif headers.get("x-should-retry") == "false":
+        code = "upstream_error"
+    elif effective == 429:
+        code = "rate_limited"
+    elif effective in (408, 409) or effective >= 500 or headers.get("x-should-retry") == "true":
+        code = "upstream_unavailable"
+    else:
+        code = "upstream_error"
+    said = str(detail.get("message") or body.strip() or "no reason given")
+    lead = f"The server answered {status}" if status else "The server failed mid-stream"
+    return Failure(
+        code, f"{lead}: {said}", status, body, _retry_after(headers, now), tuple(passed_on(headers).items())
+    )
+
+
+def stream_failure(payload: bytes) -> TurnwardError:
+    return TurnwardError.of(failure_of(None, payload.decode(errors="replace"), {}, 0))
+
+
+def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers of a server's that mean something to a proxy's client."""
+    return {name: value for name, value in headers.items() if _PASSED_ON.fullmatch(name) and value.isascii()}
+
+
+def openai_error(failure: Failure) -> Opaque:
+    """The server's own, if it has this shape."""
+    with suppress(TurnwardError):
+        if theirs := codec.decode(failure.body or "", Opaque).get("error"):
+            return {"error": theirs}
+    return {"error": {"type": failure.code, "code": failure.code, "message": failure.message}}
+
+
+def without_key(failure: Failure, key: str | None) -> Failure:
+    """Some servers quote the key they refuse. One of a few characters is a placeholder, not a secret."""
+    message, body = failure.message, failure.body
+    if key and len(key) >= 6:
+        message, body = message.replace(key, "[key]"), body and body.replace(key, "[key]")
+    return replace(failure, message=message[:1_000], body=body)
+
+
+def _detail(body: str) -> Mapping[str, object]:
+    try:
+        found = msgspec.json.decode(body)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+    if isinstance(found, list) and found:  # Gemini wraps its error in an array.
+        found = found[0]
+    if isinstance(found, dict):
+        found = found.get("error", found)  # SGLang's are flat.
+    return found if isinstance(found, dict) else {"message": found}
+
+
+def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
+    try:
+        if "retry-after-ms" in headers:
+            wait = float(headers["retry-after-ms"]) / 1000
+        elif (value := headers.get("retry-after", ""))[:1].isalpha():
+            wait = parsedate_to_datetime(value).timestamp() - now
+        else:
+            wait = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return max(wait, 0.0) if math.isfinite(wait) else None

@@ -1,0 +1,87 @@
+"""A `start` command: a guarded answer, after any tools, and the best of several if it is verified."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.commands import Start
+from turnward.protocol.conversation import AnyBlock, Entry, Text, Thought
+from turnward.protocol.errors import Stop
+from turnward.protocol.formats.chat.history import entry_of
+from turnward.protocol.message import Message
+from turnward.protocol.settings import BuiltinName
+from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
+from turnward.runtime.agent.candidates import Subagents
+from turnward.runtime.agent.functions import FunctionTool
+from turnward.runtime.agent.invocation import Invocation
+from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.toolbox import Tool, Toolbox
+from turnward.runtime.flows.answer import Answer, Authors
+from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows.generation import Generation
+from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows.verification import Verification
+
+UNANSWERED = "[This reply was stopped.]"
+
+
+class Exchange:
+    def __init__(
+        self,
+        generation: Generation,
+        verification: Verification,
+        command: Start,
+        subagents: Subagents,
+        inbox: Inbox,
+        earlier: Callable[[], Awaitable[list[Entry]]],
+    ) -> None:
+        """`earlier` gives the session's history."""
+        self._command, self._subagents, self._earlier = command, subagents, earlier
+        builtins = BUILTINS if command.preset else dict.fromkeys(generation.settings.builtin_tools)
+        tools = [Tool(spec, None) for spec in command.tool_specs()]
+        tools += [_own(FunctionTool(function)) for function in subagents.functions]
+        tools += [Tool(SPECS[name], partial(self._invoke, name), builtin=True) for name in builtins]
+        self._agent = Agent(generation, verification, Toolbox(tools, generation.settings, inbox))
+        self._answer = Answer(generation, verification, command)
+        prompts = (DEEP_VERIFIER if command.preset else None, command.system)
+        self._entries = [Entry.of("system", text) for text in prompts if text]
+        self._added_from: int | None = None
+        first = partial(self._agent.run, self._entries)
+        rival = subagents(self._agent, 0, self._entries) if self._answer.verified else first
+        self._authors = Authors(self._agent.request(self._entries), first, rival)
+
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        message = self._command.message
+        self._entries += (
+            map(entry_of, self._command.messages) if self._command.messages else await self._earlier()
+        )
+        self._added_from = len(self._entries)
+        if message is not None:
+            self._entries.append(entry_of(Message("user", message) if isinstance(message, str) else message))
+        return self._with_exchange(await self._answer.run(turn, self._authors))
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        saved = self._answer.so_far(stop)
+        if stop.outcome == "failed" or (stop.outcome == "timed_out" and not saved.text):
+            return saved  # It adds nothing, so that the same message can be sent again.
+        return self._with_exchange(saved)
+
+    def _with_exchange(self, conclusion: Conclusion) -> Conclusion:
+        if self._added_from is None or self._command.dry_run:
+            return conclusion
+        hit, reply = conclusion.hit, conclusion.reply
+        said = conclusion.text[: hit.start] if hit and hit.stream == "answer" else conclusion.text
+        blocks: list[AnyBlock] = []
+        if reply and reply.whole and self._agent.toolbox.tools:  # Only then is reasoning sent back.
+            blocks += [block for block in reply.blocks if isinstance(block, Thought)]
+        blocks.append(Text(text=said or UNANSWERED))  # Some servers insist that roles alternate.
+        return replace(conclusion, exchange=[*self._entries[self._added_from :], Entry("assistant", blocks)])
+
+    async def _invoke(self, name: BuiltinName, turn: ModelTurn, arguments: str) -> str:
+        return await Invocation(self._agent, self._subagents, name, arguments).as_tool(turn)
+
+
+def _own(function: FunctionTool) -> Tool:
+    return Tool(function.spec, lambda turn, arguments: function.call(arguments))

@@ -1,0 +1,101 @@
+"""Typed Python functions as tools."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import WRAPPER_ASSIGNMENTS, partial, update_wrapper
+from typing import Any, cast, get_type_hints
+
+import msgspec
+import trio
+
+from turnward.actors.kernel.tasks import limiter_per_run, worst_leaf
+from turnward.protocol import codec
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import ToolSpec
+from turnward.runtime.agent.shapes import record_of, shape_of
+
+MAX_THREADS = 256
+_threads = limiter_per_run("tool threads", MAX_THREADS)
+"""Not Trio's own: abandoned tools would use that up, and DNS and the store need it."""
+
+
+def as_text(result: object) -> str:
+    if isinstance(result, str):
+        return result.encode(errors="replace").decode()  # A file's name may hold lone surrogates.
+    plain = msgspec.to_builtins(result, str_keys=True, enc_hook=_plain)
+    return as_text(json.dumps(plain, ensure_ascii=False, separators=(",", ":")))
+
+
+def _plain(value: Any) -> object:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+
+
+@contextmanager
+def no_exit() -> Iterator[None]:
+    """Code that wraps argparse or click exits on a model's bad arguments. That must not end us."""
+    try:
+        yield
+    except* SystemExit as exits:
+        raise TurnwardError("tool_failed", f"It tried to exit: {worst_leaf(exits)!r}.") from None
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def as_function(tool: Callable[..., Any]) -> Callable[..., Any]:
+    """A partial takes its function's name, and hides what it binds: the model may not choose that."""
+    if not isinstance(tool, partial):
+        return tool
+    try:
+        signature = inspect.signature(tool)
+    except ValueError as error:
+        raise TurnwardError("bad_tool", f"It cannot be a tool: {error}") from None
+    named: Any = update_wrapper(partial(tool), tool.func, (*WRAPPER_ASSIGNMENTS, "__annotations__"))
+    free = [parameter for name, parameter in signature.parameters.items() if name not in tool.keywords]
+    named.__signature__ = signature.replace(parameters=free)
+    return cast("Callable[..., Any]", named)
+
+
+class FunctionTool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        try:
+            if is_async(inspect.unwrap(function)) and not is_async(function):
+                raise TypeError("it is a plain function around an `async` one, so make its decorator `async`")
+            hints, fields = get_type_hints(function, include_extras=True), []
+            for name, parameter in inspect.signature(function).parameters.items():
+                if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                    raise TypeError(f"`{name}` cannot be passed by name")
+                if name not in hints:
+                    raise TypeError(f"`{name}` has no annotation")
+                default = msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
+                fields.append((name, hints[name], default))
+            self._names, self._shape = [name for name, _, _ in fields], shape_of(record_of(fields))
+            spec = ToolSpec(function.__name__, inspect.getdoc(function) or "", self._shape.schema)
+        except (TypeError, NameError, AttributeError) as error:
+            raise TurnwardError("bad_tool", f"{function!r} cannot be a tool: {error}") from None
+        self.spec = codec.validated(spec, ToolSpec, "bad_tool")
+
+    async def call(self, arguments: str) -> str:
+        given = self._shape.decode(arguments.strip() or "{}")
+        call = partial(self.function, **{name: getattr(given, name) for name in self._names})
+        with no_exit():
+            if is_async(self.function):
+                return as_text(await call())
+            # A thread cannot be killed. It is left behind, and can ask `trio.from_thread.check_cancelled`.
+            try:
+                result = await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_threads())
+            except asyncio.CancelledError:  # From a loop of the tool's own. It is no `Exception`.
+                raise TurnwardError("tool_failed", "Its task was cancelled.") from None
+            return as_text(result)
+
+
+def error_text(error: BaseException) -> str:
+    """What the model is told when its tool fails."""
+    error = worst_leaf(error)
+    kind = "" if isinstance(error, TurnwardError) else f"{type(error).__name__}: "
+    return as_text(f"Error: {kind}{error}")[:10_000]

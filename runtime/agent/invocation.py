@@ -1,0 +1,81 @@
+"""One call of a built-in tool, by our own agent or by one outside."""
+
+import dataclasses
+
+import msgspec
+from msgspec.structs import replace
+
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol import codec
+from turnward.protocol.commands import Compare, Criteria, Select, Track
+from turnward.protocol.conversation import Entry
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.formats.base import present
+from turnward.protocol.results import Graded
+from turnward.protocol.settings import BuiltinName
+from turnward.runtime.agent.builtins import BUILTINS, Arguments, BestAnswer, Choice, Lookup, Pair, Question
+from turnward.runtime.agent.candidates import Rivals
+from turnward.runtime.agent.functions import as_text
+from turnward.runtime.agent.loop import Agent
+from turnward.runtime.flows.base import Conclusion, Flow
+from turnward.runtime.flows.best_of import BestOf
+from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows.judging import Judging, Listing
+
+
+class Invocation:
+    """Its text is the tool's result, as JSON."""
+
+    def __init__(self, agent: Agent, rivals: Rivals, name: BuiltinName, arguments: str) -> None:
+        self._agent, self._rivals, self._name, self._arguments = agent, rivals, name, arguments
+
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        given = codec.decode(self._arguments.strip() or "{}", BUILTINS[self._name].arguments)
+        result = (await self._flow(given, turn).run(turn)).result
+        if isinstance(given, Question):
+            best = BestAnswer(*(getattr(result, field) for field in BestAnswer.__struct_fields__))
+            return Conclusion(text=as_text(best))
+        if isinstance(result, Graded) and result.grading == "none" and result.error:
+            raise TurnwardError.of(result.error)
+        return Conclusion(text=as_text(result))
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        return Conclusion()
+
+    async def as_tool(self, parent: ModelTurn) -> str:
+        turn, texts = parent.for_tool(self._name), []
+
+        async def work() -> None:
+            texts.append((await self.run(turn)).text)
+
+        stop = await turn.run(work)
+        if not texts:
+            raise TurnwardError.of(stop.error or Failure(stop.outcome, stop.outcome))
+        return texts[0]
+
+    def _flow(self, given: Arguments, turn: ModelTurn) -> Flow:
+        verification = dataclasses.replace(
+            self._agent.verification, may_read_files=False
+        )  # A model names no path.
+        fields = {"turn": turn.context.turn, **msgspec.to_builtins(given)}
+        match given:
+            case Question():
+                return self._best_of(given, turn.context.depth)
+            case Lookup(template=template):
+                named = template if isinstance(template, str) and template else None
+                return Listing(Criteria(turn=turn.context.turn, name=named, template=template is True), False)
+            case Choice():
+                return Judging(verification, codec.validated(fields, Select), Inbox())
+            case Pair():
+                return Judging(verification, codec.validated(fields, Compare), Inbox())
+        return Judging(verification, codec.validated(fields, Track), Inbox())
+
+    def _best_of(self, asked: Question, depth: int) -> BestOf:
+        verification = self._agent.verification
+        options = replace(verification.settings.verify, **present(n=asked.n))
+        # Its candidates get no built-in tool, so it cannot recurse.
+        toolbox = self._agent.toolbox.only(lambda tool: options.generation == "subagent" and not tool.builtin)
+        question = Entry.of("user", "\n\n".join(filter(None, [asked.context, asked.question])))
+        source = self._rivals(dataclasses.replace(self._agent, toolbox=toolbox), depth, [question])
+        case = verification.case(asked.question, verification.rubric(None), asked.context)
+        return BestOf(verification, [source] * options.n, case, options)

@@ -1,0 +1,157 @@
+"""A connection's hold on a turn, and the turns that outlive their connection."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+import trio
+
+from turnward.actors.turn.outlet import Outlet
+from turnward.protocol.commands import Addressed
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.events import Error, TurnEvent
+from turnward.protocol.settings import Limits
+from turnward.runtime.flows.live import LiveTurn, TurnKey
+
+NO_SUCH_TURN = "No such detached turn: it never was one, or its grace ran out."
+_GONE = Stop.of(Failure("disconnected", "The turn's connection closed."))
+_ABANDONED = Stop.of(Failure("not_resumed", "Nobody resumed the turn within limits.detach_ms."))
+
+
+class Lease(Protocol):
+    finished: bool
+    """Nothing more will come."""
+
+    def take(self) -> list[TurnEvent | Error]: ...
+
+    def deliver(self, command: Addressed) -> None: ...
+
+    def release(self) -> None:
+        """The owner has gone."""
+
+
+Ring = Callable[[Lease], None]
+"""Tells a lease's owner that there is something to take."""
+
+
+class Attached:
+    """The hold on an ordinary turn, which ends with its owner."""
+
+    def __init__(self, live: LiveTurn, outlet: Outlet, ring: Ring) -> None:
+        self.finished, self._live, self._outlet = False, live, outlet
+        outlet.on_ready = lambda: ring(self)
+
+    def take(self) -> list[TurnEvent | Error]:
+        events: list[TurnEvent | Error] = list(iter(self._outlet.take, None))
+        self.finished = self._outlet.drained
+        return events
+
+    def deliver(self, command: Addressed) -> None:
+        self._live.deliver(command)
+
+    def release(self) -> None:
+        self._outlet.on_ready = lambda: None
+        self._live.turn.stop(_GONE)
+
+
+class _Kept:
+    """A detached turn, and the events that have gone out for it."""
+
+    def __init__(self, live: LiveTurn, outlet: Outlet, limit: int) -> None:
+        self.live, self.outlet = live, outlet
+        self.holder: Resumable | None = None
+        self.expiry = trio.CancelScope()
+        self.last = -1
+        self._sent: deque[tuple[int, TurnEvent]] = deque()
+        self._size, self._limit = 0, limit
+
+    @property
+    def oldest(self) -> int:
+        return self._sent[0][1].seq if self._sent else self.last + 1
+
+    def since(self, after: int) -> list[TurnEvent]:
+        for event in iter(self.outlet.take, None):
+            self._sent.append((size := len(msgspec.json.encode(event)), event))
+            self._size, self.last = self._size + size, event.seq
+        while self._size > self._limit and self.oldest <= after:
+            self._size -= self._sent.popleft()[0]
+        return [self._sent[back][1] for back in range(after - self.last, 0)]
+
+
+class Resumable:
+    """The hold on a detached turn. A later `resume` takes it away."""
+
+    def __init__(self, kept: _Kept, after: int, ring: Ring, grace: float) -> None:
+        self.finished, self.after = False, after
+        self._kept, self._ring, self._grace = kept, ring, grace
+        earlier, kept.holder = kept.holder, self
+        kept.outlet.on_ready = lambda: ring(self)
+        kept.expiry.deadline = float("inf")
+        if earlier:
+            earlier._ring(earlier)
+
+    def take(self) -> list[TurnEvent | Error]:
+        kept, (session, name) = self._kept, self._kept.live.key
+        if kept.holder is not self:
+            self.finished = True
+            return [Error("superseded", "The turn was resumed elsewhere.", name, session)]
+        events = kept.since(self.after)
+        self.after, self.finished = kept.last, kept.outlet.drained
+        return [*events]
+
+    def deliver(self, command: Addressed) -> None:
+        self._kept.live.deliver(command)
+
+    def release(self) -> None:
+        if (kept := self._kept).holder is self:
+            kept.holder, kept.outlet.on_ready = None, lambda: None
+            kept.expiry.deadline = trio.current_time() + self._grace
+
+
+class Detached:
+    """Each is kept until it has had no owner for the grace period, whether it has ended or not."""
+
+    def __init__(self, nursery: trio.Nursery, limits: Limits) -> None:
+        self.on_change: Callable[[TurnKey], None] = lambda key: None
+        self.turns: dict[TurnKey, _Kept] = {}
+        self._nursery, self._limits = nursery, limits
+
+    def keep(self, live: LiveTurn, outlet: Outlet, ring: Ring) -> Resumable:
+        if len(self.turns) >= self._limits.turns:
+            for key in [key for key, kept in self.turns.items() if kept.live.ended][:1]:
+                self.turns.pop(key).expiry.cancel()
+        key, kept = live.key, _Kept(live, outlet, self._limits.replay_bytes)
+        if earlier := self.turns.get(key):
+            earlier.expiry.cancel()
+        self.turns[key] = kept
+        self.on_change(key)
+        self._nursery.start_soon(self._expire, key, kept)
+        return Resumable(kept, -1, ring, self._limits.detach_ms / 1000)
+
+    def resume(self, key: TurnKey, after: int, ring: Ring) -> Lease:
+        return self.hold(key, after, ring)
+
+    def hold(self, key: TurnKey, after: int, ring: Ring) -> Resumable:
+        kept = self.turns.get(key)
+        if kept is None:
+            raise TurnwardError("cannot_resume", NO_SUCH_TURN)
+        if after > kept.last or (after == kept.last and kept.outlet.drained):
+            raise TurnwardError(
+                "cannot_resume", f"Nothing follows seq {after}. The last sent was {kept.last}."
+            )
+        if after + 1 < kept.oldest:
+            raise TurnwardError(
+                "cannot_resume", f"Events before {kept.oldest} are gone (limits.replay_bytes)."
+            )
+        lease = Resumable(kept, after, ring, self._limits.detach_ms / 1000)
+        ring(lease)
+        return lease
+
+    async def _expire(self, key: TurnKey, kept: _Kept) -> None:
+        with kept.expiry:
+            await trio.sleep_forever()
+        kept.live.turn.stop(_ABANDONED)
+        if self.turns.get(key, kept) is kept:
+            self.turns.pop(key, None)
+            self.on_change(key)

@@ -1,0 +1,1 @@
+"""Admits turns, runs each to its one `ended`, and wires the actors together."""

@@ -1,0 +1,54 @@
+"""The actors, and who may ask whom."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from turnward.actors import alarm, tracker
+from turnward.actors.generator import actor as generator
+from turnward.actors.grader import actor as grader
+from turnward.actors.guard import actor as guard
+from turnward.actors.kernel.actor import Ref
+from turnward.actors.kernel.supervisor import Child
+from turnward.actors.kernel.turn import Turn
+from turnward.actors.ledger import Ledger
+from turnward.actors.selector import actor as selector
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.actors.upstream.completions import Upstream
+from turnward.protocol.calls import Posting
+from turnward.protocol.records import Notice
+from turnward.protocol.settings import Settings
+
+MAILBOX = 256
+BRIEF_JOBS = 256
+"""For an actor whose jobs never wait."""
+
+
+class Crew:
+    def __init__(
+        self,
+        settings: Callable[[], Settings],
+        upstream: Upstream,
+        ledger: Ledger,
+        announce: Callable[[Notice], None],
+    ) -> None:
+        limits, postings = settings().limits, WeakSet[Posting]()
+        # These two are told, and a tell cannot wait: there is room for every stream to speak at once.
+        self.alarm = Ref[None]("Alarm", 4 * limits.requests + limits.turns)
+        self.guard = Ref[Turn | None]("StreamGuard", limits.requests + limits.turns)
+        self.generator = Ref[ModelTurn]("Generator", MAILBOX)
+        self.grader = Ref[ModelTurn]("Grader", MAILBOX)
+        self.selector = Ref[ModelTurn]("Selector", MAILBOX)
+        self.tracker = Ref[ModelTurn]("Tracker", MAILBOX)
+        new_alarm = partial(alarm.Alarm, ledger, announce, limits.hits)
+        new_guard = partial(guard.StreamGuard, settings, ledger, postings, announce)
+        new_generator = partial(generator.Generator, upstream, self.guard, self.alarm, limits.reply_chars)
+        self.children: list[Child[Any]] = [
+            Child(self.alarm, alarm.Accepts, new_alarm, BRIEF_JOBS),
+            Child(self.guard, guard.Accepts, new_guard, BRIEF_JOBS),
+            Child(self.generator, generator.Accepts, new_generator, limits.requests),
+            Child(self.grader, grader.Accepts, partial(grader.Grader, upstream, limits), limits.requests),
+            Child(self.selector, selector.Accepts, partial(selector.Selector, self.grader), limits.turns),
+            Child(self.tracker, tracker.Accepts, partial(tracker.Tracker, self.grader), limits.turns),
+        ]

@@ -1,0 +1,143 @@
+"""Admits turns, runs each to its one `ended`, and keeps track of those that are live."""
+
+from collections.abc import Callable
+
+import trio
+
+from turnward.actors.kernel.tasks import background
+from turnward.actors.turn.meter import Meter
+from turnward.actors.turn.model_turn import Context, ModelTurn
+from turnward.actors.turn.outlet import Outlet
+from turnward.actors.turn.sink import Sink
+from turnward.protocol.commands import Opening, Start
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.events import Started
+from turnward.protocol.records import Notice
+from turnward.protocol.results import Graded
+from turnward.protocol.settings import Settings
+from turnward.runtime.core.observers import Observers
+from turnward.runtime.core.plan import Planner
+from turnward.runtime.flows.base import Conclusion, Flow
+from turnward.runtime.flows.live import Caller, LiveTurn, TurnKey
+from turnward.runtime.settings.per_turn import settings_for
+from turnward.runtime.state.history import Histories
+
+REPLACED = Stop.of(Failure("replaced", "A newer turn replaced this one."))
+SHUTDOWN = Stop.of(Failure("shutdown", "The runtime is shutting down."))
+
+
+class Engine:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        settings: Callable[[], Settings],
+        planner: Planner,
+        histories: Histories,
+        observers: Observers,
+    ) -> None:
+        self.live: dict[TurnKey, LiveTurn] = {}
+        self.draining = False
+        self._nursery, self._settings, self._planner = nursery, settings, planner
+        self._histories, self._observers = histories, observers
+        self._speaking: dict[str, LiveTurn] = {}
+        """By session, the turn that will add to its history."""
+
+    def launch(self, command: Opening, session: str, caller: Caller, sink: Sink) -> LiveTurn:
+        """Start a turn, or refuse it by raising. It never waits, so no reader waits on a turn."""
+        replaced = self.live.get((session, command.replaces or ""))
+        speaker = self._speaking.get(session) if _speaks(command) else None
+        self._admit((session, command.turn), replaced, speaker)
+        turn = ModelTurn(Context(session, command.turn), sink, Meter(command.max_calls, command.max_tokens))
+        live = LiveTurn(command, settings_for(self._settings(), command, caller.route), turn)
+        flow = self._planner.plan(live, caller)
+        if replaced:  # Only now: a refused command changes nothing.
+            replaced.turn.stop(REPLACED)
+        if _speaks(command):
+            self._speaking[session] = live
+        self.live[live.key] = live
+        self._nursery.start_soon(self._run, live, flow, [*filter(None, (replaced, speaker))])
+        return live
+
+    def outlet_for(self, command: Opening, session: str) -> Outlet:
+        """The sink of an owner who reads events."""
+        return Outlet(command.turn, session if command.detach else command.session, self._settings().limits)
+
+    def forget(self, session: str) -> None:
+        """Drop a session's history, with what a turn that is still unwinding would add to it."""
+        self._histories.forget(session)
+        if (speaker := self._speaking.get(session)) and speaker.turn.stopped:
+            del self._speaking[session]
+
+    def stop_all(self, reason: Stop) -> None:
+        for live in self.live.values():
+            live.turn.stop(reason)
+
+    async def drain(self, grace: float) -> None:
+        """Take no more turns, give the running ones `grace` seconds, then end them."""
+        self.draining = True
+        with trio.move_on_after(grace):
+            await self._quiet()
+        self.stop_all(SHUTDOWN)
+        await self._quiet()
+
+    def _admit(self, key: TurnKey, replaced: LiveTurn | None, speaker: LiveTurn | None) -> None:
+        if self.draining:
+            raise TurnwardError("shutdown", "The runtime is shutting down, and takes no new turns.")
+        if speaker and speaker is not replaced and not speaker.turn.stopped:
+            raise TurnwardError(
+                "session_busy", "Another turn is adding to this session's history. Use `replaces`."
+            )
+        if self.live.get(key, replaced) is not replaced:
+            raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
+        if len(self.live) >= (most := self._settings().limits.turns) and not replaced:
+            raise TurnwardError("busy", f"{most} turns are running (limits.turns). Try again later.")
+
+    async def _quiet(self) -> None:
+        while self.live:
+            await next(iter(self.live.values())).finished.wait()
+
+    async def _run(self, live: LiveTurn, flow: Flow, earlier: list[LiveTurn]) -> None:
+        turn, conclusion = live.turn, None
+
+        async def work() -> None:
+            nonlocal conclusion
+            conclusion = await flow.run(turn)
+            if isinstance(conclusion.result, Graded) and conclusion.result.over_budget:
+                turn.stop(Stop("over_budget", conclusion.result.error))
+
+        while earlier:  # They have been stopped, so this is short.
+            await earlier.pop().stop_and_wait()
+        turn.sink.put(Started(session=turn.context.session))
+        self._observers.announce(Notice("started", *live.key), live)
+        try:
+            if live.command.deadline_ms is None:
+                await turn.run(work)
+            else:
+                async with background() as nursery:
+                    nursery.start_soon(_deadline, turn, live.command.deadline_ms)
+                    await turn.run(work)
+        finally:
+            turn.stop(SHUTDOWN)  # Only if it never ran.
+            assert turn.stopped
+            self._end(live, turn.stopped, conclusion or flow.so_far(turn.stopped))
+
+    def _end(self, live: LiveTurn, stop: Stop, conclusion: Conclusion) -> None:
+        session = live.turn.context.session
+        if self.live.get(live.key) is live:
+            del self.live[live.key]
+        if _speaks(live.command) and conclusion.exchange and session in self._speaking:
+            self._histories.append(session, conclusion.exchange)
+        if self._speaking.get(session) is live:
+            del self._speaking[session]
+        live.turn.sink.put(live.end(stop, conclusion))
+        live.finished.set()
+        self._observers.announce(Notice("ended", *live.key, stop.outcome), live)
+
+
+def _speaks(command: Opening) -> bool:
+    return isinstance(command, Start) and command.message is not None
+
+
+async def _deadline(turn: ModelTurn, millis: int) -> None:
+    await trio.sleep(millis / 1000)
+    turn.stop(Stop.of(Failure("deadline", f"The turn passed deadline_ms ({millis}).")))

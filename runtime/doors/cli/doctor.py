@@ -1,0 +1,151 @@
+"""`turnward doctor`: what is set, whether it answers, and whether the verifier can verify."""
+
+from argparse import ArgumentParser
+from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Delta
+from turnward.protocol.results import Verdict
+from turnward.protocol.settings import Patch, VerifierSettings
+from turnward.runtime.core.wiring import Node, open_node
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, default_home, inert
+from turnward.runtime.doors.python.embedded import Runtime
+from turnward.runtime.settings import sources
+
+QUESTIONS = [
+    ("What is the capital of Japan?", "Tokyo", "Lisbon"),
+    ("What is 6 times 7?", "42", "39"),
+    ("Which gas do plants take in for photosynthesis?", "Carbon dioxide", "Helium"),
+    ("How many legs does a spider have?", "Eight", "Three"),
+]
+FORMS: list[Patch] = [
+    {"form": "pair", "scale": "t_best", "reasoning": True},
+    {"form": "single", "scale": "t_best", "reasoning": True},
+    {"form": "single", "scale": "yes_no", "reasoning": False},
+    {"form": "single", "scale": "a_best", "reasoning": False},
+]
+MIN_GAP = 0.15
+
+
+class _Trial(NamedTuple):
+    right: int
+    gap: float
+    bias: float | None
+    sample: Verdict
+
+    @property
+    def good(self) -> bool:
+        return self.right == len(QUESTIONS) and self.gap >= MIN_GAP and abs(self.bias or 0) < self.gap
+
+
+def register(add: Callable[..., ArgumentParser]) -> None:
+    parser = add("doctor", help="show the settings in force, and test the model and the verifier")
+    parser.add_argument("--all", action="store_true", help="show the settings that are at their defaults too")
+    add_settings_flags(parser)
+    parser.set_defaults(run=run)
+
+
+async def run(shell: Shell) -> int:
+    async with shell.node(stored=default_home().exists()) as node:
+        shell.sources |= dict.fromkeys(node.ledger.rows("config"), "changed at run time")
+        print("Settings")
+        visible = sources.flatten(sources.shown(node.settings))
+        for key, value in sources.flatten(msgspec.to_builtins(node.settings)).items():
+            if key in shell.sources or shell.args.all or key in ("base_url", "model", "api_key"):
+                text = "not set" if value is None else visible.get(key, "(hidden)")
+                print(inert(f"  {key} = {text}  [{shell.sources.get(key, 'default')}]"))
+        print("Checks")
+        for problem in node.problems():
+            _say(False, "store", problem)
+        healthy = await _generator(node) and not node.problems()
+        return 0 if await _verifier(node) and healthy else 1
+
+
+def _say(good: bool, what: str, detail: str) -> bool:
+    print(inert(f"  {'ok  ' if good else 'FAIL'} {what}: {detail}"), flush=True)
+    return good
+
+
+async def _generator(node: Node) -> bool:
+    began = trio.current_time()
+    async with Runtime(node).turn(
+        "Count from one to five.", max_output_tokens=32, timeout_ms=60_000, verify=False
+    ) as turn:
+        deltas = [trio.current_time() async for event in turn if isinstance(event, Delta)]
+        ended = await turn.result()
+    if not _say(
+        not ended.error, "connection", ended.error.message if ended.error else "the generator answers"
+    ):
+        return False
+    detail = f"{len(deltas)} deltas, the first after {deltas[0] - began:.2f} s" if deltas else "no text came"
+    return _say(bool(deltas), "streaming", detail)
+
+
+async def _verifier(node: Node) -> bool:
+    if not (node.settings.base_url or node.settings.verifier.base_url):
+        print("  With no model, `turnward scan`, `turnward criteria` and `--dry-run` still work.")
+        return False
+    own = node.settings.verifier
+    forms = [own, *(other for form in FORMS if (other := replace(own, **form)) != own)]
+    for form in forms:
+        name = f"form={form.form} scale={form.scale} reasoning={str(form.reasoning).lower()}"
+        try:
+            trial = await _try(node, form)
+        except TurnwardError as error:
+            _say(False, name, str(error))
+            if error.failure.consequences.blame != "model" and error.code != "timeout":
+                return False
+            continue
+        mass = trial.sample.letter_mass
+        if form is own or trial.good:
+            found = "none, so grades are sampled letters" if mass is None else f"{mass:.0%} on the scale"
+            _say(mass is not None, "logprobs", found + (", often one-hot" if trial.sample.one_hot else ""))
+        bias = "no slot bias in this form" if trial.bias is None else f"slot bias {trial.bias:+.2f}"
+        told = f"tells right from wrong in {trial.right} of {len(QUESTIONS)}, by {trial.gap:.2f} on average"
+        if _say(trial.good, name, f"{told}; {bias}"):
+            keys = " ".join(f"--set verifier.{pair}" for pair in name.split())
+            print("Keep this form and scale." if form is own else f"Use another form and scale: {keys}")
+            return form is own
+    print("This verifier cannot tell right from wrong in any form. Use a stronger model.")
+    return False
+
+
+async def _try(node: Node, form: VerifierSettings) -> _Trial:
+    """Each pair once in each order. With one repeat, a round robin of two keeps the order it is given."""
+    verifier = replace(form, timeout_ms=min(form.timeout_ms, 180_000))
+    verdicts: dict[tuple[int, int], Verdict] = {}
+
+    async def judge(number: int, order: int) -> None:
+        question, *answers = QUESTIONS[number]
+        verdicts[number, order] = await Runtime(trial).select(
+            question,
+            answers[::order],
+            criteria={"correctness": "Is the proposed answer correct?"},
+            strategy="round_robin",
+            n_evaluations=1,
+        )
+
+    settings = replace(node.settings, verifier=verifier, home=None, broker_url=None)
+    async with open_node(settings) as trial, trio.open_nursery() as nursery:
+        for number in range(len(QUESTIONS)):
+            for order in (1, -1) if form.form == "pair" else (1,):
+                nursery.start_soon(judge, number, order)
+    leads: dict[tuple[int, int], float] = {}
+    for key, verdict in verdicts.items():
+        first, second = verdict.scores or (None, None)
+        if first is None or second is None:
+            assert verdict.error
+            raise TurnwardError.of(verdict.error)
+        leads[key] = first - second
+    gaps = [
+        fmean(order * lead for (n, order), lead in leads.items() if n == number)
+        for number in range(len(QUESTIONS))
+    ]
+    bias = fmean(leads.values()) if form.form == "pair" else None
+    return _Trial(sum(gap > 0 for gap in gaps), fmean(gaps), bias, verdicts[0, 1])

@@ -1,0 +1,82 @@
+"""Reading a file or a pipe without blocking the event loop."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import trio
+
+from turnward.protocol import codec
+from turnward.protocol.errors import TurnwardError
+from turnward.runtime.doors.cli.shell import warn
+
+MAX_INPUT_BYTES = 64 * 2**20
+_BOM = b"\xef\xbb\xbf"
+
+
+class Identified(msgspec.Struct):
+    id: Any = None
+
+
+class Input:
+    def __init__(self, name: str | None) -> None:
+        try:
+            # Not sys.stdin: Python aborts at exit if an abandoned thread holds that object's lock.
+            source: Any = sys.stdin.fileno() if name in (None, "-") else name
+            self._file = open(source, "rb", buffering=0, closefd=source is name)  # noqa: SIM115
+        except OSError as error:
+            raise TurnwardError("bad_input", f"Cannot read {name}: {error.strerror}.") from None
+        self._held = bytearray()
+        self.line_number = 0
+
+    async def some(self) -> bytes:
+        """Whatever has arrived. Empty at the end."""
+        return await trio.to_thread.run_sync(self._file.read, 2**16, abandon_on_cancel=True)
+
+    async def whole(self) -> bytes:
+        while data := await self.some():
+            self._hold(data)
+        return bytes(self._held).removeprefix(_BOM)
+
+    async def line(self) -> bytes | None:
+        """The next line that is not blank, or None at the end."""
+        searched = 0
+        while True:
+            if (end := self._held.find(b"\n", searched) + 1) == 0:
+                searched = len(self._held)
+                if data := await self.some():
+                    self._hold(data)
+                    continue
+                if not (end := len(self._held)):
+                    return None
+            line, searched = bytes(self._held[:end]).removeprefix(_BOM).strip(), 0
+            del self._held[:end]
+            self.line_number += 1
+            if line:
+                return line
+
+    async def row(self) -> bytes | None:
+        """The next line of a file that should hold one JSON object on each."""
+        first, line = not self.line_number, await self.line()
+        if first and line and line.startswith(b"["):
+            message = (
+                "The input is a JSON array, and --jsonl takes one object a line. `jq -c '.[]'` converts it."
+            )
+            raise TurnwardError("bad_input", message)
+        return line
+
+    def _hold(self, data: bytes) -> None:
+        self._held += data
+        if len(self._held) > MAX_INPUT_BYTES:
+            raise TurnwardError("too_large", f"One input is over {MAX_INPUT_BYTES // 2**20} MiB.")
+        if self._held.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise TurnwardError("bad_input", "The input is UTF-16. Save it as UTF-8.")
+
+
+def refused_line(line: bytes, number: int, error: TurnwardError) -> dict[str, Any]:
+    warn(f"line {number}: {error}")
+    name = None
+    with suppress(TurnwardError):
+        name = codec.decode(line, Identified).id
+    return {"id": name, "line": number, "error": error.failure.brief()}

@@ -1,0 +1,97 @@
+"""What the commands share: settings from flags, a runtime, Ctrl-C, and safe printing."""
+
+import re
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import msgspec
+import platformdirs
+import trio
+
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.settings import Patch
+from turnward.runtime.core.wiring import Node, open_node
+from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
+from turnward.runtime.settings import sources
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def default_home() -> Path:
+    return platformdirs.user_state_path("turnward")
+
+
+def inert(text: str) -> str:
+    """Text that cannot drive a terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def warn(text: str) -> None:
+    print(f"turnward: {inert(text)}", file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    text = msgspec.json.encode(value).decode()
+    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
+
+
+def add_settings_flags(parser: ArgumentParser, *, model: bool = True) -> None:
+    group = parser.add_argument_group("settings")
+    if model:
+        group.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server")
+        group.add_argument("--model", help="a model on that server")
+        group.add_argument(
+            "--local",
+            nargs="?",
+            const=DEFAULT_MODEL,
+            metavar="MODEL",
+            help=f"run a GGUF file or Hugging Face repository on this computer (default: {DEFAULT_MODEL})",
+        )
+    group.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="such as guard.repeats=8"
+    )
+    group.add_argument("--config", type=Path, metavar="FILE", help="read instead of ./turnward.toml")
+
+
+class Shell:
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.scope = trio.CancelScope()
+        self.on_signal: Callable[[], None] = self.scope.cancel
+        """A command that has a gentler way to stop sets it. A second signal always cancels."""
+        self.signal: int | None = None
+        self.sources: dict[str, str] = {}
+
+    async def watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            task_status.started()
+            async for self.signal in signals:
+                self.on_signal()
+                self.on_signal = self.scope.cancel
+
+    def load(self, extra: Patch | None = None, defaults: sources.Layer | None = None) -> sources.Loaded:
+        flags = {key: value for key in ("base_url", "model") if (value := getattr(self.args, key, None))}
+        for pair in self.args.set:
+            key, equals, text = pair.partition("=")
+            if not equals:
+                raise TurnwardError("bad_setting", f"--set takes KEY=VALUE, not {pair!r}.")
+            flags[key] = sources.from_text(key, text)
+        return sources.load(sources.nested(flags | (extra or {})), file=self.args.config, defaults=defaults)
+
+    @asynccontextmanager
+    async def node(self, *, stored: bool = False) -> AsyncIterator[Node]:
+        """A `stored` node has a home even if none is set."""
+        loaded = self.load()  # First, so that a bad setting is reported before any download.
+        async with AsyncExitStack() as stack:
+            if self.args.local:
+                dry = getattr(self.args, "dry_run", False)
+                route = {} if dry else await stack.enter_async_context(local_model(self.args.local))
+                loaded = self.load(route, sources.Layer("--local", sources.flatten(SMALL_MODEL_DEFAULTS)))
+            settings, self.sources = loaded
+            if stored and not settings.home:
+                settings = msgspec.structs.replace(settings, home=str(default_home()))
+            yield await stack.enter_async_context(open_node(settings))

@@ -1,0 +1,155 @@
+"""HTTP and WebSocket on one port: h11 reads each request, and hands it on.
+
+This exists because the ASGI servers that run on Trio die on a non-ASCII WebSocket header, do not
+cancel a handler when its client leaves, and ignore cancellation while sending to a stalled reader.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from http import HTTPStatus
+from urllib.parse import unquote
+
+import h11
+import msgspec
+import trio
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message
+
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.failures import openai_error
+from turnward.protocol.settings import Limits
+
+MAX_HEAD_BYTES = 64 * 2**10
+_SLICE = 64 * 2**10
+
+
+class Refusal(TurnwardError):
+    """Of a request, before any route sees it."""
+
+    def __init__(
+        self, code: str, message: str, *, status: int | None = None, page: bytes | None = None
+    ) -> None:
+        super().__init__(code, message)
+        self.status, self.page = status or self.failure.consequences.status, page
+
+
+class HttpConnection:
+    def __init__(
+        self,
+        stream: trio.SocketStream,
+        limits: Limits,
+        check: Callable[[str, str, Headers], None],
+        app: ASGIApp,
+        upgrade: Callable[[trio.SocketStream, str, bytes], Awaitable[None]],
+    ) -> None:
+        """`check` and `upgrade` raise a Refusal to turn a request away."""
+        self._stream, self._limits = stream, limits
+        self._check, self._app, self._upgrade = check, app, upgrade
+        self._http = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
+        self._method = ""
+
+    async def serve(self) -> None:
+        try:
+            while await self._request():
+                self._http.start_next_cycle()
+        except h11.RemoteProtocolError as error:
+            await self.refuse(
+                Refusal("bad_request", "This is not valid HTTP/1.1.", status=error.error_status_hint)
+            )
+        except Refusal as refusal:
+            await self.refuse(refusal)
+
+    async def refuse(self, refusal: Refusal) -> None:
+        kind = b"text/html; charset=utf-8" if refusal.page else b"application/json"
+        body = refusal.page or msgspec.json.encode(openai_error(refusal.failure))
+        headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
+        if refusal.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        with suppress(h11.LocalProtocolError):  # The response had already begun.
+            await self._respond({"type": "http.response.start", "status": refusal.status, "headers": headers})
+            await self._respond({"type": "http.response.body", "body": body})
+
+    async def _request(self) -> bool:
+        """Serve one request. True if the connection can take another."""
+        http, head, self._method = self._http, bytearray(self._http.trailing_data[0]), ""
+        with trio.move_on_after(self._limits.handshake_ms / 1000) as slow:
+            while (request := http.next_event()) is h11.NEED_DATA:
+                head += (data := await self._stream.receive_some())
+                http.receive_data(data)
+        if slow.cancelled_caught and head:
+            raise Refusal("slow_handshake", "The request came too slowly (limits.handshake_ms).")
+        if slow.cancelled_caught or not isinstance(request, h11.Request):
+            return False
+        raw_path, _, query = request.target.partition(b"?")
+        self._method, path = request.method.decode(), unquote(raw_path.decode("latin-1"))
+        headers = Headers(raw=list(request.headers))
+        self._check(self._method, path, headers)
+        if headers.get("upgrade", "").lower() == "websocket":
+            await self._upgrade(self._stream, path, bytes(head))
+            return False
+        scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.4"},
+            "http_version": request.http_version.decode(),
+            "method": self._method,
+            "path": path,
+            "raw_path": raw_path,
+            "query_string": query,
+            "headers": headers.raw,
+        }
+        unread = [{"type": "http.request", "body": await self._body(headers)}]
+
+        async def receive() -> Message:
+            if not unread:
+                await trio.sleep_forever()  # A client that leaves cancels the handler instead.
+            return unread.pop()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._until_gone, nursery.cancel_scope)
+            await self._app(scope, receive, self._respond)
+            nursery.cancel_scope.cancel()
+        return http.our_state is h11.DONE and http.their_state is h11.DONE
+
+    async def _body(self, headers: Headers) -> bytes:
+        limit, body = self._limits.message_bytes, bytearray()
+        too_large = Refusal("too_large", f"The body is over {limit} bytes (limits.message_bytes).")
+        if int(headers.get("content-length", 0)) > limit:
+            raise too_large
+        if self._http.they_are_waiting_for_100_continue:
+            await self._send(h11.InformationalResponse(status_code=100, headers=[]))
+        with trio.move_on_after(self._limits.handshake_ms / 1000) as slow:
+            while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
+                if isinstance(event, h11.Data):
+                    body += event.data
+                    slow.deadline += len(event.data) / 10_000  # Any upload above 10 kB/s keeps ahead.
+                    if len(body) > limit:
+                        raise too_large
+                else:
+                    self._http.receive_data(await self._stream.receive_some())
+            return bytes(body)
+        raise Refusal("slow_handshake", "The body came too slowly (limits.handshake_ms).")
+
+    async def _until_gone(self, handler: trio.CancelScope) -> None:
+        ahead = 0
+        with suppress(trio.BrokenResourceError):
+            while ahead <= MAX_HEAD_BYTES and (data := await self._stream.receive_some()):
+                self._http.receive_data(data)
+                ahead += len(data)
+        handler.cancel()
+
+    async def _respond(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            status = message["status"]
+            reason = next((known.phrase for known in HTTPStatus if known == status), "")
+            await self._send(h11.Response(status_code=status, headers=message["headers"], reason=reason))
+            return
+        body = message.get("body", b"") if self._method != "HEAD" else b""
+        for at in range(0, len(body), _SLICE):
+            await self._send(h11.Data(body[at : at + _SLICE]))
+        if not message.get("more_body"):
+            await self._send(h11.EndOfMessage())
+
+    async def _send(self, event: h11.Event) -> None:
+        if data := self._http.send(event):
+            with trio.fail_after(self._limits.stall_ms / 1000):
+                await self._stream.send_all(data)

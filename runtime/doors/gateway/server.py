@@ -1,0 +1,124 @@
+"""Accepts connections. Whatever one of them does, the others go on."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import h11
+import trio
+from trio_websocket import ConnectionClosed, wrap_server_stream
+from wsproto.utilities import ProtocolError
+
+from turnward.actors.kernel.tasks import background, leaves
+from turnward.protocol.codec import JSON_SUBPROTOCOL, MSGPACK_SUBPROTOCOL
+from turnward.protocol.errors import TurnwardError
+from turnward.runtime.cluster.leases import Detached
+from turnward.runtime.core.wiring import Node
+from turnward.runtime.doors.gateway.access import Access
+from turnward.runtime.doors.gateway.api import build_app
+from turnward.runtime.doors.gateway.http import HttpConnection, Refusal
+from turnward.runtime.doors.gateway.websocket import Connection
+from turnward.runtime.doors.gateway.wire import Wire, open_wire
+from turnward.runtime.doors.proxy.endpoints import Proxy
+
+log = logging.getLogger("turnward")
+
+LINGER = 1.0
+FLUSH = 2.0
+MISSED_HEARTBEATS = 2
+_PEER_FAULTS = (
+    trio.BrokenResourceError,
+    trio.TooSlowError,
+    ConnectionClosed,
+    ProtocolError,
+    h11.ProtocolError,
+)
+
+
+class Gateway:
+    def __init__(self, node: Node, access: Access, detached: Detached, url: str) -> None:
+        self.url = url
+        self._node, self._access, self._limits = node, access, node.settings.limits
+        self._proxy = Proxy(node.engine, node.upstream, node.overrides.settings)
+        self._app = build_app(node, access, self._proxy)
+        self._detached = detached
+        self._open = 0
+        self._connections: set[Connection] = set()
+
+    async def drain(self, grace: float) -> None:
+        """Let turns finish for `grace` seconds, end the rest, and deliver every `ended`."""
+        await self._node.engine.drain(grace)
+        for connection in self._connections:
+            connection.close()
+        with trio.move_on_after(max(grace, FLUSH)):
+            while self._connections or self._proxy.replying:
+                await trio.sleep(0.01)
+
+    async def accept(self, stream: trio.SocketStream) -> None:
+        door = HttpConnection(stream, self._limits, self._access.check, self._app, self._websocket)
+        self._open += 1
+        try:
+            if self._open > (most := self._limits.connections):
+                await door.refuse(Refusal("busy", f"{most} connections are open (limits.connections)."))
+            else:
+                await door.serve()
+        except Exception as error:
+            if not all(isinstance(leaf, _PEER_FAULTS) for leaf in leaves(error)):
+                log.exception("a connection failed")
+        finally:
+            self._open -= 1
+        # Closing with unread input sends a reset, which can destroy the refusal we have just sent.
+        with trio.move_on_after(LINGER), suppress(trio.BrokenResourceError):
+            await stream.send_eof()
+            async for _ in stream:
+                pass
+
+    async def _websocket(self, stream: trio.SocketStream, path: str, head: bytes) -> None:
+        if path != "/v1/turns":
+            raise Refusal("not_found", "The WebSocket is at /v1/turns.")
+        patience = (1 + MISSED_HEARTBEATS) * self._limits.heartbeat_ms / 1000
+        try:
+            with open_wire(stream, head, patience) as wire, wire.alive:
+                async with background() as nursery:
+                    await self._converse(nursery, wire)
+        except UnicodeError:
+            raise Refusal("bad_request", "A WebSocket header is not ASCII.") from None
+
+    async def _converse(self, nursery: trio.Nursery, wire: Wire) -> None:
+        with trio.fail_after(self._limits.handshake_ms / 1000):  # It hangs after a bad handshake.
+            request = await wrap_server_stream(
+                nursery, wire, max_message_size=self._limits.message_bytes, receive_buffer_size=None
+            )
+        known = (p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL))
+        socket = await request.accept(subprotocol=next(known, None))
+        connection = Connection(self._node.engine, self._node.peers, self._detached, self._limits, socket)
+        self._connections.add(connection)
+        try:
+            await connection.serve(nursery)
+        finally:
+            self._connections.discard(connection)
+
+
+def _detached(node: Node, nursery: trio.Nursery) -> Detached:
+    if not node.settings.broker_url:
+        return Detached(nursery, node.settings.limits)
+    from turnward.runtime.cluster.backend import BrokerBackend
+    from turnward.runtime.cluster.shared import Shared
+
+    assert node.store and isinstance(node.store.backend, BrokerBackend)
+    return Shared(nursery, node.settings.limits, node.store.backend.broker, node.peers.cancel)
+
+
+@asynccontextmanager
+async def open_gateway(node: Node, host: str, port: int) -> AsyncIterator[Gateway]:
+    access = Access(node.settings, host)
+    try:
+        listeners = await trio.open_tcp_listeners(port, host=host)
+    except (OSError, OverflowError) as error:
+        raise TurnwardError("cannot_listen", f"Cannot listen on {host}:{port}: {error}") from None
+    address, port = listeners[0].socket.getsockname()[:2]
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    async with background() as nursery:
+        gateway = Gateway(node, access, _detached(node, nursery), url)
+        await nursery.start(trio.serve_listeners, gateway.accept, listeners)
+        yield gateway

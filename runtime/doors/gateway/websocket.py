@@ -1,0 +1,145 @@
+"""One WebSocket client: a reader that never waits on a turn, and one writer outside every turn."""
+
+import uuid
+from collections import deque
+from contextlib import suppress
+
+import msgspec
+import trio
+from trio_websocket import ConnectionClosed, WebSocketConnection
+
+from turnward.protocol import codec
+from turnward.protocol.commands import Cancel, Command, Name, Opening, Resume, Step, ToolResult
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Error, TurnEvent
+from turnward.protocol.settings import Limits
+from turnward.runtime.cluster.leases import Attached, Detached, Lease
+from turnward.runtime.cluster.peers import Peers
+from turnward.runtime.core.engine import Engine
+from turnward.runtime.flows.live import Caller, TurnKey
+
+MAX_UNREAD_ERRORS = 4_096
+
+
+class _Address(msgspec.Struct):
+    turn: Name | None = None
+    session: Name | None = None
+
+
+class Connection:
+    def __init__(
+        self, engine: Engine, peers: Peers, detached: Detached, limits: Limits, socket: WebSocketConnection
+    ) -> None:
+        self._engine, self._socket, self._detached = engine, socket, detached
+        self._peers, self._limits = peers, limits
+        self._binary = socket.subprotocol == codec.MSGPACK_SUBPROTOCOL
+        self._session = uuid.uuid4().hex[:12]
+        self._leases: dict[Lease, TurnKey] = {}
+        """A turn counts against the connection until its `ended` is on its way."""
+        self._ready: deque[Lease | Error] = deque()
+        self._unread_errors = 0
+        self._closing = False
+        self._writer = trio.lowlevel.ParkingLot()
+
+    async def serve(self, nursery: trio.Nursery) -> None:
+        """`nursery` is this connection's own, and ends when this returns."""
+        nursery.start_soon(self._write, nursery.cancel_scope)
+        nursery.start_soon(self._ping)
+        try:
+            await self._read()
+        finally:
+            while self._leases:
+                self._leases.popitem()[0].release()
+            self._engine.forget(self._session)
+
+    def close(self) -> None:
+        """Send what is left, then say goodbye."""
+        self._closing = True
+        self._writer.unpark()
+
+    async def _read(self) -> None:
+        with suppress(ConnectionClosed):
+            while self._unread_errors < MAX_UNREAD_ERRORS:
+                self._take(await self._socket.get_message())
+
+    def _take(self, frame: str | bytes) -> None:
+        try:
+            # trio-websocket counts a text frame in characters.
+            if isinstance(frame, str) and len(frame.encode()) > self._limits.message_bytes:
+                raise TurnwardError("too_large", f"The message is over {self._limits.message_bytes} bytes.")
+            command = codec.decode(frame, Command, binary=self._binary)
+            if isinstance(command, ToolResult) and not isinstance(
+                command.content, str
+            ):  # It may cross nodes.
+                command.content = codec.packed(command.content, msgspec.json.encode).decode()
+            self._obey(command)
+        except TurnwardError as error:
+            address = _Address()
+            with suppress(TurnwardError):
+                address = codec.decode(frame, _Address, binary=self._binary)
+            self._unread_errors += 1
+            self._ring(Error(error.code, str(error)[:1_000], address.turn, address.session))
+
+    def _obey(self, command: Command) -> None:
+        engine, key = self._engine, (command.session or self._session, command.turn)
+        most = self._limits.turns_per_connection
+        if isinstance(command, Opening | Resume) and len(self._leases) >= most:
+            raise TurnwardError("busy", f"This connection has {most} turns (limits.turns_per_connection).")
+        match command:
+            case Opening():
+                outlet = engine.outlet_for(command, key[0])
+                live = engine.launch(command, key[0], Caller(), outlet)
+                hold = self._detached.keep if command.detach else Attached
+                self._leases[hold(live, outlet, self._ring)] = key
+            case Resume(after=after):
+                resumed = self._detached.resume(key, after, self._ring)
+                for earlier in [lease for lease, held in self._leases.items() if held == key]:
+                    del self._leases[earlier]  # Our own: its `superseded` would end the new hold.
+                    earlier.release()
+                self._leases[resumed] = key
+            case _ if running := engine.live.get(key):
+                running.deliver(command)
+            case Cancel() if command.session:
+                self._peers.cancel(*key)
+            case _ if lease := next((lease for lease, held in self._leases.items() if held == key), None):
+                lease.deliver(command)
+            case _ if not command.session and any(
+                turn == command.turn and session != key[0] for session, turn in self._leases.values()
+            ):
+                raise TurnwardError(
+                    "unknown_turn", "That turn was started in a named session: give `session`."
+                )
+            case Step():  # A cancel or a result that crosses the turn's end is harmless, and not refused.
+                raise TurnwardError("unknown_turn", "No turn of that name is running.")
+
+    def _ring(self, item: Lease | Error) -> None:
+        self._ready.append(item)
+        self._writer.unpark()
+
+    async def _write(self, connection: trio.CancelScope) -> None:
+        """No turn can cancel a send here: half a frame would corrupt the stream for all of them."""
+        with suppress(ConnectionClosed):
+            while self._ready or not self._closing:
+                if not self._ready:
+                    await self._writer.park()
+                    continue
+                for message in self._messages(self._ready.popleft()):
+                    await self._socket.send_message(codec.encode(message, binary=self._binary))
+            await self._socket.aclose(1001, "The gateway is shutting down.")
+        connection.cancel()
+
+    def _messages(self, item: Lease | Error) -> list[TurnEvent | Error]:
+        if isinstance(item, Error):
+            self._unread_errors -= 1
+            return [item]
+        messages = item.take() if item in self._leases else []
+        if item.finished and item in self._leases:
+            del self._leases[item]
+            item.release()
+        return messages
+
+    async def _ping(self) -> None:
+        with suppress(ConnectionClosed):
+            while True:
+                await trio.sleep(self._limits.heartbeat_ms / 1000)
+                await self._socket.ping()

@@ -1,0 +1,1 @@
+"""The Python API: embedded in Trio, asyncio or threads, or over the network."""

@@ -1,0 +1,67 @@
+"""The runtime, inside a Trio program."""
+
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
+from typing import Any, Unpack
+
+from turnward.actors.kernel.bus import Subscription
+from turnward.protocol.calls import Acknowledge, ListHits
+from turnward.protocol.codec import validated
+from turnward.protocol.commands import Opening, Start
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.records import HitRecord, Notice
+from turnward.runtime.core.wiring import Node, open_node
+from turnward.runtime.doors.python.interface import Api, TurnHandle
+from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions
+from turnward.runtime.doors.python.owner import owned
+from turnward.runtime.flows.live import Caller
+from turnward.runtime.settings import sources
+
+_SCRIPTED = sources.Layer("transport", {"base_url": "http://scripted.invalid/v1", "model": "scripted"})
+
+
+class Runtime(Api):
+    """Made by `open_runtime`."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._session = uuid.uuid4().hex[:12]
+
+    async def hits(self) -> list[HitRecord]:
+        """The guard's hits, oldest first."""
+        return await self._node.crew.alarm.ask(ListHits(), None)
+
+    async def acknowledge(self, ids: Sequence[str] | None = None) -> int:
+        """Mark hits as seen, by default all. Returns how many were not yet."""
+        return await self._node.crew.alarm.ask(Acknowledge(None if ids is None else list(ids)), None)
+
+    def configure(self, **patch: Unpack[SettingOptions]) -> None:
+        """Change settings for the turns to come, as the gateway's `/api/config` does."""
+        self._node.configure(validated(patch, dict[str, Any], "bad_setting"))
+
+    def observe(self) -> AbstractContextManager[Subscription[Notice]]:
+        """Notices about all turns. An observer that falls behind gets a `lagged` error."""
+        return self._node.observers.bus.subscribe()
+
+    @asynccontextmanager
+    async def _open(self, command: Opening, caller: Caller) -> AsyncIterator[TurnHandle]:
+        if command.detach:
+            raise TurnwardError(
+                "bad_message", "`detach` is for the gateway: an embedded turn ends with its block."
+            )
+        if isinstance(command, Start) and command.message is not None and not command.session:
+            raise TurnwardError(
+                "bad_message", "`message` needs a `session`, or all callers would share a history."
+            )
+        async with owned(self._node.engine, command, command.session or self._session, caller) as handle:
+            yield handle
+
+
+@asynccontextmanager
+async def open_runtime(**options: Unpack[RuntimeOptions]) -> AsyncIterator[Runtime]:
+    """Start the actors. Keyword arguments are settings, and win over the environment and files."""
+    transport, providers = options.pop("transport", None), options.pop("providers", None)
+    settings = sources.load({**options}, defaults=_SCRIPTED if transport else None).settings
+    async with open_node(settings, transport, providers) as node:
+        yield Runtime(node)

@@ -1,0 +1,193 @@
+"""The turn interface, which the embedded runtime and the network client share."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from os import PathLike, fspath
+from typing import Any, Self, TypeVar, Unpack
+
+from turnward.protocol.codec import validated
+from turnward.protocol.commands import (
+    Addressed,
+    Cancel,
+    Compare,
+    Criteria,
+    Opening,
+    Select,
+    Start,
+    Step,
+    ToolResult,
+    Track,
+)
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.events import Ended, Progress, ToolCalled, TurnEvent
+from turnward.protocol.formats.base import present
+from turnward.protocol.message import Message
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
+from turnward.protocol.settings import Route, VerifySettings
+from turnward.runtime.agent.functions import as_function, as_text
+from turnward.runtime.doors.python.options import (
+    CompareOptions,
+    CriteriaOptions,
+    SelectOptions,
+    TrackingOptions,
+    TrackOptions,
+    TurnOptions,
+    VerifyOptions,
+)
+from turnward.runtime.flows.live import Caller
+
+T = TypeVar("T")
+Asked = str | Sequence[Message | Mapping[str, Any]]
+
+
+class TurnHandle:
+    """A running turn. Iterate it for its events, the last of which is `Ended`."""
+
+    def __init__(
+        self,
+        command: Addressed,
+        receive: Callable[[], Awaitable[TurnEvent]],
+        send: Callable[[Addressed], None],
+    ) -> None:
+        self.name = command.turn
+        self.ended: Ended | None = None
+        self._reading = False
+        self._steps = len(command.steps) if isinstance(command, Track) else 0
+        self._session, self._receive, self._send = command.session, receive, send
+
+    def cancel(self) -> None:
+        """Stop the turn. Harmless at any time, and any number of times."""
+        if not self.ended:
+            self._send(Cancel(turn=self.name, session=self._session))
+
+    def tool_result(self, call: ToolCalled, content: object, *, error: bool = False) -> None:
+        """Answer a call to a tool that was declared by its schema, and not given as a function."""
+        text = as_text(content)
+        self._send(ToolResult(turn=self.name, session=self._session, id=call.id, content=text, error=error))
+
+    async def step(self, text: str) -> Progress:
+        """Give an online `track` its next step, and wait for that step's score."""
+        self._steps += 1
+        self._send(Step(turn=self.name, session=self._session, text=text))
+        async for event in self:
+            if isinstance(event, Progress) and event.step == self._steps:
+                return event
+        raise _no_result(await self.result())
+
+    async def finish(self) -> Curve:
+        """Complete an online `track`."""
+        if not self.ended:
+            self._send(Step(turn=self.name, session=self._session))
+        ended = await self.result()
+        return required(ended, ended.curve)
+
+    async def result(self) -> Ended:
+        """Skip the remaining events and wait for the end."""
+        while not self.ended:
+            await anext(self)
+        return self.ended
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TurnEvent:
+        if self.ended:
+            raise StopAsyncIteration
+        if self._reading:
+            raise TurnwardError("busy", "Another task is reading this turn. Each event has one reader.")
+        self._reading = True
+        try:
+            event = await self._receive()
+        finally:
+            self._reading = False
+        if isinstance(event, Ended):
+            self.ended = event
+        return event
+
+
+class Api(ABC):
+    """Options are the fields of the WebSocket command of the same name, and are checked the same way."""
+
+    @abstractmethod
+    def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]: ...
+
+    def turn(
+        self, prompt: Asked | None = None, /, **options: Unpack[TurnOptions]
+    ) -> AbstractAsyncContextManager[TurnHandle]:
+        """Start a turn from a question or a conversation. Leaving the block stops it."""
+        return self._begin(Start, {**options, **_messages(prompt)})
+
+    async def verify(
+        self, /, question: Asked, n: int | None = None, **options: Unpack[VerifyOptions]
+    ) -> Verdict:
+        """The best of `n` guarded answers. It takes the `verify` settings beside a turn's options."""
+        fields = {**options, **_messages(question), **present(n=n)}
+        verify = {key: fields.pop(key) for key in VerifySettings.__struct_fields__ if key in fields}
+        ended = await self._run(Start, fields | {"verify": verify})
+        return required(ended, ended.verdict)
+
+    async def select(
+        self, /, problem: str, candidates: Sequence[str], **options: Unpack[SelectOptions]
+    ) -> Verdict:
+        """The best of candidates that you already have."""
+        ended = await self._run(Select, {"problem": problem, "candidates": candidates, **options})
+        return required(ended, ended.verdict)
+
+    async def compare(
+        self, /, problem: str, trajectory_a: str, trajectory_b: str, **options: Unpack[CompareOptions]
+    ) -> Comparison:
+        """Both rewards, with slot bias cancelled."""
+        pair = {"trajectory_a": trajectory_a, "trajectory_b": trajectory_b}
+        ended = await self._run(Compare, {"problem": problem, **pair, **options})
+        return required(ended, ended.comparison)
+
+    async def track(self, /, problem: str, steps: Sequence[str], **options: Unpack[TrackOptions]) -> Curve:
+        """At each checkpoint, whether the steps so far would already complete the task."""
+        ended = await self._run(Track, {"problem": problem, "steps": steps, **options})
+        return required(ended, ended.curve)
+
+    def tracking(
+        self, problem: str, **options: Unpack[TrackingOptions]
+    ) -> AbstractAsyncContextManager[TurnHandle]:
+        """`track`, a step at a time: see `TurnHandle.step` and `TurnHandle.finish`."""
+        return self._begin(Track, {"problem": problem, "online": True, **options})
+
+    async def criteria(
+        self, /, name: str | None = None, **options: Unpack[CriteriaOptions]
+    ) -> CriteriaListing:
+        """The names of the shipped rubrics, and the one that `name` names."""
+        ended = await self._run(Criteria, {"name": name, **options})
+        return required(ended, ended.criteria)
+
+    async def _run(self, kind: type[Opening], options: dict[str, Any]) -> Ended:
+        async with self._begin(kind, options) as turn:
+            return await turn.result()
+
+    def _begin(self, kind: type[Opening], options: dict[str, Any]) -> AbstractAsyncContextManager[TurnHandle]:
+        route = options.pop("route", None)
+        for section in (options, options.get("verify")):
+            if isinstance(section, dict) and isinstance(section.get("criteria"), PathLike):
+                section["criteria"] = fspath(section["criteria"])
+        tools = list(options.pop("tools", None) or ())
+        if declared := [tool for tool in tools if not callable(tool)]:
+            options["tools"] = declared
+        functions = [as_function(tool) for tool in tools if callable(tool)]
+        caller = Caller(may_read_files=True, route=route and validated(route, Route), tools=functions)
+        return self._open(validated({"turn": uuid.uuid4().hex[:12], **options}, kind), caller)
+
+
+def _messages(prompt: Asked | None) -> dict[str, Any]:
+    return present(messages=[Message("user", prompt)] if isinstance(prompt, str) else prompt)
+
+
+def required(ended: Ended, result: T | None) -> T:
+    """The result, or the reason that the turn ended without one."""
+    if result is None:
+        raise _no_result(ended)
+    return result
+
+
+def _no_result(ended: Ended) -> TurnwardError:
+    return TurnwardError.of(ended.error or Failure(ended.outcome, f"The turn was {ended.outcome}."))

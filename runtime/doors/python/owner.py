@@ -1,0 +1,33 @@
+"""How a door in this process holds a turn."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from turnward.protocol.commands import Opening
+from turnward.protocol.events import TurnEvent
+from turnward.runtime.core.engine import Engine
+from turnward.runtime.doors.python.interface import TurnHandle
+from turnward.runtime.flows.live import Caller
+
+
+@asynccontextmanager
+async def owned(engine: Engine, command: Opening, session: str, caller: Caller) -> AsyncIterator[TurnHandle]:
+    """Own a turn for the length of a block. When the block ends, all its work has stopped."""
+    outlet, readers = engine.outlet_for(command, session), trio.lowlevel.ParkingLot()
+    outlet.on_ready = readers.unpark_all
+
+    async def receive() -> TurnEvent:
+        await trio.lowlevel.checkpoint()
+        while (event := outlet.take()) is None:
+            await readers.park()
+        return event
+
+    live = engine.launch(command, session, caller, outlet)
+    handle = TurnHandle(command, receive, live.deliver)
+    try:
+        yield handle
+    finally:
+        await live.stop_and_wait()
+        handle.ended = live.ended

@@ -1,0 +1,35 @@
+"""What a flow is."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.conversation import Completion, Entry
+from turnward.protocol.draft import Draft
+from turnward.protocol.errors import Stop
+from turnward.protocol.events import Hit
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
+
+
+class Conclusion(Struct, kw_only=True):
+    """What a turn has to show."""
+
+    text: str = ""
+    reply: Completion | None = None
+    hit: Hit | None = None
+    result: Verdict | Comparison | Curve | CriteriaListing | None = None
+    exchange: list[Entry] = []
+    """What it adds to the conversation."""
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Conclusion":
+        reply = draft.reply()
+        return cls(text=reply.text, reply=reply, hit=draft.hit)
+
+
+class Flow(Protocol):
+    async def run(self, turn: ModelTurn) -> Conclusion: ...
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        """What can be saved, if `run` was stopped or failed."""

@@ -1,0 +1,90 @@
+"""A flow's way to the Generator."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from turnward.actors.guard.hits import raise_hit
+from turnward.actors.guard.steps import step_loop
+from turnward.actors.guard.watch import Watch
+from turnward.actors.kernel.actor import Ref
+from turnward.actors.kernel.turn import Turn
+from turnward.actors.turn.meter import JUDGEMENT_TOKENS, estimate_prompt
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.asking import ByRef
+from turnward.protocol.calls import Arm, Deadlines, Generate, Posting
+from turnward.protocol.conversation import Completion, Entry, ModelRequest
+from turnward.protocol.draft import Draft
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Delta
+from turnward.protocol.settings import Patch, Settings
+
+
+@dataclass(frozen=True)
+class Generation:
+    generator: Ref[ModelTurn]
+    guard: Ref[Turn | None]
+    alarm: Ref[None]
+    settings: Settings
+    guard_overrides: Patch
+    retries: int
+    dry_run: bool
+
+    async def step(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
+        """The model's next reply, unless the steps before it are a loop that must end."""
+        posting = await self._arm(turn)
+        guard, loop = posting.settings, step_loop(request, posting.settings)
+        if loop and not (guard.action == "report" and loop.overrun):
+            retry = guard.action == "retry" and loop.overrun < guard.retries
+            raise_hit(turn, draft, self.alarm, guard, "tool", loop.finding, retry=retry)
+            if retry:
+                request = replace(request, entries=[*request.entries, Entry.of("user", guard.nudge)])
+        return await self._generate(request, posting, turn, draft)
+
+    async def final(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
+        """A candidate, which may not call tools."""
+        request = replace(request, tool_choice="none", sample=draft.candidate or 0)
+        reply = await self._generate(request, await self._arm(turn), turn, draft)
+        if reply.calls:
+            raise TurnwardError("no_answer", "The candidate called a tool instead of answering.")
+        return reply
+
+    async def adopt(self, text: str, turn: ModelTurn, draft: Draft) -> Completion:
+        """Text that was written elsewhere comes whole, so it is guarded whole."""
+        guard = (await self._arm(turn)).settings
+        watch = Watch(guard, "answer")
+        finding = watch.feed(text) or watch.finish()
+        if finding and guard.action != "report":
+            text = text[: finding.offset]
+        draft.take_whole(text)
+        turn.emit(Delta(stream="answer", text=text, candidate=draft.candidate))
+        if finding:
+            raise_hit(turn, draft, self.alarm, guard, "answer", finding)
+        return draft.reply()
+
+    async def _arm(self, turn: ModelTurn) -> Posting:
+        return (await self.guard.ask(Arm(turn.context.session, self.guard_overrides), turn)).value
+
+    async def _generate(
+        self, request: ModelRequest, posting: Posting, turn: ModelTurn, draft: Draft
+    ) -> Completion:
+        settings = self.settings
+        if self.dry_run:
+            turn.meter.pretend("generator", estimate_prompt(request), JUDGEMENT_TOKENS)
+            draft.take_whole(f"[Dry run: placeholder {draft.candidate or 0}]")
+            return draft.reply()
+        request = replace(
+            request, temperature=settings.temperature, max_output_tokens=settings.max_output_tokens
+        )
+        deadlines = Deadlines(
+            timeout_ms=settings.timeout_ms, idle_timeout_ms=settings.idle_timeout_ms, retries=self.retries
+        )
+        call = Generate(
+            route=settings.generator_route(),
+            request=ByRef(request),
+            deadlines=deadlines,
+            guard=ByRef(posting),
+            draft=ByRef(draft),
+        )
+        await self.generator.ask(call, turn)
+        return draft.reply()

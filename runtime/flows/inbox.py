@@ -1,0 +1,54 @@
+"""What a turn's owner sends it while it runs."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+from turnward.protocol.commands import Step, ToolResult
+from turnward.protocol.errors import TurnwardError
+
+MAX_WAITING_STEPS = 64
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._steps: deque[Step] = deque()
+        self._results: dict[str, ToolResult | None] = {}
+        self._used: set[str] = set()
+        self._arrival = trio.lowlevel.ParkingLot()
+
+    def add_step(self, step: Step) -> None:
+        if len(self._steps) >= MAX_WAITING_STEPS:
+            raise TurnwardError("busy", f"{MAX_WAITING_STEPS} steps are waiting to be scored.")
+        self._steps.append(step)
+        self._arrival.unpark_all()
+
+    def add_result(self, result: ToolResult) -> None:
+        """One that comes too late is harmless."""
+        if result.id in self._results:
+            self._results[result.id] = result
+            self._arrival.unpark_all()
+
+    async def next_step(self) -> Step:
+        while not self._steps:
+            await self._arrival.park()
+        return self._steps.popleft()
+
+    @contextmanager
+    def expecting(self, call_id: str) -> Iterator[str]:
+        """An id that no other call of this turn has had. Some servers give every call the same one."""
+        if call_id in self._used:
+            call_id = f"{call_id}+{len(self._used)}"
+        self._used.add(call_id)
+        self._results[call_id] = None
+        try:
+            yield call_id
+        finally:
+            del self._results[call_id]
+
+    async def result(self, call_id: str) -> ToolResult:
+        while (result := self._results[call_id]) is None:
+            await self._arrival.park()
+        return result

@@ -1,0 +1,93 @@
+"""A turn that has been admitted, as its door holds it."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from turnward.actors.kernel.turn import CANCELLED
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.commands import Addressed, Cancel, Opening, Step, ToolResult, Track
+from turnward.protocol.conversation import Completion
+from turnward.protocol.errors import Stop, TurnwardError
+from turnward.protocol.events import Ended
+from turnward.protocol.formats.chat.history import tool_call_of
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Verdict
+from turnward.protocol.settings import Route, Settings
+from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows.inbox import Inbox
+
+TurnKey = tuple[str, str]
+"""A session, and a turn's name in it."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What only code in this process can give a turn."""
+
+    may_read_files: bool = False
+    route: Route | None = None
+    tools: Sequence[Callable[..., Any]] = ()
+
+
+@dataclass(eq=False)
+class LiveTurn:
+    command: Opening
+    settings: Settings
+    turn: ModelTurn
+    inbox: Inbox = field(default_factory=Inbox)
+    ended: Ended | None = None
+    reply: Completion | None = None
+    """The one that `ended` tells of."""
+    began: float = field(default_factory=time.time)
+    began_at: float = field(default_factory=trio.current_time)
+    finished: trio.Event = field(default_factory=trio.Event)
+
+    @property
+    def key(self) -> TurnKey:
+        return self.turn.context.session, self.turn.context.turn
+
+    def deliver(self, command: Addressed) -> None:
+        """Take a command for the running turn, without waiting."""
+        match command:
+            case Cancel():
+                self.turn.stop(CANCELLED)
+            case ToolResult():
+                self.inbox.add_result(command)
+            case Step() if isinstance(self.command, Track) and self.command.online:
+                self.inbox.add_step(command)
+            case Step():
+                raise TurnwardError("bad_message", "Only an online `track` takes steps.")
+
+    async def stop_and_wait(self) -> None:
+        """When this returns, all the turn's work has stopped."""
+        self.turn.stop(CANCELLED)
+        with trio.CancelScope(shield=True):
+            await self.finished.wait()
+
+    def end(self, stop: Stop, conclusion: Conclusion) -> Ended:
+        hit, self.reply, usage = conclusion.hit, conclusion.reply, self.turn.meter.usage
+        ended = self.ended = Ended(
+            outcome=stop.outcome, text=conclusion.text, usage=usage, error=stop.error and stop.error.brief()
+        )
+        if hit:
+            ended.hit = replace(hit, turn="", seq=-1, session=None)
+            ended.loop_start = hit.start if hit.stream == "answer" else None
+        if self.reply and (stop.outcome == "completed" or conclusion.result):
+            ended.finish_reason = self.reply.finish
+            ended.tool_calls = [tool_call_of(call) for call in self.reply.calls]
+        match result := conclusion.result:
+            case Verdict():
+                ended.verdict = result
+            case Comparison():
+                ended.comparison = result
+            case Curve():
+                ended.curve = result
+            case CriteriaListing():
+                ended.criteria = result
+        if isinstance(result, Graded):
+            result.usage = usage
+        return ended

@@ -1,0 +1,1 @@
+"""Metrics and logs. They watch from outside, and cannot fail a turn."""

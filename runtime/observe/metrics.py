@@ -1,0 +1,51 @@
+"""Prometheus metrics. No label comes from a client, so their number is bounded."""
+
+from collections.abc import Mapping
+
+import trio
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from turnward.protocol.records import Notice
+from turnward.runtime.flows.live import LiveTurn, TurnKey
+
+
+class Metrics:
+    def __init__(self, live: Mapping[TurnKey, LiveTurn]) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._turns = Counter("turnward_turns", "Turns that have ended.", ["outcome"], registry=registry)
+        self._hits = Counter("turnward_hits", "Guard hits.", ["rule"], registry=registry)
+        self._tokens = Counter(
+            "turnward_tokens", "Tokens of ended turns.", ["purpose", "direction"], registry=registry
+        )
+        self._restarts = Counter("turnward_restarts", "Actor restarts.", ["actor"], registry=registry)
+        self._first_token = Histogram(
+            "turnward_time_to_first_token_seconds",
+            "From a turn's start to its first delta.",
+            buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120),
+            registry=registry,
+        )
+        self._cancel = Histogram(
+            "turnward_cancel_latency_seconds",
+            "From a stop to all of the turn's work having ended.",
+            buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
+            registry=registry,
+        )
+        Gauge("turnward_live_turns", "Running turns.", registry=registry).set_function(live.__len__)
+        tasks = Gauge("turnward_tasks", "Trio tasks.", registry=registry)
+        tasks.set_function(lambda: trio.lowlevel.current_statistics().tasks_living)
+
+    def note(self, notice: Notice, live: LiveTurn | None) -> None:
+        if notice.kind == "hit":
+            self._hits.labels(notice.detail).inc()
+        elif notice.kind == "restarted":
+            self._restarts.labels(notice.detail).inc()
+        elif live and (ended := live.ended):
+            self._turns.labels(ended.outcome).inc()
+            for purpose, spend in (("generator", ended.usage.generator), ("verifier", ended.usage.verifier)):
+                self._tokens.labels(purpose, "input").inc(max(0, spend.input_tokens))
+                self._tokens.labels(purpose, "output").inc(max(0, spend.output_tokens))
+            if first := live.turn.meter.first_output_at:
+                self._first_token.observe(first - live.began_at)
+            if ended.outcome not in ("completed", "failed"):
+                self._cancel.observe(trio.current_time() - live.turn.stopped_at)

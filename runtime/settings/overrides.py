@@ -1,0 +1,85 @@
+"""Settings changed at run time. They live in the ledger, by dotted key, and win over flags and files."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from turnward.actors.ledger import Ledger
+from turnward.criteria import library
+from turnward.protocol.codec import patched
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.base import present
+from turnward.protocol.settings import Patch, Settings
+from turnward.runtime.settings.sources import flatten, nested
+
+_SECTIONS = ("guard.", "verify.", "track.")
+_KEYS = {
+    "auto_verify",
+    "builtin_tools",
+    "idle_timeout_ms",
+    "max_output_tokens",
+    "max_steps",
+    "temperature",
+    "timeout_ms",
+    "tool_timeout_ms",
+    "verifier.form",
+    "verifier.reasoning",
+    "verifier.scale",
+}
+"""No route, key, limit or rule of access is among them."""
+MAX_VALUE_CHARS = 200_000
+
+log = logging.getLogger("turnward")
+
+
+class Overrides:
+    def __init__(self, base: Settings, ledger: Ledger, check: Callable[[Settings], None]) -> None:
+        """`check` raises for a change that is valid in itself, but that this process cannot honour."""
+        self.problem: str | None = None
+        self._base = self._current = base
+        self._ledger, self._check = ledger, check
+
+    def settings(self) -> Settings:
+        return self._current
+
+    def change(self, patch: Patch) -> None:
+        held = self._ledger.rows("config")
+        changes = _by_key(self._base, held, patch)
+        self._check(_applied(self._base, present(**{**held, **changes})))
+        for key, value in changes.items():
+            if value is not None:
+                self._ledger.put("config", key, value)
+            elif key in held:
+                self._ledger.delete("config", key)
+
+    def reload(self) -> None:
+        try:
+            self._current, self.problem = _applied(self._base, self._ledger.rows("config")), None
+        except TurnwardError as error:
+            self.problem = f"The stored settings are not in force: {error}"
+            log.error("the stored settings are invalid", extra={"cause": str(error)})
+
+
+def _applied(base: Settings, overrides: Mapping[str, Any]) -> Settings:
+    for key in overrides:
+        if key not in _KEYS and not key.startswith(_SECTIONS):
+            raise TurnwardError("bad_setting", f"`{key[:80]}` is not a setting that can change at run time.")
+    settings = patched(base, nested(overrides))
+    if "verify.criteria" in overrides:
+        library.load(settings.verify.criteria, paths=False)
+    return settings
+
+
+def _by_key(base: Settings, overrides: Mapping[str, Any], patch: Patch) -> dict[str, Any]:
+    """The patch by dotted key. A null takes a change back."""
+    changes = flatten(patch)
+    for section in [key for key, value in changes.items() if value is None and f"{key}." in _SECTIONS]:
+        del changes[section]
+        changes = {key: None for key in overrides if key.startswith(f"{section}.")} | changes
+    if len(repr(changes)) > MAX_VALUE_CHARS:
+        raise TurnwardError("too_large", f"A patch may hold {MAX_VALUE_CHARS} characters.")
+    if unknown := changes.keys() - flatten(msgspec.to_builtins(base)).keys():
+        raise TurnwardError("bad_setting", f"There is no setting `{min(unknown)[:80]}`.")
+    return changes

@@ -1,0 +1,1 @@
+"""What outlives a turn: histories, and the store behind the ledger."""

@@ -1,0 +1,123 @@
+"""Keeps the ledger and a backend alike. Turns use only the ledger, so no backend can delay them."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+import msgspec
+import trio
+
+from turnward.actors.ledger import ROW_TYPES, Ledger, Table
+
+log = logging.getLogger("turnward")
+
+Changes = Mapping[tuple[Table, str], bytes | None]
+"""None deletes a row."""
+MAX_PENDING = 100_000
+FLUSH_SECONDS = 2.0
+
+
+class StoreError(Exception):
+    pass
+
+
+class Snapshot(NamedTuple):
+    revision: str | None
+    """Changes with every write. None if the backend has never seen the table, or has lost writes to it."""
+    rows: dict[str, bytes]
+
+
+class Backend(Protocol):
+    name: str
+    poll_seconds: float
+    notice: str | None
+    """Trouble that is over, but that someone should hear of."""
+
+    async def start(self, nursery: trio.Nursery, on_change: Callable[[], None]) -> None:
+        """`on_change` is for a backend that hears of others' writes sooner than a poll would."""
+
+    async def read(self, known: Mapping[Table, str | None]) -> dict[Table, Snapshot]:
+        """The tables whose revision is not the known one."""
+
+    async def write(self, changes: Changes) -> None:
+        """All or nothing."""
+
+
+class Store:
+    def __init__(self, ledger: Ledger, backend: Backend, adopted: Callable[[Table], None]) -> None:
+        self.backend = backend
+        self.problem: str | None = None
+        self._ledger, self._adopted = ledger, adopted
+        self._known: dict[Table, str | None] = dict.fromkeys(ROW_TYPES)
+        self._pending: dict[tuple[Table, str], None] = {}
+        self._wake = trio.Event()
+        self._lock = trio.Lock()
+
+    def changed(self, table: Table, key: str) -> None:
+        self._pending[table, key] = None
+        if len(self._pending) > MAX_PENDING:  # A long outage. Only deletions can be this many.
+            self._pending = {(t, k): None for t, k in self._pending if k in self._ledger.rows(t)}
+        if not self.problem:
+            self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def flush(self) -> None:
+        """Try now to write what is pending, and to read what others have written."""
+        with trio.move_on_after(FLUSH_SECONDS):
+            await self._sync()
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        await self.flush()
+        task_status.started()
+        while True:
+            with trio.move_on_after(self.backend.poll_seconds):
+                await self._wake.wait()
+            self._wake = trio.Event()
+            await self._sync()
+            await trio.sleep(0.01)  # Lets a burst of changes share one write.
+
+    async def _sync(self) -> None:
+        async with self._lock:
+            try:
+                for table, snapshot in (await self.backend.read(self._known)).items():
+                    self._adopt(table, snapshot)
+                await self._write()
+            except StoreError as error:
+                if not self.problem:
+                    log.error("the store failed", extra={"store": self.backend.name, "cause": str(error)})
+                self.problem = str(error)
+            else:
+                if self.problem:
+                    log.warning("the store is back", extra={"store": self.backend.name})
+                self.problem = None
+
+    async def _write(self) -> None:
+        sent, self._pending = self._pending, {}
+        rows = {(table, key): self._ledger.rows(table).get(key) for table, key in sent}
+        try:
+            if rows:
+                encoded = {
+                    key: None if row is None else msgspec.json.encode(row) for key, row in rows.items()
+                }
+                await self.backend.write(encoded)
+        except BaseException:
+            self._pending = sent | self._pending
+            raise
+
+    def _adopt(self, table: Table, snapshot: Snapshot) -> None:
+        self._known[table], mine = snapshot.revision, self._ledger.rows(table)
+        if snapshot.revision is None:  # It has lost what we hold, so give it back.
+            self._pending |= {(table, key): None for key in mine}
+            return
+        rows = {key: value for key, value in mine.items() if (table, key) in self._pending}
+        for key, raw in snapshot.rows.items():
+            try:
+                if (table, key) not in self._pending:
+                    rows[key] = msgspec.json.decode(raw, type=ROW_TYPES[table])
+            except (msgspec.DecodeError, ValueError, TypeError):
+                self.backend.notice = f"A row of {table} is unreadable. It was left as it is."
+        if rows != mine:
+            self._ledger.tables[table] = rows
+            self._adopted(table)

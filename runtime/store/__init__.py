@@ -1,1 +1,0 @@
-"""Keeps the ledger beyond this process: in SQLite, or in a broker."""
