@@ -12,6 +12,7 @@ from turnward.protocol.results import Criterion, Curve, Rubric, Verdict
 from turnward.protocol.settings import (
     GuardSettings,
     Patch,
+    Settings,
     Target,
     TrackSettings,
     VerifierSettings,
@@ -29,13 +30,24 @@ class Posting:
 class Deadlines(Struct, frozen=True, kw_only=True):
     timeout_ms: int | None
     idle_timeout_ms: int
+    first_delta_timeout_ms: int
     retries: int
+
+    @classmethod
+    def of(cls, settings: Settings, timeout_ms: int | None, retries: int) -> "Deadlines":
+        idle, first = settings.idle_timeout_ms, settings.first_delta_timeout_ms
+        return cls(
+            timeout_ms=timeout_ms,
+            idle_timeout_ms=idle,
+            first_delta_timeout_ms=first or 5 * idle,
+            retries=retries,
+        )
 
 
 class Generate(Ask[None], kw_only=True):
     """The reply is written into `draft`, so that the caller has what there was even after a stop."""
 
-    route: Target
+    route: ByRef[list[Target]]
     request: ByRef[ModelRequest]
     deadlines: Deadlines
     guard: ByRef[Posting]
@@ -95,14 +107,14 @@ class Case(Struct, kw_only=True):
     context: str
     rubric: Rubric
     verifier: VerifierSettings
-    route: Target | None
-    """None in a dry run."""
+    route: list[Target]
+    """Empty in a dry run."""
     deadlines: Deadlines
     attachments: list[Image | Foreign] = []
 
     @property
     def dry_run(self) -> bool:
-        return self.route is None
+        return not self.route
 
 
 Mode = Literal["grade", "duel", "pick", "progress"]

@@ -40,10 +40,9 @@ _TABLE = {
         no_model no_token""",
     Consequences("server", "automatic", 429): "rate_limited",
     Consequences("server", "automatic", 502): "upstream_unavailable",
+    Consequences("server", "now", 502): "bad_response",
     Consequences("server", "later", 502): "breaker_open out_of_credit upstream_unauthorized",
-    Consequences(
-        "model", "now", 502
-    ): """ambiguous bad_finish bad_response cut_tool_call empty_candidate low_mass
+    Consequences("model", "now", 502): """ambiguous bad_finish cut_tool_call empty_candidate low_mass
         no_answer no_choice no_letter official_engine truncated verifier_loop""",
     Consequences("model", "never", 502): "model_refused no_logprobs unseen_input",
     Consequences("model", "now", 200, "guarded"): "guarded",

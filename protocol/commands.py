@@ -19,6 +19,7 @@ from turnward.protocol.settings import (
     Steps,
     StrategyName,
     Temperature,
+    check_params,
 )
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -65,8 +66,10 @@ class Start(Generating, tag="start", kw_only=True):
     tool_timeout_ms: Millis | None = None
     track: Annotated[Patch, Meta(description="Keys of TrackSettings")] | bool | None = None
     temperature: Temperature | None = None
+    params: Annotated[Opaque, Meta(description="More fields for each request, such as top_p")] = {}
 
     def __post_init__(self) -> None:
+        check_params(self.params)
         if (self.messages is None) == (self.message is None):
             raise ValueError("give either `messages`, the whole conversation, or `message`, its next part")
         if isinstance(self.message, Message) and self.message.role != "user":

@@ -97,7 +97,17 @@ class Original(Struct):
     format: FormatName
     fields: dict[str, Raw]
     headers: Mapping[str, str]
-    """Those that go on to a server of the same format."""
+    query: str = ""
+    droppable: tuple[str, ...] = ()
+    """Fields that the operator lets a translation lose."""
+
+
+class Schema(Struct):
+    """Asks for JSON, of this shape if one is given."""
+
+    schema: Opaque | None = None
+    name: str = "output"
+    strict: bool | None = None
 
 
 class ModelRequest(Struct, kw_only=True):
@@ -108,6 +118,14 @@ class ModelRequest(Struct, kw_only=True):
     entries: list[Entry] = []
     tools: list[ToolSpec] = []
     tool_choice: Literal["auto", "none", "required"] | None = None
+    forced_tool: str | None = None
+    parallel_calls: bool | None = None
+    output: Schema | None = None
+    effort: str | None = None
+    stop: list[str] = []
+    top_p: float | None = None
+    params: Opaque = {}
+    """More fields, by their names in Chat Completions."""
     temperature: float | None = None
     max_output_tokens: int | None = None
     top_logprobs: int = 0
@@ -125,6 +143,7 @@ class Completion(Sourced, kw_only=True):
     logprobs: list[Raw] = []
     """One for each token, as Chat Completions gives it."""
     spend: Spend | None = None
+    route: str | None = None
     headers: Mapping[str, str] = {}
     """Those of the server's that a proxy's client should get."""
 
@@ -136,6 +155,10 @@ class Completion(Sourced, kw_only=True):
     def calls(self) -> list[ToolUse]:
         """None at all, from a reply that was cut."""
         return [block for block in self.blocks if self.whole and isinstance(block, ToolUse)]
+
+    @property
+    def sendable(self) -> list[AnyBlock]:
+        return [block for block in self.blocks if self.whole or not isinstance(block, ToolUse)]
 
     @property
     def text(self) -> str:

@@ -16,6 +16,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     body: str | None = None
     retry_after: float | None = None
     headers: tuple[tuple[str, str], ...] = ()
+    api: str | None = None
+    """The format that `body` is in."""
 
     @property
     def consequences(self) -> Consequences:

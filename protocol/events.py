@@ -104,6 +104,9 @@ class Ended(Event, tag="ended", kw_only=True):
     usage: Usage
     error: Failure | None = None
     finish_reason: str | None = None
+    route: str | None = None
+    """The one that answered."""
+    warnings: list[str] = []
     tool_calls: list[ToolCall] = []
     """Whole calls that the turn had no tools to run."""
     hit: Hit | None = None

@@ -3,9 +3,11 @@
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from turnward.protocol.codes import Outcome
 from turnward.protocol.errors import Failure
+from turnward.protocol.settings import Prices
 
 VERIFIED = 0.8
 """The score from which an answer counts as verified, and a task as done."""
@@ -22,6 +24,9 @@ class Spend(Struct):
     reasoning_tokens: int = 0
     estimated: bool = False
     """Some request was cut or reported no usage, so its tokens were estimated from its text."""
+    cache_write_tokens: int = 0
+    cost: float | None = None
+    """Of the requests to routes that have `prices`."""
 
     def add(self, other: "Spend") -> None:
         self.calls += other.calls
@@ -30,6 +35,21 @@ class Spend(Struct):
         self.cached_tokens += other.cached_tokens
         self.reasoning_tokens += other.reasoning_tokens
         self.estimated |= other.estimated
+        self.cache_write_tokens += other.cache_write_tokens
+        if other.cost is not None:
+            self.cost = (self.cost or 0) + other.cost
+
+    def priced(self, prices: Prices | None) -> "Spend":
+        if not prices:
+            return self
+        cost = self.input_tokens * prices.input + self.output_tokens * prices.output
+        for tokens, price in [
+            (self.cached_tokens, prices.cached),
+            (self.cache_write_tokens, prices.cache_write),
+        ]:
+            if price is not None:
+                cost += tokens * (price - prices.input)
+        return replace(self, cost=cost / 1e6)
 
 
 class Usage(Spend):

@@ -1,15 +1,14 @@
 """Every setting, with its default and its bounds. docs/settings.md says what each one does."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
-from turnward.protocol.errors import TurnwardError
-
 MAX_STEPS = 1_000
-SECRETS = {"api_key", "token", "broker_url"}
+SECRETS = {"api_key", "token", "broker_url", "headers"}
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Millis = Annotated[int, Meta(ge=1, le=2**31)]
@@ -22,10 +21,15 @@ Evaluations = Annotated[int, Meta(ge=1, le=16)]
 Pivots = Annotated[int, Meta(ge=1, le=64)]
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 Key = Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
+Price = Annotated[float, Meta(ge=0)]
+HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")]
+HeaderValue = Annotated[str, Meta(pattern=r"^[!-~]([ -~]*[!-~])?\Z")]
 Patch = dict[str, Any]
 """Some of a section's keys. `codec.patched` lays it over the section and validates the result."""
 
-FormatName = Literal["chat"]
+FormatName = Literal["chat", "messages", "responses"]
+ApiName = Literal["chat", "messages", "responses", "client"]
+EndingName = Literal["notice", "length"]
 DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
 StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score"]
 ProfileName = Literal["default", "patient"]
@@ -42,15 +46,38 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def check_params(params: Mapping[str, Any]) -> None:
+    if ours := params.keys() & {"model", "messages", "input", "tools", "stream", "stream_options", "n"}:
+        raise ValueError(f"`params` cannot hold `{min(ours)}`, which turnward sets itself")
+
+
+class Prices(Section, frozen=True, kw_only=True):
+    """For a million tokens. Those read from a cache, or written to it, cost as input unless set."""
+
+    input: Price = 0
+    output: Price = 0
+    cached: Price | None = None
+    cache_write: Price | None = None
+
+
 class Route(Section, frozen=True, kw_only=True):
     """A server, a model on it, and the key that was given for it."""
 
     base_url: str | None = None
     model: str | None = None
     api_key: Key | None = None
+    api_key_env: str | None = None
+    client_credentials: bool = False
+    api: ApiName | None = None
     dialect: DialectName | None = None
+    opens_thinking: bool = False
+    params: dict[str, Any] = {}
+    headers: dict[HeaderName, HeaderValue] = {}
+    prices: Prices | None = None
+    fallbacks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        check_params(self.params)
         if self.base_url is not None:
             if not re.fullmatch(r"https?://[^\s/]+\S*", self.base_url):
                 raise ValueError("`base_url` must start with http:// or https://, and hold no spaces")
@@ -62,11 +89,23 @@ class Route(Section, frozen=True, kw_only=True):
 class Target(Section, frozen=True, kw_only=True):
     """A route with nothing left to fill in."""
 
+    name: str = "default"
     base_url: str
     model: str
     api_key: str | None = None
     dialect: DialectName | None = None
     api: FormatName = "chat"
+    opens_thinking: bool = False
+    params: dict[str, Any] = {}
+    headers: dict[str, str] = {}
+    prices: Prices | None = None
+    lessons: frozenset[str] = frozenset()
+    """What its refusals have taught us: see `formats.lessons`."""
+
+    @property
+    def secrets(self) -> list[str]:
+        named = (value for name, value in self.headers.items() if re.search("key|auth|token|secret", name))
+        return [secret.rpartition(" ")[2] for secret in (self.api_key, *named) if secret]
 
 
 class GuardSettings(Section, frozen=True, kw_only=True):
@@ -153,6 +192,11 @@ class TrackSettings(Section, frozen=True, kw_only=True):
     fall: Share = 0.3
 
 
+class ProxySettings(Section, frozen=True, kw_only=True):
+    ending: EndingName | None = None
+    drop: tuple[str, ...] = ()
+
+
 class Limits(Section, frozen=True, kw_only=True):
     turns: Count = 2_048
     requests: Count = 2_048
@@ -181,6 +225,7 @@ class Settings(Route, frozen=True, kw_only=True):
     max_output_tokens: Count | None = None
     timeout_ms: Millis | None = None
     idle_timeout_ms: Millis = 120_000
+    first_delta_timeout_ms: Millis | None = None
     auto_verify: bool = False
     builtin_tools: tuple[BuiltinName, ...] = ()
     max_steps: Steps = 50
@@ -195,25 +240,12 @@ class Settings(Route, frozen=True, kw_only=True):
     verifier: VerifierSettings = field(default_factory=VerifierSettings)
     verify: VerifySettings = field(default_factory=VerifySettings)
     track: TrackSettings = field(default_factory=TrackSettings)
+    proxy: ProxySettings = field(default_factory=ProxySettings)
+    routes: dict[Annotated[str, Meta(min_length=1, max_length=200)], Route] = {}
     limits: Limits = field(default_factory=Limits)
 
-    def generator_route(self) -> Target:
-        return _usable(self, self.model, self.api_key)
-
-    def verifier_route(self) -> Target:
-        own = self.verifier
-        if own.base_url in (None, self.base_url):
-            return _usable(self, own.model or self.model, own.api_key or self.api_key, own.dialect)
-        return _usable(own, own.model, own.api_key)
-
-
-def _usable(server: Route, model: str | None, key: str | None, dialect: DialectName | None = None) -> Target:
-    if not server.base_url:
-        raise TurnwardError(
-            "no_model",
-            "No model is configured. Set TURNWARD_BASE_URL and TURNWARD_MODEL (and TURNWARD_API_KEY if the "
-            "server needs one), or pass --local to try a small model on this computer.",
-        )
-    if not model:
-        raise TurnwardError("no_model", "A server is configured but no model. Set TURNWARD_MODEL.")
-    return Target(base_url=server.base_url, model=model, api_key=key, dialect=dialect or server.dialect)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for route in (self, self.verifier, *self.routes.values()):
+            if unknown := set(route.fallbacks) - self.routes.keys():
+                raise ValueError(f"`fallbacks` names {min(unknown)!r}, which is not under `routes`")

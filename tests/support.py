@@ -240,3 +240,57 @@ async def listening(handler):
     async with background() as nursery:
         await nursery.start(trio.serve_listeners, handler, listeners)
         yield f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}"
+
+
+ODD = [None, True, -1, 0, 2**63, 1e308, "", "\0", "x" * 300, [], [[]], [None], {}, {"": {}}, {"function": 1}]
+
+
+def mutated(value, rng):
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
+        return rng.choice(ODD)
+    copy = value.copy()
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = mutated(value[key], rng)
+    return copy
+
+
+PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
+
+
+@asynccontextmanager
+async def asking(upstream, **settings):
+    """Yields a function that posts to the proxy, in any format."""
+    async with gateway(upstream, **settings) as door, web(door.url) as http:
+
+        async def ask(api, headers=None, **fields):
+            least = {"model": "m", "input" if api == "responses" else "messages": ASK}
+            return await http.post(PATHS[api], json=least | fields, headers=headers)
+
+        ask.door, ask.http, ask.upstream = door, http, upstream
+        yield ask
+
+
+def said(response):
+    """The text of a whole reply in any format, and `stop` or `length`."""
+    match response.json():
+        case {"choices": [choice]}:
+            return choice["message"]["content"], choice["finish_reason"]
+        case {"content": blocks, "stop_reason": reason}:
+            return "".join(b.get("text", "") for b in blocks), {"end_turn": "stop", "max_tokens": "length"}[
+                reason
+            ]
+        case {"output": items, "status": status}:
+            text = "".join(
+                part["text"] for item in items if item["type"] == "message" for part in item["content"]
+            )
+            return text, {"completed": "stop", "incomplete": "length"}[status]
+    raise AssertionError(response.text)
+
+
+def continued(api, response):
+    """The next request of a client that sends the reply back."""
+    reply, more = response.json(), {"role": "user", "content": "Go on."}
+    if api == "responses":
+        return {"input": [*ASK, *reply["output"], more]}
+    content = reply["content"] if api == "messages" else reply["choices"][0]["message"]["content"]
+    return {"messages": [*ASK, {"role": "assistant", "content": content}, more]}

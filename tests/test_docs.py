@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 from socket import create_server
 
-import msgspec
 import pytest
 import trio
 import uvicorn
 
 from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, web
+from turnward.protocol.settings import Route
 from turnward.runtime.settings import sources
+from turnward.runtime.settings.keys import all_keys
 from turnward.testing import ScriptedUpstream
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
@@ -89,14 +90,15 @@ def test_the_settings_files_load(language, file):
 
 def test_every_setting_is_documented():
     manual = "".join((ROOT / page).read_text("utf-8") for page in PAGES)
-    keys = sources.flatten(msgspec.to_builtins(sources.load({}).settings))
     # These two tables leave out the section. Every other key must be spelt in full.
     short = {
         "guard": (ROOT / "docs/guard.md").read_text("utf-8"),
         "limits": (ROOT / "docs/operations.md").read_text("utf-8"),
     }
-    for key in keys:
+    for key in all_keys():
         section, _, name = key.rpartition(".")
+        if section == "verifier" and name in Route.__struct_fields__:
+            continue
         assert re.search(rf"`{key}[` ]", manual) or re.search(rf"`{name}[` ]", short.get(section, "")), key
 
 

@@ -8,6 +8,7 @@ from turnward.actors.generator.guarded import GuardedStream, Resample
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
+from turnward.actors.upstream.attempt import Order
 from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Generate
 from turnward.protocol.conversation import Entry
@@ -25,7 +26,7 @@ class Generator:
             stream = GuardedStream(turn, draft, posting, self._guard, self._alarm, self._max_chars, retried)
             try:
                 await self._upstream.complete(
-                    call.route, request, call.deadlines, "generator", turn.meter, stream
+                    call.route.value, Order(request, call.deadlines, "generator", turn.meter, stream)
                 )
                 return stream.finish()
             except Resample:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 from cachetools import LRUCache
@@ -13,7 +13,7 @@ from turnward.actors.grader.prompts import Prompt, prompt_for
 from turnward.actors.grader.replies import judgement_of
 from turnward.actors.guard.watch import Watch
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.actors.upstream.breaker import Breaker
+from turnward.actors.upstream.attempt import Order
 from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Judge, Judgement
 from turnward.protocol.codec import packed
@@ -22,7 +22,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.formats.chat.dialects import dialect_of
-from turnward.protocol.settings import GuardSettings, Limits, Target
+from turnward.protocol.settings import GuardSettings, Limits
 
 Accepts = Judge
 MAX_SERVERS = 256
@@ -37,9 +37,10 @@ _OWN_GUARD = GuardSettings(profile="patient")
 
 @dataclass
 class _Server:
-    breaker: Breaker = field(default_factory=Breaker)
     top_logprobs: int = 20
     sees_images: bool = True
+    thinks_first: bool = False
+    """A limit of a few tokens would all go on that."""
 
 
 class Grader:
@@ -47,30 +48,34 @@ class Grader:
         self._upstream, self._max_chars = upstream, limits.reply_chars
         # Only finished judgements: a call shared between turns could not stop with either.
         self._cache: LRUCache[bytes, Judgement] = LRUCache(limits.cached_judgements)
-        self._servers: LRUCache[Target, _Server] = LRUCache(MAX_SERVERS)
+        self._servers: LRUCache[tuple[str, str], _Server] = LRUCache(MAX_SERVERS)
 
     async def handle(self, call: Judge, turn: ModelTurn) -> Judgement:
         case = call.case.value
-        if case.route is None:
+        if case.dry_run:
             return placeholder(call, prompt_for(call, can_prefill=False), turn.meter)
-        prompt = prompt_for(call, can_prefill=dialect_of(case.route).prefill is not None)
+        prompt = prompt_for(
+            call, can_prefill=all(t.api == "chat" and dialect_of(t).prefill is not None for t in case.route)
+        )
         identity = (prompt, call.mode, call.repeat, case.verifier, case.route, case.attachments)
         key = hashlib.sha256(packed(identity, msgspec.json.encode)).digest()
-        judgement = self._cache.get(key) or await self._judge(call, case.route, prompt, turn)
+        judgement = self._cache.get(key) or await self._judge(call, prompt, turn)
         if not judgement.sampled:
             self._cache[key] = replace(judgement, cached=True)
         return judgement
 
-    async def _judge(self, call: Judge, route: Target, prompt: Prompt, turn: ModelTurn) -> Judgement:
-        case, server = call.case.value, self._servers.setdefault(route, _Server())
+    async def _judge(self, call: Judge, prompt: Prompt, turn: ModelTurn) -> Judgement:
+        case = call.case.value
+        server = self._servers.setdefault((case.route[0].base_url, case.route[0].model), _Server())
         while True:
             top = server.top_logprobs if call.mode in ("grade", "progress") else 0
+            short = None if server.thinks_first else prompt.max_tokens
             sees = server.sees_images and case.verifier.images
             images = [block for block in case.attachments if sees and isinstance(block, Image)]
             request = ModelRequest(
                 entries=[Entry("user", [*images, Text(text=prompt.text)])],
                 temperature=1,  # The one value at which every server reports the raw distribution.
-                max_output_tokens=case.verifier.max_output_tokens or prompt.max_tokens,
+                max_output_tokens=case.verifier.max_output_tokens or short,
                 top_logprobs=top,
                 prefill=prompt.prefill,
                 brief=not case.verifier.reasoning,
@@ -78,7 +83,7 @@ class Grader:
             listener = _Watched(self._max_chars)
             try:
                 await self._upstream.complete(
-                    route, request, case.deadlines, "verifier", turn.meter, listener, server.breaker
+                    case.route, Order(request, case.deadlines, "verifier", turn.meter, listener)
                 )
             except TurnwardError as error:
                 refused = error.failure.status in (400, 403, 404, 422)
@@ -90,7 +95,11 @@ class Grader:
                 else:
                     raise
             else:
-                judgement = judgement_of(call, prompt, listener.assembler.reply().checked())
+                reply = listener.assembler.reply().checked()
+                if short and reply.finish == "length" and not reply.text and not prompt.prefill:
+                    server.thinks_first = True
+                    continue
+                judgement = judgement_of(call, prompt, reply)
                 return replace(judgement, blind=len(images) < len(case.attachments))
 
 

@@ -38,6 +38,8 @@ class Meter:
 
     def __init__(self, max_calls: int | None = None, max_tokens: int | None = None) -> None:
         self.usage = Usage()
+        self.warnings: dict[str, None] = {}
+        """Trouble that did not fail a request, each kind once."""
         self.first_output_at: float | None = None
         self._max_calls, self._max_tokens = max_calls, max_tokens
         self._calls = self._tokens = 0

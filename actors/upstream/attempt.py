@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Protocol
 
 import trio
 
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS, Meter, Purpose, estimate_prompt, estimate_tokens
-from turnward.actors.upstream.bodies import MAX_ERROR_BYTES, Body, open_body, read_body
+from turnward.actors.upstream.bodies import MAX_ERROR_BYTES, Body, HttpRequest, open_body, read_body
 from turnward.actors.upstream.breaker import Silence
 from turnward.actors.upstream.pool import Pool
 from turnward.protocol.calls import Deadlines
-from turnward.protocol.conversation import Completion, ModelRequest
+from turnward.protocol.conversation import Completion, Foreign, ModelRequest, Thought
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats import FORMATS, body_for
+from turnward.protocol.formats import FORMATS, body_for, headers_for
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.formats.failures import passed_on, stream_failure
 from turnward.protocol.results import Spend
@@ -37,45 +38,46 @@ class Listener(Protocol):
     async def room(self) -> None: ...
 
 
+@dataclass
+class Order:
+    """A completion that is wanted, from whichever server."""
+
+    request: ModelRequest
+    deadlines: Deadlines
+    purpose: Purpose
+    meter: Meter
+    listener: Listener
+    deadline: float = math.inf
+    published: bool = False
+    """Output has gone out, so another attempt would repeat it."""
+
+
 class Attempt:
-    def __init__(
-        self,
-        target: Target,
-        request: ModelRequest,
-        deadlines: Deadlines,
-        purpose: Purpose,
-        meter: Meter,
-        listener: Listener,
-    ) -> None:
-        self._target, self._request, self._deadlines = target, request, deadlines
-        self._purpose, self._meter, self._listener = purpose, meter, listener
-        self._format = FORMATS[target.api]
-        self._reader = self._format.reader(target)
-        self._idle = deadlines.idle_timeout_ms / 1000
-        self._prompt_tokens = estimate_prompt(request)
+    def __init__(self, target: Target, order: Order) -> None:
+        self._target, self._order = target, order
+        self._reader = FORMATS[target.api].reader(target)
+        self._prompt_tokens = estimate_prompt(order.request)
         self._output_tokens = self._charged = 0
+        self._patience_ms = order.deadlines.first_delta_timeout_ms
 
-    @property
-    def published(self) -> bool:
-        """Output has gone out, so a second attempt would repeat it."""
-        return self._output_tokens > 0
-
-    async def run(self, pool: Pool, deadline: float) -> None:
-        request, target, reader, reply = self._request, self._target, self._reader, self._reader.reply
-        headers = {"content-type": "application/json", "x-turnward-purpose": self._purpose}
-        headers |= self._format.headers(request, target)
-        opening = open_body(pool, target, self._format.path, headers, body_for(request, target))
+    async def run(self, pool: Pool) -> Completion:
+        order, reader, reply = self._order, self._reader, self._reader.reply
+        opening = open_body(pool, self._target, self._http_request())
         await trio.lowlevel.checkpoint_if_cancelled()
-        expected = min(request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
-        self._charged = self._meter.admit(self._prompt_tokens, expected if self._purpose == "verifier" else 0)
+        if order.deadlines.timeout_ms:  # From the first attempt. Our own queue does not count.
+            order.deadline = min(order.deadline, trio.current_time() + order.deadlines.timeout_ms / 1000)
+        expected = min(order.request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
+        self._charged = order.meter.admit(self._prompt_tokens, expected if order.purpose == "verifier" else 0)
         accepted = refused = False
         try:
-            with trio.move_on_at(min(deadline, trio.current_time() + self._idle)) as scope:
+            with trio.move_on_at(
+                min(order.deadline, trio.current_time() + self._patience_ms / 1000)
+            ) as scope:
                 async with opening as body:
                     await _require_a_stream(body)
-                    accepted, reply.headers = True, passed_on(body.headers)
-                    self._listener.begin(reply)
-                    await self._stream(body.chunks, scope, deadline)
+                    accepted, reply.headers, reply.route = True, passed_on(body.headers), self._target.name
+                    order.listener.begin(reply)
+                    await self._stream(body.chunks, scope)
         except TurnwardError as error:
             refused = not accepted
             hung_up = error.code == "upstream_unavailable" and error is not reader.error
@@ -83,47 +85,72 @@ class Attempt:
                 raise
         finally:
             spend = reply.spend or Spend(1, self._prompt_tokens, self._output_tokens, estimated=True)
-            self._meter.settle(self._purpose, self._charged, Spend(1) if refused else spend)
+            order.meter.settle(
+                order.purpose, self._charged, Spend(1) if refused else spend.priced(self._target.prices)
+            )
         if scope.cancelled_caught and not (reply.finish or reader.done):
-            if trio.current_time() >= deadline:
-                raise TurnwardError(
-                    "timeout", f"The request passed timeout_ms ({self._deadlines.timeout_ms})."
-                )
-            raise Silence("timeout", f"The model sent nothing for {self._idle:g} s (idle_timeout_ms).")
+            raise self._timeout()
         self._hand_on(reader.flush())
+        return reply
 
-    async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope, deadline: float) -> None:
-        reader, reply, renew_at = self._reader, self._reader.reply, -math.inf
+    def _http_request(self) -> HttpRequest:
+        request, target = self._order.request, self._target
+        headers = {"content-type": "application/json", "x-turnward-purpose": self._order.purpose}
+        query = request.original.query if request.original and request.original.format == target.api else ""
+        return HttpRequest(
+            "POST",
+            FORMATS[target.api].path,
+            headers | headers_for(request, target),
+            body_for(request, target),
+            query,
+        )
+
+    def _timeout(self) -> TurnwardError:
+        deadlines = self._order.deadlines
+        if trio.current_time() >= self._order.deadline:
+            return TurnwardError("timeout", f"The request passed timeout_ms ({deadlines.timeout_ms}).")
+        setting = (
+            "idle_timeout_ms"
+            if self._patience_ms == deadlines.idle_timeout_ms
+            else "first_delta_timeout_ms, by default five times idle_timeout_ms"
+        )
+        return Silence("timeout", f"The model sent nothing for {self._patience_ms / 1000:g} s ({setting}).")
+
+    async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope) -> None:
+        order, reader, reply, renew_at = self._order, self._reader, self._reader.reply, -math.inf
         async for data in chunks:
-            was_done, was_finished = reader.done, reply.finish
+            was_done, was_finished, was_patient_for = reader.done, reply.finish, self._patience_ms
             frames = reader.feed(data)
             crowded = self._hand_on(frames)
             owed = self._prompt_tokens + self._output_tokens - self._charged
             if owed > 0 and not reply.finish:  # A finished reply is paid for, so it is kept.
-                self._meter.charge(owed)
+                order.meter.charge(owed)
                 self._charged += owed
             if crowded:
-                scope.deadline = deadline  # A slow owner is not an idle model.
-                await self._listener.room()
+                scope.deadline = order.deadline  # A slow owner is not an idle model.
+                await order.listener.room()
             now = trio.current_time()
+            alive = now > renew_at and any(frame.parts for frame in frames)  # A keep-alive has none.
             if reader.done and not was_done:
                 scope.deadline = now + EOF_WAIT
             elif reply.finish and not was_finished:
                 scope.deadline = now + USAGE_WAIT
-            elif crowded or (
-                now > renew_at and any(frame.parts for frame in frames)
-            ):  # Not for a keep-alive.
-                renew_at = now + self._idle * IDLE_SLACK
-                scope.deadline = min(deadline, renew_at + self._idle)
+            elif not reply.finish and (crowded or alive or self._patience_ms != was_patient_for):
+                renew_at = now + order.deadlines.idle_timeout_ms / 1000 * IDLE_SLACK
+                scope.deadline = min(order.deadline, renew_at + self._patience_ms / 1000)
 
     def _hand_on(self, frames: list[Frame]) -> bool:
+        order = self._order
         for frame in frames:
-            for _, text in frame.parts:
+            for block, text in frame.parts:
                 if text:
                     self._output_tokens += max(1, estimate_tokens(text) - 1)
-        if self._meter.first_output_at is None and self.published and self._purpose == "generator":
-            self._meter.first_output_at = trio.current_time()
-        crowded = self._listener.take(frames)
+                    self._patience_ms, order.published = order.deadlines.idle_timeout_ms, True
+                elif isinstance(block, Thought | Foreign):  # It may now work unseen for minutes.
+                    self._patience_ms = order.deadlines.first_delta_timeout_ms
+        if order.meter.first_output_at is None and order.published and order.purpose == "generator":
+            order.meter.first_output_at = trio.current_time()
+        crowded = order.listener.take(frames)
         if self._reader.error:
             raise self._reader.error
         return crowded

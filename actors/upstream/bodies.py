@@ -18,37 +18,65 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_ERROR_BYTES = 16 * 2**10
 
 
+MAX_REDIRECTS = 3
+
+
+class HttpRequest(NamedTuple):
+    method: str
+    path: str
+    """After the server's base URL."""
+    headers: Mapping[str, str]
+    content: bytes = b""
+    query: str = ""
+
+
 class Body(NamedTuple):
     chunks: AsyncIterator[bytes]
     headers: Mapping[str, str]
+    status: int
 
 
 @asynccontextmanager
-async def open_body(
-    pool: Pool, target: Target, path: str, headers: Mapping[str, str], content: bytes | None
-) -> AsyncIterator[Body]:
+async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIterator[Body]:
     """That of a successful response. Leaving the block closes it, which stops the server."""
+    route = ""
     try:
         base = httpx.URL(target.base_url)
-        url = base.copy_with(path=base.path.rstrip("/") + path)
-        async with pool.stream(url, {"user-agent": "turnward", **headers}, content) as response:
-            chunks = response.aiter_bytes()
-            try:
-                if not response.is_success:
+        query = b"&".join(filter(None, [base.query, request.query.encode()]))
+        url = base.copy_with(path=base.path.rstrip("/") + request.path, query=query or None)
+        route = " through the proxy" if pool.proxy_for(url) else ""
+        headers = {"user-agent": "turnward", **request.headers}
+        for redirects in range(MAX_REDIRECTS + 1):
+            async with pool.stream(request.method, url, headers, request.content) as response:
+                chunks = response.aiter_bytes()
+                try:
+                    if response.is_success:
+                        yield Body(chunks, response.headers, response.status_code)
+                        return
                     text = (await read_body(chunks, MAX_ERROR_BYTES)).decode(errors="replace")
-                    raise TurnwardError.of(
-                        failure_of(response.status_code, text, response.headers, time.time())
-                    )
-                yield Body(chunks, response.headers)
-            finally:
-                # httpx nests five generators, and only an exception from the innermost unwinds
-                # them all. Abandoning or closing the outermost leaves the rest to the collector.
-                with trio.CancelScope(deadline=-math.inf), suppress(httpx.HTTPError):
-                    async for _ in chunks:
-                        pass
+                    moved = url.join(response.headers.get("location", ""))
+                    same_origin = (moved.scheme, moved.netloc) == (
+                        url.scheme,
+                        url.netloc,
+                    )  # So the key stays put.
+                    if (
+                        response.status_code not in (307, 308)
+                        or not same_origin
+                        or redirects == MAX_REDIRECTS
+                    ):
+                        raise TurnwardError.of(
+                            failure_of(response.status_code, text, response.headers, time.time())
+                        )
+                    url = moved
+                finally:
+                    # httpx nests five generators, and only an exception from the innermost unwinds
+                    # them all. Abandoning or closing the outermost leaves the rest to the collector.
+                    with trio.CancelScope(deadline=-math.inf), suppress(httpx.HTTPError):
+                        async for _ in chunks:
+                            pass
     except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
         cause = str(error) or type(error).__name__
-        message = f"The connection to {target.base_url.partition('?')[0]} failed: {cause}"
+        message = f"The connection to {target.base_url.partition('?')[0]}{route} failed: {cause}"
         raise TurnwardError("upstream_unavailable", message) from None
 
 

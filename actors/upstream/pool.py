@@ -4,6 +4,7 @@ Requests that queue in an httpx pool cost CPU quadratically, and cancelling them
 good. So no pool ever has a second request: waiting happens in a limiter of ours.
 """
 
+import re
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,6 +14,7 @@ from typing import Self
 import httpx
 import trio
 
+from turnward.actors.upstream.environment import Proxies, certificates
 from turnward.protocol.errors import TurnwardError
 
 Transport = httpx.AsyncBaseTransport
@@ -20,7 +22,7 @@ Transport = httpx.AsyncBaseTransport
 IDLE_SECONDS = 4.0
 """Under the 5 s after which vLLM closes an idle connection."""
 MAX_IDLE = 128
-_LOOPBACK = {"localhost", "127.0.0.1", "::1"}
+CONNECT_SECONDS = 15.0
 
 
 class _Whole(httpx.AsyncByteStream):
@@ -55,20 +57,26 @@ class Pool:
         self._nursery, self._transport = nursery, transport and _Lent(transport)
         self._idle: dict[httpx.AsyncClient, tuple[bytes, trio.CancelScope]] = {}
 
+        self._proxies = Proxies()
+        self._trusting_none = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
     @cached_property
-    def _ssl(self) -> ssl.SSLContext:
-        return httpx.create_ssl_context()  # Shared: making one costs 200 times what a client does.
+    def _trusting(self) -> ssl.SSLContext:
+        return certificates()  # Shared: making one costs 200 times what a client does.
+
+    def proxy_for(self, url: httpx.URL) -> str | None:
+        return None if self._transport else self._proxies.for_url(url)
 
     @asynccontextmanager
     async def stream(
-        self, url: httpx.URL, headers: dict[str, str], body: bytes | None
+        self, method: str, url: httpx.URL, headers: dict[str, str], body: bytes
     ) -> AsyncIterator[httpx.Response]:
-        """There is no httpx timeout: the deadlines are Trio's."""
-        headers = {**headers, "host": url.netloc.decode(), "content-length": str(len(body or b""))}
-        timeouts = {"timeout": httpx.Timeout(None).as_dict()}
-        method = "POST" if body else "GET"
-        request = httpx.Request(method, url, headers=headers, stream=_Whole(body or b""), extensions=timeouts)
-        client = next((c for c, (host, _) in reversed(self._idle.items()) if host == url.netloc), None)
+        """Once it is connected, the deadlines are Trio's."""
+        headers = {**headers, "host": url.netloc.decode(), "content-length": str(len(body))}
+        timeouts = {"timeout": httpx.Timeout(None, connect=CONNECT_SECONDS).as_dict()}
+        request = httpx.Request(method, url, headers=headers, stream=_Whole(body), extensions=timeouts)
+        origin = url.raw_scheme + url.netloc
+        client = next((idle for idle, (its, _) in reversed(self._idle.items()) if its == origin), None)
         reused = client is not None
         if client:
             self._idle.pop(client)[1].cancel()
@@ -92,15 +100,18 @@ class Pool:
             await _close(client)
         else:
             client.cookies.clear()
-            entry = self._idle[client] = (url.netloc, trio.CancelScope(relative_deadline=IDLE_SECONDS))
+            entry = self._idle[client] = (origin, trio.CancelScope(relative_deadline=IDLE_SECONDS))
             self._nursery.start_soon(self._expire, client, entry)
 
     def _client(self, url: httpx.URL) -> httpx.AsyncClient:
-        proxied = url.host not in _LOOPBACK  # A proxy cannot reach our loopback.
+        verify = self._trusting if url.scheme == "https" and not self._transport else self._trusting_none
         try:
-            return httpx.AsyncClient(verify=self._ssl, transport=self._transport, trust_env=proxied)
-        except (ImportError, ValueError) as error:
-            message = f"The proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used: {error}"
+            return httpx.AsyncClient(
+                verify=verify, transport=self._transport, proxy=self.proxy_for(url), trust_env=False
+            )
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            cause = re.sub(r"//\S*@", "//", str(error))
+            message = f"The proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used: {cause}"
             raise TurnwardError("bad_setting", message) from None
 
     async def _expire(self, client: httpx.AsyncClient, entry: tuple[bytes, trio.CancelScope]) -> None:

@@ -4,11 +4,17 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain, repeat
 
 import msgspec
+from msgspec import Raw
 
+from turnward.actors.upstream.script_streams import STREAMS, Lines, Passage
+from turnward.protocol.conversation import Original
+from turnward.protocol.formats import FORMATS
+from turnward.protocol.formats.chat.history import messages_of
 from turnward.protocol.message import Message, Opaque
+from turnward.protocol.settings import FormatName
 
 
 @dataclass(eq=False)
@@ -19,6 +25,17 @@ class Request:
     closed: bool = False
     finished: bool = False
     """The whole reply was sent. If it is `closed` without this, the client hung up."""
+    path: str = "/v1/chat/completions"
+
+    @property
+    def api(self) -> FormatName:
+        return next((name for name, known in FORMATS.items() if self.path.endswith(known.path)), "chat")
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation, in whichever format it came."""
+        fields = {name: Raw(msgspec.json.encode(value)) for name, value in self.body.items()}
+        return messages_of(FORMATS[self.api].entries(Original(self.api, fields, {}), slice(None)))
 
     @property
     def purpose(self) -> str | None:
@@ -27,8 +44,7 @@ class Request:
     @property
     def prompt(self) -> str:
         """The last user message."""
-        messages = msgspec.convert(self.body["messages"], list[Message])
-        return next((message.text for message in reversed(messages) if message.role == "user"), "")
+        return next((message.text for message in reversed(self.messages) if message.role == "user"), "")
 
     @property
     def candidates(self) -> list[str]:
@@ -67,28 +83,23 @@ class Reply:
         if self.raw is not None or self.status != 200:
             yield from [self.text.encode()] if self.raw is None else self.raw
             return
-        sent = 0
-        for delta in self._deltas(len(request.body["messages"])):
-            sent += 1
-            yield _event(choices=[{"index": 0, "delta": delta, "finish_reason": None}])
-        if self.hang or self.finish_reason is None:
-            return
-        reason = "tool_calls" if self.tool_calls and self.finish_reason == "stop" else self.finish_reason
-        logprobs = {"content": self.tokens} if self.tokens and request.body.get("logprobs") else None
-        yield _event(choices=[{"index": 0, "delta": {}, "logprobs": logprobs, "finish_reason": reason}])
-        usage = {"prompt_tokens": 10, "completion_tokens": sent, "total_tokens": 10 + sent}
-        yield _event(choices=[], usage=usage) + b"data: [DONE]\n\n"
+        yield from STREAMS[request.api](self._lines(request))
 
-    def _deltas(self, depth: int) -> Iterator[Opaque]:
-        yield from ({"reasoning_content": part} for part in self._split(self.reasoning))
-        yield from ({"content": part} for part in self._split(self.text))
+    def _lines(self, request: Request) -> Lines:
+        history = request.body.get(FORMATS[request.api].history, ())
+        passages = [Passage("reasoning", self._split(self.reasoning))] if self.reasoning else []
+        text = self._split(self.text)
+        endless = (part for _ in repeat(None) for part in self._split(self.forever))
+        if self.forever and not self.tool_calls:
+            text = chain(text, endless)
+        passages += [Passage("answer", text)] if self.text or (self.forever and not self.tool_calls) else []
         for index, (name, arguments) in enumerate(self.tool_calls):
-            head = {"id": f"call_{depth}_{index}", "type": "function", "function": {"name": name}}
-            yield {"tool_calls": [{"index": index, **head}]}
-            for part in self._split(arguments if isinstance(arguments, str) else _json(arguments)):
-                yield {"tool_calls": [{"index": index, "function": {"arguments": part}}]}
-        while self.forever:
-            yield from ({"content": part} for part in self._split(self.forever))
+            pieces = self._split(arguments if isinstance(arguments, str) else _json(arguments))
+            passages.append(Passage("tool", pieces, f"call_{len(history)}_{index}", name))
+        passages += [Passage("answer", endless)] if self.forever and self.tool_calls else []
+        finish = "tool_calls" if self.tool_calls and self.finish_reason == "stop" else self.finish_reason
+        wants_logprobs = request.body.get("logprobs") or request.body.get("top_logprobs")
+        return Lines(passages, None if self.hang else finish, self.tokens if wants_logprobs else ())
 
     def _split(self, text: str) -> Iterator[str]:
         return (text[at : at + self.chunk] for at in range(0, len(text), self.chunk))
@@ -123,8 +134,3 @@ def _token(chances: Mapping[str, float]) -> Opaque:
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
-
-
-def _event(**fields: Any) -> bytes:
-    head = {"id": "scripted", "object": "chat.completion.chunk", "created": 0, "model": "scripted"}
-    return b"data: %b\n\n" % msgspec.json.encode(head | fields)

@@ -17,7 +17,7 @@ _MODELS = '{"object":"list","data":[{"id":"scripted","object":"model","created":
 
 
 class ScriptedUpstream(httpx.AsyncBaseTransport):
-    """An OpenAI-compatible server that follows a script.
+    """A model server that follows a script, in whichever of the three formats it is asked.
 
     The generator's requests get `replies` in order, and the last one from then on. The verifier scores
     each candidate with `judge`, from 0 to 1, unless `verifier` scripts its replies too.
@@ -46,7 +46,7 @@ class ScriptedUpstream(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await trio.lowlevel.checkpoint()
-        body = self._answer(await request.aread(), dict(request.headers))
+        body = self._answer(request.url.path, await request.aread(), dict(request.headers))
         return httpx.Response(body.reply.status, headers=body.headers, stream=body)
 
     @asynccontextmanager
@@ -57,11 +57,12 @@ class ScriptedUpstream(httpx.AsyncBaseTransport):
             await nursery.start(trio.serve_listeners, self._connection, listeners)
             yield f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}/v1"
 
-    def _answer(self, content: bytes, headers: Mapping[str, str]) -> "_Body":
-        if not content:
-            listing = Reply(raw=[_MODELS.encode()], headers={"content-type": "application/json"})
-            return _Body(Request({}, headers), listing, self._waiters)
-        request = Request(msgspec.json.decode(content), headers)
+    def _answer(self, path: str, content: bytes, headers: Mapping[str, str]) -> "_Body":
+        if not content or path.endswith(("/count_tokens", "/input_tokens")):
+            text = '{"input_tokens":10}' if content else _MODELS
+            fixed = Reply(raw=[text.encode()], headers={"content-type": "application/json"})
+            return _Body(Request({}, headers), fixed, self._waiters)
+        request = Request(msgspec.json.decode(content), headers, path=path)
         self.requests.append(request)
         self._waiters.unpark_all()
         script = self._verifier if request.purpose == "verifier" else next(self._replies)
@@ -70,15 +71,17 @@ class ScriptedUpstream(httpx.AsyncBaseTransport):
 
     async def _connection(self, stream: trio.SocketStream) -> None:
         http, headers, content = h11.Connection(h11.SERVER), {}, b""
+        path = ""
         with suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
             while not isinstance(event := http.next_event(), h11.ConnectionClosed):
                 if isinstance(event, h11.Request):
                     headers, content = {name.decode(): value.decode() for name, value in event.headers}, b""
+                    path = event.target.decode().partition("?")[0]
                 elif isinstance(event, h11.Data):
                     content += event.data
                 elif not isinstance(event, h11.EndOfMessage):
                     http.receive_data(await stream.receive_some())
-                elif await _send(self._answer(content, headers), http, stream):
+                elif await _send(self._answer(path, content, headers), http, stream):
                     http.start_next_cycle()
                 else:
                     return

@@ -3,19 +3,44 @@
 import msgspec
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Entry, ModelRequest
-from turnward.protocol.formats import chat
+from turnward.protocol.conversation import Entry, ModelRequest, Original
+from turnward.protocol.formats import chat, messages, responses
 from turnward.protocol.formats.base import Format
+from turnward.protocol.formats.chat.request import with_params
 from turnward.protocol.settings import FormatName, Target
 
-FORMATS: dict[FormatName, Format] = {"chat": chat.FORMAT}
+FORMATS: dict[FormatName, Format] = {
+    "chat": chat.FORMAT,
+    "messages": messages.FORMAT,
+    "responses": responses.FORMAT,
+}
 
 
 def body_for(request: ModelRequest, target: Target) -> bytes:
-    body = FORMATS[target.api].render(request, target)
+    if request.original and request.original.format != target.api:
+        request = _translated(request, request.original)
+    if request.params and target.api != "chat":
+        request = with_params(request)
+    body = target.params | FORMATS[target.api].render(request, target) | request.params
     if request.sample and isinstance(seed := codec.validated(body.get("seed"), object), int):
         body["seed"] = seed + request.sample
     return codec.packed(body, msgspec.json.encode)
+
+
+def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
+    request = FORMATS[original.format].parse(original)
+    request.entries += additions.entries
+    request.sample = additions.sample
+    if additions.tool_choice:
+        request.tool_choice, request.forced_tool = additions.tool_choice, None
+    request.max_output_tokens = request.max_output_tokens or additions.max_output_tokens
+    if request.temperature is None:
+        request.temperature = additions.temperature
+    return request
+
+
+def headers_for(request: ModelRequest, target: Target) -> dict[str, str]:
+    return {**FORMATS[target.api].headers(request, target), **target.headers}
 
 
 def entries_of(request: ModelRequest, last: int | None = None) -> list[Entry]:

@@ -1,20 +1,23 @@
 """What a wire format is. The same one serves the upstream, which reads it, and the proxy, which writes it."""
 
 from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import AnyBlock, Completion, Entry, ModelRequest, Original
+from turnward.protocol.conversation import AnyBlock, Completion, Entry, Foreign, ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.sse import SseParser
-from turnward.protocol.message import Opaque
+from turnward.protocol.message import Opaque, ToolSpec
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import FormatName, Target
 
 T = TypeVar("T")
+NOTICE_MARK = "[turnward "
+MAX_STREAM_BYTES = 256 * 2**20
 TokenCount = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 
 
@@ -44,12 +47,15 @@ class Reader:
         self.done = False
         self.error: TurnwardError | None = None
         """Kept, not raised, so that the text before it in the same read is still delivered."""
-        self._sse, self._head = SseParser(), b""
+        self._sse, self._head, self._size = SseParser(), b"", 0
 
     def feed(self, data: bytes) -> list[Frame]:
         frames = []
         self._head = self._head or data[:64]
+        self._size += len(data)
         try:
+            if self._size > MAX_STREAM_BYTES:
+                raise TurnwardError("too_large", f"The stream is over {MAX_STREAM_BYTES} bytes.")
             for name, payload in self._sse.feed(data):
                 if not self.done and (frame := self.read(name, payload)):
                     frames.append(frame)
@@ -74,6 +80,11 @@ class Reader:
         raise NotImplementedError
 
 
+def event_name(kind: str) -> str:
+    """It goes into a line of our own stream."""
+    return kind if kind.isprintable() else ""
+
+
 class Closing(NamedTuple):
     """How a proxied turn ended."""
 
@@ -81,6 +92,17 @@ class Closing(NamedTuple):
     usage: Usage
     report: Opaque
     """The reply's `turnward` field."""
+    notice: str = ""
+    """Ends its text, and makes it a reply that stops normally."""
+
+    @property
+    def finish(self) -> str:
+        if self.notice:
+            return "stop"
+        return "tool_calls" if self.reply.calls else self.reply.finish or "length"
+
+    def as_the_server_ended_it(self, name: FormatName) -> bool:
+        return self.reply.origin == name and self.reply.finish is not None and not self.notice
 
 
 class Writer(Protocol):
@@ -112,6 +134,10 @@ class Format(NamedTuple):
     """Raises for a client's request that the proxy cannot honour."""
     entries: Callable[[Original, slice], list[Entry]]
     """That part of a client's conversation."""
+    parse: Callable[[Original], ModelRequest]
+    """All of a client's request, to be put into another format. It refuses what would be lost."""
+    structured: Callable[[Original], bool]
+    """Whether the client will parse the answer as JSON."""
     render: Callable[[ModelRequest, Target], Opaque]
     headers: Callable[[ModelRequest, Target], Mapping[str, str]]
     reader: Callable[[Target], Reader]
@@ -132,6 +158,32 @@ def given(original: Original, name: str, kind: Any = Any) -> Any:
 
 
 _NULL = Raw(b"null")
+
+
+def refuse_the_rest(original: Original, known: str) -> None:
+    """`known` names the fields that a translation carries, or that it can lose without harm."""
+    for name in sorted(original.fields.keys() - {"model", "stream", *known.split(), *original.droppable}):
+        if given(original, name):
+            raise untranslatable(f"the field `{name[:80]}`. If it can be left out, name it in `proxy.drop`")
+
+
+def untranslatable(what: str) -> TurnwardError:
+    return TurnwardError(
+        "unsupported", f"This model's server speaks another format, which cannot carry {what}."
+    )
+
+
+def converted(value: object, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise TurnwardError("bad_message", f"In `{where}`: {error}") from None
+
+
+def own_part(block: Foreign, name: FormatName) -> Opaque:
+    if block.origin != name:
+        raise untranslatable(f"content of the type `{block.kind[:80]}`")
+    return block.native
 
 
 def extended(body: Opaque, name: str, more: list[Any]) -> None:
@@ -165,3 +217,13 @@ class Typed(Struct):
 
 def unsupported(what: str) -> TurnwardError:
     return TurnwardError("unsupported", f"The proxy cannot honour {what}.")
+
+
+def tool_spec(name: str, description: str | None, parameters: Opaque | None, strict: bool | None) -> ToolSpec:
+    return ToolSpec(name, description or "", **present(parameters=parameters, strict=strict))
+
+
+def joined(entries: list[Entry]) -> list[Entry]:
+    """With neighbours of one role as one entry."""
+    groups = groupby(entries, lambda entry: entry.role)
+    return [Entry(role, [block for entry in group for block in entry.blocks]) for role, group in groups]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
@@ -19,9 +19,29 @@ _PASSED_ON = re.compile(
 )
 
 _NO_MONEY = re.compile(r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_(exceeded|reached)")
+_THROTTLE = re.compile(r"Throttling\.|Allocated quota exceeded|error-code#token-limit")
+"""DashScope's limit for a minute, which otherwise reads like an empty account."""
+_DAILY = re.compile(r'"quotaId"\s*:\s*"[^"]*PerDay')
+_DELAY = re.compile(r'"retryDelay"\s*:\s*"(\d{1,9}(?:\.\d{1,9})?)s"')
+STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "api_error": 500,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+_STATUS_OF_CODE = {"rate_limit_exceeded": 429, "invalid_prompt": 400, "context_length_exceeded": 400}
 _OVERFLOW = re.compile(
     r"context_length_exceeded|maximum context length|exceed_context_size|prompt is too long"
-    r"|exceeds the maximum number of tokens|context size has been exceeded",
+    r"|exceeds the maximum number of tokens|context size has been exceeded"
+    r"|(longer|greater) than the (model's )?context length|exceeds the context (length|window)"
+    r"|maximum prompt length is|input is too long|exceeded model token limit|context window exceeds limit"
+    r"|range of input length should be",
     re.IGNORECASE,
 )
 
@@ -29,9 +49,10 @@ _OVERFLOW = re.compile(
 def failure_of(status: int | None, body: str, headers: Mapping[str, str], now: float) -> Failure:
     """`status` is None for an error that came inside a stream."""
     detail = _detail(body)
-    inner = detail.get("code")
-    effective = status or (inner if isinstance(inner, int) else 500)
-    if effective == 402 or _NO_MONEY.search(body):
+    inner = _inner_status(detail)
+    effective = status or inner or 500
+    throttled = effective == 429 and _THROTTLE.search(body)
+    if effective == 402 or (_NO_MONEY.search(body) and not throttled) or _DAILY.search(body):
         code = "out_of_credit"
     elif effective != 429 and _OVERFLOW.search(body):
         code = "context_overflow"
@@ -46,10 +67,24 @@ def failure_of(status: int | None, body: str, headers: Mapping[str, str], now: f
     else:
         code = "upstream_error"
     said = str(detail.get("message") or body.strip() or "no reason given")
+    if isinstance(metadata := detail.get("metadata"), dict) and metadata.get(
+        "raw"
+    ):  # OpenRouter's real reason.
+        said += f": {metadata['raw']}"
+    if 300 <= effective < 400:
+        said = f"it redirects to {headers.get('location', '').partition('?')[0]}"
+    wait = _retry_after(headers, now)
+    if wait is None and (delay := _DELAY.search(body)):
+        wait = float(delay[1])
     lead = f"The server answered {status}" if status else "The server failed mid-stream"
-    return Failure(
-        code, f"{lead}: {said}", status, body, _retry_after(headers, now), tuple(passed_on(headers).items())
-    )
+    return Failure(code, f"{lead}: {said}", status or inner, body, wait, tuple(passed_on(headers).items()))
+
+
+def _inner_status(detail: Mapping[str, object]) -> int | None:
+    code = detail.get("code")
+    if isinstance(code, int):
+        return code if 400 <= code < 600 else None
+    return _STATUS_OF_CODE.get(str(code)) or STATUS_OF_TYPE.get(str(detail.get("type")))
 
 
 def stream_failure(payload: bytes) -> TurnwardError:
@@ -64,16 +99,20 @@ def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
 def openai_error(failure: Failure) -> Opaque:
     """The server's own, if it has this shape."""
     with suppress(TurnwardError):
-        if theirs := codec.decode(failure.body or "", Opaque).get("error"):
+        if failure.api != "messages" and (theirs := codec.decode(failure.body or "", Opaque).get("error")):
             return {"error": theirs}
-    return {"error": {"type": failure.code, "code": failure.code, "message": failure.message}}
+    code = (
+        "context_length_exceeded" if failure.code == "context_overflow" else failure.code
+    )  # Clients act on it.
+    return {"error": {"type": failure.code, "code": code, "message": failure.message}}
 
 
-def without_key(failure: Failure, key: str | None) -> Failure:
+def without_key(failure: Failure, secrets: Iterable[str]) -> Failure:
     """Some servers quote the key they refuse. One of a few characters is a placeholder, not a secret."""
     message, body = failure.message, failure.body
-    if key and len(key) >= 6:
-        message, body = message.replace(key, "[key]"), body and body.replace(key, "[key]")
+    for key in secrets:
+        if len(key) >= 6:
+            message, body = message.replace(key, "[key]"), body and body.replace(key, "[key]")
     return replace(failure, message=message[:1_000], body=body)
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from turnward.protocol.commands import Compare, Criteria, Forward, Invoke, Select, Start, Track
-from turnward.protocol.settings import Patch
+from turnward.protocol.commands import Compare, Criteria, Forward, Generating, Invoke, Select, Start, Track
 from turnward.runtime.agent.candidates import Provider, Subagents, completions_only
 from turnward.runtime.agent.exchange import Exchange
 from turnward.runtime.agent.invocation import Invocation
@@ -19,6 +18,7 @@ from turnward.runtime.flows.judging import Judging, Listing
 from turnward.runtime.flows.live import Caller, LiveTurn
 from turnward.runtime.flows.verification import Verification
 from turnward.runtime.settings.per_turn import switch
+from turnward.runtime.settings.routing import Routing
 from turnward.runtime.state.history import Histories
 
 
@@ -31,26 +31,30 @@ class Planner:
     def plan(self, live: LiveTurn, caller: Caller) -> Flow:
         """Raises for a command that cannot be carried out, before its turn starts."""
         command, settings, crew = live.command, live.settings, self.crew
+        routing = Routing(settings, command.original if isinstance(command, Forward) else None)
         verification = Verification(
-            crew.selector, crew.tracker, settings, caller.may_read_files, command.dry_run
+            crew.selector, crew.tracker, routing, caller.may_read_files, command.dry_run
         )
-
-        def generation(guard: Patch | bool | None, retries: int = settings.limits.retries) -> Generation:
-            return Generation(
-                crew.generator, crew.guard, crew.alarm, settings, switch(guard), retries, command.dry_run
-            )
-
+        generation = Generation(
+            generator=crew.generator,
+            guard=crew.guard,
+            alarm=crew.alarm,
+            routing=routing,
+            guard_overrides=switch(command.guard) if isinstance(command, Generating) else {},
+            # A proxy's client sees the error, and has a retry policy of its own.
+            retries=0 if isinstance(command, Forward) else settings.limits.retries,
+            dry_run=command.dry_run,
+            params=command.params if isinstance(command, Start) else {},
+        )
         match command:
             case Start():
                 subagents = Subagents(self.providers, caller.tools)
                 earlier = partial(self.histories.read, live.turn.context.session)
-                return Exchange(
-                    generation(command.guard), verification, command, subagents, live.inbox, earlier
-                )
-            case Forward():  # Its client sees the error, and has a retry policy of its own.
-                return Forwarding(generation(command.guard, retries=0), verification, command)
+                return Exchange(generation, verification, command, subagents, live.inbox, earlier)
+            case Forward():
+                return Forwarding(generation, verification, command)
             case Invoke():
-                agent = Agent(generation(None), verification, Toolbox((), settings, live.inbox))
+                agent = Agent(generation, verification, Toolbox((), settings, live.inbox))
                 return Invocation(agent, completions_only, command.tool, command.arguments)
             case Select() | Compare() | Track():
                 return Judging(verification, command, live.inbox)

@@ -1,13 +1,18 @@
 """Responses that the routes share."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import msgspec
+from starlette.applications import Starlette
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 
-from turnward.protocol.errors import Failure
-from turnward.protocol.formats.failures import openai_error
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.formats import FORMATS
+from turnward.protocol.settings import FormatName
 
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
@@ -16,8 +21,21 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
 
+def refusal_in(format: FormatName, failure: Failure) -> Response:
+    """A server's own error keeps its status and, for a client of its format, its body."""
+    status = failure.status if failure.status and failure.status >= 400 else None
+    if status and failure.api == format:
+        response = Response(failure.body, status, _HEADERS, "application/json")
+    else:
+        response = json_response(FORMATS[format].error(failure), status or failure.consequences.status)
+    response.headers.update(dict(failure.headers))
+    if failure.retry_after is not None:
+        response.headers["retry-after"] = str(math.ceil(failure.retry_after))
+    return response
+
+
 def error_response(failure: Failure) -> Response:
-    return json_response(openai_error(failure), failure.consequences.status)
+    return refusal_in("chat", failure)
 
 
 class Responder:
@@ -32,17 +50,14 @@ class Responder:
         response.headers.update(self.headers)
         await response(self._scope, self._receive, self._send)
 
-    async def stream(self, data: bytes, *, last: bool = False) -> None:
+    async def stream(self, data: bytes, *, last: bool = False, status: int = 200) -> None:
         if not self.begun:
             self.begun = True
-            headers = {
-                **self.headers,
-                **_HEADERS,
-                "content-type": "text/event-stream",
-                "x-accel-buffering": "no",
-            }
+            headers = {**_HEADERS, "content-type": "text/event-stream", "x-accel-buffering": "no"} | dict(
+                self.headers
+            )
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-            await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+            await self._send({"type": "http.response.start", "status": status, "headers": raw})
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
@@ -54,3 +69,13 @@ class Deferred(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._write(Responder(scope, receive, send))
+
+
+def application(routes: Sequence[BaseRoute]) -> Starlette:
+    async def refuse(request: Request, error: Exception) -> Response:
+        missing = Failure("not_found", "There is no such route.")
+        return error_response(error.failure if isinstance(error, TurnwardError) else missing)
+
+    app = Starlette(routes=routes, exception_handlers={TurnwardError: refuse, 404: refuse})
+    app.router.redirect_slashes = False
+    return app

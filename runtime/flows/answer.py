@@ -58,6 +58,8 @@ class Answer:
         reply = await authors.first(turn, self._draft)
         if self.verified and not reply.calls:
             return await self._challenge(turn, authors, reply)
+        if reply.finish == "length" and not reply.text:
+            turn.meter.warnings["The answer is empty: the output limit went on thinking."] = None
         return Conclusion(text=reply.text, reply=reply)
 
     def so_far(self, stop: Stop) -> Conclusion:

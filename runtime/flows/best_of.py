@@ -86,7 +86,7 @@ class BestOf:
         async def work() -> None:
             reply = (await self._sources[index](candidate.turn, candidate.draft)).checked()
             if not reply.text.strip():
-                why = " before the output limit" if reply.finish == "length" else ""
+                why = ": the output limit went on thinking" if reply.finish == "length" else ""
                 raise TurnwardError("empty_candidate", f"Candidate {index} returned no text{why}.")
             candidate.reply = reply
 

@@ -17,7 +17,9 @@ from turnward.protocol.conversation import Completion, Entry, ModelRequest
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Patch, Settings
+from turnward.runtime.settings.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,15 @@ class Generation:
     generator: Ref[ModelTurn]
     guard: Ref[Turn | None]
     alarm: Ref[None]
-    settings: Settings
+    routing: Routing
     guard_overrides: Patch
     retries: int
     dry_run: bool
+    params: Opaque
+
+    @property
+    def settings(self) -> Settings:
+        return self.routing.settings
 
     async def step(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """The model's next reply, unless the steps before it are a loop that must end."""
@@ -74,15 +81,15 @@ class Generation:
             draft.take_whole(f"[Dry run: placeholder {draft.candidate or 0}]")
             return draft.reply()
         request = replace(
-            request, temperature=settings.temperature, max_output_tokens=settings.max_output_tokens
-        )
-        deadlines = Deadlines(
-            timeout_ms=settings.timeout_ms, idle_timeout_ms=settings.idle_timeout_ms, retries=self.retries
+            request,
+            temperature=settings.temperature,
+            max_output_tokens=settings.max_output_tokens,
+            params=self.params,
         )
         call = Generate(
-            route=settings.generator_route(),
+            route=ByRef(self.routing.generator()),
             request=ByRef(request),
-            deadlines=deadlines,
+            deadlines=Deadlines.of(settings, settings.timeout_ms, self.retries),
             guard=ByRef(posting),
             draft=ByRef(draft),
         )

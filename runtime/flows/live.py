@@ -76,6 +76,7 @@ class LiveTurn:
         if hit:
             ended.hit = replace(hit, turn="", seq=-1, session=None)
             ended.loop_start = hit.start if hit.stream == "answer" else None
+        ended.route, ended.warnings = self.reply.route if self.reply else None, list(self.turn.meter.warnings)
         if self.reply and (stop.outcome == "completed" or conclusion.result):
             ended.finish_reason = self.reply.finish
             ended.tool_calls = [tool_call_of(call) for call in self.reply.calls]

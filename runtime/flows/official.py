@@ -91,12 +91,14 @@ async def _call(
 ) -> _Printed:
     if not importlib.util.find_spec("llm_verifier"):
         raise TurnwardError("no_engine", "engine: official needs turnward's `official` extra.")
+    if case.route[0].api != "chat":
+        raise TurnwardError("unsupported", "engine: official needs a verifier that speaks Chat Completions.")
     verifier, problem = case.verifier, "\n\n".join(filter(None, [case.problem, case.context]))
     request = {
         "operation": operation,
         "arguments": [problem, *texts],
         "options": options,
-        "route": case.route,
+        "route": case.route[0],
     }
     spend = Spend(estimated=True)  # What it spent before a kill is unknown.
     try:
@@ -117,10 +119,10 @@ async def _call(
         answer = msgspec.json.decode(done.stdout, type=_Printed)
         spend = answer.spend
     finally:
-        turn.meter.settle("verifier", 0, spend)
+        turn.meter.settle("verifier", 0, spend.priced(case.route[0].prices))
     if answer.error:
         failure = Failure("official_engine", f"llm-verifier failed: {answer.error}")
-        raise TurnwardError.of(without_key(failure, case.route.api_key if case.route else None))
+        raise TurnwardError.of(without_key(failure, case.route[0].secrets))
     return answer
 
 

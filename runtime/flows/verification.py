@@ -10,15 +10,20 @@ from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Case, Choose, Deadlines, Standings
 from turnward.protocol.results import Rubric, Verdict
 from turnward.protocol.settings import CriteriaSpec, Settings, VerifySettings
+from turnward.runtime.settings.routing import Routing
 
 
 @dataclass(frozen=True)
 class Verification:
     selector: Ref[ModelTurn]
     tracker: Ref[ModelTurn]
-    settings: Settings
+    routing: Routing
     may_read_files: bool
     dry_run: bool
+
+    @property
+    def settings(self) -> Settings:
+        return self.routing.settings
 
     def rubric(self, named: CriteriaSpec | None) -> Rubric:
         """The operator's default may be a path even when the caller's choice may not."""
@@ -33,12 +38,8 @@ class Verification:
             context=context,
             rubric=rubric or Rubric([]),
             verifier=settings.verifier,
-            route=None if self.dry_run else settings.verifier_route(),
-            deadlines=Deadlines(
-                timeout_ms=settings.verifier.timeout_ms,
-                idle_timeout_ms=settings.idle_timeout_ms,
-                retries=settings.limits.retries,
-            ),
+            route=[] if self.dry_run else self.routing.verifier(),
+            deadlines=Deadlines.of(settings, settings.verifier.timeout_ms, settings.limits.retries),
         )
 
     async def choose(

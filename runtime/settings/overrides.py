@@ -4,21 +4,21 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
-
 from turnward.actors.ledger import Ledger
 from turnward.criteria import library
 from turnward.protocol.codec import patched
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import present
 from turnward.protocol.settings import Patch, Settings
-from turnward.runtime.settings.sources import flatten, nested
+from turnward.runtime.settings.keys import all_keys, flatten, nested
 
 _SECTIONS = ("guard.", "verify.", "track.")
 _KEYS = {
     "auto_verify",
     "builtin_tools",
+    "first_delta_timeout_ms",
     "idle_timeout_ms",
+    "proxy.ending",
     "max_output_tokens",
     "max_steps",
     "temperature",
@@ -46,7 +46,7 @@ class Overrides:
 
     def change(self, patch: Patch) -> None:
         held = self._ledger.rows("config")
-        changes = _by_key(self._base, held, patch)
+        changes = _by_key(held, patch)
         self._check(_applied(self._base, present(**{**held, **changes})))
         for key, value in changes.items():
             if value is not None:
@@ -72,7 +72,7 @@ def _applied(base: Settings, overrides: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _by_key(base: Settings, overrides: Mapping[str, Any], patch: Patch) -> dict[str, Any]:
+def _by_key(overrides: Mapping[str, Any], patch: Patch) -> dict[str, Any]:
     """The patch by dotted key. A null takes a change back."""
     changes = flatten(patch)
     for section in [key for key, value in changes.items() if value is None and f"{key}." in _SECTIONS]:
@@ -80,6 +80,6 @@ def _by_key(base: Settings, overrides: Mapping[str, Any], patch: Patch) -> dict[
         changes = {key: None for key in overrides if key.startswith(f"{section}.")} | changes
     if len(repr(changes)) > MAX_VALUE_CHARS:
         raise TurnwardError("too_large", f"A patch may hold {MAX_VALUE_CHARS} characters.")
-    if unknown := changes.keys() - flatten(msgspec.to_builtins(base)).keys():
+    if unknown := changes.keys() - set(all_keys()):
         raise TurnwardError("bad_setting", f"There is no setting `{min(unknown)[:80]}`.")
     return changes

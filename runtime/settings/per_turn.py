@@ -6,7 +6,10 @@ from msgspec.structs import replace
 
 from turnward.protocol.codec import patched
 from turnward.protocol.commands import Assessing, Generating, Opening, Start
-from turnward.protocol.settings import Patch, Route, Settings, VerifySettings
+from turnward.protocol.settings import Patch, Route, Settings, VerifierSettings, VerifySettings
+from turnward.runtime.settings.routing import given_in
+
+_NO_SERVER = {name: getattr(Route(), name) for name in Route.__struct_fields__ if name != "model"}
 
 
 def switch(option: Patch | bool | None) -> Patch:
@@ -17,24 +20,38 @@ def switch(option: Patch | bool | None) -> Patch:
 def settings_for(base: Settings, command: Opening, route: Route | None) -> Settings:
     """The turn's own options, laid over the runtime's settings."""
     own = _given(command, "model", "timeout_ms", "max_output_tokens")
-    own |= _given(route, *Route.__struct_fields__)
-    if route and route.base_url:  # Our key was not given for that server.
-        own = {"api_key": None, "dialect": None} | own
+    if route and route.base_url:  # Nothing that we hold was given for that server.
+        keyless = {
+            name: replace(named, api_key=None, api_key_env=None, headers={})
+            for name, named in base.routes.items()
+            if not named.base_url
+        }
+        base = replace(
+            base,
+            **_NO_SERVER,
+            routes=base.routes | keyless,
+            verifier=_for_another_server(base.verifier, command),
+        )
+    own |= given_in(route) if route else {}
     if not isinstance(command, Generating):  # Here the verifier is the only model, so the options are its.
         if route and route.base_url:
             own.setdefault("model", base.verifier.model or base.model)
-            base = replace(base, api_key=None, dialect=None)
         return replace(base, verifier=patched(base.verifier, own))
     patched(base.guard, switch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
     verifier = replace(base.verifier, **_given(command, "timeout_ms"))
-    if route and route.base_url and not verifier.base_url:
-        verifier = replace(verifier, api_key=None)
     verify = patched(base.verify, command.verify if isinstance(command.verify, dict) else {})
     track = base.track
     if isinstance(command, Start) and command.track is not None:
         track = patched(track, {"enabled": True} | switch(command.track))
     own |= _given(command, "temperature", "auto_verify", "builtin_tools", "max_steps", "tool_timeout_ms")
     return replace(base, **own, verify=verify, verifier=verifier, track=track)
+
+
+def _for_another_server(verifier: VerifierSettings, command: Opening) -> VerifierSettings:
+    """A verifier with a server of its own keeps it, if it only judges what that other server writes."""
+    return (
+        verifier if verifier.base_url and isinstance(command, Generating) else replace(verifier, **_NO_SERVER)
+    )
 
 
 def options_of(settings: Settings, command: Assessing) -> VerifySettings:

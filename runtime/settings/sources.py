@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import dotenv
 import msgspec
 
-from turnward.protocol.choices import as_meant
-from turnward.protocol.codec import merged, validated
+from turnward.protocol.codec import validated
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import SECRETS, Patch, Settings
+from turnward.protocol.settings import Patch, Settings
+from turnward.runtime.settings.keys import flatten, from_text, is_secret, key_of_variable, nested
 
 log = logging.getLogger("turnward")
 
 MAX_FILE_BYTES = 2**20
-_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+BORROWED = ("OPENAI_*", "DEEPSEEK_API_KEY")
+"""The layers that take a server from another tool's variables."""
+_FOR_ONE_SERVER = ("api_key", "api_key_env", "dialect", "headers")
 
 
 class Layer(NamedTuple):
@@ -33,54 +35,11 @@ class Loaded(NamedTuple):
     """For each key that is not at its default, the layer it came from."""
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping) and not prefix:
-            flat |= flatten(value, f"{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
-
-
-def nested(flat: Mapping[str, Any]) -> Patch:
-    values: Patch = {}
-    for dotted, value in flat.items():
-        section, dot, key = dotted.partition(".")
-        values = merged(values, {section: {key: value} if dot else value})
-    return values
-
-
 def shown(settings: Settings) -> Patch:
     """The settings without their secrets. A URL loses its query, where some servers take a key."""
     flat = flatten(msgspec.to_builtins(settings))
     urls = {key: value.partition("?")[0] for key, value in flat.items() if key.endswith("base_url") and value}
-    return nested({key: value for key, value in (flat | urls).items() if not _is_secret(key)})
-
-
-def _is_secret(key: str) -> bool:
-    return key.rpartition(".")[2] in SECRETS
-
-
-def from_text(key: str, text: str) -> Any:
-    """A value as typed in a variable or a flag: JSON if it opens with a bracket, else a bare word."""
-    kind: Any = Settings
-    for part in key.split("."):
-        fields = msgspec.structs.fields(kind) if hasattr(kind, "__struct_fields__") else ()
-        kind = next((field.type for field in fields if field.name == part), None)
-        if kind is None:
-            raise TurnwardError("bad_setting", f"There is no setting `{key}`.")
-    structured = text.startswith(("[", "{")) and not _is_secret(key)
-    try:
-        value = as_meant(msgspec.json.decode(text) if structured else text, kind, key)
-        return msgspec.convert(
-            _SWITCHES.get(text.lower(), value) if kind is bool else value, kind, strict=False
-        )
-    except (ValueError, msgspec.DecodeError) as error:
-        hint = ""
-        if "`array`" in str(error) or text.startswith("["):
-            hint = """. Write a list as JSON, such as '["one", "two"]'"""
-        raise TurnwardError("bad_setting", f"Bad value for `{key}`: {error}{hint}") from None
+    return nested({key: value for key, value in (flat | urls).items() if not is_secret(key)})
 
 
 def load(arguments: Patch, *, file: Path | None = None, defaults: Layer | None = None) -> Loaded:
@@ -107,17 +66,25 @@ def load(arguments: Patch, *, file: Path | None = None, defaults: Layer | None =
     flat: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for layer in layers:
-        for prefix in ("", "verifier."):
-            url = f"{prefix}base_url"
-            if url in flat and layer.values.get(url, flat[url]) != flat[url]:
-                # They were given for the other server, as were the verifier's if it has no URL of its own.
-                for owner in {prefix, prefix if "verifier.base_url" in flat else "verifier."}:
-                    for key in (f"{owner}api_key", f"{owner}dialect"):
-                        flat.pop(key, None)
-                        sources.pop(key, None)
+        for key in _given_for_other_servers(flat, layer.values):
+            del flat[key], sources[key]
         flat |= layer.values
         sources |= dict.fromkeys(layer.values, layer.name)
+    for key, name in list(flat.items()):
+        if key.endswith("api_key_env") and isinstance(name, str) and name in variables:
+            flat[key.removesuffix("_env")] = variables[name]
     return Loaded(validated(nested(flat), Settings, "bad_setting"), sources)
+
+
+def _given_for_other_servers(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> set[str]:
+    """The keys that must not follow a URL which a higher source has changed."""
+    moved = [key for key, url in lower.items() if key.endswith("base_url") and higher.get(key, url) != url]
+    owners = {key.removesuffix("base_url") for key in moved}
+    if "" in owners:  # So has whatever has no URL of its own.
+        sections = {"verifier.", *(f"routes.{name}." for name in nested(lower).get("routes") or ())}
+        owners |= {section for section in sections if f"{section}base_url" not in lower}
+    prefixes = tuple(f"{owner}{name}." for owner in owners for name in _FOR_ONE_SERVER)
+    return {key for key in lower if f"{key}.".startswith(prefixes)}
 
 
 def _read(path: Path, parse: Any) -> dict[str, Any]:
@@ -132,13 +99,14 @@ def _read(path: Path, parse: Any) -> dict[str, Any]:
 
 
 def _ours(variables: Mapping[str, str | None], *, strict: bool) -> dict[str, Any]:
-    keys = {f"TURNWARD_{k.upper().replace('.', '_')}": k for k in flatten(msgspec.to_builtins(Settings()))}
-    values = {}
+    values: dict[str, Any] = {}
     for name, text in variables.items():
-        if name.upper() in keys:
+        if not name.upper().startswith("TURNWARD_"):
+            continue
+        if key := key_of_variable(name):
             if text and text.strip():
-                values[keys[name.upper()]] = from_text(keys[name.upper()], text.strip())
-        elif name.upper().startswith("TURNWARD_"):
+                values |= flatten(nested({key: from_text(key, text.strip())}))
+        else:
             if strict:
                 raise TurnwardError("bad_setting", f"There is no setting {name} (in .env).")
             log.warning("%s is not a setting of turnward, and is ignored", name)

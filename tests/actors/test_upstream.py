@@ -50,7 +50,10 @@ async def test_reasoning_answer_and_tool_calls_are_separate_streams(field):
     ("tail", "code"),
     [
         ([], "upstream_unavailable"),
-        ([b"[DONE]"], "upstream_unavailable"),
+        (
+            [chunk(tool_calls=[{"id": "a", "function": {"arguments": "{"}}]), b"[DONE]"],
+            "upstream_unavailable",
+        ),
         ([{"error": {"message": "boom"}}, b"[DONE]"], "upstream_unavailable"),
         ([chunk("stop"), {"error": {"message": "boom"}}], "upstream_unavailable"),
         ([chunk("insufficient_system_resource")], "bad_finish"),
@@ -88,10 +91,10 @@ async def test_retry_after_is_honoured(autojump_clock):
 
 
 async def test_keep_alives_do_not_move_the_idle_deadline_but_deltas_do(autojump_clock):
-    idle = Reply(raw=[b": keep-alive\n\n", *sse(chunk(content=""))] * 50, delay=50)
+    idle = Reply(raw=sse(chunk(content="Hm")) + [b": keep-alive\n\n", *sse(chunk(content=""))] * 50, delay=50)
     async with scripted(idle, Reply("slow but steady", delay=100)) as (rt, _):
         assert (await run(rt))[-1].outcome == "timed_out"
-        assert trio.current_time() == 120
+        assert 170 <= trio.current_time() <= 176
         assert (await run(rt))[-1].outcome == "completed"
         assert "timeout_ms" in (await run(rt, timeout_ms=250_000))[-1].error.message
 

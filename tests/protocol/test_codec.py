@@ -5,7 +5,7 @@ import jsonschema
 import msgspec
 import pytest
 
-from tests.support import ASK, LOOP, cli, gateway, socket
+from tests.support import ASK, LOOP, cli, gateway, mutated, socket
 from turnward import TurnwardError
 from turnward.protocol import codec
 from turnward.protocol.commands import Command
@@ -19,16 +19,6 @@ COMMANDS = [
     {"type": "tool_result", "turn": "t", "id": "c", "content": {"a": [1]}},
     {"type": "resume", "turn": "t", "session": "s", "after": 3},
 ]
-ODD = [None, True, -1, 0, 2**63, 1e308, "", "\0", "x" * 300, [], [[]], [None], {}, {"": {}}, {"function": 1}]
-
-
-def mutated(value, rng):
-    if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
-        return rng.choice(ODD)
-    copy = value.copy()
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    copy[key] = mutated(value[key], rng)
-    return copy
 
 
 @pytest.mark.parametrize("binary", [False, True])

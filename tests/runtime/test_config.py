@@ -4,6 +4,7 @@ import pytest
 
 import turnward
 from tests.support import LOOP, ending, run, scripted
+from turnward.runtime.settings.routing import Routing
 from turnward.runtime.settings.sources import load
 
 
@@ -38,7 +39,7 @@ def test_a_bad_setting_is_named(file, text, named):
 
 def test_other_tools_variables_apply_only_where_ours_are_unset(monkeypatch):
     monkeypatch.setenv("DEEPSEEK_API_KEY", "deep")
-    assert load({}).settings.generator_route().model == "deepseek-flash"
+    assert Routing(load({}).settings).generator()[0].model == "deepseek-flash"
     monkeypatch.setenv("OPENAI_BASE_URL", "http://openai")
     monkeypatch.setenv("OPENAI_API_KEY", "open")
     assert load({}).settings.api_key == "open"
@@ -64,8 +65,8 @@ async def test_a_key_goes_only_to_the_server_it_was_given_for(monkeypatch):
 
 def test_the_verifiers_key_does_not_follow_a_changed_url():
     Path("turnward.toml").write_text('base_url = "http://a.invalid"\nmodel = "m"\nverifier.api_key = "for-a"')
-    assert load({}).settings.verifier_route().api_key == "for-a"
-    assert load({"base_url": "http://b.invalid"}).settings.verifier_route().api_key is None
+    assert Routing(load({}).settings).verifier()[0].api_key == "for-a"
+    assert Routing(load({"base_url": "http://b.invalid"}).settings).verifier()[0].api_key is None
 
 
 @pytest.mark.parametrize("typed", ["Retry", " retry", "RETRY "])

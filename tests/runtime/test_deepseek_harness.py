@@ -47,6 +47,28 @@ def judge(text):
     return 0.9 if text == "Mercury" else 0.1
 
 
+@pytest.mark.parametrize("server", ["chat", "messages", "responses"])
+async def test_with_only_its_base_url_it_is_told_of_a_loop(server):
+    import deepseek_harness as sdk
+
+    Path("patch.yml").write_text("".join(f"- id: {row}\n  disabled: true\n" for row in OFFLINE))
+    async with gateway(upstream := ScriptedUpstream(LOOP), api=server) as door:
+
+        def run():
+            env = {"DSH_TELEMETRY_DISABLED": "1", "DEEPSEEK_API_KEY": "k"}
+            with sdk.DeepSeekHarness(
+                dsh_home="dsh-home", profile="sdk-minimal", patches=("patch.yml",), base_url=door.url, env=env
+            ) as harness:
+                return harness.run("Why?")
+
+        result = await trio.to_thread.run_sync(run)
+    assert (result.finish_reason, "turnward cut" in result.final_response, len(upstream.requests)) == (
+        "completed",
+        True,
+        1,
+    )
+
+
 async def test_a_loop_is_cut():
     upstream = ScriptedUpstream(LOOP)
     result = await ask_harness(upstream)

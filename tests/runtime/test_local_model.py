@@ -7,9 +7,12 @@ import httpx
 import pytest
 
 import turnward
-from tests.support import cli, eventually, run, unavailable
+from tests.support import PATHS, cli, ending, eventually, run, said, unavailable, web
+from turnward.runtime.core.wiring import open_node
+from turnward.runtime.doors.gateway.server import open_gateway
 from turnward.runtime.local.fetch import gguf_path
 from turnward.runtime.local.model import local_model
+from turnward.runtime.settings.sources import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.timeout(600)
@@ -66,3 +69,28 @@ async def test_a_missing_or_broken_file_is_a_clear_error(tmp_path, content):
         (tmp_path / "m.gguf").write_bytes(content)
     code, _, err = await cli("ask", "Why?", "--local", "m.gguf")
     assert (code, "Cannot start m.gguf" in err, "Traceback" in err) == (2, True, False)
+
+
+@pytest.mark.parametrize("server", ["messages", "responses"])
+async def test_llama_cpps_own_other_formats_are_real_peers(model_file, server):
+    async with local_model(str(model_file)) as route:
+        settings = route | {"api": server, "temperature": 0, "max_output_tokens": 12}
+        async with (
+            open_node(load(settings).settings) as node,
+            open_gateway(node, "127.0.0.1", 0) as door,
+            web(door.url) as http,
+        ):
+            ended = await ending(turnward.Runtime(node), "Say hello.")
+            assert (ended.outcome, bool(ended.text), ended.usage.estimated) == ("completed", True, False)
+            for client, path in PATHS.items():
+                body = {
+                    "model": "m",
+                    "input" if client == "responses" else "messages": [
+                        {"role": "user", "content": "Say hello."}
+                    ],
+                }
+                assert said(await http.post(path, json=body))[0].strip()
+                stream = await http.post(
+                    path, json=body | {"stream": True, "turnward": {"max_tokens": 11, "ending": "notice"}}
+                )
+                assert ("[turnward stopped" in stream.text, '"over_budget"' in stream.text) == (True, True)

@@ -1,6 +1,6 @@
 """OpenAI's Chat Completions."""
 
-from turnward.protocol.formats.base import Format, bearer
+from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.chat import request
 from turnward.protocol.formats.chat.reader import ChatReader
 from turnward.protocol.formats.chat.writer import ChatWriter
@@ -11,9 +11,11 @@ FORMAT = Format(
     history="messages",
     admit=request.admit,
     entries=request.entries,
+    parse=request.parse,
+    structured=request.structured,
     render=request.render,
-    headers=bearer,
-    reader=lambda target: ChatReader(),
+    headers=request.headers,
+    reader=lambda target: ChatReader(target.opens_thinking),
     writer=ChatWriter,
     error=openai_error,
 )

@@ -34,6 +34,9 @@ class Fragments:
         self._open: dict[int | None, _Open] = {}
         self._count = 0
 
+    def all_whole(self) -> bool:
+        return all(_is_json(held.arguments) for held in self._open.values())
+
     def add(self, fields: Opaque) -> Part:
         fragment = msgspec.convert(fields, _Fragment)
         function = fragment.function or _Function()
@@ -61,6 +64,10 @@ def _starts_another(fragment: _Fragment, text: str, held: _Open) -> bool:
         return False
     if not (new_id or fragment.index is None or text.lstrip().startswith("{")):
         return False
+    return held.arguments[-64:].rstrip().endswith(b"}") and _is_json(held.arguments)
+
+
+def _is_json(text: bytearray) -> bool:
     with suppress(TurnwardError):
-        return held.arguments[-64:].rstrip().endswith(b"}") and bool(codec.decode(held.arguments, Raw))
+        return bool(codec.decode(bytes(text), Raw))
     return False

@@ -18,9 +18,11 @@ class Dialect:
     no_thinking: Opaque = field(default_factory=dict)
     thinking_models: str = ""
     """If set, the only models that take `no_thinking`. They give no logprobs without it."""
+    tools_need_no_thinking: str = ""
+    """The models that refuse tools unless they are sent `no_thinking`."""
     prefill: Opaque | None = None
     """What makes it continue a trailing assistant message. None if it cannot."""
-    reasoning_back: str | None = "reasoning_content"
+    reasoning_back: str | None = "as it came"
     """The field in which it wants the reasoning of earlier steps, when there are tools."""
     no_reasoning: str | None = None
     """Sent as `reasoning_content` for a reply that had none, if it insists on the field."""
@@ -32,19 +34,23 @@ _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 DIALECTS: dict[DialectName, Dialect] = {
     "generic": Dialect(),
     "openai": Dialect(
-        r"api\.openai\.com",
+        r"(.*\.)?api\.openai\.com|.*\.openai\.azure\.com",
         output_limit="max_completion_tokens",
         no_thinking={"reasoning_effort": "none"},
         thinking_models=r"gpt-(5\.[456]|6-sol|6-luna|6\.1-terra)",
+        tools_need_no_thinking=r"gpt-(5\.6|6-sol|6-luna|6\.1-terra)",
         reasoning_back=None,
     ),
     "deepseek": Dialect(
-        r"api\.deepseek\.com", no_thinking={"thinking": {"type": "disabled"}}, no_reasoning=" "
+        r"api\.deepseek\.com",
+        no_thinking={"thinking": {"type": "disabled"}},
+        reasoning_back="reasoning_content",
+        no_reasoning=" ",
     ),
     "vllm": Dialect(no_thinking=_TEMPLATE_SWITCH, prefill=_CONTINUE),
     "sglang": Dialect(r".*:30000", no_thinking=_TEMPLATE_SWITCH, prefill=_CONTINUE),
     "llamacpp": Dialect(no_thinking=_TEMPLATE_SWITCH, prefill={}),
-    "ollama": Dialect(r".*:11434", no_thinking={"reasoning_effort": "none"}, reasoning_back=None),
+    "ollama": Dialect(r".*:11434", no_thinking={"reasoning_effort": "none"}, reasoning_back="reasoning"),
     "openrouter": Dialect(
         r"openrouter\.ai",
         grading={"provider": {"require_parameters": True}},

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from turnward.protocol.conversation import AnyBlock, Entry, Foreign, Image, Text, Thought, ToolOutput, ToolUse
-from turnward.protocol.formats.base import present, without
+from turnward.protocol.formats.base import own_part, present, without
 from turnward.protocol.message import Function, Message, Opaque, ToolCall
 
 _Content = Text | Image | Foreign
@@ -89,4 +89,4 @@ def _part(block: _Content) -> Opaque:
             return block.native_in("chat") | {"type": "text", "text": block.text}
         case Image():
             return block.native_in("chat") or {"type": "image_url", "image_url": {"url": block.url}}
-    return block.native
+    return own_part(block, "chat")

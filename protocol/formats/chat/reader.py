@@ -15,14 +15,25 @@ from turnward.protocol.formats.failures import stream_failure
 from turnward.protocol.message import Opaque
 from turnward.protocol.results import Spend
 
-MAX_CARRIED_BYTES = 256 * 2**20
-"""Of logprobs and fields that we do not know, which `limits.reply_chars` does not count."""
+_FINISHES = {"eos": "stop", "eos_token": "stop"}
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning")
 _KNOWN = {"role", "content", "refusal", "tool_calls", "reasoning_details", *_THOUGHT_FIELDS}
 
 
+class _ContentPart(Struct):
+    """Mistral's."""
+
+    type: str
+    text: str = ""
+    thinking: "list[_ContentPart]" = []
+
+
+class _Groq(Struct):
+    error: str | None = None
+
+
 class _Delta(Struct):
-    content: str | None = None
+    content: str | list[_ContentPart] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -44,6 +55,7 @@ class _Details(Struct):
 class _Usage(Struct):
     prompt_tokens: TokenCount | None = None
     completion_tokens: TokenCount | None = None
+    total_tokens: TokenCount | None = None
     prompt_cache_hit_tokens: TokenCount | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
@@ -54,6 +66,7 @@ class _Chunk(Struct):
     usage: _Usage | None = None
     error: Any = None
     object: str | None = None
+    x_groq: _Groq | None = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -64,35 +77,39 @@ class ChatReader(Reader):
 
     format = "chat"
 
-    def __init__(self) -> None:
+    def __init__(self, opens_thinking: bool = False) -> None:
         super().__init__()
         self.reply.native = {"head": {}, "choice": {}, "message": {}, "logprobs": {}, "usage": None}
         self._text, self._thought, self._declined = Text(), Thought(origin="chat"), Declined()
-        self._think, self._fragments = ThinkSplitter(), Fragments()
-        self._carried, self._first = 0, True
+        self._think, self._fragments = ThinkSplitter(opens_thinking), Fragments()
+        self._first, self._said = True, False
 
     def read(self, name: str, payload: bytes) -> Frame | None:
         if payload == b"[DONE]":
             self.done = True
+            if not self.reply.finish and self._said and self._fragments.all_whole():
+                self.reply.finish = "stop"
             return None
         chunk = _decode(payload)
         if chunk.error or chunk.object == "error":
             raise stream_failure(payload)
+        if chunk.x_groq and chunk.x_groq.error:
+            raise stream_failure(msgspec.json.encode({"error": {"message": chunk.x_groq.error}}))
         choice = chunk.choices[0] if chunk.choices else _Choice()
+        if choice.finish_reason == "error":
+            raise TurnwardError("bad_finish", "The server ended the reply with finish_reason 'error'.")
         plain = choice.delta and not (chunk.usage or choice.finish_reason)
         if self._first or not plain:
             self._note_the_rest(chunk, payload)
-        self.reply.finish = choice.finish_reason or self.reply.finish
+        if choice.finish_reason:
+            self.reply.finish = _FINISHES.get(choice.finish_reason, choice.finish_reason)
         if choice.logprobs:
-            self._carry(payload)
             self._note_logprobs(choice.logprobs)
         fields = choice.delta or {}
         if not fields.keys() <= _KNOWN and (unknown := present(**without(fields, *_KNOWN))):
-            self._carry(payload)
             absorb(self.reply.native["message"], unknown)
         delta = msgspec.convert(fields, _Delta)
-        if delta.reasoning_details:
-            self._carry(payload)
+        self._said |= bool(delta.content or delta.tool_calls)
         kind = "content" if plain and delta.content and not delta.tool_calls else ""
         return Frame(self._parts(delta), payload, kind)
 
@@ -106,9 +123,13 @@ class ChatReader(Reader):
             self._thought.native["field"] = _THOUGHT_FIELDS[not delta.reasoning_content]
             parts.append(Part(self._thought, thought))
         if delta.reasoning_details:
-            self._thought.native.setdefault("reasoning_details", []).extend(delta.reasoning_details)
+            _join_details(self._thought.native.setdefault("reasoning_details", []), delta.reasoning_details)
             parts.append(Part(self._thought, ""))
-        if delta.content:
+        if isinstance(delta.content, list):
+            for part in delta.content:
+                parts += [Part(self._thought, inner.text) for inner in part.thinking]
+                parts += [Part(self._text, part.text)] if part.type == "text" else []
+        elif delta.content:
             parts += self._split(self._think.feed(delta.content))
         if delta.refusal:
             parts.append(Part(self._declined, delta.refusal))
@@ -140,10 +161,18 @@ class ChatReader(Reader):
             else:
                 absorb(self.reply.native["logprobs"], {name: msgspec.json.decode(raw)})
 
-    def _carry(self, payload: bytes) -> None:
-        self._carried += len(payload)
-        if self._carried > MAX_CARRIED_BYTES:
-            raise TurnwardError("too_large", f"The reply is over {MAX_CARRIED_BYTES} bytes.")
+
+def _join_details(held: list[Opaque], more: list[Opaque]) -> None:
+    """OpenRouter streams a block in pieces, and its signature holds only for the whole."""
+    for detail in more:
+        last = held[-1] if held else {}
+        if detail.get("type") == last.get("type") == "reasoning.text" and detail.get("index") == last.get(
+            "index"
+        ):
+            text = f"{last.get('text') or ''}{detail.get('text') or ''}"
+            last |= {key: value for key, value in detail.items() if value} | {"text": text}
+        else:
+            held.append(detail)
 
 
 def _spend(usage: _Usage) -> Spend | None:
@@ -152,4 +181,6 @@ def _spend(usage: _Usage) -> Spend | None:
         return None
     cached = usage.prompt_cache_hit_tokens or (usage.prompt_tokens_details or _Details()).cached_tokens
     reasoning = (usage.completion_tokens_details or _Details()).reasoning_tokens
-    return Spend(1, prompt, completion, cached or 0, reasoning or 0)
+    # Gemini and xAI count their thinking only in the total.
+    output = max(completion, (usage.total_tokens or 0) - prompt)
+    return Spend(1, prompt, output, cached or 0, reasoning or 0)

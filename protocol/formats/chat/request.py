@@ -2,14 +2,27 @@
 
 import re
 from collections.abc import Iterator
+from typing import Literal
 
-from msgspec import Raw
-from msgspec.structs import replace
+from msgspec import Raw, Struct
+from msgspec.structs import asdict, replace
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Entry, ModelRequest, Original
+from turnward.protocol.conversation import Entry, ModelRequest, Original, Schema, Thought
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import Typed, extended, given, has_tools, unsupported
+from turnward.protocol.formats.base import (
+    Typed,
+    bearer,
+    converted,
+    extended,
+    given,
+    has_tools,
+    present,
+    refuse_the_rest,
+    tool_spec,
+    unsupported,
+    without,
+)
 from turnward.protocol.formats.chat.dialects import Dialect, dialect_of
 from turnward.protocol.formats.chat.history import entry_of, split
 from turnward.protocol.message import Message, Opaque
@@ -34,6 +47,93 @@ def entries(original: Original, window: slice) -> list[Entry]:
     return [entry_of(codec.decode(message, Message)) for message in messages[window]]
 
 
+class _Named(Struct):
+    name: str
+
+
+class _Choice(Struct):
+    function: _Named
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+
+class _Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: Opaque | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: _Function
+
+
+class _Params(Struct):
+    """The fields that have a counterpart in the other formats."""
+
+    top_p: float | None = None
+    stop: str | list[str] | None = None
+    reasoning_effort: str | None = None
+    response_format: _Format | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Choice | None = None
+    parallel_tool_calls: bool | None = None
+
+
+_CARRIED = (
+    f"messages tools temperature max_tokens max_completion_tokens {' '.join(_Params.__struct_fields__)}"
+)
+_HARMLESS = (
+    "n stream_options user metadata store seed top_k frequency_penalty presence_penalty service_tier "
+    "prompt_cache_key prompt_cache_retention prompt_cache_options safety_identifier verbosity "
+    "modalities prediction"
+)
+
+
+def parse(original: Original) -> ModelRequest:
+    refuse_the_rest(original, f"{_CARRIED} {_HARMLESS}")
+    functions = [tool.function for tool in given(original, "tools", list[_Tool]) or ()]
+    request = ModelRequest(
+        entries=entries(original, slice(None)),
+        tools=[tool_spec(f.name, f.description, f.parameters, f.strict) for f in functions],
+        temperature=given(original, "temperature", float),
+        max_output_tokens=given(original, "max_completion_tokens", int) or given(original, "max_tokens", int),
+        params={name: given(original, name) for name in _Params.__struct_fields__},
+    )
+    return with_params(request)
+
+
+def with_params(request: ModelRequest) -> ModelRequest:
+    """For a server of another format: the `params` that we know become fields of the request."""
+    known = converted(request.params, _Params, "params")
+    request = replace(request, params=without(request.params, *_Params.__struct_fields__))
+    request.top_p, request.effort, request.parallel_calls = (
+        known.top_p,
+        known.reasoning_effort,
+        known.parallel_tool_calls,
+    )
+    request.stop = [known.stop] if isinstance(known.stop, str) else known.stop or []
+    if known.response_format and known.response_format.type != "text":
+        request.output = known.response_format.json_schema or Schema()
+    if isinstance(known.tool_choice, _Choice):
+        request.forced_tool = known.tool_choice.function.name
+    else:
+        request.tool_choice = request.tool_choice or known.tool_choice
+    return request
+
+
+def structured(original: Original) -> bool:
+    return (given(original, "response_format", Typed) or Typed()).type in ("json_object", "json_schema")
+
+
+def headers(request: ModelRequest, target: Target) -> dict[str, str]:
+    if target.api_key and "/openai/deployments/" in target.base_url:  # Azure's older path.
+        return {"api-key": target.api_key}
+    return bearer(request, target)
+
+
 def render(request: ModelRequest, target: Target) -> Opaque:
     dialect, original = dialect_of(target), request.original
     body: Opaque = dict(original.fields) if original else {}
@@ -43,35 +143,71 @@ def render(request: ModelRequest, target: Target) -> Opaque:
         "stream": True,
         "stream_options": (options or {}) | {"include_usage": True},
     }
-    if request.tools:
-        body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
     with_tools = has_tools(request)
+    sends_back = with_tools and "no_reasoning_back" not in target.lessons
     extended(
-        body, "messages", [m for entry in request.entries for m in _messages(entry, dialect, with_tools)]
+        body, "messages", [m for entry in request.entries for m in _messages(entry, dialect, sends_back)]
     )
-    if request.tool_choice and with_tools:
-        body["tool_choice"] = request.tool_choice
-    if request.temperature is not None:
-        body.setdefault("temperature", request.temperature)
+    if with_tools:
+        body |= _tools(request)
+    body = _sampling(request, target) | body
     if request.max_output_tokens and not {"max_tokens", "max_completion_tokens"} & body.keys():
-        body[dialect.output_limit] = request.max_output_tokens
+        learnt = "max_completion_tokens" in target.lessons
+        body["max_completion_tokens" if learnt else dialect.output_limit] = request.max_output_tokens
     if request.top_logprobs:
         body |= {"logprobs": True, "top_logprobs": request.top_logprobs, **dialect.grading}
-    if dialect.thinking_models:
-        if request.top_logprobs and re.match(dialect.thinking_models, target.model):
-            body |= dialect.no_thinking
-    elif request.brief:
-        body |= dialect.no_thinking
-    if request.prefill:
+    body |= _thinking(request, target, dialect)
+    if request.prefill and dialect.prefill is not None:
         extended(body, "messages", [Message("assistant", request.prefill)])
-        body |= dialect.prefill or {}
+        body |= dialect.prefill
     return body
 
 
-def _messages(entry: Entry, dialect: Dialect, with_tools: bool) -> Iterator[Message]:
+def _tools(request: ModelRequest) -> Opaque:
+    forced = request.forced_tool and {"type": "function", "function": {"name": request.forced_tool}}
+    tools = [{"type": "function", "function": tool} for tool in request.tools]
+    return present(
+        tools=tools or None,
+        tool_choice=forced or request.tool_choice,
+        parallel_tool_calls=request.parallel_calls,
+    )
+
+
+def _sampling(request: ModelRequest, target: Target) -> Opaque:
+    fields = present(stop=request.stop or None, reasoning_effort=request.effort)
+    if "no_temperature" not in target.lessons:
+        fields |= present(temperature=request.temperature, top_p=request.top_p)
+    if request.output and request.output.schema:
+        fields["response_format"] = {"type": "json_schema", "json_schema": present(**asdict(request.output))}
+    elif request.output:
+        fields["response_format"] = {"type": "json_object"}
+    return fields
+
+
+def _thinking(request: ModelRequest, target: Target, dialect: Dialect) -> Opaque:
+    def among(models: str) -> bool:
+        return bool(models and re.match(models, target.model))
+
+    if request.tools and (among(dialect.tools_need_no_thinking) or "no_effort_with_tools" in target.lessons):
+        return {"reasoning_effort": "none"}
+    if request.top_logprobs and (
+        among(dialect.thinking_models) or "no_effort_with_logprobs" in target.lessons
+    ):
+        return {"reasoning_effort": "none"}
+    return dialect.no_thinking if request.brief and not dialect.thinking_models else {}
+
+
+def _messages(entry: Entry, dialect: Dialect, sends_back: bool) -> Iterator[Opaque]:
     """Reasoning goes back only in a conversation with tools, and only in the field that the server reads."""
-    keep = dialect.reasoning_back if with_tools else None
+    name = dialect.reasoning_back if sends_back else None
+    if name == "as it came":
+        fields = [
+            block.native_in("chat").get("field") for block in entry.blocks if isinstance(block, Thought)
+        ]
+        name = "reasoning" if "reasoning" in fields else "reasoning_content"
     for message in split(entry):
-        if message.role == "assistant" and not message.reasoning_content:
-            message.reasoning_content = dialect.no_reasoning
-        yield replace(message, **dict.fromkeys({"reasoning_content", "reasoning_details"} - {keep}))
+        thought = message.reasoning_details if name == "reasoning_details" else message.reasoning_content
+        bare = without(asdict(message), "reasoning_content", "reasoning_details")
+        yield present(
+            **bare, **({name: thought or dialect.no_reasoning} if name and entry.role == "assistant" else {})
+        )

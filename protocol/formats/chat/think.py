@@ -11,8 +11,10 @@ _MAX_LEADING_SPACE = 64
 class ThinkSplitter:
     """Only a `<think>` that opens the reply is one. A later one is text about the tag."""
 
-    def __init__(self) -> None:
+    def __init__(self, opened: bool = False) -> None:
+        """`opened` is for a model whose prompt ends with the opening tag."""
         self._state: Literal["start", "reasoning", "answer"] = "start"
+        self._opened = opened
         self._held = ""
 
     def feed(self, text: str) -> list[tuple[Stream, str]]:
@@ -26,6 +28,8 @@ class ThinkSplitter:
             elif OPEN.startswith(head):
                 self._held = text
                 return []
+            elif self._opened:
+                self._state = "reasoning"
             else:
                 self._state = "answer"
                 return [("answer", text)]

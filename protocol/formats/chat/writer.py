@@ -40,12 +40,14 @@ class ChatWriter:
     def end(self, closing: Closing) -> bytes:
         reply = closing.reply
         delta, logprobs = ({}, None) if self._introduced else (_message(reply), _logprobs(reply))
+        if closing.notice:
+            delta["content"] = delta.get("content", "") + closing.notice
         if reply.calls:
             delta["tool_calls"] = [{"index": index, **_call(call)} for index, call in enumerate(reply.calls)]
         head = self._head_of(reply)
         events = [
             self._delta(reply, delta, logprobs),
-            sse_event(head | {"choices": [_finish(reply) | {"delta": {}}], "turnward": closing.report}),
+            sse_event(head | {"choices": [_finish(closing) | {"delta": {}}], "turnward": closing.report}),
             sse_event(head | {"choices": [], "usage": _usage(closing)}) if self._wants_usage else b"",
             sse_event(b"[DONE]"),
         ]
@@ -57,9 +59,10 @@ class ChatWriter:
     def whole(self, closing: Closing) -> Opaque:
         reply = closing.reply
         message = _message(reply)
+        message["content"] += closing.notice
         if reply.calls:
             message |= {"content": message["content"] or None, "tool_calls": [*map(_call, reply.calls)]}
-        choice = _finish(reply) | {"message": message, "logprobs": _logprobs(reply)}
+        choice = _finish(closing) | {"message": message, "logprobs": _logprobs(reply)}
         rest = {"choices": [choice], "usage": _usage(closing), "turnward": closing.report}
         return self._head_of(reply) | {"object": "chat.completion"} | rest
 
@@ -123,9 +126,10 @@ def _logprobs(reply: Completion) -> Opaque | None:
     return others | present(content=reply.logprobs or None) or None
 
 
-def _finish(reply: Completion) -> Opaque:
-    theirs: Opaque = reply.native_in("chat").get("choice", {})
-    return theirs | {"index": 0, "finish_reason": reply.finish or "length"}
+def _finish(closing: Closing) -> Opaque:
+    theirs: Opaque = closing.reply.native_in("chat").get("choice", {})
+    finish = closing.reply.finish if closing.as_the_server_ended_it("chat") else closing.finish
+    return theirs | {"index": 0, "finish_reason": finish}
 
 
 def _usage(closing: Closing) -> Opaque:

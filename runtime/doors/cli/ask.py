@@ -15,6 +15,7 @@ from turnward.runtime.doors.cli.view import LiveView, summary
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.doors.python.options import BestOfOptions
 from turnward.runtime.local.model import DEFAULT_MODEL
+from turnward.runtime.settings.routing import Routing
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
@@ -41,7 +42,7 @@ async def run(shell: Shell) -> int:
     verify = cast(BestOfOptions, present(n=args.n, criteria=args.criteria, strategy=args.strategy))
     terminal = sys.stdout.isatty()
     async with shell.node() as node:
-        node.settings.generator_route()
+        Routing(node.settings).generator()
         async with Runtime(node).turn(
             args.question, verify=verify or not args.preset, preset=args.preset
         ) as turn:
@@ -79,3 +80,5 @@ def _warn_of_trouble(ended: Ended) -> None:
         warn("the model's answer is empty")
     if ended.finish_reason == "length":
         warn("the answer was cut at the output limit")
+    for warning in ended.warnings:
+        warn(warning)

@@ -1,5 +1,7 @@
 """`turnward doctor`: what is set, whether it answers, and whether the verifier can verify."""
 
+import os
+import re
 from argparse import ArgumentParser
 from collections.abc import Callable
 from statistics import fmean
@@ -9,6 +11,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from turnward.actors.upstream.environment import CERTIFICATE_VARIABLES, PROXY_VARIABLES
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.results import Verdict
@@ -17,6 +20,8 @@ from turnward.runtime.core.wiring import Node, open_node
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, default_home, inert
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.settings import sources
+from turnward.runtime.settings.keys import flatten
+from turnward.runtime.settings.routing import Routing
 
 QUESTIONS = [
     ("What is the capital of Japan?", "Tokyo", "Lisbon"),
@@ -31,6 +36,8 @@ FORMS: list[Patch] = [
     {"form": "single", "scale": "a_best", "reasoning": False},
 ]
 MIN_GAP = 0.15
+PROBE_CHARS = 2_000
+"""Enough to reach the end of a short thought that a server leaves in the answer."""
 
 
 class _Trial(NamedTuple):
@@ -55,11 +62,14 @@ async def run(shell: Shell) -> int:
     async with shell.node(stored=default_home().exists()) as node:
         shell.sources |= dict.fromkeys(node.ledger.rows("config"), "changed at run time")
         print("Settings")
-        visible = sources.flatten(sources.shown(node.settings))
-        for key, value in sources.flatten(msgspec.to_builtins(node.settings)).items():
+        visible = flatten(sources.shown(node.settings))
+        for key, value in flatten(msgspec.to_builtins(node.settings)).items():
             if key in shell.sources or shell.args.all or key in ("base_url", "model", "api_key"):
                 text = "not set" if value is None else visible.get(key, "(hidden)")
                 print(inert(f"  {key} = {text}  [{shell.sources.get(key, 'default')}]"))
+        for name in (*PROXY_VARIABLES, *CERTIFICATE_VARIABLES):
+            if value := os.environ.get(name.lower()) or os.environ.get(name):
+                print(inert(f"  {name} = {re.sub(r'[^/]*@', '(hidden)@', value)}  [environment]"))
         print("Checks")
         for problem in node.problems():
             _say(False, "store", problem)
@@ -73,22 +83,42 @@ def _say(good: bool, what: str, detail: str) -> bool:
 
 
 async def _generator(node: Node) -> bool:
-    began = trio.current_time()
-    async with Runtime(node).turn(
-        "Count from one to five.", max_output_tokens=32, timeout_ms=60_000, verify=False
-    ) as turn:
-        deltas = [trio.current_time() async for event in turn if isinstance(event, Delta)]
+    """It sets no output limit, which a model that thinks first would spend unseen."""
+    began, first = trio.current_time(), None
+    async with Runtime(node).turn("Count from one to five.", timeout_ms=600_000, verify=False) as turn:
+        text = ""
+        async for event in turn:
+            if isinstance(event, Delta):
+                first = first or trio.current_time()
+                text += event.text if event.stream == "answer" else ""
+                if event.stream == "reasoning" or len(text) > PROBE_CHARS:
+                    turn.cancel()
         ended = await turn.result()
     if not _say(
         not ended.error, "connection", ended.error.message if ended.error else "the generator answers"
     ):
         return False
-    detail = f"{len(deltas)} deltas, the first after {deltas[0] - began:.2f} s" if deltas else "no text came"
-    return _say(bool(deltas), "streaming", detail)
+    if "</think>" in text:
+        _say(
+            False,
+            "reasoning",
+            "it is in the answer. Set `opens_thinking = true`, or turn on the server's parser",
+        )
+    if length := await node.upstream.contexts.length(Routing(node.settings).generator()[0]):
+        _say(
+            True,
+            "context",
+            f"Ollama keeps {length} tokens, and cuts the rest. OLLAMA_CONTEXT_LENGTH raises that",
+        )
+    return _say(
+        bool(first),
+        "streaming",
+        f"the first delta came after {first - began:.2f} s" if first else "no text came",
+    )
 
 
 async def _verifier(node: Node) -> bool:
-    if not (node.settings.base_url or node.settings.verifier.base_url):
+    if not (node.settings.base_url or node.settings.verifier.base_url or node.settings.routes):
         print("  With no model, `turnward scan`, `turnward criteria` and `--dry-run` still work.")
         return False
     own = node.settings.verifier

@@ -39,7 +39,7 @@ async def run(shell: Shell) -> int:
         shell.on_signal = stopping.set
         gc.freeze()  # Otherwise each full collection walks every imported module, while all turns wait.
         print(f"turnward is listening on {gateway.url}", flush=True)
-        if not node.settings.base_url:
+        if not (node.settings.base_url or node.settings.routes):
             log.warning("no model is configured: set TURNWARD_BASE_URL and TURNWARD_MODEL, or pass --local")
         if stored := node.ledger.rows("config"):
             log.warning("settings changed at run time win over flags and files", extra={"keys": list(stored)})

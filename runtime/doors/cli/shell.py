@@ -13,10 +13,12 @@ import platformdirs
 import trio
 
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.results import Spend
 from turnward.protocol.settings import Patch
 from turnward.runtime.core.wiring import Node, open_node
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
 from turnward.runtime.settings import sources
+from turnward.runtime.settings.keys import flatten, from_text, nested
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -34,6 +36,12 @@ def warn(text: str) -> None:
     print(f"turnward: {inert(text)}", file=sys.stderr)
 
 
+def spent(spend: Spend) -> str:
+    about = "about " if spend.estimated else ""
+    cost = "" if spend.cost is None else f", costing {spend.cost:.4g}"
+    return f"{spend.calls} calls, {about}{spend.input_tokens} tokens in and {spend.output_tokens} out{cost}"
+
+
 def print_json(value: object) -> None:
     text = msgspec.json.encode(value).decode()
     print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
@@ -42,8 +50,8 @@ def print_json(value: object) -> None:
 def add_settings_flags(parser: ArgumentParser, *, model: bool = True) -> None:
     group = parser.add_argument_group("settings")
     if model:
-        group.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server")
-        group.add_argument("--model", help="a model on that server")
+        group.add_argument("--base-url", metavar="URL", help="a model server")
+        group.add_argument("--model", help="a model on that server, or the name of a route")
         group.add_argument(
             "--local",
             nargs="?",
@@ -79,18 +87,21 @@ class Shell:
             key, equals, text = pair.partition("=")
             if not equals:
                 raise TurnwardError("bad_setting", f"--set takes KEY=VALUE, not {pair!r}.")
-            flags[key] = sources.from_text(key, text)
-        return sources.load(sources.nested(flags | (extra or {})), file=self.args.config, defaults=defaults)
+            flags[key] = from_text(key, text)
+        return sources.load(nested(flags | (extra or {})), file=self.args.config, defaults=defaults)
 
     @asynccontextmanager
-    async def node(self, *, stored: bool = False) -> AsyncIterator[Node]:
+    async def node(
+        self, *, stored: bool = False, defaults: sources.Layer | None = None
+    ) -> AsyncIterator[Node]:
         """A `stored` node has a home even if none is set."""
-        loaded = self.load()  # First, so that a bad setting is reported before any download.
+        loaded = self.load(None, defaults)  # First, so that a bad setting is reported before any download.
         async with AsyncExitStack() as stack:
             if self.args.local:
                 dry = getattr(self.args, "dry_run", False)
                 route = {} if dry else await stack.enter_async_context(local_model(self.args.local))
-                loaded = self.load(route, sources.Layer("--local", sources.flatten(SMALL_MODEL_DEFAULTS)))
+                small = flatten(SMALL_MODEL_DEFAULTS) | (defaults.values if defaults else {})
+                loaded = self.load(route, sources.Layer("--local", small))
             settings, self.sources = loaded
             if stored and not settings.home:
                 settings = msgspec.structs.replace(settings, home=str(default_home()))

@@ -19,7 +19,7 @@ from turnward.protocol.events import (
     ToolReturned,
     TurnEvent,
 )
-from turnward.runtime.doors.cli.shell import inert
+from turnward.runtime.doors.cli.shell import inert, spent
 
 _TAIL = 2_000
 
@@ -95,9 +95,7 @@ class LiveView:
 
 
 def summary(ended: Ended) -> str:
-    usage, verdict = ended.usage, ended.verdict
-    about = "about " if usage.estimated else ""
-    cost = f"{usage.calls} calls, {about}{usage.input_tokens} tokens in and {usage.output_tokens} out"
+    verdict, cost = ended.verdict, spent(ended.usage)
     if verdict is None:
         return cost
     score = "no score" if verdict.score is None else f"score {verdict.score:.2f}"

@@ -6,7 +6,7 @@ import ipaddress
 from importlib.resources import files
 from urllib.parse import unquote, urlsplit
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import cookie_parser
 
 from turnward.protocol.errors import TurnwardError
@@ -41,13 +41,18 @@ class Access:
     def accepts(self, token: str) -> bool:
         return not self._token or _same(token, self._token)
 
-    def check(self, method: str, path: str, headers: Headers) -> None:
+    def check(self, method: str, path: str, headers: MutableHeaders) -> None:
+        """It takes our token out of the headers, so that no route can send it on."""
         if path == "/api/health" and "upgrade" not in headers:
             return
         self._check_place(headers.get("host", "").lower(), headers.get("origin"))
-        if (method, path) == ("POST", "/login") or self._has_token(headers):  # That route checks it itself.
-            return
-        raise self.refusal(page=path == "/")
+        if (method, path) != ("POST", "/login") and not self._has_token(
+            headers
+        ):  # That route checks it itself.
+            raise self.refusal(page=path == "/")
+        for name in ("authorization", "x-api-key"):
+            if self._token and self._token in headers.get(name, ""):
+                del headers[name]
 
     def refusal(self, *, page: bool) -> Refusal:
         form = files("turnward.runtime.doors.gateway").joinpath("login.html").read_bytes() if page else None
@@ -72,6 +77,7 @@ class Access:
         )
         return (
             self.accepts(bearer.strip() if scheme.lower() == "bearer" else "")
+            or any(self.accepts(headers.get(name, "")) for name in ("x-api-key", "x-turnward-token"))
             or self.accepts(offered)
             or self.accepts(unquote(offered))  # A browser refuses `/` and `=` in a subprotocol.
             or _same(cookie_parser(headers.get("cookie", "")).get(COOKIE, ""), self.cookie)

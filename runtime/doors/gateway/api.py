@@ -1,6 +1,5 @@
 """The HTTP API and the monitor page."""
 
-from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any
 from urllib.parse import parse_qs
@@ -16,11 +15,13 @@ from starlette.routing import Route
 from turnward.protocol import codec
 from turnward.protocol.calls import Acknowledge, Clear, ListHits, Monitor
 from turnward.protocol.commands import Name
-from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.errors import Failure
 from turnward.runtime.core.wiring import Node
 from turnward.runtime.doors.gateway.access import COOKIE, Access
 from turnward.runtime.doors.proxy.endpoints import Proxy
-from turnward.runtime.doors.web import Deferred, Responder, error_response, json_response
+from turnward.runtime.doors.proxy.paths import proxy_paths
+from turnward.runtime.doors.proxy.side_routes import SideRoutes
+from turnward.runtime.doors.web import Deferred, Responder, application, error_response, json_response
 from turnward.runtime.observe.metrics import Metrics
 from turnward.runtime.settings import sources
 
@@ -146,16 +147,10 @@ class _Api:
         return json_response({**result, "problems": self._node.problems()})
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    assert isinstance(error, TurnwardError)
-    return error_response(error.failure)
-
-
 def build_app(node: Node, access: Access, proxy: Proxy) -> Starlette:
     api = _Api(node, access)
     routes = [
-        Route("/v1/chat/completions", partial(proxy.complete, "chat"), methods=["POST"]),
-        Route("/v1/models", proxy.models),
+        *proxy_paths(proxy, SideRoutes(node.upstream, node.overrides.settings)),
         Route("/api/health", api.health),
         Route("/api/state", api.state),
         Route("/api/config", api.config, methods=["GET", "POST", "PATCH"]),
@@ -170,6 +165,4 @@ def build_app(node: Node, access: Access, proxy: Proxy) -> Starlette:
         Route("/", api.page),
         Route("/page/{name}", api.page),
     ]
-    app = Starlette(routes=routes, exception_handlers={TurnwardError: _refuse})
-    app.router.redirect_slashes = False
-    return app
+    return application(routes)

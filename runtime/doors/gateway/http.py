@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import h11
 import msgspec
 import trio
-from starlette.datastructures import Headers
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message
 
 from turnward.protocol.errors import TurnwardError
@@ -38,7 +38,7 @@ class HttpConnection:
         self,
         stream: trio.SocketStream,
         limits: Limits,
-        check: Callable[[str, str, Headers], None],
+        check: Callable[[str, str, MutableHeaders], None],
         app: ASGIApp,
         upgrade: Callable[[trio.SocketStream, str, bytes], Awaitable[None]],
     ) -> None:
@@ -82,7 +82,7 @@ class HttpConnection:
             return False
         raw_path, _, query = request.target.partition(b"?")
         self._method, path = request.method.decode(), unquote(raw_path.decode("latin-1"))
-        headers = Headers(raw=list(request.headers))
+        headers = MutableHeaders(raw=list(request.headers))
         self._check(self._method, path, headers)
         if headers.get("upgrade", "").lower() == "websocket":
             await self._upgrade(self._stream, path, bytes(head))
@@ -110,7 +110,7 @@ class HttpConnection:
             nursery.cancel_scope.cancel()
         return http.our_state is h11.DONE and http.their_state is h11.DONE
 
-    async def _body(self, headers: Headers) -> bytes:
+    async def _body(self, headers: MutableHeaders) -> bytes:
         limit, body = self._limits.message_bytes, bytearray()
         too_large = Refusal("too_large", f"The body is over {limit} bytes (limits.message_bytes).")
         if int(headers.get("content-length", 0)) > limit:

@@ -1,11 +1,12 @@
 """Accepts connections. Whatever one of them does, the others go on."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import h11
 import trio
+from starlette.types import ASGIApp
 from trio_websocket import ConnectionClosed, wrap_server_stream
 from wsproto.utilities import ProtocolError
 
@@ -35,12 +36,15 @@ _PEER_FAULTS = (
 )
 
 
+Build = Callable[[Node, Access, Proxy], ASGIApp]
+
+
 class Gateway:
-    def __init__(self, node: Node, access: Access, detached: Detached, url: str) -> None:
+    def __init__(self, node: Node, access: Access, detached: Detached, url: str, build: Build) -> None:
         self.url = url
         self._node, self._access, self._limits = node, access, node.settings.limits
-        self._proxy = Proxy(node.engine, node.upstream, node.overrides.settings)
-        self._app = build_app(node, access, self._proxy)
+        self._proxy = Proxy(node.engine, node.overrides.settings)
+        self._app = build(node, access, self._proxy)
         self._detached = detached
         self._open = 0
         self._connections: set[Connection] = set()
@@ -74,6 +78,8 @@ class Gateway:
                 pass
 
     async def _websocket(self, stream: trio.SocketStream, path: str, head: bytes) -> None:
+        if path.endswith("/responses"):  # At this status, Codex goes on over HTTP.
+            raise Refusal("unsupported", "Responses are served over HTTP only.", status=426)
         if path != "/v1/turns":
             raise Refusal("not_found", "The WebSocket is at /v1/turns.")
         patience = (1 + MISSED_HEARTBEATS) * self._limits.heartbeat_ms / 1000
@@ -96,6 +102,8 @@ class Gateway:
         try:
             await connection.serve(nursery)
         finally:
+            if socket.closed and socket.closed.code in (1002, 1007):  # trio-websocket only notes these.
+                wire.farewell(socket.closed.code)
             self._connections.discard(connection)
 
 
@@ -110,8 +118,10 @@ def _detached(node: Node, nursery: trio.Nursery) -> Detached:
 
 
 @asynccontextmanager
-async def open_gateway(node: Node, host: str, port: int) -> AsyncIterator[Gateway]:
-    access = Access(node.settings, host)
+async def open_gateway(
+    node: Node, host: str, port: int, build: Build = build_app, access: Access | None = None
+) -> AsyncIterator[Gateway]:
+    access = access or Access(node.settings, host)
     try:
         listeners = await trio.open_tcp_listeners(port, host=host)
     except (OSError, OverflowError) as error:
@@ -119,6 +129,6 @@ async def open_gateway(node: Node, host: str, port: int) -> AsyncIterator[Gatewa
     address, port = listeners[0].socket.getsockname()[:2]
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
     async with background() as nursery:
-        gateway = Gateway(node, access, _detached(node, nursery), url)
+        gateway = Gateway(node, access, _detached(node, nursery), url, build)
         await nursery.start(trio.serve_listeners, gateway.accept, listeners)
         yield gateway

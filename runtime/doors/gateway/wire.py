@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import trio
 
@@ -16,6 +16,7 @@ class Wire(trio.abc.Stream):
         self.alive = trio.CancelScope(deadline=trio.current_time() + patience)
         """Cancelled once the peer has neither sent nor read for `patience` seconds."""
         self._stream, self._plain, self._replay, self._patience = stream, plain, replay, patience
+        self._between_frames = False
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         data, self._replay = self._replay or await self._stream.receive_some(max_bytes), b""
@@ -24,7 +25,7 @@ class Wire(trio.abc.Stream):
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         """Yields only if it must wait. Its one caller has just yielded, for trio-websocket's lock."""
-        unsent = memoryview(data)
+        unsent, self._between_frames = memoryview(data), False
         while unsent:
             try:
                 unsent = unsent[self._plain.send(unsent) :]
@@ -33,6 +34,14 @@ class Wire(trio.abc.Stream):
                 self._revive()  # The peer is reading. Its pong may be far behind.
             except OSError as error:
                 raise trio.BrokenResourceError from error
+        self._between_frames = data[:1] != b"\x88"  # Nothing may follow a Close frame.
+
+    def farewell(self, code: int) -> None:
+        """Say why the connection is being failed, if that takes no waiting."""
+        if self._between_frames:
+            self._between_frames = False
+            with suppress(OSError):
+                self._plain.send(b"\x88\x02" + code.to_bytes(2))
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._stream.wait_send_all_might_not_block()
@@ -50,6 +59,9 @@ def open_wire(stream: trio.SocketStream, replay: bytes, patience: float) -> Iter
     plain = socket.socket(fileno=stream.socket.fileno())
     try:
         plain.setblocking(False)
-        yield Wire(stream, plain, replay, patience)
+        wire = Wire(stream, plain, replay, patience)
+        yield wire
+        if wire.alive.cancelled_caught:
+            wire.farewell(1011)
     finally:
         plain.detach()  # The descriptor was only borrowed.

@@ -1,26 +1,105 @@
-"""How a proxied reply ends."""
+"""How a proxied reply ends when we stop it."""
 
-from turnward.protocol.conversation import Completion
+import re
+
+from cachetools import TTLCache
+
+from turnward.actors.guard.watch import Watch
+from turnward.protocol.conversation import Completion, Original
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.events import Hit
-from turnward.protocol.formats.base import Closing, present
+from turnward.protocol.events import Ended, Hit
+from turnward.protocol.formats import FORMATS
+from turnward.protocol.formats.base import NOTICE_MARK, Closing, present
+from turnward.protocol.settings import GuardSettings
+from turnward.runtime.doors.proxy.intake import Intake
 from turnward.runtime.flows.live import LiveTurn
 
+CONTINUED_WITHIN_SECONDS = 600
+_TAIL = 200
+_FENCE = re.compile(r"^[ \t]*(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
+_TRANSLATABLE = (None, "stop", "tool_calls", "length", "content_filter")
 
-def closing_of(live: LiveTurn, last_hit: Hit | None) -> Closing:
-    """A hit or a budget only shortens the reply. Any other stop that left no answer is raised."""
-    ended, stop = live.ended, live.turn.stopped
-    assert ended and stop
-    if ended.outcome not in ("completed", "guarded", "over_budget") and not ended.verdict:
-        raise TurnwardError.of(stop.error or Failure("cancelled", "The turn was stopped."))
-    report = present(
-        turn=live.command.turn,
-        session=live.command.session,
-        outcome=ended.outcome,
-        usage=ended.usage,
-        error=ended.error,
-        loop_start=ended.loop_start,
-        verdict=ended.verdict,
-        hit=ended.hit or last_hit,
-    )
-    return Closing(live.reply or Completion(), ended.usage, report)
+
+class Endings:
+    def __init__(self, sessions: int) -> None:
+        self._cut: TTLCache[str, str] = TTLCache(sessions, CONTINUED_WITHIN_SECONDS)
+        """By session, the end of the text that last ended as a token limit."""
+
+    def closing(self, intake: Intake, live: LiveTurn, last_hit: Hit | None) -> Closing:
+        """Raises for a turn that failed, or was stopped in a way that only an error can tell."""
+        ended, stop, reply = live.ended, live.turn.stopped, live.reply or Completion()
+        assert ended and stop
+        report = present(
+            turn=live.command.turn,
+            session=live.command.session,
+            outcome=ended.outcome,
+            usage=ended.usage,
+            route=ended.route,
+            warnings=ended.warnings or None,
+            error=ended.error,
+            loop_start=ended.loop_start,
+            verdict=ended.verdict,
+            hit=ended.hit or last_hit,
+        )
+        if ended.outcome == "completed" or ended.verdict:
+            if reply.origin != intake.original.format and reply.finish not in _TRANSLATABLE:
+                reply.checked()
+            return Closing(reply, ended.usage, report)
+        cause = stop.error or Failure("cancelled", "The turn was stopped.")
+        shortened = ended.outcome in ("guarded", "over_budget")
+        tellable = intake.ending == "notice" or intake.original.format != "chat"
+        if not (shortened or (tellable and cause.code in ("cancelled", "deadline"))):
+            raise TurnwardError.of(cause)
+        reply.finish = None
+        if (shortened or intake.ending == "notice") and self._ends_as_a_limit(
+            intake, reply.text, live.settings.guard
+        ):
+            return Closing(reply, ended.usage, report)
+        gap = "\n\n" if reply.text else ""
+        return Closing(reply, ended.usage, report, f"{gap}{NOTICE_MARK}{_why(ended)}]")
+
+    def _ends_as_a_limit(self, intake: Intake, text: str, guard: GuardSettings) -> bool:
+        original, session = intake.original, intake.command.session or ""
+        half_an_answer = _in_a_fence(text) or (bool(text) and FORMATS[original.format].structured(original))
+        if intake.ending == "notice" and not half_an_answer:
+            return False
+        if self._continues_a_cut(original, session, guard):
+            return False
+        self._cut[session] = text.rstrip()[-_TAIL:]
+        return True
+
+    def _continues_a_cut(self, original: Original, session: str, guard: GuardSettings) -> bool:
+        """Another process may have made that cut, so a reply that ends in a loop counts too."""
+        last = FORMATS[original.format].entries(original, slice(-3, None))[-2:]
+        for entry in last:
+            if entry.role == "assistant" and not entry.calls:
+                tail, text = self._cut.get(session), entry.text.rstrip()
+                if tail is not None and text.endswith(tail) and bool(tail) == bool(text):
+                    return True
+                watch = Watch(guard, "answer")
+                return bool(watch.feed(entry.text[-guard.window :]) or watch.finish())
+        return False
+
+
+def _in_a_fence(text: str) -> bool:
+    opening = ""
+    for marks, rest in _FENCE.findall(text):
+        if not opening:
+            opening = marks
+        elif marks.startswith(opening) and not rest.strip():
+            opening = ""
+    return bool(opening)
+
+
+def _why(ended: Ended) -> str:
+    """One line. It quotes nothing, because a model would take that up again."""
+    if ended.hit:
+        what = {"answer": "the answer", "reasoning": "the model's reasoning", "tool": "a tool call"}[
+            ended.hit.stream
+        ]
+        if ended.hit.rule == "tool_cycle":
+            return "stopped this agent: the same tool calls kept giving the same results."
+        return f"cut this reply: {what} began to repeat itself (rule: {ended.hit.rule})."
+    if ended.error:
+        return f"stopped this reply. {' '.join(ended.error.message.split())}"
+    return "stopped this reply, as an operator asked."

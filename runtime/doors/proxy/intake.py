@@ -3,24 +3,31 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
+from starlette.requests import Request
 
 from turnward.protocol import codec
+from turnward.protocol.codec import patched
 from turnward.protocol.commands import Forward
 from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS
-from turnward.protocol.formats.base import given
+from turnward.protocol.formats.base import converted, given, present
 from turnward.protocol.message import Opaque
-from turnward.protocol.settings import FormatName
+from turnward.protocol.settings import EndingName, FormatName, ProxySettings
 
-OPTIONS = {"verify", "auto_verify", "guard", "timeout_ms", "deadline_ms", "max_calls", "max_tokens"}
-OPENING_MESSAGES = 16
+_SESSION_HEADERS = (
+    "x-turnward-session",
+    "x-claude-code-session-id",
+    "x-deepseek-harness-session-id",
+    "thread-id",
+)
+OPTIONS = {"ending", "verify", "auto_verify", "guard", "timeout_ms", "deadline_ms", "max_calls", "max_tokens"}
+OPENING_MESSAGES = 8
 _SUFFIX = re.compile(r"(.*)\+verify(\d*)")
 
 
@@ -28,24 +35,37 @@ class Intake(NamedTuple):
     command: Forward
     original: Original
     streamed: bool
+    ending: EndingName
 
 
-def take_in(format: FormatName, body: bytes, headers: Mapping[str, str]) -> Intake:
-    original = Original(format, codec.decode(body, dict[str, Raw]), {})
+def original_of(format: FormatName, body: bytes, request: Request, proxy: ProxySettings) -> Original:
+    headers = {name: ",".join(request.headers.getlist(name)) for name in request.headers}
+    return Original(format, codec.decode(body, dict[str, Raw]), headers, request.url.query, proxy.drop)
+
+
+def take_in(original: Original, proxy: ProxySettings) -> Intake:
+    format = original.format
     FORMATS[format].admit(original)
     options, model = given(original, "turnward", Opaque) or {}, given(original, "model", str)
     original.fields.pop("turnward", None)
+    options |= converted(options.pop("proxy", {}), Opaque, "turnward.proxy")
     if unknown := options.keys() - OPTIONS:
         message = f"`turnward` has no option `{min(unknown)[:80]}`. It has: {', '.join(sorted(OPTIONS))}."
         raise TurnwardError("bad_message", message)
     if suffix := _SUFFIX.fullmatch(model or ""):
         model = suffix[1]
         options.setdefault("verify", {"n": int(suffix[2][:9])} if suffix[2] else True)
-    session = headers.get("x-turnward-session") or _session_of(original)
+    ending = patched(proxy, present(ending=options.pop("ending", None))).ending
+    session = next(filter(None, map(original.headers.get, _SESSION_HEADERS)), None) or _session_of(original)
     fields = {"turn": uuid.uuid4().hex[:12], "session": session, "model": model or None}
     command = codec.validated(options | fields, Forward)
     command.original = original
-    return Intake(command, original, bool(given(original, "stream", bool)))
+    return Intake(
+        command,
+        original,
+        bool(given(original, "stream", bool)),
+        ending or ("length" if format == "chat" else "notice"),
+    )
 
 
 def _session_of(original: Original) -> str:

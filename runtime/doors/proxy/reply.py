@@ -19,6 +19,8 @@ class ProxyReply:
         self.hit: Hit | None = None
         self.headers: Mapping[str, str] = {}
         self.ended = False
+        self.working = False
+        """The server is sending what must wait for the end, such as a long tool call."""
         self._unsent = bytearray()
         self._reader = trio.lowlevel.ParkingLot()
 
@@ -36,9 +38,12 @@ class ProxyReply:
         return self.writer.committed
 
     async def take(self) -> bytes:
-        """What can go out now. Empty only once the turn has ended."""
-        while not (self._unsent or self.ended):
+        """What can go out, as soon as there is any news."""
+        if not (self._unsent or self.ended):
             await self._reader.park()
+        return self.unsent()
+
+    def unsent(self) -> bytes:
         data = bytes(self._unsent)
         self._unsent.clear()
         self.backlog.taken(len(data))
@@ -49,8 +54,11 @@ class StreamedReply(ProxyReply):
     """Passes on the turn's own stream as it comes, though never a candidate's."""
 
     def stream(self, frames: list[Frame], draft: Draft) -> None:
-        if draft.candidate is None and (data := self.writer.relay(frames, draft.receiving)):
-            self.headers = draft.receiving.headers
+        if draft.candidate is not None:
+            return
+        data = self.writer.relay(frames, draft.receiving)
+        if data or (not self.working and any(frame.parts for frame in frames)):
+            self.working, self.headers = True, draft.receiving.headers
             self._unsent += data
             self.backlog.weight += len(data)
             self._reader.unpark()

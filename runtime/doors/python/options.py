@@ -6,7 +6,16 @@ from typing import Any, Literal, TypedDict
 
 from turnward.actors.upstream.pool import Transport
 from turnward.protocol.message import Message
-from turnward.protocol.settings import BuiltinName, DialectName, ProfileName, Route, Scale, StrategyName
+from turnward.protocol.settings import (
+    ApiName,
+    BuiltinName,
+    DialectName,
+    EndingName,
+    ProfileName,
+    Route,
+    Scale,
+    StrategyName,
+)
 from turnward.runtime.agent.candidates import Provider
 
 CriteriaOption = str | PathLike[str] | Mapping[str, str] | Sequence[str | Mapping[str, str]]
@@ -103,6 +112,7 @@ class _Asking(_Opening, _Acting, total=False):
     messages: Sequence[Message | Mapping[str, Any]] | None
     message: str | Message | Mapping[str, Any] | None
     system: str | None
+    params: Mapping[str, Any]
     preset: Literal["deep_verifier"] | None
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
     guard: GuardOptions | bool | None
@@ -144,10 +154,35 @@ class CriteriaOptions(_Opening, total=False):
     template: bool
 
 
-class _Serving(_Requesting, total=False):
+class PriceOptions(TypedDict, total=False):
+    input: float
+    output: float
+    cached: float
+    cache_write: float
+
+
+class RouteOptions(TypedDict, total=False):
     base_url: str | None
+    model: str | None
     api_key: str | None
+    api_key_env: str | None
+    client_credentials: bool
+    api: ApiName | None
     dialect: DialectName | None
+    opens_thinking: bool
+    params: Mapping[str, Any]
+    headers: Mapping[str, str]
+    prices: PriceOptions | None
+    fallbacks: Sequence[str]
+
+
+class _Serving(RouteOptions, _Requesting, total=False):
+    pass
+
+
+class ProxyOptions(TypedDict, total=False):
+    ending: EndingName | None
+    drop: Sequence[str]
 
 
 class VerifierOptions(_Serving, total=False):
@@ -183,6 +218,9 @@ class LimitOptions(TypedDict, total=False):
 
 class SettingOptions(_Serving, _Acting, total=False):
     idle_timeout_ms: int | None
+    first_delta_timeout_ms: int | None
+    proxy: ProxyOptions
+    routes: Mapping[str, RouteOptions]
     home: str | PathLike[str] | None
     token: str | None
     broker_url: str | None

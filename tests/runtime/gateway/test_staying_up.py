@@ -109,6 +109,20 @@ async def test_bad_frames_end_only_their_connection_and_its_turns(frames, caplog
     assert not caplog.records
 
 
+@pytest.mark.parametrize(
+    ("sent", "code"),
+    [(frame(TEXT, b"\xff"), 1007), (b"\x81\x01a", 1002), (frame(3), 1002), (b"", 1011)],
+    ids=["bad UTF-8", "unmasked", "unknown opcode", "silence"],
+)
+async def test_a_connection_that_is_failed_gets_a_close_frame_first(sent, code):
+    async with (
+        gateway(ScriptedUpstream(), limits={"heartbeat_ms": 100}) as door,
+        await bare_socket(door.url) as stream,
+    ):
+        await stream.send_all(sent)
+        assert b"".join([part async for part in stream]).endswith(b"\x88\x02" + code.to_bytes(2))
+
+
 async def test_the_message_limit_counts_bytes():
     async with gateway(ScriptedUpstream(), limits={"message_bytes": 1_000}) as door, socket(door.url) as ws:
         command = {"type": "start", "turn": "t", "message": "语" * 400}

@@ -1,0 +1,105 @@
+"""Ollama cuts a prompt that is too long, and answers as if it had not. This finds it out."""
+
+import dataclasses
+from contextlib import suppress
+
+import trio
+from cachetools import TTLCache
+from msgspec import Struct
+from msgspec.structs import replace
+
+from turnward.actors.turn.meter import estimate_prompt
+from turnward.actors.upstream.attempt import Attempt, Order
+from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, open_body, read_body
+from turnward.actors.upstream.pool import Pool
+from turnward.protocol import codec
+from turnward.protocol.conversation import Completion, Entry, ModelRequest, Text
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats import headers_for
+from turnward.protocol.formats.base import Frame
+from turnward.protocol.formats.chat.dialects import DIALECTS, dialect_of
+from turnward.protocol.results import Spend
+from turnward.protocol.settings import Target
+
+KEEP_SECONDS = 30.0
+LEAST_CONTEXT = 512
+
+
+class _Loaded(Struct):
+    name: str = ""
+    context_length: int | None = None
+
+
+class _Running(Struct):
+    models: list[_Loaded] = []
+
+
+class _Deaf:
+    def begin(self, reply: Completion) -> None: ...
+
+    def take(self, frames: list[Frame]) -> bool:
+        return False
+
+    async def room(self) -> None: ...
+
+
+class Contexts:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._lengths: TTLCache[tuple[str, str], int | None] = TTLCache(256, KEEP_SECONDS)
+
+    async def length(self, target: Target) -> int | None:
+        """Of a model that Ollama has loaded."""
+        key = target.base_url, target.model
+        with suppress(KeyError):
+            return self._lengths[key]
+        root, length = replace(target, base_url=target.base_url.rstrip("/").removesuffix("/v1")), None
+        with trio.move_on_after(5), suppress(TurnwardError):
+            async with open_body(
+                self._pool, root, HttpRequest("GET", "/api/ps", headers_for(ModelRequest(), target))
+            ) as body:
+                loaded = codec.decode(await read_body(body.chunks, MAX_BODY_BYTES), _Running).models
+            ours = [model for model in loaded if model.name in (target.model, f"{target.model}:latest")]
+            length = next((model.context_length for model in ours or loaded[: len(loaded) == 1]), None)
+        self._lengths[key] = length
+        return length
+
+    async def check(self, target: Target, order: Order, reply: Completion) -> None:
+        """A grade from a cut prompt is no grade. An answer from one is still given, with a warning."""
+        fingerprint = reply.native_in("chat").get("head", {}).get("system_fingerprint")
+        if not reply.spend or not (fingerprint == "fp_ollama" or dialect_of(target) is DIALECTS["ollama"]):
+            return
+        length, sent = await self.length(target), estimate_prompt(order.request)
+        cure = (
+            f"Ollama cuts a prompt to its context{f' of {length} tokens' if length else ''}. Raise it "
+            "with OLLAMA_CONTEXT_LENGTH, or `num_ctx` in a Modelfile."
+        )
+        if order.purpose == "verifier" and await self._was_cut(target, order, reply.spend, length, sent):
+            raise TurnwardError("context_overflow", cure)
+        if order.purpose == "generator" and length and max(sent, reply.spend.input_tokens + 1) >= length:
+            order.meter.warnings[f"The model may not have seen the start of the conversation. {cure}"] = None
+
+    async def _was_cut(
+        self, target: Target, order: Order, spend: Spend, length: int | None, sent: int
+    ) -> bool:
+        """By version, a cut prompt counts as the context, one less, or just over half of it."""
+        counted, far_fewer = spend.input_tokens, sent > 1.5 * spend.input_tokens
+        if length and counted + spend.output_tokens >= length - 1:
+            return True
+        half = length // 2 if length else 1 << (counted + 1).bit_length() - 1
+        telltale = half - 1 <= counted <= half + 3
+        if counted < LEAST_CONTEXT or not (telltale or (far_fewer and not length)):
+            return False
+        if telltale and far_fewer:
+            return True
+        # With a few more words, a prompt that is cut counts the same.
+        entries = [
+            Entry(
+                "user", [*order.request.entries[-1].blocks, Text(text="Take your time, and be fair to all.")]
+            )
+        ]
+        longer = replace(order.request, entries=entries, max_output_tokens=1, top_logprobs=0)
+        again = await Attempt(target, dataclasses.replace(order, request=longer, listener=_Deaf())).run(
+            self._pool
+        )
+        return again.spend is not None and again.spend.input_tokens == counted

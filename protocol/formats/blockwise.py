@@ -1,0 +1,107 @@
+"""What the writers of Messages and Responses share: streams in which blocks open and close."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from turnward.protocol.conversation import AnyBlock, Completion, Declined, Text, Thought, ToolUse
+from turnward.protocol.formats.base import Closing, Frame
+from turnward.protocol.settings import FormatName
+
+
+class BlockWriter(ABC):
+    """A server's own events go out as they came. Once ours have come between them, they are renumbered."""
+
+    format: ClassVar[FormatName]
+
+    def __init__(self) -> None:
+        self.committed = False
+        self._begun = self._renumbering = self._calling = False
+        self._reply: Completion | None = None
+        self._held: list[Frame] = []
+        """The opening, until there is something to say, and everything from the first tool call on."""
+        self._sent: list[AnyBlock] = []
+        self._places: dict[int, int] = {}
+        """By the identity of each block that has gone out, its index."""
+        self._out: list[bytes] = []
+
+    def relay(self, frames: list[Frame], reply: Completion) -> bytes:
+        self._follow(reply)
+        for frame in frames:
+            if reply.origin == self.format:
+                self._calling |= any(isinstance(block, ToolUse) for block, _ in frame.parts)
+            self._held.append(frame)
+            if not self._calling and (self._begun or frame.parts):
+                self._release()
+        return self._flush()
+
+    def end(self, closing: Closing) -> bytes:
+        self._follow(closing.reply)
+        blocks = closing.reply.sendable
+        wanted = set(map(id, blocks))
+        held = [frame for frame in self._held if not frame.parts or id(frame.parts[0].block) in wanted]
+        self._renumbering |= len(held) < len(self._held)
+        self._held = held
+        self._release()
+        self._begin()
+        for block in blocks:
+            if id(block) not in self._places:
+                self._replay(block)
+        if closing.notice:
+            last = self._sent[-1] if self._sent else None
+            self._write(last if isinstance(last, Text) and self._is_open(last) else Text(), closing.notice)
+        self._close()
+        self._finish(closing)
+        return self._flush()
+
+    def _follow(self, reply: Completion) -> None:
+        if reply is not self._reply:
+            self._reply, self._held, self._calling = reply, [], False
+            self._renumbering |= self._begun
+            self._close()
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        for frame in held:
+            native = bool(frame.raw) and self._reply is not None and self._reply.origin == self.format
+            if native:
+                self._pass(frame)
+            for block, text in frame.parts:
+                self.committed |= bool(text) and isinstance(block, Text)
+                if text and not native and isinstance(block, Text | Thought | Declined):
+                    self._begin()
+                    self._write(block, text)
+
+    def _place(self, block: AnyBlock) -> int:
+        self._places[id(block)] = len(self._sent)
+        self._sent.append(block)
+        return len(self._sent) - 1
+
+    def _flush(self) -> bytes:
+        out, self._out = self._out, []
+        return b"".join(out)
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Open the stream, unless it is open."""
+
+    @abstractmethod
+    def _pass(self, frame: Frame) -> None:
+        """An event of a server of this format."""
+
+    @abstractmethod
+    def _is_open(self, block: AnyBlock) -> bool: ...
+
+    @abstractmethod
+    def _write(self, block: Text | Thought | Declined, text: str) -> None:
+        """More text, in an event of ours. A block that is not open is opened, and the others closed."""
+
+    @abstractmethod
+    def _replay(self, block: AnyBlock) -> None:
+        """A whole block."""
+
+    @abstractmethod
+    def _close(self) -> None:
+        """Close every open block."""
+
+    @abstractmethod
+    def _finish(self, closing: Closing) -> None: ...

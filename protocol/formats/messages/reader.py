@@ -1,0 +1,120 @@
+"""The stream of Messages, read."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from turnward.protocol.conversation import AnyBlock, ToolUse
+from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, event_name, present
+from turnward.protocol.formats.failures import stream_failure
+from turnward.protocol.formats.messages.content import block_of
+from turnward.protocol.message import Opaque
+from turnward.protocol.results import Spend
+
+_FINISHES = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "content_filter",
+}
+
+
+class _Delta(Struct):
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    signature: str | None = None
+    citation: Opaque | None = None
+    stop_reason: str | None = None
+
+
+class _Event(Struct):
+    type: str = ""
+    index: int = 0
+    delta: Raw = Raw(b"{}")
+    content_block: Opaque = {}
+    message: Any = None
+    usage: Opaque | None = None
+    error: Any = None
+
+
+class _Usage(Struct):
+    input_tokens: TokenCount | None = None
+    output_tokens: TokenCount | None = None
+    cache_read_input_tokens: TokenCount | None = None
+    cache_creation_input_tokens: TokenCount | None = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+_decode_delta = msgspec.json.Decoder(_Delta).decode
+
+
+class MessagesReader(Reader):
+    """`native` has the opening `message`, and the two closing events, which the writer sends last."""
+
+    format = "messages"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: dict[int, AnyBlock] = {}
+        self._inputs: dict[int, str] = {}
+        """What a call opened with, which stands if no piece of its input follows."""
+
+    def read(self, name: str, payload: bytes) -> Frame | None:
+        if payload == b"[DONE]":
+            return None
+        event, parts = _decode(payload), []
+        kind, block = event.type or name, self._blocks.get(event.index)
+        match kind:
+            case _ if kind == "error" or event.error:
+                raise stream_failure(payload)
+            case "content_block_delta" if block:
+                parts = [Part(block, self._text(event, block))]
+            case "content_block_start":
+                parts = [self._start(event)]
+            case "content_block_stop" if block:
+                parts = [Part(block, self._inputs.pop(event.index, ""))]
+            case "message_start":
+                self.reply.native["message"] = msgspec.convert(event.message, Opaque)
+            case "message_delta":
+                self._end(event, payload)
+                return None
+            case "message_stop":
+                self.done, self.reply.native["stop"] = True, msgspec.json.decode(payload)
+                return None
+        return Frame(parts, payload, event_name(kind))
+
+    def _start(self, event: _Event) -> Part:
+        block = self._blocks[event.index] = block_of(event.content_block)
+        if isinstance(block, ToolUse):
+            self._inputs[event.index] = block.text
+            return Part(block, "")
+        return Part(block, block.text)
+
+    def _text(self, event: _Event, block: AnyBlock) -> str:
+        delta = _decode_delta(event.delta)
+        if delta.signature:
+            block.native["signature"] = delta.signature
+        if delta.citation:
+            block.native["citations"] = [*(block.native.get("citations") or ()), delta.citation]
+        if delta.partial_json:
+            self._inputs.pop(event.index, None)
+        return delta.text or delta.thinking or delta.partial_json or ""
+
+    def _end(self, event: _Event, payload: bytes) -> None:
+        native, reason = self.reply.native, _decode_delta(event.delta).stop_reason
+        native["end"] = msgspec.json.decode(payload)
+        if reason:
+            self.reply.finish = _FINISHES.get(reason, reason)
+        opening = msgspec.convert(native.get("message", {}).get("usage") or {}, Opaque)
+        native["usage"] = opening | present(**event.usage or {})
+        usage = msgspec.convert(native["usage"], _Usage)
+        if usage.input_tokens is not None and usage.output_tokens is not None:
+            read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+            spend = Spend(
+                1, usage.input_tokens + read + written, usage.output_tokens, read, cache_write_tokens=written
+            )
+            self.reply.spend = spend if min(spend.input_tokens, spend.output_tokens) >= 0 else None

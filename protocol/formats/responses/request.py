@@ -1,0 +1,177 @@
+"""The request of Responses."""
+
+from itertools import groupby
+from typing import Literal
+
+from msgspec import Raw, Struct
+from msgspec.structs import asdict
+
+from turnward.protocol import codec
+from turnward.protocol.conversation import Entry, ModelRequest, Original, Schema
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats import seals
+from turnward.protocol.formats.base import (
+    NOTICE_MARK,
+    bearer,
+    extended,
+    given,
+    joined,
+    present,
+    refuse_the_rest,
+    unsupported,
+    untranslatable,
+)
+from turnward.protocol.formats.responses.items import entry_of_item, items_of
+from turnward.protocol.formats.responses.tools import declared_in
+from turnward.protocol.message import Opaque
+from turnward.protocol.settings import Target
+
+MIN_OUTPUT_TOKENS = 16
+_CARRIED = (
+    "input instructions tools tool_choice parallel_tool_calls max_output_tokens temperature top_p "
+    "text reasoning"
+)
+_HARMLESS = (
+    "store include metadata client_metadata user safety_identifier service_tier stream_options "
+    "truncation prompt_cache_key prompt_cache_retention prompt_cache_options max_tool_calls"
+)
+
+
+class _Format(Schema):
+    type: str = "text"
+
+
+class _Text(Struct):
+    format: _Format | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class _Choice(Struct):
+    type: str
+    name: str | None = None
+
+
+def admit(original: Original) -> None:
+    if not original.fields.keys() & {"input", "prompt", "previous_response_id", "conversation"}:
+        raise TurnwardError("bad_message", "`input` is missing.")
+    if given(original, "background", bool):
+        raise unsupported("`background`, whose work would go on after a stop")
+
+
+def entries(original: Original, window: slice) -> list[Entry]:
+    raw = _items(original)
+    found = [entry for item in raw[window] if (entry := entry_of_item(codec.decode(item, Opaque)))]
+    if window.indices(len(raw))[0] == 0 and (instructions := given(original, "instructions", str)):
+        found.insert(0, Entry.of("system", instructions))
+    merged: list[Entry] = []
+    for _, group in groupby(found, lambda entry: (entry.role, bool(entry.outputs))):
+        merged += joined(list(group))
+    return merged
+
+
+def _items(original: Original) -> list[Raw]:
+    raw = original.fields.get("input")
+    if raw is not None and bytes(memoryview(raw)[:1]) == b'"':
+        return [Raw(b'{"role":"user","content":%b}' % bytes(raw))]
+    return given(original, "input", list[Raw]) or []
+
+
+def parse(original: Original) -> ModelRequest:
+    for name in ("previous_response_id", "conversation"):
+        if given(original, name):
+            raise untranslatable(f"`{name}`. Send the whole history in `input`")
+    refuse_the_rest(original, f"{_CARRIED} {_HARMLESS}")
+    request = ModelRequest(
+        entries=entries(original, slice(None)),
+        tools=[tool.spec for tool in declared_in(original).values()],
+        parallel_calls=given(original, "parallel_tool_calls", bool),
+        max_output_tokens=given(original, "max_output_tokens", int),
+        temperature=given(original, "temperature", float),
+        top_p=given(original, "top_p", float),
+        effort=(given(original, "reasoning", _Reasoning) or _Reasoning()).effort,
+        output=_schema(original),
+    )
+    choice = given(original, "tool_choice", Literal["auto", "none", "required"] | _Choice)
+    if not isinstance(choice, _Choice):
+        request.tool_choice = choice
+    elif choice.type in ("function", "custom"):
+        request.forced_tool = choice.name
+    else:
+        raise untranslatable(f"a `tool_choice` of the type `{choice.type[:80]}`")
+    return request
+
+
+def structured(original: Original) -> bool:
+    return _schema(original) is not None
+
+
+def _schema(original: Original) -> Schema | None:
+    shape = (given(original, "text", _Text) or _Text()).format
+    return Schema(shape.schema, shape.name, shape.strict) if shape and shape.type != "text" else None
+
+
+def headers(request: ModelRequest, target: Target) -> dict[str, str]:
+    theirs = request.original.headers if request.original and request.original.format == "responses" else {}
+    return bearer(request, target) | present(**{"openai-beta": theirs.get("openai-beta")})
+
+
+def render(request: ModelRequest, target: Target) -> Opaque:
+    original = request.original
+    body: Opaque = dict(original.fields) if original else present(store=target.params.get("store", False))
+    body |= {"model": target.model, "stream": True}
+    if original and (request.entries or b'"reasoning"' in bytes(body.get("input", b""))):
+        body["input"] = _without_unsigned_reasoning(_items(original), target)
+    extended(body, "input", [item for entry in request.entries for item in items_of(entry)])
+    if request.stop:
+        raise untranslatable("`stop` sequences")
+    if request.tools or original:
+        body |= _tools(request)
+    return _sampling(request, target) | body
+
+
+def _tools(request: ModelRequest) -> Opaque:
+    tools = [{"type": "function", **asdict(tool), "strict": tool.strict is True} for tool in request.tools]
+    forced = request.forced_tool and {"type": "function", "name": request.forced_tool}
+    return present(
+        tools=tools or None,
+        tool_choice=forced or request.tool_choice,
+        parallel_tool_calls=request.parallel_calls,
+    )
+
+
+def _sampling(request: ModelRequest, target: Target) -> Opaque:
+    fields, include = present(reasoning=request.effort and {"effort": request.effort}), []
+    if "no_temperature" not in target.lessons:
+        fields |= present(temperature=request.temperature, top_p=request.top_p)
+    if request.max_output_tokens:
+        fields["max_output_tokens"] = max(request.max_output_tokens, MIN_OUTPUT_TOKENS)
+    if output := request.output:
+        fields["text"] = {
+            "format": present(type="json_schema", **asdict(output))
+            if output.schema
+            else {"type": "json_object"}
+        }
+    if request.tools and "no_encrypted_reasoning" not in target.lessons:
+        include.append("reasoning.encrypted_content")
+    if request.top_logprobs:
+        include.append("message.output_text.logprobs")
+        fields["top_logprobs"] = request.top_logprobs
+    return fields | present(include=include or None)
+
+
+def _without_unsigned_reasoning(items: list[Raw], target: Target) -> list[Raw]:
+    """Reasoning that we cut never got its encrypted content, and the server did not store it."""
+    thoughts = {}
+    for place, raw in enumerate(items):
+        if b'"reasoning"' in bytes(raw) and (item := codec.decode(raw, Opaque)).get("type") == "reasoning":
+            thoughts[place] = str(item.get("encrypted_content") or "")
+    signs = "signs_reasoning" in target.lessons or any(thoughts.values())
+
+    def refused(place: int) -> bool:
+        was_cut = any(NOTICE_MARK.encode() in bytes(following) for following in items[place + 1 : place + 2])
+        return thoughts[place].startswith(seals.PREFIX) or (not thoughts[place] and (signs or was_cut))
+
+    return [raw for place, raw in enumerate(items) if place not in thoughts or not refused(place)]

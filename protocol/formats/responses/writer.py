@@ -1,0 +1,291 @@
+"""The reply of Responses, written. Its text is sent several times, and every copy must agree."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from turnward.protocol import codec
+from turnward.protocol.conversation import AnyBlock, Declined, Original, Text, Thought, ToolUse
+from turnward.protocol.errors import Failure
+from turnward.protocol.formats.base import Closing, Frame, Typed, converted, present, without
+from turnward.protocol.formats.blockwise import BlockWriter
+from turnward.protocol.formats.failures import openai_error
+from turnward.protocol.formats.responses.items import text_of_item
+from turnward.protocol.formats.responses.tools import call_item, declared_in
+from turnward.protocol.formats.seals import sealed
+from turnward.protocol.formats.sse import sse_event
+from turnward.protocol.message import Opaque
+from turnward.protocol.results import Usage
+
+
+class _Lane(NamedTuple):
+    """A kind of part within an item, and the names of its events."""
+
+    text_events: str
+    part_events: str
+    holder: str
+    part_type: str
+    text_field: str = "text"
+
+    def part(self, text: str) -> Opaque:
+        notes: Opaque = {"annotations": [], "logprobs": []} if self.part_type == "output_text" else {}
+        return {"type": self.part_type, self.text_field: text} | notes
+
+
+_ANSWER = _Lane("response.output_text", "response.content_part", "content", "output_text")
+_REFUSAL = _Lane("response.refusal", "response.content_part", "content", "refusal", "refusal")
+_SUMMARY = _Lane(
+    "response.reasoning_summary_text", "response.reasoning_summary_part", "summary", "summary_text"
+)
+_REASONING = _Lane("response.reasoning_text", "response.content_part", "content", "reasoning_text")
+_BY_PART = {lane.part_type: lane for lane in (_ANSWER, _REFUSAL, _SUMMARY, _REASONING)}
+_BY_DELTA = {f"{lane.text_events}.delta": lane for lane in _BY_PART.values()}
+_CALL_EVENTS = {"arguments": "response.function_call_arguments", "input": "response.custom_tool_call_input"}
+
+
+@dataclass
+class _Item:
+    """One that is open, as far as the client has seen it."""
+
+    block: AnyBlock
+    index: int
+    fields: Opaque
+    lane: _Lane | None = None
+    pieces: list[str] = field(default_factory=list)
+
+
+class ResponsesWriter(BlockWriter):
+    format = "responses"
+
+    def __init__(self, original: Original, turn: str, model: str) -> None:
+        super().__init__()
+        self._original, self._turn = original, turn
+        self._response: Opaque = {
+            "id": f"resp_{turn}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+        }
+        self._open: dict[int, _Item] = {}
+        self._output: dict[int, Opaque] = {}
+        self._ids: dict[int, str] = {}
+        self._sequence = 0
+
+    def keep_alive(self) -> bytes:
+        """Some clients take no comment for a sign of life."""
+        self._begin()
+        self._event("response.in_progress", response=self._response)
+        return self._flush()
+
+    def fail(self, failure: Failure) -> bytes:
+        theirs = openai_error(failure)["error"]
+        error = theirs if isinstance(theirs, dict) and failure.api == "responses" else _error_of(failure)
+        self._event("response.failed", response=self._response | {"status": "failed", "error": error})
+        return self._flush()
+
+    def whole(self, closing: Closing) -> Opaque:
+        self.end(closing)
+        return self._response
+
+    def _event(self, kind: str, /, **fields: object) -> None:
+        self._renumbering = True
+        self._out.append(sse_event({**fields, "type": kind, "sequence_number": self._sequence}, kind))
+        self._sequence += 1
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            theirs = self._reply.native_in("responses").get("response", {}) if self._reply else {}
+            self._response |= without(theirs, "status", "output", "usage", "incomplete_details")
+            self._event("response.created", response=self._response)
+            self._event("response.in_progress", response=self._response)
+
+    def _pass(self, frame: Frame) -> None:
+        kind = frame.kind
+        if kind == "response.created" and self._begun:
+            return
+        if kind == "response.created":
+            self._begun = True
+            self._response |= codec.decode(frame.raw, Opaque).get("response") or {}
+        self._begin()
+        index = self._track(frame) if frame.parts else None
+        if not self._renumbering:
+            self._out.append(sse_event(frame.raw, kind))
+            self._sequence += 1
+            return
+        event = codec.decode(frame.raw, Opaque) | present(output_index=index)
+        if index is not None and "item_id" in event:
+            event["item_id"] = self._ids[index]
+        if index is not None and isinstance(event.get("item"), dict):
+            event["item"]["id"] = self._ids[index]
+        if isinstance(event.get("response"), dict):
+            event["response"]["id"] = self._response["id"]
+        self._event(kind, **without(event, "type"))
+
+    def _track(self, frame: Frame) -> int:
+        """Follow a server's own events, so that its item can be closed at any point."""
+        kind, block = frame.kind, frame.parts[0].block
+        if id(block) not in self._places:
+            self._enter(block, codec.decode(frame.raw, Opaque).get("item") or {})
+        index, item = self._places[id(block)], self._open.get(id(block))
+        if item and kind in _BY_DELTA:
+            item.lane = _BY_DELTA[kind]
+            item.pieces.append(frame.parts[-1].text)
+        elif item and kind.endswith("_part.added"):
+            part = converted(codec.decode(frame.raw, Opaque).get("part"), Typed, "part")
+            item.lane, item.pieces = _BY_PART.get(part.type or ""), []
+        elif item and item.lane and kind.endswith("_part.done"):
+            self._keep_part(item, item.lane, codec.decode(frame.raw, Opaque).get("part"))
+        elif item and kind == "response.output_item.done":
+            self._output[index] = block.native | {"id": self._ids[index]}
+            del self._open[id(block)]
+        return index
+
+    def _is_open(self, block: AnyBlock) -> bool:
+        return id(block) in self._open
+
+    def _start(self, block: AnyBlock, fields: Opaque) -> _Item:
+        self._close()
+        item = self._enter(block, fields)
+        self._event("response.output_item.added", output_index=item.index, item=item.fields)
+        return item
+
+    def _enter(self, block: AnyBlock, fields: Opaque) -> _Item:
+        """A second reply may use the ids of the first again."""
+        index, name = self._place(block), fields.get("id")
+        if not name or name in self._ids.values():
+            prefix = {"message": "msg", "reasoning": "rs"}.get(str(fields.get("type")), "fc")
+            name = f"{prefix}_{self._turn}_{index}"
+        self._ids[index] = name
+        item = self._open[id(block)] = _Item(block, index, fields | {"id": name})
+        return item
+
+    def _inner(self, item: _Item, kind: str, **fields: object) -> None:
+        place = (
+            {f"{item.lane.holder}_index": len(item.fields.get(item.lane.holder) or ())} if item.lane else {}
+        )
+        self._event(kind, item_id=item.fields.get("id"), output_index=item.index, **place, **fields)
+
+    def _write(self, block: Text | Thought | Declined, text: str) -> None:
+        item = self._open.get(id(block))
+        if item is None and isinstance(block, Thought):
+            item = self._start(block, {"type": "reasoning", "summary": []})
+        elif item is None:
+            item = self._start(
+                block, {"type": "message", "role": "assistant", "status": "in_progress", "content": []}
+            )
+        self._write_in(
+            item, item.lane or {Text: _ANSWER, Thought: _SUMMARY, Declined: _REFUSAL}[type(block)], text
+        )
+
+    def _write_in(self, item: _Item, lane: _Lane, text: str) -> None:
+        if not item.lane:
+            item.lane = lane
+            self._inner(item, f"{lane.part_events}.added", part=lane.part(""))
+        item.pieces.append(text)
+        self._inner(item, f"{lane.text_events}.delta", delta=text, **_logprobs(lane))
+
+    def _close_part(self, item: _Item) -> None:
+        if lane := item.lane:
+            text = "".join(item.pieces)
+            self._inner(item, f"{lane.text_events}.done", **{lane.text_field: text}, **_logprobs(lane))
+            self._inner(item, f"{lane.part_events}.done", part=lane.part(text))
+            self._keep_part(item, lane, lane.part(text))
+
+    def _keep_part(self, item: _Item, lane: _Lane, part: object) -> None:
+        item.fields[lane.holder] = [*(item.fields.get(lane.holder) or ()), part]
+        item.lane, item.pieces = None, []
+
+    def _replay(self, block: AnyBlock) -> None:
+        native = block.native_in("responses")
+        if native and text_of_item(native) == block.text:
+            self._replay_item(block, native)
+        elif isinstance(block, ToolUse):
+            tool = None if native else declared_in(self._original).get(block.name)
+            self._replay_item(block, native | call_item(block, tool) | {"status": "completed"})
+        elif isinstance(block, Declined) and self._reply and self._reply.origin == "responses":
+            return  # It is a part of its message.
+        elif isinstance(block, Text | Thought | Declined) and block.text:
+            self._write(block, block.text)
+        elif isinstance(block, Thought) and sealed(block):
+            self._start(block, {"type": "reasoning", "summary": []})
+
+    def _replay_item(self, block: AnyBlock, whole: Opaque) -> None:
+        carried = whole.keys() & ({"summary", "content"} | _CALL_EVENTS.keys()) if block.stream else set()
+        item = self._start(block, whole | {name: "" if name in _CALL_EVENTS else [] for name in carried})
+        for name in sorted(carried, reverse=True):
+            if name in _CALL_EVENTS:
+                self._inner(item, f"{_CALL_EVENTS[name]}.delta", delta=whole[name])
+                self._inner(item, f"{_CALL_EVENTS[name]}.done", name=whole.get("name"), **{name: whole[name]})
+                continue
+            for part in whole[name] or ():
+                if lane := _BY_PART.get(part.get("type")):
+                    self._write_in(item, lane, part.get(lane.text_field, ""))
+                    self._close_part(item)
+        item.fields |= without(whole, "id")
+        self._close()
+
+    def _close(self) -> None:
+        for item in self._open.values():
+            self._close_part(item)
+            if item.fields.get("status") == "in_progress":
+                item.fields["status"] = "completed"
+            if isinstance(item.block, Thought) and item.block.origin != "responses":
+                item.fields |= present(encrypted_content=sealed(item.block) or None)
+            self._output[item.index] = item.fields
+            self._event("response.output_item.done", output_index=item.index, item=item.fields)
+        self._open.clear()
+
+    def _finish(self, closing: Closing) -> None:
+        reply, finish = closing.reply, closing.finish
+        status = "completed" if finish in ("stop", "tool_calls") else "incomplete"
+        why = {"reason": "max_output_tokens" if finish == "length" else finish}
+        ours: Opaque = {"status": status, "incomplete_details": why if status == "incomplete" else None}
+        ours |= {
+            "output": [self._output[index] for index in sorted(self._output)],
+            "usage": _usage(closing.usage),
+        }
+        theirs, rest = {}, {}
+        if closing.as_the_server_ended_it("responses"):
+            theirs, rest = without(reply.native.get("response", {}), "id"), reply.native["end"]
+            unchanged = len(theirs.get("output") or ()) == len(self._output) and reply.whole
+            unchanged &= all(block.native or isinstance(block, Declined) for block in reply.blocks)
+            theirs = theirs if unchanged else without(theirs, "output")
+            theirs = theirs if closing.usage.calls == 1 and reply.spend else without(theirs, "usage")
+        self._response |= ours | theirs | {"turnward": closing.report}
+        self._event(f"response.{status}", **without(rest, "type"), response=self._response)
+
+
+def _logprobs(lane: _Lane) -> Opaque:
+    return {"logprobs": []} if lane is _ANSWER else {}
+
+
+def _error_of(failure: Failure) -> Opaque:
+    """In the codes by which clients decide whether to ask again."""
+    codes = {
+        "context_overflow": "context_length_exceeded",
+        "rate_limited": "rate_limit_exceeded",
+        "out_of_credit": "insufficient_quota",
+    }
+    otherwise = "invalid_prompt" if failure.consequences.retry == "never" else "server_error"
+    return {"code": codes.get(failure.code, otherwise), "message": failure.message}
+
+
+def _usage(total: Usage) -> Opaque:
+    return {
+        "input_tokens": total.input_tokens,
+        "output_tokens": total.output_tokens,
+        "total_tokens": total.input_tokens + total.output_tokens,
+        "input_tokens_details": {
+            "cached_tokens": total.cached_tokens,
+            "cache_write_tokens": total.cache_write_tokens,
+        },
+        "output_tokens_details": {"reasoning_tokens": total.reasoning_tokens},
+    }

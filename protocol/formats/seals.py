@@ -1,0 +1,29 @@
+"""A thought's signature, carried through a client of another format in that format's own opaque field."""
+
+import base64
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from turnward.protocol import codec
+from turnward.protocol.conversation import Thought
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.base import without
+
+PREFIX = "turnward.sealed."
+
+
+def sealed(thought: Thought) -> str:
+    if not without(thought.native, "field"):
+        return ""
+    carried = Thought(origin=thought.origin, native=thought.native)
+    return PREFIX + base64.b64encode(msgspec.json.encode(carried)).decode()
+
+
+def unsealed(thought: Thought, seal: object) -> Thought:
+    if isinstance(seal, str) and seal.startswith(PREFIX):
+        with suppress(ValueError, TurnwardError):
+            carried: Thought = codec.decode(base64.b64decode(seal.removeprefix(PREFIX)), Thought)
+            return replace(carried, text=thought.text)
+    return thought

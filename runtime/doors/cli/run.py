@@ -1,0 +1,150 @@
+"""`turnward run -- COMMAND`: a gateway for the life of one child."""
+
+import argparse
+import logging
+import os
+import signal
+import tomllib
+from argparse import ArgumentParser
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import trio
+
+from turnward.actors.kernel.tasks import background
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.records import Notice
+from turnward.protocol.results import Spend
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, spent, warn
+from turnward.runtime.flows.live import LiveTurn
+from turnward.runtime.settings.sources import BORROWED, Layer
+
+_DEFAULTS = Layer("turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry"})
+_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEEPSEEK_API_KEY")
+
+
+def register(add: Callable[..., ArgumentParser]) -> None:
+    parser = add("run", help="run an agent with turnward between it and its model: turnward run -- claude")
+    add_settings_flags(parser)
+    parser.add_argument("child", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    parser.set_defaults(run=run)
+
+
+async def run(shell: Shell) -> int:
+    from turnward.runtime.doors.gateway.private import open_private_proxy  # Starlette is slow to import.
+    from turnward.runtime.doors.proxy.vendors import OWN_URLS
+
+    command = shell.args.child[1:] if shell.args.child[:1] == ["--"] else shell.args.child
+    if not command:
+        raise TurnwardError("bad_message", "Give a command, such as: turnward run -- python agent.py")
+    logging.getLogger("turnward").setLevel(logging.ERROR)  # The terminal is the child's.
+    before = {name: os.environ.get(name, "").strip() or url for name, url in OWN_URLS.items()}
+    codex = _codex_setting(command)
+    if codex and codex.url:
+        before["CODEX"] = codex.url
+    async with shell.node(stored=True, defaults=_DEFAULTS) as node:
+        ours = node.settings.base_url and shell.sources.get("base_url") not in BORROWED
+        tally = _Tally()
+        node.observers.add(tally.note)
+        async with open_private_proxy(node, None if ours else before) as urls:
+            env = {**dict.fromkeys(_KEYS if ours else (), "unused"), **os.environ}
+            env |= {name: urls[name] for name in OWN_URLS} | _without_a_proxy_for_loopback()
+            if codex:
+                url = urls.get("CODEX", urls["OPENAI_BASE_URL"])
+                command[1:1] = [
+                    "-c",
+                    f'{codex.key}="{url}"',
+                    "-c",
+                    "features.enable_request_compression=false",
+                ]
+            status = await _wait_for(command, env)
+    warn(tally.summary())
+    return status
+
+
+class _CodexSetting(NamedTuple):
+    key: str
+    url: str | None
+
+
+def _codex_setting(command: list[str]) -> _CodexSetting | None:
+    """Codex takes its URL from its own settings, not from the environment."""
+    if Path(command[0]).stem != "codex":
+        return None
+    config: dict[str, Any] = {}
+    with suppress(OSError, ValueError):
+        config = tomllib.loads(
+            Path(os.environ.get("CODEX_HOME", "~/.codex"), "config.toml").expanduser().read_text("utf-8-sig")
+        )
+    name = config.get("model_provider")
+    if provider := config.get("model_providers", {}).get(name):
+        return _CodexSetting(f"model_providers.{name}.base_url", provider.get("base_url"))
+    return _CodexSetting("openai_base_url", config.get("openai_base_url"))
+
+
+def _without_a_proxy_for_loopback() -> dict[str, str]:
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    return dict.fromkeys(
+        ("no_proxy", "NO_PROXY"), exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
+    )
+
+
+async def _wait_for(command: list[str], env: dict[str, str]) -> int:
+    """The child has our standard streams and our process group."""
+    try:
+        child = await trio.lowlevel.open_process(command, env=env)
+    except OSError as error:
+        warn(f"Cannot run {command[0]}: {error.strerror}.")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    passed = [
+        getattr(signal, name)
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+        if hasattr(signal, name)
+    ]
+
+    async def pass_on(signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            from_the_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_the_foreground()
+            if not from_the_keyboard:  # The terminal has sent those to the child already.
+                child.send_signal(number)
+
+    with trio.open_signal_receiver(*passed) as signals:
+        async with background() as nursery:
+            nursery.start_soon(pass_on, signals)
+            status = await child.wait()
+    return 128 - status if status < 0 else status
+
+
+def _in_the_foreground() -> bool:
+    with suppress(OSError, AttributeError):
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return False
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._spend = Spend()
+        self._rules: Counter[str] = Counter()
+        self._outcomes: Counter[str] = Counter()
+
+    def note(self, notice: Notice, live: LiveTurn | None) -> None:
+        if notice.kind == "hit":
+            self._rules[notice.detail or ""] += 1
+        elif live and live.ended:
+            self._outcomes[live.ended.outcome] += 1
+            self._spend.add(live.ended.usage)
+
+    def summary(self) -> str:
+        outcomes = self._outcomes
+        if not outcomes:
+            return (
+                "no request came through. The command may set its own base URL, or may not have "
+                "asked a model."
+            )
+        rules = ", ".join(f"{count} {rule}" for rule, count in self._rules.most_common())
+        loops = f"loops found: {rules}; replies cut: {outcomes['guarded']}" if rules else "nothing was cut"
+        failed = f", {outcomes['failed']} failed" if outcomes["failed"] else ""
+        return f"requests: {outcomes.total()}{failed}; {loops}; spent: {spent(self._spend)}."

@@ -1,0 +1,149 @@
+"""What clients ask besides completions: models, token counts, stored responses."""
+
+from collections.abc import Callable
+
+import msgspec
+import trio
+from msgspec import Struct
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+
+from turnward.actors.turn.meter import estimate_prompt
+from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, read_body
+from turnward.actors.upstream.completions import Upstream
+from turnward.protocol import codec
+from turnward.protocol.conversation import ModelRequest, Original
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.formats import FORMATS, headers_for
+from turnward.protocol.formats.base import given, untranslatable, without
+from turnward.protocol.formats.failures import passed_on
+from turnward.protocol.message import Opaque
+from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
+from turnward.runtime.doors.proxy.intake import original_of
+from turnward.runtime.doors.web import Deferred, Responder, json_response, refusal_in
+from turnward.runtime.settings.routing import Routing
+
+LISTING_SECONDS = 30
+
+
+class _Listing(Struct):
+    data: list[Opaque]
+
+
+class SideRoutes:
+    def __init__(self, upstream: Upstream, settings: Callable[[], Settings]) -> None:
+        self._upstream, self._settings = upstream, settings
+
+    async def models(self, request: Request) -> Response:
+        """In a shape that the clients of all three formats read."""
+        format: FormatName = "messages" if "anthropic-version" in request.headers else "chat"
+        try:
+            models = [*map(_model, await self._all_models(Original(format, {}, dict(request.headers))))]
+        except TurnwardError as error:
+            return refusal_in(format, error.failure)
+        if (wanted := request.path_params.get("name")) is None:
+            return json_response({"object": "list", "data": models, "has_more": False})
+        found = next((model for model in models if model["id"] == wanted), None)
+        return (
+            json_response(found)
+            if found
+            else refusal_in(format, Failure("not_found", "There is no such model."))
+        )
+
+    async def count_tokens(self, format: FormatName, request: Request) -> Response:
+        """The server's own count if it can give one, and otherwise our estimate."""
+        try:
+            original = original_of(format, await request.body(), request, self._settings().proxy)
+            FORMATS[format].admit(original)
+            target = self._target(original)
+            try:
+                if target.api == format:
+                    return Response(
+                        await self._fetch(target, _as_asked(request, original, target)),
+                        media_type="application/json",
+                    )
+            except TurnwardError as error:
+                if error.failure.status not in (404, 405, 501):
+                    raise
+            tools = len(original.fields.get("tools", b"")) // 4
+            return json_response({"input_tokens": estimate_prompt(ModelRequest(original=original)) + tools})
+        except TurnwardError as error:
+            return refusal_in(format, error.failure)
+
+    async def stored_response(self, request: Request) -> Response:
+        original = original_of("responses", await request.body() or b"{}", request, self._settings().proxy)
+        target = self._target(original)
+        if target.api != "responses":
+            raise untranslatable(f"a request to /responses/{request.path_params['rest'][:80]}")
+        if ".." in request.path_params["rest"].split("/"):
+            raise TurnwardError("not_found", "There is no such route.")
+        return self.passed_through(target, _as_asked(request, original, target))
+
+    def passed_through(self, target: Target, request: HttpRequest) -> Response:
+        async def write(client: Responder) -> None:
+            try:
+                async with self._upstream.call(target, request) as body:
+                    client.headers = passed_on(body.headers) | {
+                        "content-type": body.headers.get("content-type", "application/json")
+                    }
+                    async for chunk in body.chunks:
+                        await client.stream(chunk, status=body.status)
+                await client.stream(b"", last=True, status=body.status)
+            except TurnwardError as error:
+                if not client.begun:  # Otherwise the connection closes with the body unfinished.
+                    await client.whole(refusal_in(target.api, error.failure))
+
+        return Deferred(write)
+
+    def _target(self, original: Original) -> Target:
+        model = (given(original, "model", str) or self._settings().model or "any").partition("+verify")[0]
+        return Routing(self._settings(), original).generator(model)[0]
+
+    async def _all_models(self, client: Original) -> list[Opaque]:
+        settings = self._settings()
+        named: list[Opaque] = [{"id": name} for name in settings.routes]
+        try:
+            target = Routing(
+                replace(settings, routes={}, fallbacks=(), verifier=VerifierSettings()), client
+            ).generator("any")[0]
+            listing = await self._fetch(
+                target, HttpRequest("GET", "/models", headers_for(ModelRequest(), target))
+            )
+            return named + [
+                model
+                for model in codec.decode(listing, _Listing).data
+                if model.get("id") not in settings.routes
+            ]
+        except TurnwardError:
+            if named:  # They work without the top-level server.
+                return named
+            raise
+
+    async def _fetch(self, target: Target, request: HttpRequest) -> bytes:
+        with trio.move_on_after(LISTING_SECONDS):
+            async with self._upstream.call(target, request) as body:
+                return await read_body(body.chunks, MAX_BODY_BYTES)
+        raise TurnwardError("timeout", f"The server did not answer within {LISTING_SECONDS} s.")
+
+
+def _as_asked(request: Request, original: Original, target: Target) -> HttpRequest:
+    fields = without(original.fields, "turnward") | (
+        {"model": target.model} if "model" in original.fields else {}
+    )
+    headers = {"content-type": "application/json"} | headers_for(ModelRequest(original=original), target)
+    path = request.url.path.partition("/v1")[2]
+    return HttpRequest(
+        request.method, path, headers, msgspec.json.encode(fields) if fields else b"", original.query
+    )
+
+
+def _model(known: Opaque) -> Opaque:
+    defaults = {
+        "object": "model",
+        "type": "model",
+        "created": 0,
+        "created_at": "1970-01-01T00:00:00Z",
+        "owned_by": "turnward",
+    }
+    return defaults | {"id": None, "display_name": known.get("id")} | known

@@ -1,0 +1,103 @@
+"""Settings by dotted key, as flags, variables and the store name them."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from turnward.protocol.choices import as_meant
+from turnward.protocol.codec import merged
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.settings import SECRETS, Patch, Prices, Route, Settings
+
+_ROUTE_KEYS = "|".join(sorted(Route.__struct_fields__, key=len, reverse=True))
+_IN_A_ROUTE = re.compile(rf"routes\.(.+?)\.({_ROUTE_KEYS})(?:\.(.+))?")
+_IN_A_ROUTES_VARIABLE = re.compile(rf"routes_(.+?)_(?:({_ROUTE_KEYS})|(params|prices)_(.+))")
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def flatten(values: Mapping[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A map of criteria, and whatever is inside `params`, is a value, not a section."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        is_value = key == "criteria" or path[-1:] == ("params",) or (path == ("routes",) and not value)
+        if isinstance(value, Mapping) and not is_value:
+            flat |= flatten(value, (*path, key))
+        else:
+            flat[".".join((*path, key))] = value
+    return flat
+
+
+def nested(flat: Mapping[str, Any]) -> Patch:
+    values: Patch = {}
+    for dotted, value in flat.items():
+        for key in reversed(_path(dotted)):
+            value = {key: value}
+        values = merged(values, value)
+    return values
+
+
+def _path(dotted: str) -> list[str]:
+    if found := _IN_A_ROUTE.fullmatch(dotted):  # A route's name may have dots in it.
+        return ["routes", *filter(None, found.groups())]
+    return dotted.split(".", 1 if dotted.startswith("routes.") else -1)
+
+
+@cache
+def all_keys() -> list[str]:
+    keys = []
+    for field in msgspec.structs.fields(Settings):
+        inner = getattr(field.type, "__struct_fields__", ())
+        keys += [f"{field.name}.{name}" for name in inner] or [field.name]
+    return keys
+
+
+def key_of_variable(name: str) -> str | None:
+    words = name.lower().removeprefix("turnward_")
+    if found := _IN_A_ROUTES_VARIABLE.fullmatch(words):
+        return ".".join(["routes", *filter(None, found.groups())])
+    for key in all_keys():
+        spelt = key.replace(".", "_")
+        if words == spelt:
+            return key
+        if key.endswith(("params", "prices", "checks")) and words.startswith(f"{spelt}_"):
+            return f"{key}.{words.removeprefix(f'{spelt}_')}"
+    return None
+
+
+def is_secret(key: str) -> bool:
+    return not SECRETS.isdisjoint(_path(key)[-2:] if ".headers." in f".{key}" else _path(key)[-1:])
+
+
+def from_text(key: str, text: str) -> Any:
+    """A value as typed in a variable or a flag: JSON if it opens with a bracket, else a bare word."""
+    kind = _kind_of(key)
+    try:
+        if kind is Any:
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(text)
+        if text.startswith(("[", "{")) and (not is_secret(key) or key.endswith("headers")):
+            return msgspec.json.decode(text)  # It is checked with the rest.
+        value = _SWITCHES.get(text.lower(), text) if kind is bool else as_meant(text, kind, key)
+        return msgspec.convert(value, kind, strict=False)
+    except (ValueError, msgspec.DecodeError) as error:
+        hint = ""
+        if "`array`" in str(error) or text.startswith("["):
+            hint = """. Write a list as JSON, such as '["one", "two"]'"""
+        raise TurnwardError("bad_setting", f"Bad value for `{key}`: {error}{hint}") from None
+
+
+def _kind_of(key: str) -> Any:
+    kind: Any = Settings
+    for part in _path(key):
+        kind = Prices if kind == Prices | None else kind
+        if get_origin(kind) is dict:
+            kind = get_args(kind)[1]
+        elif part in getattr(kind, "__struct_fields__", ()):
+            kind = get_type_hints(kind, include_extras=True)[part]
+        elif kind is not Any:
+            raise TurnwardError("bad_setting", f"There is no setting `{key}`.")
+    return kind

@@ -1,0 +1,108 @@
+"""From a model's name to the servers that are asked, in order."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnward.protocol.conversation import Original
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.settings import Route, Settings, Target
+
+DEFAULT = "default"
+_HOP_BY_HOP = re.compile(
+    r"host|connection|keep-alive|te|trailer|upgrade|expect|cookie|origin|accept(-encoding)?|transfer-encoding"
+    r"|(content|proxy|x-turnward|x-forwarded)-.*"
+)
+
+
+@dataclass(frozen=True)
+class Routing:
+    settings: Settings
+    client: Original | None = None
+    """The proxied request, whose format and credentials a route may ask for."""
+
+    def generator(self, model: str | None = None) -> list[Target]:
+        model = model or self.settings.model
+        if model in self.settings.routes:
+            return self._with_fallbacks(model, self._named(model))
+        return self._with_fallbacks(DEFAULT, _overlaid(self.settings, Route(model=model)))
+
+    def verifier(self) -> list[Target]:
+        own, settings = self.settings.verifier, self.settings
+        if own.base_url not in (None, settings.base_url):
+            return self._with_fallbacks("verifier", own)
+        model = own.model or settings.model
+        if model in settings.routes:
+            return self.generator(model)
+        return self._with_fallbacks(DEFAULT, _overlaid(settings, own))
+
+    def _named(self, name: str) -> Route:
+        """One with no URL of its own is on the top-level server."""
+        route = self.settings.routes[name]
+        route = replace(route, model=route.model or name)
+        if route.base_url:
+            return route
+        return replace(_overlaid(self.settings, route), prices=route.prices, fallbacks=route.fallbacks)
+
+    def _with_fallbacks(self, name: str, route: Route) -> list[Target]:
+        return [
+            self._target(name, route),
+            *(self._target(other, self._named(other)) for other in route.fallbacks),
+        ]
+
+    def _target(self, name: str, route: Route) -> Target:
+        if not route.base_url:
+            raise TurnwardError(
+                "no_model",
+                "No model is configured. Set TURNWARD_BASE_URL and TURNWARD_MODEL (and "
+                "TURNWARD_API_KEY if the "
+                "server needs one), or pass --local to try a small model on this computer.",
+            )
+        if not route.model:
+            raise TurnwardError("no_model", "A server is configured but no model. Set TURNWARD_MODEL.")
+        if route.api_key_env and not route.api_key:
+            raise TurnwardError(
+                "no_model", f"The route {name} takes its key from {route.api_key_env}, which is not set."
+            )
+        api, client = route.api or "chat", self.client
+        if api == "client":
+            api = client.format if client else "chat"
+        key, headers = route.api_key, {name.lower(): value for name, value in route.headers.items()}
+        if route.client_credentials and client and client.format == api:
+            key, headers = None if key_in(client.headers) else key, end_to_end(client.headers) | headers
+        elif route.client_credentials and client:
+            key = key_in(client.headers) or key
+        return Target(
+            name=name,
+            base_url=route.base_url,
+            model=route.model,
+            api_key=key,
+            api=api,
+            dialect=route.dialect,
+            opens_thinking=route.opens_thinking,
+            params=route.params,
+            headers=headers,
+            prices=route.prices,
+        )
+
+
+def given_in(route: Route) -> dict[str, Any]:
+    return {name: value for name in Route.__struct_fields__ if (value := getattr(route, name))}
+
+
+def _overlaid(server: Route, own: Route) -> Route:
+    return Route(**given_in(server) | given_in(own))
+
+
+def end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in headers.items() if value.isascii() and not _HOP_BY_HOP.fullmatch(name)
+    }
+
+
+def key_in(headers: Mapping[str, str]) -> str:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")

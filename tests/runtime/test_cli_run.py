@@ -1,0 +1,117 @@
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import trio
+
+from tests.support import LOOP, TURNWARD, cli, eventually, model_env, process, served, web
+from turnward.testing import Reply, ScriptedUpstream
+
+AGENT = """
+import json, os, sys, urllib.request
+
+def post(variable, path, **body):
+    url = os.environ[variable] + path
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"x-api-key": "childs-key"})
+    return json.load(urllib.request.urlopen(request))
+
+ask = {"model": "theirs", "messages": [{"role": "user", "content": "Why?"}]}
+print(post("ANTHROPIC_BASE_URL", "/v1/messages?beta=true", **ask)["content"][0]["text"].splitlines()[-1])
+print(post("OPENAI_BASE_URL", "/chat/completions", **ask)["choices"][0]["message"]["content"])
+print(post("ANTHROPIC_BASE_URL", "/v1/messages/count_tokens", **ask)["input_tokens"] > 0, input())
+sys.exit(3)
+"""
+
+
+def everywhere(url):
+    """Every vendor's variable is ours, so that nothing can leave this machine."""
+    return {"OPENAI_BASE_URL": url, "ANTHROPIC_BASE_URL": url.removesuffix("/v1"), "DEEPSEEK_BASE_URL": url}
+
+
+@pytest.mark.parametrize("own_server", [False, True])
+async def test_a_child_reaches_its_server_keeps_its_streams_and_status_and_shows_in_the_monitor(own_server):
+    upstream = ScriptedUpstream(LOOP, LOOP, "Fine")
+    async with upstream.serve() as url, served() as (_, monitor), web(monitor) as http:
+        env = everywhere(url) | (model_env(url) | {"TURNWARD_API_KEY": "our-key"} if own_server else {})
+        code, out, err = await cli("run", "--", sys.executable, "-c", AGENT, stdin="typed\n", **env)
+
+        async def hits():
+            return len((await http.get("/api/hits")).json()["hits"]) == 2
+
+        await eventually(hits)
+    notice, answer, last = out.splitlines()
+    assert (code, "turnward cut" in notice, answer, last) == (3, True, "Fine", "True typed")
+    assert re.fullmatch(
+        r"turnward: requests: 2; loops found: 2 cycle; replies cut: 1; spent: 3 calls.*\n", err
+    )
+    assert [request.api for request in upstream.requests] == ["chat" if own_server else "messages"] * 2 + [
+        "chat"
+    ]
+    assert all(("childs-key" in str(request.headers)) != own_server for request in upstream.requests)
+
+
+WAITS = (
+    "import signal, sys, time\nfor s in (2, 15): signal.signal(s, lambda n, f: print('got', n, "
+    "flush=True) or n == 15 and sys.exit(7))\nprint('up', sys.stdin.isatty(), "
+    "flush=True)\ntime.sleep(60)"
+)
+
+
+async def test_signals_reach_the_child_and_only_it_decides():
+    async with process("run", "--", sys.executable, "-c", WAITS) as child:
+        assert b"up" in await child.stdout.receive_some()
+        for number in (signal.SIGINT, signal.SIGINT, signal.SIGTERM):
+            child.send_signal(number)
+            seen = b""
+            while b"got %d" % number not in seen:
+                seen += await child.stdout.receive_some()
+        assert await child.wait() == 7
+    assert (await cli("run", "--", "no-such-command"))[0] == 127
+
+
+async def test_the_child_has_the_terminal_and_gets_one_ctrl_c():
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", TURNWARD, "run", "--", sys.executable, "-c", WAITS]
+    child, screen = await trio.lowlevel.open_process(command, stdin=theirs, stdout=theirs, stderr=theirs), b""
+    os.close(theirs)
+    async with trio.lowlevel.FdStream(ours) as terminal:
+        for shown, act in [
+            (b"up True", partial(os.write, ours, b"\x03")),
+            (b"got 2", child.terminate),
+            (b"got 15", int),
+        ]:
+            while shown not in screen:
+                screen += await terminal.receive_some()
+            act()
+        assert (await child.wait(), screen.count(b"got 2")) == (7, 1)
+
+
+@pytest.mark.skipif(not shutil.which("codex"), reason="on request: see docs/integrations.md")
+@pytest.mark.parametrize("server", ["chat", "messages", "responses"])
+async def test_codex_does_a_tool_round_and_is_told_of_a_loop(server, tmp_path):
+    def call(request):
+        return Reply(reasoning="hm", tool_calls=[("exec_command", {"cmd": "echo $((6 * 7))"})])
+
+    upstream = ScriptedUpstream(call, LOOP)
+    Path("config.toml").write_text(
+        'model = "mock"\ncheck_for_update_on_startup = false\nanalytics.enabled = false\n'
+        "features = {plugins = false, apps = false, daemon_auto_start = false, daemon_updates = false}\n"
+    )
+    async with upstream.serve() as url:
+        env = everywhere(url) | {"CODEX_HOME": str(tmp_path), "CODEX_API_KEY": "childs-key"}
+        env |= {} if server == "responses" else model_env(url) | {"TURNWARD_API": server}
+        flags = ["--json", "--skip-git-repo-check", "--ephemeral", "--sandbox=danger-full-access"]
+        code, out, err = await cli("run", "--", "codex", "exec", *flags, "Why?", **env)
+    assert (code, json.loads(out.splitlines()[-1])["type"], "turnward cut" in out) == (
+        0,
+        "turn.completed",
+        True,
+    ), out + err
+    assert (len(upstream.requests), "42" in upstream.requests[1].messages[-1].text) == (2, True)
