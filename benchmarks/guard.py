@@ -3,10 +3,12 @@
     python -m benchmarks.guard FILE... [--scaling]
 
 A line has `text` and `label` (`loop` or `clean`; others are skipped), and may have `stream`, `kind` and
-`onset`, the offset at which the second repetition starts.
+`onset`, the offset at which the second repetition starts. An agent's run has `messages`, and its `label` is
+`stuck` or `healthy`. A file may be gzipped.
 """
 
 import argparse
+import gzip
 import json
 import random
 import re
@@ -17,12 +19,56 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
-from turnward.actors.guard.watch import FOUR_RULES, Watch
+from turnward import Guard
+from turnward.actors.guard.watch import Watch
 from turnward.protocol.settings import GuardSettings
 
+
+class GeminiCli:
+    """Its published rule: 50 characters come 10 times, close together, in an answer's prose."""
+
+    def __init__(self, stream):
+        self.text, self.read, self.seen = "", 0, defaultdict(list)
+        self.watching, self.fenced = stream == "answer", False
+
+    def feed(self, chunk):
+        self.text += chunk
+        while self.watching and self.read + 50 <= len(self.text):
+            at, self.read = self.read, self.read + 1
+            if MARKDOWN.match(self.text, at):
+                self.fenced ^= self.text.startswith("```", at)
+                self.seen.clear()
+            places = self.seen[self.text[at : at + 50]]
+            places.append(at)
+            if not self.fenced and len(places) >= 10 and at - places[-10] <= 9 * 250:
+                return SimpleNamespace(offset=at + 50)
+        return None
+
+    def finish(self):
+        return None
+
+    @classmethod
+    def stops(cls, messages):
+        """Or a cycle of 1 to 5 calls comes 5 times."""
+        calls = []
+        for message in messages:
+            if message["role"] == "user":
+                calls = []
+            elif message["role"] == "assistant" and cls("answer").feed(message.get("content") or ""):
+                return True
+            for call in message.get("tool_calls") or []:
+                calls.append(call["function"])
+                if any(calls[-5 * period :] == calls[-period:] * 5 for period in range(1, 6)):
+                    return True
+        return False
+
+
+MARKDOWN = re.compile(r"```|\n\s*(?:[-*+>] |\d+\. |#+ |\|)")
 GUARDS = {
-    "four rules": partial(Watch, GuardSettings(), rules=FOUR_RULES),
+    "gemini-cli": GeminiCli,
+    "rice": partial(Watch, GuardSettings(profile="rice")),
     "default": partial(Watch, GuardSettings()),
     "patient": partial(Watch, GuardSettings(profile="patient")),
 }
@@ -89,6 +135,14 @@ def accuracy(rows):
         print(f"{group:28}" + "".join(f"{cells[name]:>12}" for name in GUARDS))
 
 
+def agents(runs):
+    for name, stops in {"gemini-cli": GeminiCli.stops, "default": Guard().feed}.items():
+        stopped = defaultdict(list)
+        for run in runs:
+            stopped[run["label"]].append(bool(stops(run["messages"])))
+        print(f"  {name:12}", *(f"{label} {sum(hits)}/{len(hits)}" for label, hits in stopped.items()))
+
+
 def cost(rows):
     sample = random.Random(0).sample(rows, min(len(rows), 1_500))
     spent = defaultdict(lambda: [0.0, 0])
@@ -112,7 +166,7 @@ def scaling():
 
     texts = {
         "many lines": lambda: " ".join(word() for _ in range(9)) + ".\n",
-        "one endless line": lambda: word() + " ",
+        "one endless line": lambda: word() + ", ",
         "nearly periodic": lambda: (word() + " " + word() + " ") * 4,
         "nearly flooding": lambda: "-" * 270 + word(),
     }
@@ -144,11 +198,13 @@ if __name__ == "__main__":
     parser.add_argument("--scaling", action="store_true", help="time and memory on long synthetic streams")
     args = parser.parse_args()
     for path in args.files:
-        lines = path.read_text("utf-8-sig").split("\n")
-        rows = [
-            row for line in lines if line.strip() and (row := json.loads(line))["label"] in ("loop", "clean")
-        ]
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        rows = [json.loads(line) for line in data.splitlines() if line.strip()]
         print(f"\n{path.name}")
+        if "messages" in rows[0]:
+            agents(rows)
+            continue
+        rows = [row for row in rows if row["label"] in ("loop", "clean")]
         accuracy(rows)
         cost(rows)
     if args.scaling:

@@ -41,6 +41,8 @@ class Hit(StreamEvent, tag="hit", kw_only=True):
     start: int
     cancelled: bool
     alarm: bool = True
+    summary: str = ""
+    """In plain words, where `unit` alone does not say what was repeated."""
     tool: str | None = None
     """The built-in tool inside which it happened. Then only that tool's own stream was cut."""
 

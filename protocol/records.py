@@ -22,6 +22,7 @@ class HitRecord(Struct, kw_only=True):
     candidate: int | None = None
     alarm: bool = True
     acknowledged: bool = False
+    summary: str = ""
 
 
 class Reading(Struct):

@@ -32,7 +32,7 @@ ApiName = Literal["chat", "messages", "responses", "client"]
 EndingName = Literal["notice", "length"]
 DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
 StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score"]
-ProfileName = Literal["default", "patient"]
+ProfileName = Literal["default", "patient", "rice"]
 Scale = Literal["t_best", "a_best", "yes_no"]
 BuiltinName = Literal[
     "verify_answer", "verifier_select", "verifier_compare", "verifier_track", "verifier_criteria"
@@ -141,6 +141,8 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     echo_chars: Chars = 380
     counter_chars: Chars = 760
     paraphrase_chars: Chars = 450
+    salad_chars: Chars = 1_000
+    reasoning_chars: Annotated[int, Meta(ge=0, le=2**31)] = 0
 
     def __post_init__(self) -> None:
         if self.min_unit > self.max_unit:

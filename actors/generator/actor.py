@@ -1,19 +1,23 @@
 """Generator: streams a completion to the turn's owner, through the guard, and samples again after a loop."""
 
-from itertools import count
+from collections import Counter
 
 from msgspec.structs import replace
 
-from turnward.actors.generator.guarded import GuardedStream, Resample
+from turnward.actors.generator.guarded import GuardedStream, Resample, Watchers
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.actors.upstream.attempt import Order
 from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Generate
-from turnward.protocol.conversation import Entry
+from turnward.protocol.conversation import Entry, ModelRequest
+from turnward.protocol.settings import GuardSettings
 
 Accepts = Generate
+ANSWER_NOW = (
+    "Your thinking so far:\n\n{}\n\nThere is no time to think further. Answer now, from what you have."
+)
 
 
 class Generator:
@@ -22,16 +26,25 @@ class Generator:
 
     async def handle(self, call: Generate, turn: ModelTurn) -> None:
         request, draft, posting = call.request.value, call.draft.value, call.guard.value
-        for retried in count():
-            stream = GuardedStream(turn, draft, posting, self._guard, self._alarm, self._max_chars, retried)
+        watchers, retried = Watchers(posting, self._guard, self._alarm, self._max_chars), Counter[str]()
+        while True:
+            stream = GuardedStream(turn, draft, request, watchers, retried)
             try:
                 await self._upstream.complete(
                     call.route.value, Order(request, call.deadlines, "generator", turn.meter, stream)
                 )
                 return stream.finish()
-            except Resample:
-                said = [Entry.of("assistant", draft.kept)] if draft.kept.strip() else []
-                nudge = Entry.of("user", posting.settings.nudge)
-                request = replace(request, entries=[*call.request.value.entries, *said, nudge])
+            except Resample as resample:
+                retried[resample.kind] += 1
+                request = _again(call.request.value, draft.kept, resample, posting.settings)
             finally:
                 stream.report()
+
+
+def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSettings) -> ModelRequest:
+    said = [Entry.of("assistant", kept)] if kept.strip() else []
+    if resample.kind == "thinking":
+        hurry = Entry.of("user", ANSWER_NOW.format(resample.thinking))
+        return replace(request, entries=[*request.entries, *said, hurry], brief=True)
+    nudge = Entry.of("user", f"{resample.finding.summary} {guard.nudge}".lstrip())
+    return replace(request, entries=[*request.entries, *said, nudge])

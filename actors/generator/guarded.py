@@ -1,15 +1,22 @@
 """One stream under watch. Nothing here waits between a hit and the stop."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
 import trio
+from msgspec.structs import replace
 
 from turnward.actors.guard.hits import raise_hit
 from turnward.actors.guard.rules.base import Finding
+from turnward.actors.guard.rules.thinking import ThinkingLimit
+from turnward.actors.guard.steps.stuck import repeated_call, trail_of
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.calls import Posting, Report
-from turnward.protocol.conversation import Completion, Stream
+from turnward.protocol.conversation import Completion, ModelRequest, Stream, Thought, ToolUse
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop
 from turnward.protocol.events import Discard
@@ -21,8 +28,20 @@ READING_SECONDS, READING_CHARS = 1.0, 32
 """A new reading waits for both."""
 
 
+@dataclass(eq=False)
 class Resample(Exception):
     """The guard cut a stream that may be tried again."""
+
+    kind: Literal["loop", "thinking"]
+    finding: Finding
+    thinking: str
+
+
+class Watchers(NamedTuple):
+    posting: Posting
+    guard: Ref[Turn | None]
+    alarm: Ref[None]
+    max_chars: int
 
 
 class GuardedStream:
@@ -30,15 +49,14 @@ class GuardedStream:
         self,
         turn: ModelTurn,
         draft: Draft,
-        posting: Posting,
-        guard: Ref[Turn | None],
-        alarm: Ref[None],
-        max_chars: int,
-        retried: int,
+        request: ModelRequest,
+        watchers: Watchers,
+        retried: Mapping[str, int],
     ) -> None:
-        self._turn, self._draft, self._posting = turn, draft, posting
-        self._guard, self._alarm, self._max_chars, self._retried = guard, alarm, max_chars, retried
-        self._settings = posting.settings
+        self._turn, self._draft, self._request, self._retried = turn, draft, request, retried
+        self._posting, self._guard, self._alarm, self._max_chars = watchers
+        self._settings = self._posting.settings
+        self._blocks = 0
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
         self._report_at, self._unreported = 0.0, 0
@@ -62,7 +80,7 @@ class GuardedStream:
                 watch = self._watches.get(block.stream) or self._watch(block.stream)
                 self._unreported += len(text)
                 if finding := watch.feed(text):
-                    if self._settings.action != "report":
+                    if self._action(finding) != "report":
                         good = text[: len(text) - (watch.chars - finding.offset)]
                         passed.append(Frame([*frame.parts[:place], Part(block, good)]))
                     self._publish(passed)
@@ -70,6 +88,9 @@ class GuardedStream:
                     passed = []
             passed.append(frame)
         self._publish(passed)
+        if len(self._draft.receiving.blocks) > self._blocks:  # The calls before the newest block are whole.
+            self._blocks = len(self._draft.receiving.blocks)
+            self._check_calls(self._blocks - 1)
         if self._unreported >= READING_CHARS and trio.current_time() >= self._report_at:
             self.report()
         return turn.sink.backlog.full and not turn.context.tool
@@ -83,6 +104,7 @@ class GuardedStream:
         for stream, watch in self._watches.items():
             if not self._turn.stopped and (finding := watch.finish()):
                 self._hit(stream, finding)
+        self._check_calls(None)
 
     def report(self) -> None:
         self._report_at, self._unreported = trio.current_time() + READING_SECONDS, 0
@@ -105,17 +127,40 @@ class GuardedStream:
             self._draft.assembler.add(frame.parts)
         self._turn.stream(frames, self._draft)
 
+    def _check_calls(self, whole: int | None) -> None:
+        if self._blocks < self._settings.repeats or "tool" in self._hits or self._turn.stopped:
+            return
+        calls = [block for block in self._draft.reply().blocks[:whole] if isinstance(block, ToolUse)]
+        if finding := repeated_call(
+            calls, lambda: trail_of(self._request, self._settings).wish, self._settings
+        ):
+            self._hit("tool", finding)
+
+    def _action(self, finding: Finding) -> str:
+        return "retry" if finding.rule == ThinkingLimit.name else self._settings.action
+
     def _hit(self, stream: Stream, finding: Finding) -> None:
         """Returns only if the stream goes on."""
         turn, draft, settings = self._turn, self._draft, self._settings
+        kind: Literal["loop", "thinking"] = "loop"
+        if (
+            finding.rule == ThinkingLimit.name
+        ):  # Whatever is done about loops, it is asked for its answer once.
+            kind, settings = (
+                "thinking",
+                replace(settings, on_hit="retry", cancel=True, retries=1, alarm=False),
+            )
         retry = (
-            settings.action == "retry" and self._retried < settings.retries and not turn.sink.committed(draft)
+            settings.action == "retry"
+            and self._retried[kind] < settings.retries
+            and not turn.sink.committed(draft)
         )
         self._hits[stream] = Reading(finding.offset, 1.0, finding.rule)
         raise_hit(turn, draft, self._alarm, settings, stream, finding, retry=retry)
         if retry:
+            resample = Resample(kind, finding, draft.reply().text_of(Thought))
             self._discard(stream, finding)
-            raise Resample
+            raise resample
 
     def _discard(self, looped: Stream, finding: Finding) -> None:
         draft = self._draft

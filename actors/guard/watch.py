@@ -1,30 +1,44 @@
 """Runs the rules over one stream. Pure: text in, at most one finding out."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from turnward.actors.guard.rules.base import Finding, Patience, Rule
-from turnward.actors.guard.rules.cycle import Cycle, LongCycle
+from turnward.actors.guard.rules.cycle import Cycle, LongCycle, PlainCycle
 from turnward.actors.guard.rules.echo import CounterEcho, Echo, Paraphrase
 from turnward.actors.guard.rules.flood import Flood
-from turnward.actors.guard.rules.lines import Density, Numbered, NumberedCycle
+from turnward.actors.guard.rules.lines import Density, Numbered, NumberedCycle, PlainNumbered
 from turnward.actors.guard.rules.phrase import Phrase
+from turnward.actors.guard.rules.salad import Salad
+from turnward.actors.guard.rules.thinking import ThinkingLimit
 from turnward.protocol.conversation import Stream
 from turnward.protocol.records import Reading
-from turnward.protocol.settings import GuardSettings
+from turnward.protocol.settings import GuardSettings, ProfileName
 
 FOUR_RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
-RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, CounterEcho, Paraphrase)
+RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, CounterEcho, Paraphrase, Salad, ThinkingLimit)
 """The earliest finding wins, and this order breaks ties."""
 
-PROFILE_BUDGETS = {"default": 0, "patient": 1_600}
+
+class Profile(NamedTuple):
+    rules: Sequence[type[Rule]]
+    budget: int = 0
+    spares_tools: bool = True
+
+
+PROFILES: dict[ProfileName, Profile] = {
+    "default": Profile(RULES),
+    "patient": Profile(RULES, budget=1_600),
+    "rice": Profile((PlainCycle, Phrase, PlainNumbered, Density, ThinkingLimit), spares_tools=False),
+}
 _SLICE = 2_048
 _READ_BY_NO_RULE = ("on_hit", "cancel", "alarm", "sound", "scope_default", "retries", "nudge")
 
 
 class Watch:
-    def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = RULES) -> None:
+    def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = ()) -> None:
         self.chars = 0
         self._stream, self._kinds = stream, rules
         self._arm(settings)
@@ -37,9 +51,12 @@ class Watch:
 
     def _arm(self, settings: GuardSettings) -> None:
         self._settings, stream = settings, self._stream
-        budget = PROFILE_BUDGETS[settings.profile] if settings.budget is None else settings.budget
-        patience = Patience(budget + (settings.tool_budget if stream == "tool" else 0), stream)
-        built = (rule(settings, patience) for rule in self._kinds if settings.enabled)
+        profile = PROFILES[settings.profile]
+        budget = profile.budget if settings.budget is None else settings.budget
+        patience = Patience(
+            budget + (settings.tool_budget if stream == "tool" and profile.spares_tools else 0), stream
+        )
+        built = (rule(settings, patience) for rule in self._kinds or profile.rules if settings.enabled)
         self._rules = [rule for rule in built if rule.enabled()]
         self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
         self._text = self._fresh = ""

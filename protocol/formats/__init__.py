@@ -1,5 +1,7 @@
 """The wire formats, behind one interface. Pure."""
 
+from itertools import takewhile
+
 import msgspec
 
 from turnward.protocol import codec
@@ -9,6 +11,7 @@ from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.chat.request import with_params
 from turnward.protocol.settings import FormatName, Target
 
+OPENING_MESSAGES = 8
 FORMATS: dict[FormatName, Format] = {
     "chat": chat.FORMAT,
     "messages": messages.FORMAT,
@@ -30,7 +33,7 @@ def body_for(request: ModelRequest, target: Target) -> bytes:
 def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
     request = FORMATS[original.format].parse(original)
     request.entries += additions.entries
-    request.sample = additions.sample
+    request.sample, request.brief = additions.sample, request.brief or additions.brief
     if additions.tool_choice:
         request.tool_choice, request.forced_tool = additions.tool_choice, None
     request.max_output_tokens = request.max_output_tokens or additions.max_output_tokens
@@ -49,3 +52,15 @@ def entries_of(request: ModelRequest, last: int | None = None) -> list[Entry]:
     if original := request.original:
         return FORMATS[original.format].entries(original, window) + request.entries
     return request.entries[window]
+
+
+def opening_of(request: ModelRequest) -> str:
+    """The last thing that the user said before the model first replied."""
+    original, window = request.original, slice(OPENING_MESSAGES)
+    entries = FORMATS[original.format].entries(original, window) if original else request.entries[window]
+    said = [
+        entry.text
+        for entry in takewhile(lambda entry: entry.role != "assistant", entries)
+        if entry.role == "user"
+    ]
+    return said[-1] if said else ""

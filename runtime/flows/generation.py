@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from turnward.actors.guard.hits import raise_hit
-from turnward.actors.guard.steps import step_loop
+from turnward.actors.guard.steps.stuck import step_loop
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
@@ -20,6 +20,11 @@ from turnward.protocol.events import Delta
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.settings.routing import Routing
+
+STUCK = (
+    "You are repeating yourself: {}\nDoing that again will not help. Try something different, or say "
+    "what is in your way. If you repeat it, you will be stopped."
+)
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,12 @@ class Generation:
         """The model's next reply, unless the steps before it are a loop that must end."""
         posting = await self._arm(turn)
         guard, loop = posting.settings, step_loop(request, posting.settings)
-        if loop and not (guard.action == "report" and loop.overrun):
-            retry = guard.action == "retry" and loop.overrun < guard.retries
+        if loop and not (guard.action == "report" and loop.earlier):
+            retry = guard.action == "retry" and loop.earlier < guard.retries
             raise_hit(turn, draft, self.alarm, guard, "tool", loop.finding, retry=retry)
             if retry:
-                request = replace(request, entries=[*request.entries, Entry.of("user", guard.nudge)])
+                told = Entry.of("user", STUCK.format(loop.finding.summary))
+                request = replace(request, entries=[*request.entries, told])
         return await self._generate(request, posting, turn, draft)
 
     async def final(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:

@@ -24,6 +24,7 @@ from turnward.runtime.doors.python.bridge import AsyncioRuntime, open_asyncio_ru
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.interface import TurnHandle
 from turnward.runtime.doors.python.remote import Client, connect
+from turnward.runtime.doors.python.standalone import Guard
 
 __all__ = [
     "AsyncioRuntime",
@@ -36,6 +37,7 @@ __all__ = [
     "Discard",
     "Ended",
     "Failure",
+    "Guard",
     "Hit",
     "HitRecord",
     "Message",

@@ -18,6 +18,8 @@ class Finding(NamedTuple):
     """The characters read when the rule fired."""
     start: int
     """Where the repetition began: the first copy comes before it."""
+    summary: str = ""
+    """In plain words, where the unit alone does not say what was repeated."""
 
 
 class Patience(NamedTuple):

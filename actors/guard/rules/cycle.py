@@ -1,6 +1,7 @@
 """The tail is one unit, repeated exactly."""
 
 import re
+import sys
 
 from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Patience, Rule
 from turnward.protocol.settings import GuardSettings
@@ -54,6 +55,9 @@ class Cycle(Rule):
         """How many characters must equal those one period before them."""
         return (self.settings.repeats - 1) * period
 
+    def _budget(self, unit: str) -> int:
+        return self._data if is_data(unit) else self.patience.budget
+
     def scan(self, text: str, base: int, final: bool) -> Finding | None:
         end = base + len(text)
         while self.due <= end:
@@ -85,13 +89,19 @@ class Cycle(Rule):
                 continue
             matched = _run(text, at, period, size, self._most)
             start = at - matched
-            budget = self._data if is_data(text[start : start + period]) else self.patience.budget
-            needed = max(self._least(period), budget)
+            needed = max(self._least(period), self._budget(text[start : start + period]))
             self.level = max(self.level, min(1.0, matched / needed))
             if needed - matched <= self._step:
                 self._pending.append((base + max(at, start + needed), period, base + start))
             period += 1
         self._pending.sort(reverse=True)
+
+
+class PlainCycle(Cycle):
+    """With no allowance for data, and leaving floods of one or two characters alone."""
+
+    def _budget(self, unit: str) -> int:
+        return self.patience.budget if len(set(unit)) > 2 else sys.maxsize
 
 
 class LongCycle(Cycle):

@@ -11,12 +11,15 @@ from typing import ClassVar
 
 from turnward.actors.guard.rules.base import NUMBER, Finding, Patience, Rule
 from turnward.actors.guard.rules.cycle import is_data
+from turnward.actors.guard.rules.rows import ends_in_data
 from turnward.protocol.settings import GuardSettings
 
 _IDLE_STRIDE, _STRIDE = 64, 12
 _DENSE = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 """Scripts in which a character says about as much as a short word."""
 _DENSITY = 2.5
+_DATA_WEIGHT, _DATA_REACH = 0.05, 2_000
+"""Rows that carry data end by themselves, so they count for little."""
 _CODE = re.compile(r"[{}\[\]<>=_\\/\"|;$]")
 _DIGITS = re.compile(r"\d{1,15}")
 
@@ -33,11 +36,12 @@ class Echo(Rule):
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
         self.due = _IDLE_STRIDE
-        self.reach = settings.window + _IDLE_STRIDE
+        self.reach = max(settings.window, _DATA_REACH) + _IDLE_STRIDE
         # Reasoning goes back over its own words more than an answer does.
-        self._needed = max(self.threshold() * (2 if patience.stream == "reasoning" else 1), self.budget())
+        self._needed = max(self.threshold() * (3 if patience.stream == "reasoning" else 1), self.budget())
         self._looked = self._start = 0
         self._score, self._fenced = 0.0, False
+        self._judged, self._data = "", False
 
     def threshold(self) -> int:
         return self.settings.echo_chars
@@ -62,12 +66,21 @@ class Echo(Rule):
         """The text to search, and where it ends."""
         return text, at
 
-    def weight(self, recent: str) -> float:
-        """How much it says that this is repeated. For indentation and table borders, nothing."""
-        return 0 if is_data(recent[-self.probe :]) else 1
+    def weight(self, text: str, at: int) -> float:
+        """How much it says that the text before `at` is repeated. For indentation and borders, nothing."""
+        if is_data(text[max(0, at - self.probe) : at]):
+            return 0
+        return _DATA_WEIGHT if self._in_data(text, at) else 1
+
+    def _in_data(self, text: str, at: int) -> bool:
+        window = text[max(0, at - _DATA_REACH) : at].rpartition("\n")[0] + "\n"
+        if window[-200:] != self._judged:  # Once for each line.
+            self._judged, self._data = window[-200:], ends_in_data(window)
+        return self._data
 
     def _look(self, text: str, last: int, at: int, base: int) -> Finding | None:
-        self._fenced ^= bool(text.count("```", max(0, last - 2), at) % 2)
+        if text.count("```", max(0, last - 2), at) % 2:
+            self._fenced = not self._fenced
         source, end = self.source(text, last, at)
         probe = source[max(0, end - self.probe) : end]
         dense = not probe.isascii() and 2 * len(_DENSE.findall(probe)) > len(probe)
@@ -76,17 +89,26 @@ class Echo(Rule):
         first = max(0, end - self.settings.window)
         once = source.rfind(probe, first, end - len(probe))
         gain = min(at - last, _STRIDE) * (_DENSITY if dense and not self.budget() else 1)
-        twice = once > 0 and source.rfind(probe, first, once) >= 0
-        if not twice and (once < 0 or not self.credit or self.patience.stream == "tool"):
+        before = source.rfind(probe, first, once) if once > 0 else -1
+        twice, recent = before >= 0, text[max(0, at - 160) : at]
+        in_code = once >= 0 and (
+            self._fenced or self.patience.stream == "tool" or 10 * len(_CODE.findall(recent)) > len(recent)
+        )
+        # Code is drafted, corrected and written again, and its tests look alike. Only a fourth copy counts.
+        old = (
+            source.rfind(probe, first, max(first, before)) >= 0
+            if in_code
+            else twice or (once >= 0 and self.credit > 0)
+        )
+        if not old:
             if self._score:
                 self._score = max(0.0, self._score - self.penalty * gain)
                 self.level = self._score / self._needed
             return None
-        recent = text[max(0, at - 160) : at]
-        gain *= self.weight(recent)
+        gain *= self.weight(text, at)
         if not self._score:
             self._start = base + last
-        if self._fenced or self.patience.stream == "tool" or 10 * len(_CODE.findall(recent)) > len(recent):
+        if in_code:
             gain /= max(self.threshold() * self.settings.code_factor / self._needed, 1)
         ceiling = self._needed if twice else max(self._score, self.credit * self._needed)
         self._score = min(self._score + gain, ceiling)
@@ -118,13 +140,16 @@ class CounterEcho(Echo):
         self._masked += fresh
         return self._masked, len(self._masked)
 
-    def weight(self, recent: str) -> float:
+    def weight(self, text: str, at: int) -> float:
         """Measurements are news even when only they change. Numbers that march in step are not."""
+        recent = text[max(0, at - 160) : at]
         if not any(map(str.isalnum, recent[-self.probe :])):
             return 0
         digits = sum(map(str.isdigit, recent))
         letters = sum(map(str.isalpha, recent))
         if letters and letters >= self.settings.numbered_share * (letters + digits):
+            if self._in_data(text, at):
+                return _DATA_WEIGHT
             return 2 if 45 * digits < letters and not self.budget() else 1  # Prose, but for its list numbers.
         return 1 if _marching([int(number) for number in _DIGITS.findall(recent)[1:-1]]) else 0
 
@@ -140,8 +165,11 @@ class Paraphrase(Echo):
     def threshold(self) -> int:
         return self.settings.paraphrase_chars
 
-    def weight(self, recent: str) -> float:
-        return 0 if is_data(recent[-16:]) or 8 * sum(map(str.isdigit, recent)) > len(recent) else 1
+    def weight(self, text: str, at: int) -> float:
+        recent = text[max(0, at - 160) : at]
+        if is_data(recent[-16:]) or 8 * sum(map(str.isdigit, recent)) > len(recent):
+            return 0
+        return _DATA_WEIGHT if self._in_data(text, at) else 1
 
 
 def _marching(numbers: list[int]) -> bool:

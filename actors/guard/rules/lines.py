@@ -3,16 +3,16 @@
 import math
 import re
 import sys
-from collections import Counter
+from collections import Counter, deque
 
 from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, NUMBER, Finding, Patience, Rule
 from turnward.actors.guard.rules.cycle import is_data
+from turnward.actors.guard.rules.rows import DIGITS, carries_data
 from turnward.protocol.settings import GuardSettings
 
 MAX_LINE = 8_192
 """A longer line is taken as unlike any other, so that one endless line costs no memory."""
 _ALNUM = re.compile(r"[^\W_]")
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 class LineRule(Rule):
@@ -28,6 +28,9 @@ class LineRule(Rule):
         """Take a line that has a letter or a digit, its whitespace normalised."""
         raise NotImplementedError
 
+    def mark(self, line: str) -> None:
+        """Take any line, before `line` does."""
+
     def scan(self, text: str, base: int, final: bool) -> Finding | None:
         size = len(text)
         while (stop := text.find("\n", max(0, self._searched - base)) + 1) or (
@@ -38,6 +41,7 @@ class LineRule(Rule):
             line = " ".join(text[start - base : end - base].split()) if end - start <= MAX_LINE else None
             if line is None:
                 line = f"{start:x}".translate(_UNMASKABLE)
+            self.mark(line)
             if _ALNUM.search(line) and (finding := self.line(line, start, end)):
                 return finding
         self._searched = base + size
@@ -47,7 +51,7 @@ class LineRule(Rule):
 _UNMASKABLE = str.maketrans("0123456789", "ghijklmnop")
 
 
-class Numbered(LineRule):
+class PlainNumbered(LineRule):
     """Lines in a row that differ only in their numbers, and are mostly words."""
 
     name = "numbered"
@@ -55,28 +59,54 @@ class Numbered(LineRule):
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
         self._shape, self._count, self._since = "", 0, 0
-        self._digits: list[int] = []
+        self._rows: deque[str] = deque(maxlen=settings.numbered_lines)
 
     def enabled(self) -> bool:
         return self.settings.numbered_lines > 0
 
+    def needed(self) -> int:
+        return self.settings.numbered_lines
+
     def line(self, line: str, start: int, end: int) -> Finding | None:
-        shape, needed = _NUMBER.sub("#", line), self.settings.numbered_lines
+        shape, least = DIGITS.sub("#", line), self.settings.numbered_lines
         if shape != self._shape:
             self._shape, self._count = shape, 0
         self._count += 1
-        self.level = min(1.0, (self._count - 1) / (needed - 1))
         if self._count == 2:
             self._since = start
-        self._digits.append(sum(map(str.isdigit, line)) if shape != line else 0)
-        del self._digits[:-needed]
+        self._rows.append(line)
+        needed = self.needed() if self._count >= least else least
+        self.level = min(1.0, (self._count - 1) / (needed - 1))
         if self._count < needed or end - self._since < self.patience.data_budget:
             return None
-        letters = needed * sum(map(str.isalpha, shape))
-        if letters < self.settings.numbered_share * (letters + sum(self._digits)):
+        letters = least * sum(map(str.isalpha, shape))
+        digits = sum(sum(map(str.isdigit, row)) for row in self._rows)
+        if letters < self.settings.numbered_share * (letters + digits):
             self.level = 0.0
             return None
         return Finding(self.name, shape[:MAX_SHOWN_UNIT], self._count, end, self._since)
+
+
+class Numbered(PlainNumbered):
+    """It waits longer for rows of data, which end by themselves, and for commands on a file's lines."""
+
+    _DATA_FACTOR = 10
+    _fenced = False
+    _data_at = -1
+
+    def mark(self, line: str) -> None:
+        self._fenced ^= line.startswith("```")
+
+    def needed(self) -> int:
+        least, rows = self.settings.numbered_lines, list(self._rows)
+        if carries_data(rows):
+            self._data_at = self._since
+        if self._data_at == self._since:
+            return self._DATA_FACTOR * least
+        counts_from_the_start = {str(self._count), str(self._count - 1)} & set(DIGITS.findall(rows[-1]))
+        if self._fenced and rows[-1] != rows[-2] and not counts_from_the_start:
+            return self.settings.code_factor * least
+        return least
 
 
 class Density(LineRule):

@@ -140,6 +140,8 @@ def render(request: ModelRequest, target: Target) -> Opaque:
         body["system"] = merged.pop(0).text
     spoken = joined([Entry("assistant" if e.role == "assistant" else "user", e.blocks) for e in merged])
     extended(body, "messages", [message for entry in spoken if (message := _message(entry))["content"]])
+    if request.brief and "thinking" in body.keys() | target.params.keys():
+        body["thinking"] = {"type": "disabled"}
     if has_tools(request):
         body |= _tools(request)
     limit = request.max_output_tokens or target.params.get("max_tokens", DEFAULT_MAX_TOKENS)

@@ -125,6 +125,8 @@ def render(request: ModelRequest, target: Target) -> Opaque:
     if original and (request.entries or b'"reasoning"' in bytes(body.get("input", b""))):
         body["input"] = _without_unsigned_reasoning(_items(original), target)
     extended(body, "input", [item for entry in request.entries for item in items_of(entry)])
+    if request.brief and "reasoning" in body.keys() | target.params.keys():
+        body["reasoning"] = {"effort": "low"}  # Not every model takes less.
     if request.stop:
         raise untranslatable("`stop` sequences")
     if request.tools or original:

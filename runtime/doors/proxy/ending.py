@@ -17,6 +17,13 @@ from turnward.runtime.flows.live import LiveTurn
 CONTINUED_WITHIN_SECONDS = 600
 _TAIL = 200
 _FENCE = re.compile(r"^[ \t]*(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
+_OTHER_RULES = {
+    "tool_cycle": "stopped this agent: the same steps kept giving the same results. Tell it what to change.",
+    "same_result": "stopped this agent: whatever it tried gave the same result. Tell it what to change.",
+    "repeated_call": "cut this reply: it made one tool call many times. None of its calls was run.",
+    "salad": "cut this reply: it ran on without ending a sentence.",
+    "reasoning_chars": "cut this reply: its reasoning passed guard.reasoning_chars.",
+}
 _TRANSLATABLE = (None, "stop", "tool_calls", "length", "content_filter")
 
 
@@ -97,8 +104,8 @@ def _why(ended: Ended) -> str:
         what = {"answer": "the answer", "reasoning": "the model's reasoning", "tool": "a tool call"}[
             ended.hit.stream
         ]
-        if ended.hit.rule == "tool_cycle":
-            return "stopped this agent: the same tool calls kept giving the same results."
+        if ended.hit.rule in _OTHER_RULES:
+            return _OTHER_RULES[ended.hit.rule]
         return f"cut this reply: {what} began to repeat itself (rule: {ended.hit.rule})."
     if ended.error:
         return f"stopped this reply. {' '.join(ended.error.message.split())}"

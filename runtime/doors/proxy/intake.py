@@ -15,7 +15,7 @@ from turnward.protocol.codec import patched
 from turnward.protocol.commands import Forward
 from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats import FORMATS
+from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
 from turnward.protocol.formats.base import converted, given, present
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import EndingName, FormatName, ProxySettings
@@ -27,7 +27,6 @@ _SESSION_HEADERS = (
     "thread-id",
 )
 OPTIONS = {"ending", "verify", "auto_verify", "guard", "timeout_ms", "deadline_ms", "max_calls", "max_tokens"}
-OPENING_MESSAGES = 8
 _SUFFIX = re.compile(r"(.*)\+verify(\d*)")
 
 

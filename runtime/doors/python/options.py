@@ -52,6 +52,8 @@ class GuardOptions(TypedDict, total=False):
     echo_chars: int
     counter_chars: int
     paraphrase_chars: int
+    salad_chars: int
+    reasoning_chars: int
 
 
 class _Choosing(TypedDict, total=False):

@@ -1,0 +1,48 @@
+"""Words that run on, ever new, with no sentence ending."""
+
+import re
+
+from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.protocol.settings import GuardSettings
+
+_BREAK = re.compile(r"""[^\w '’"“”‑–—*&/()（）「」・-]""")
+"""Also a combining mark, which spares the scripts that are written with no punctuation."""
+_CJK = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
+
+
+class Salad(Rule):
+    name = "salad"
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self.due = self.reach = self._needed = settings.salad_chars + patience.budget
+
+    def enabled(self) -> bool:
+        return self.settings.salad_chars > 0
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        while self.due <= base + len(text):
+            stretch = text[self.due - base - self._needed : self.due - base]
+            if last := _BREAK.search(stretch[::-1]):
+                self.due += self._needed - last.start()
+            elif _is_words(stretch):
+                summary = f"It ran on for {self._needed} characters without ending a sentence."
+                return Finding(self.name, stretch[-120:], 1, self.due, self.due - self._needed, summary)
+            else:
+                self.due += self._needed // 2 + 1
+        return None
+
+
+def _is_words(stretch: str) -> bool:
+    """Not base64, hex, DNA, proteins or a row of numbers."""
+    size = len(stretch)
+    if 2 * len(_CJK.findall(stretch)) > size:
+        return True
+    if (
+        sum(map(str.islower, stretch)) < 0.6 * size
+        or 20 * sum(map(str.isdigit, stretch)) > size
+        or len(set(stretch)) < 16
+    ):
+        return False
+    vowels = sum(map(stretch.count, "aeiou"))
+    return vowels > 0.25 * size if stretch.isascii() else " " in stretch

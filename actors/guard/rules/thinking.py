@@ -1,0 +1,23 @@
+"""Reasoning that goes on for too long."""
+
+from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.protocol.settings import GuardSettings
+
+
+class ThinkingLimit(Rule):
+    """No loop, but it too is cut where it fires."""
+
+    name = "reasoning_chars"
+
+    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+        super().__init__(settings, patience)
+        self.due = settings.reasoning_chars + 1
+
+    def enabled(self) -> bool:
+        return self.settings.reasoning_chars > 0 and self.patience.stream == "reasoning"
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        if base + len(text) < self.due:
+            return None
+        summary = f"The reasoning passed guard.reasoning_chars ({self.settings.reasoning_chars})."
+        return Finding(self.name, "", 1, self.due, self.due, summary)

@@ -1,0 +1,1 @@
+"""Loops across an agent's steps: is it still learning anything? Pure."""

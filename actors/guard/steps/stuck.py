@@ -1,0 +1,151 @@
+"""When an agent is stuck. Every count here is a multiple of `repeats`, which is 5 by default."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding
+from turnward.actors.guard.steps.signs import Wish
+from turnward.actors.guard.steps.trail import ENTRIES_A_STEP, Move, Trail, spelt
+from turnward.protocol.conversation import ModelRequest, ToolUse
+from turnward.protocol.formats import entries_of, opening_of
+from turnward.protocol.settings import GuardSettings
+
+LONGEST_CYCLE = 5
+_SHOWN = 200
+
+
+class StepLoop(NamedTuple):
+    finding: Finding
+    earlier: int
+    """How often it could have been found in the last few steps. That is how often the agent was told."""
+
+
+def step_loop(request: ModelRequest, guard: GuardSettings) -> StepLoop | None:
+    """Read from the conversation alone, so it serves a proxy's client, who keeps the history, too."""
+    if not guard.enabled:
+        return None
+    trail = trail_of(request, guard)
+    if not (finding := stuck(trail.moves, trail.wish, guard)):
+        return None
+    before = (trail.moves[:-back] for back in range(1, 2 * guard.repeats + guard.retries))
+    return StepLoop(finding, sum(bool(stuck(moves, trail.wish, guard)) for moves in before))
+
+
+def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
+    trail = Trail(guard.repeats, opening_of(request))
+    for entry in entries_of(request, last=ENTRIES_A_STEP * trail.longest):
+        trail.add(entry)
+    return trail
+
+
+def stuck(moves: list[Move], wish: Wish, guard: GuardSettings) -> Finding | None:
+    if len(moves) < guard.repeats or not moves[-1].results:
+        return None
+    last, repeats = moves[-1], guard.repeats
+    alike = sum(move.action == last.action for move in moves)
+    asked_for = wish.times if last.kind == "failure" else wish.things
+    if asked_for >= repeats and alike < asked_for + repeats:
+        return None
+    if (
+        any(move.waits for move in moves[-2:])
+        or last.kind == "pending"
+        or (wish.open_ended and last.kind != "failure")
+    ):
+        return _waiting_in_vain(moves, 6 * repeats)
+    return (
+        _cycle(moves, repeats)
+        or _nothing_new(moves, 2 * repeats)
+        or _same_result(moves[-4 * repeats :], 2 * repeats)
+    )
+
+
+def _waiting_in_vain(moves: list[Move], needed: int) -> Finding | None:
+    """Polling with waits goes on for as long as nothing fails."""
+    recent = moves[-needed:]
+    if len(recent) < needed or len({move.pair for move in recent}) > 2:
+        return None
+    if any(move.waits for move in recent) and not any(move.kind == "failure" for move in recent):
+        return None
+    return _found("tool_cycle", recent[-1:], needed, f"has given the same result for {needed} steps")
+
+
+def _cycle(moves: list[Move], repeats: int) -> Finding | None:
+    """A new id may be the very point of a call that succeeds, so only a failure's are ignored here."""
+    if not moves[-1].acts:
+        return None
+    steps = [
+        move.pair if move.kind == "failure" else (move.action, move.result)
+        for move in moves[::-1][: LONGEST_CYCLE * repeats]
+    ]
+    for period in range(1, LONGEST_CYCLE + 1):
+        run = next((i for i in range(period, len(steps)) if steps[i] != steps[i - period]), len(steps))
+        if run >= period * repeats:
+            return _found(
+                "tool_cycle",
+                moves[-period:],
+                run // period,
+                f"gave the same result {run // period} times in a row",
+            )
+    return None
+
+
+def _nothing_new(moves: list[Move], span: int) -> Finding | None:
+    if all(move.kind == "bare" for move in moves[-span:]):  # A few keys can be pressed in any order.
+        span *= 2
+    pairs = [move.pair for move in moves]
+    old = [
+        move for place, move in enumerate(moves) if place >= len(moves) - span and move.pair in pairs[:place]
+    ]
+    if len(old) < 0.8 * span or old[-1] is not moves[-1]:
+        return None
+    distinct = list({move.action: move for move in old}.values())
+    return _found(
+        "tool_cycle",
+        distinct,
+        len(old),
+        f"came again and again: {len(old)} of the last {span} steps brought nothing new",
+    )
+
+
+def _same_result(moves: list[Move], needed: int) -> Finding | None:
+    """Whatever is tried, the same comes of it."""
+    last = moves[-1]
+    if len(moves) > 2 and last.tool == moves[-3].tool and last.outcome != moves[-2].outcome:
+        trying = [last, moves[-2]] if last.action not in {move.action for move in moves[:-1]} else [last]
+    else:
+        trying = [last]
+    for check in (move for move in trying if move.kind not in ("bare", "pending") and move.acts):
+        same = [move for move in moves if (move.outcome, move.tool) == (check.outcome, check.tool)]
+        jitters = sum(_roughly(move.action) == _roughly(check.action) for move in same)
+        if jitters >= needed or len(same) >= (needed if check.kind == "failure" else 1.8 * needed):
+            return _found(
+                "same_result", [check], len(same), f"and steps like it gave the same result {len(same)} times"
+            )
+    return None
+
+
+def repeated_call(calls: Sequence[ToolUse], wish: Callable[[], Wish], guard: GuardSettings) -> Finding | None:
+    """One call, many times in a single reply."""
+    if not guard.enabled or len(calls) < guard.repeats:
+        return None
+    [(call, copies)] = Counter(map(spelt, calls)).most_common(1)
+    if copies < guard.repeats or copies <= wish().things:
+        return None
+    summary = f"The call {_brief(call)} was made {copies} times in one reply."
+    return Finding("repeated_call", call[:MAX_SHOWN_UNIT], copies, 0, 0, summary)
+
+
+def _roughly(action: str) -> str:
+    return re.sub(r"[\W\d_]+", "", action[:2_000]).lower()
+
+
+def _found(rule: str, moves: list[Move], repeats: int, what: str) -> Finding:
+    unit = "; ".join(move.action for move in moves)
+    summary = f"{_brief(unit)} {what}. The last result: {_brief(moves[-1].result) or 'nothing'}"
+    return Finding(rule, unit[:MAX_SHOWN_UNIT], repeats, 0, 0, summary)
+
+
+def _brief(text: str) -> str:
+    return " ".join(text[:_SHOWN].split()) + ("..." if len(text) > _SHOWN else "")

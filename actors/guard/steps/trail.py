@@ -1,0 +1,130 @@
+"""A conversation as the steps that an agent has taken since a person last spoke."""
+
+import dataclasses
+import re
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+
+from turnward.actors.guard.steps.signs import (
+    ResultKind,
+    Wish,
+    commands_in,
+    fingerprint,
+    is_go_on,
+    kind_of,
+    waits,
+)
+from turnward.protocol.conversation import Block, Entry, Foreign, Image, ToolOutput, ToolUse
+from turnward.protocol.formats.base import NOTICE_MARK
+
+ENTRIES_A_STEP = 4
+"""A call, its result, a word from the agent and a "go on"."""
+
+
+@dataclass
+class Move:
+    """One step: what the agent did, and what came of it."""
+
+    action: str
+    tool: str
+    """The names of its calls. Empty if it only wrote text."""
+    acts: bool
+    """It called a tool or wrote a command, and did not only talk."""
+    results: list[str] = field(default_factory=list)
+    failed: bool = False
+
+    @cached_property
+    def result(self) -> str:
+        return "\n".join(self.results)
+
+    @cached_property
+    def outcome(self) -> int:
+        return fingerprint(self.result)
+
+    @cached_property
+    def kind(self) -> ResultKind:
+        return "failure" if self.failed else kind_of(self.result)
+
+    @cached_property
+    def waits(self) -> bool:
+        return self.acts and waits(self.action)
+
+    @property
+    def pair(self) -> tuple[str, int]:
+        return self.action, self.outcome
+
+
+class Trail:
+    def __init__(self, repeats: int, request: str = "") -> None:
+        """`request` is what the person opened with, if the entries to come begin later than that."""
+        self.longest = 8 * repeats
+        self.moves: list[Move] = []
+        self.wish = Wish.of(request)
+        self._awaiting: Move | None = None
+        """The latest move, until the agent speaks again."""
+        self._calls_tools = self._has_replied = False
+        self._heard: deque[int] = deque(maxlen=self.longest)
+
+    def add(self, entry: Entry) -> None:
+        if entry.role == "assistant":
+            self._reply(entry)
+        elif entry.role == "user":
+            for output in entry.outputs:
+                if self._awaiting:
+                    self._awaiting.results.append(_content(output.blocks))
+                    self._awaiting.failed |= output.error
+            if said := _content([block for block in entry.blocks if not isinstance(block, ToolOutput)]):
+                self._hear(said)
+
+    def _reply(self, entry: Entry) -> None:
+        self._awaiting, self._has_replied, text = None, True, entry.text
+        if calls := entry.calls:
+            if not self._calls_tools:  # What came before was only talk.
+                self._calls_tools, self.moves = True, []
+            action = "; ".join(sorted(map(spelt, calls)))
+            self._awaiting = Move(action, " ".join(sorted({call.name for call in calls})), acts=True)
+        elif text and not self._calls_tools and NOTICE_MARK not in text[-1_000:]:
+            commands = commands_in(text)
+            self._awaiting = Move(commands or text, "", acts=bool(commands))
+
+        if self._awaiting:
+            self.moves = [*self.moves[-self.longest :], self._awaiting]
+
+    def _hear(self, said: str) -> None:
+        """A user's message is a command's result, a program's prompt, or a person."""
+        move, shape = self._awaiting, hash(re.sub(r"\d+", "", said[:1_000]))
+        automatic = is_go_on(said) or (shape in self._heard and not said.rstrip().endswith(("?", "？")))
+        self._heard.append(shape)
+        if move and not move.tool and not move.results and (move.acts or automatic):
+            move.results.append(said)
+            earlier = [other.outcome for other in self.moves[:-1] if other.action == move.action][-3:]
+            if len(earlier) == 3 and len(set(earlier)) == 1 and move.outcome not in earlier and not automatic:
+                self.moves = []  # What always gave the same has given something else: perhaps a person spoke.
+        elif automatic and self._has_replied:
+            if move and not (is_go_on(said) and len(said) < 80):
+                self.moves[-1] = self._awaiting = dataclasses.replace(move, results=[*move.results, said])
+        else:
+            self.moves, self._awaiting, self.wish = [], None, Wish.of(said)
+
+
+def spelt(call: ToolUse) -> str:
+    """The same for the same call, however its JSON was laid out."""
+    arguments = call.text
+    with suppress(msgspec.DecodeError, RecursionError):
+        arguments = msgspec.json.encode(msgspec.json.decode(arguments), order="sorted").decode()
+    return f"{call.name}({arguments})"
+
+
+def _content(blocks: Sequence[Block]) -> str:
+    """A new picture is news too."""
+    unseen = (
+        f"[file of {len(repr(block))}, {hash(repr(block)) % 10**9}]"
+        for block in blocks
+        if isinstance(block, Image | Foreign)
+    )
+    return "\n".join([*(block.text for block in blocks if block.text), *unseen])

@@ -1,0 +1,63 @@
+"""The guard alone: no runtime, no model and no event loop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from turnward.actors.guard.review import hit_of, review
+from turnward.actors.guard.steps.stuck import step_loop
+from turnward.actors.guard.watch import Watch
+from turnward.protocol.codec import patched, validated
+from turnward.protocol.conversation import Entry, ModelRequest, Stream
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Hit
+from turnward.protocol.formats.recordings import recorded
+from turnward.protocol.message import Message
+from turnward.protocol.settings import GuardSettings
+from turnward.runtime.doors.python.options import GuardOptions
+
+Conversation = Sequence[Message | Mapping[str, Any]] | Mapping[str, Any]
+"""A history in any of the three formats, a request that holds one, or an ATIF trajectory."""
+
+
+class Guard:
+    """Keyword arguments are the settings under `guard`. It reads no file and no variable."""
+
+    def __init__(self, **settings: Unpack[GuardOptions]) -> None:
+        self._settings = patched(GuardSettings(), settings)
+        self._watches: dict[Stream, Watch] = {}
+
+    def feed(self, more: str | Conversation, /, stream: Stream = "answer") -> Hit | None:
+        """Take the next piece of a stream, which has at most one hit. Or give a conversation's first hit."""
+        if not isinstance(more, str):
+            return review(_entries(more), self._settings).hit
+        if stream not in self._watches:
+            self._watches[stream] = Watch(self._settings, stream)
+        finding = self._watches[stream].feed(more)
+        return hit_of(finding, stream) if finding else None
+
+    def finish(self) -> Hit | None:
+        """The reply has ended: check its last line too. What is fed next is a new reply."""
+        watches, self._watches = self._watches, {}
+        return next(
+            (hit_of(finding, stream) for stream, watch in watches.items() if (finding := watch.finish())),
+            None,
+        )
+
+    def stuck(self, conversation: Conversation) -> Hit | None:
+        """Whether an agent is stuck now, as the gateway asks before each step."""
+        entries = _entries(conversation)
+        loop = step_loop(ModelRequest(entries=entries), self._settings)
+        return (
+            hit_of(loop.finding, "tool", sum(entry.role == "assistant" for entry in entries))
+            if loop
+            else None
+        )
+
+
+def _entries(conversation: Conversation) -> list[Entry]:
+    entries = recorded(validated(conversation, object))
+    if entries is None:
+        raise TurnwardError(
+            "bad_message", "That is neither text, a list of messages, nor an ATIF trajectory."
+        )
+    return entries
