@@ -9,8 +9,8 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Assess, Judge, Judgement
 from turnward.protocol.events import Progress
-from turnward.protocol.results import VERIFIED, Advice, Curve
-from turnward.protocol.settings import TrackSettings
+from turnward.protocol.results import Advice, Curve
+from turnward.protocol.settings import VERIFIED, TrackSettings
 
 Accepts = Assess
 

@@ -10,12 +10,17 @@ without its faults, counting a repeated pair once.
 
 import argparse
 import math
+from functools import partial
 from itertools import combinations
 from random import Random
-from statistics import fmean
+from statistics import fmean, mode
+from types import SimpleNamespace
 
+from turnward.actors.selector.drawing import decide, votes
 from turnward.actors.selector.strategies import STRATEGIES
 from turnward.actors.selector.tally import Tally
+from turnward.protocol.calls import Entrant
+from turnward.protocol.settings import VerifySettings
 
 CRITERIA = 3
 JUDGES = {"steady": 0.5, "noisy": 1.4}
@@ -89,17 +94,62 @@ def measure(size, noise, pools, first_seed):
     return {name: tuple(map(fmean, zip(*rows, strict=True))) for name, rows in results.items()}
 
 
-def plot(table, path):
+def question(seed, count):
+    """Each sample's answer, where "0" is right, and its score from a steady judge that sees it alone."""
+    rng = Random(f"question {seed}")
+    ease = rng.betavariate(0.7, 0.3)
+    answers = rng.choices("0123456", [ease, *((1 - ease) / (2.45 * rank) for rank in range(1, 7))], k=count)
+    misreading = [(0.7 if answer == "0" else -0.7) + rng.gauss(0, 0.7) for answer in answers]
+    scores = [fmean(1 / (1 + math.exp(-x - rng.gauss(0, 0.5))) for _ in range(CRITERIA)) for x in misreading]
+    return answers, scores
+
+
+def drawn(answers, scores, options):
+    entrants = []
+    while not (decision := decide(entrants, options)).stopped:
+        for i in range(len(entrants), len(entrants) + decision.draw):
+            grade = SimpleNamespace(score=scores[i], over_budget=False, error=None) if options.bar else None
+            entrants.append(Entrant(text=answers[i], answer=answers[i], grade=grade))
+    best = (
+        max(entrants, key=lambda entrant: entrant.score).answer
+        if options.bar
+        else next(iter(votes(entrants)))
+    )
+    return best, len(entrants) * (1 + CRITERIA * bool(options.bar))
+
+
+def measure_drawing(questions, first_seed, n=16):
+    """The same figures, where the calls are samples as well as judgements."""
+    ways = {
+        "one sample": lambda answers, scores: (answers[0], 1),
+        "vote": partial(drawn, options=VerifySettings(n=n, strategy="vote")),
+        f"majority of {n}": lambda answers, scores: (mode(answers), n),
+        "accept 0.7": partial(drawn, options=VerifySettings(n=n, accept=0.7)),
+        f"judge all {n}": lambda answers, scores: (answers[scores.index(max(scores))], n * (1 + CRITERIA)),
+    }
+    asked = [question(seed, n) for seed in range(first_seed, first_seed + questions)]
+    played = {name: [way(*samples) for samples in asked] for name, way in ways.items()}
+    return {
+        name: (100 * fmean(answer == "0" for answer, _ in rows), fmean(calls for _, calls in rows))
+        for name, rows in played.items()
+    }
+
+
+def plot(table, drawing, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 3, figsize=(14, 3.8), sharey=True, layout="constrained")
     for (size, judge), results in table.items():
         axis = axes[(5, 8).index(size)]
         axis.set(xscale="log", xlabel="calls", title=f"{size} candidates (filled: steady judge; open: noisy)")
         for colour, (name, (accuracy, calls)) in enumerate(results.items()):
             style = {"label": name} if judge == "steady" else {"fillstyle": "none"}
             axis.plot(calls, accuracy, "o", color=f"C{colour}", markersize=8, **style)
+    axes[2].set(xscale="log", xlabel="calls, samples included", title="Drawing up to 16 samples")
+    for name, (accuracy, calls) in drawing.items():
+        axes[2].plot(calls, accuracy, "s", markersize=8, label=name)
+    axes[2].legend(loc="lower right")
     axes[0].set_ylabel("a right candidate wins, %")
     axes[1].legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None})
@@ -118,5 +168,9 @@ if __name__ == "__main__":
         for name, (accuracy, calls) in results.items():
             cost = f"{calls:7.1f} calls ({most / calls:.2f} x fewer)"
             print(f"  {name:13}{accuracy:6.1f}% ({accuracy - best:+.1f}){cost}")
+    drawing = measure_drawing(args.pools, args.seed)
+    print("\nDrawing, steady judge")
+    for name, (accuracy, calls) in drawing.items():
+        print(f"  {name:16}{accuracy:6.1f}%{calls:7.1f} calls")
     if args.plot:
-        plot(table, args.plot)
+        plot(table, drawing, args.plot)

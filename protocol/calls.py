@@ -7,8 +7,9 @@ from msgspec import Struct
 from turnward.protocol.asking import Ask, ByRef
 from turnward.protocol.conversation import Foreign, Image, ModelRequest, Stream
 from turnward.protocol.draft import Draft
+from turnward.protocol.errors import Stop
 from turnward.protocol.records import HitRecord, Reading, SessionState
-from turnward.protocol.results import Criterion, Curve, Rubric, Verdict
+from turnward.protocol.results import Criterion, Curve, Rubric, StopReason, Verdict
 from turnward.protocol.settings import (
     GuardSettings,
     Patch,
@@ -108,13 +109,10 @@ class Case(Struct, kw_only=True):
     rubric: Rubric
     verifier: VerifierSettings
     route: list[Target]
-    """Empty in a dry run."""
+    """Empty if no judgement will be bought."""
     deadlines: Deadlines
     attachments: list[Image | Foreign] = []
-
-    @property
-    def dry_run(self) -> bool:
-        return not self.route
+    dry_run: bool = False
 
 
 Mode = Literal["grade", "duel", "pick", "progress"]
@@ -147,11 +145,56 @@ class Standings:
     verdict: Verdict | None = None
 
 
-class Choose(Ask[None]):
-    """A `None` among the candidates keeps the place of one that was dropped."""
+class Entrant(Struct, kw_only=True):
+    """A candidate, as the Selector sees it."""
+
+    state: Literal["running", "late", "over"] = "over"
+    text: str | None = None
+    """None unless it came through."""
+    whole: bool = True
+    stop: Stop | None = None
+    """Why it did not."""
+    answer: str | None = None
+    """Its vote."""
+    passed: bool | None = None
+    vouched_for: bool = False
+    """It passed a check of more than its shape."""
+    fault: str = ""
+    grade: Verdict | None = None
+    """Its own, if it was judged as it arrived."""
+
+    @property
+    def standing(self) -> int:
+        """One of a lower standing cannot win, whatever a judge or a vote would say."""
+        if self.text is None:
+            return 0
+        return 1 if not self.whole else 2 if self.passed is False else 3
+
+    @property
+    def sound(self) -> bool:
+        return self.standing == 3
+
+    @property
+    def score(self) -> float | None:
+        return self.grade.score if self.grade else None
+
+
+class Decision(Struct):
+    draw: int = 0
+    stopped: StopReason | None = None
+
+
+class Consider(Ask[Decision]):
+    """Some have arrived. Are more needed?"""
 
     case: ByRef[Case]
-    candidates: ByRef[list[str | None]]
+    entrants: ByRef[list[Entrant]]
+    options: VerifySettings
+
+
+class Choose(Ask[None]):
+    case: ByRef[Case]
+    entrants: ByRef[list[Entrant]]
     options: VerifySettings
     standings: ByRef[Standings]
 

@@ -33,7 +33,7 @@ _TABLE = {
     Consequences("caller", "never", 200, "over_budget"): "over_budget",
     Consequences(
         "caller", "never", 499, "cancelled"
-    ): "cancelled disconnected not_resumed replaced straggler",
+    ): "cancelled disconnected not_resumed replaced settled straggler",
     Consequences(
         "operator", "later", 503
     ): """cannot_connect cannot_listen local_model missing_extra no_engine
@@ -42,8 +42,8 @@ _TABLE = {
     Consequences("server", "automatic", 502): "upstream_unavailable",
     Consequences("server", "now", 502): "bad_response",
     Consequences("server", "later", 502): "breaker_open out_of_credit upstream_unauthorized",
-    Consequences("model", "now", 502): """ambiguous bad_finish cut_tool_call empty_candidate low_mass
-        no_answer no_choice no_letter official_engine truncated verifier_loop""",
+    Consequences("model", "now", 502): """ambiguous bad_finish checks_failed cut_tool_call
+        empty_candidate low_mass no_answer no_choice no_letter official_engine truncated verifier_loop""",
     Consequences("model", "never", 502): "model_refused no_logprobs unseen_input",
     Consequences("model", "now", 200, "guarded"): "guarded",
     Consequences("model", "now", 200, "no_progress"): "no_progress",

@@ -13,7 +13,9 @@ from turnward.protocol.settings import (
     Count,
     CriteriaSpec,
     Evaluations,
+    Marker,
     Millis,
+    Names,
     Patch,
     Pivots,
     Steps,
@@ -114,6 +116,8 @@ class Select(Assessing, tag="select", kw_only=True):
     strategy: StrategyName | None = None
     pivots: Pivots | None = None
     seed: int | None = None
+    answer_after: Marker | None = None
+    checks: Names | None = None
 
 
 class Compare(Assessing, tag="compare", kw_only=True):

@@ -1,18 +1,31 @@
 """One answer as it is being written."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
-from turnward.protocol.conversation import Completion, Text, ToolUse
+from turnward.protocol.conversation import Completion, Entry, Text, ToolUse
 from turnward.protocol.events import Hit
 from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.base import Part
 
 
+class Brief(NamedTuple):
+    """How one candidate's request differs from the turn's."""
+
+    model: str | None = None
+    feedback: Sequence[Entry] = ()
+
+
+AS_ASKED = Brief()
+
+
 class Draft:
     """A flow holds it, and the Generator writes it."""
 
-    def __init__(self, candidate: int | None = None, step: int = 0) -> None:
-        self.candidate = candidate
+    def __init__(self, candidate: int | None = None, step: int = 0, brief: Brief = AS_ASKED) -> None:
+        self.candidate, self.brief = candidate, brief
         self.begin_step(step)
 
     def begin_step(self, step: int) -> None:

@@ -57,6 +57,11 @@ class CandidateEnded(Event, tag="candidate", kw_only=True):
     candidate: int
     outcome: Outcome
     error: Failure | None = None
+    model: str | None = None
+    passed: bool | None = None
+    fault: str = ""
+    """What the check that it failed said."""
+    truncated: bool = False
 
 
 class Scores(Event, tag="scores", kw_only=True):

@@ -9,10 +9,8 @@ from turnward.protocol.codes import Outcome
 from turnward.protocol.errors import Failure
 from turnward.protocol.settings import Prices
 
-VERIFIED = 0.8
-"""The score from which an answer counts as verified, and a task as done."""
-
 Grading = Literal["full", "partial", "none"]
+StopReason = Literal["all_drawn", "accepted", "agreed", "over_budget", "failing", "interrupted"]
 Advice = Literal["continue", "done", "stop"]
 
 
@@ -114,6 +112,15 @@ class Verdict(Graded, kw_only=True):
     dropped: list[Dropped] = []
     truncated: list[int] = []
     """The candidates that the output limit cut. They lose to any whole one, and are never `verified`."""
+    drawn: int = 0
+    stopped: StopReason = "all_drawn"
+    """Why no more were drawn."""
+    answer: str | None = None
+    votes: dict[str, int] | None = None
+    """By final answer, most first."""
+    passed: list[bool | None] | None = None
+    """Whether each passed the checks. None for one that was not checked."""
+    models: list[str | None] | None = None
 
 
 class Comparison(Graded, kw_only=True):

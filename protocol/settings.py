@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct, field
 
 MAX_STEPS = 1_000
+VERIFIED = 0.8
+"""The score from which an answer counts as verified, and a task as done."""
 SECRETS = {"api_key", "token", "broker_url", "headers"}
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -16,7 +18,7 @@ Share = Annotated[float, Meta(gt=0, le=1)]
 Chars = Annotated[int, Meta(ge=0, le=20_000)]
 """A length of text at which a rule fires. 0 turns the rule off."""
 Temperature = Annotated[float, Meta(ge=0, le=2)]
-Candidates = Annotated[int, Meta(ge=1, le=8)]
+Candidates = Annotated[int, Meta(ge=1, le=64)]
 Evaluations = Annotated[int, Meta(ge=1, le=16)]
 Pivots = Annotated[int, Meta(ge=1, le=64)]
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
@@ -31,12 +33,15 @@ FormatName = Literal["chat", "messages", "responses"]
 ApiName = Literal["chat", "messages", "responses", "client"]
 EndingName = Literal["notice", "length"]
 DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
-StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score"]
+StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score", "vote"]
 ProfileName = Literal["default", "patient", "rice"]
 Scale = Literal["t_best", "a_best", "yes_no"]
 BuiltinName = Literal[
     "verify_answer", "verifier_select", "verifier_compare", "verifier_track", "verifier_criteria"
 ]
+Names = Annotated[tuple[Annotated[str, Meta(min_length=1, max_length=200)], ...], Meta(max_length=64)]
+Marker = Annotated[str, Meta(min_length=1, max_length=200)]
+Score = Annotated[float, Meta(ge=0, le=1)]
 CriteriaSpec = str | dict[str, str] | list[str | dict[str, str]]
 
 
@@ -185,6 +190,32 @@ class VerifySettings(Section, frozen=True, kw_only=True):
     subagent_provider: str = "spawn"
     subagent_tools: bool = True
     straggler_grace: Annotated[float, Meta(ge=0, le=86_400)] | None = None
+    answer_after: Marker | None = None
+    accept: Score | None = None
+    refine: bool = False
+    checks: Names = ()
+    models: Names = ()
+
+    def __post_init__(self) -> None:
+        if self.refine and self.strategy == "vote":
+            raise ValueError("`refine` cannot go with `vote`, whose samples must be independent")
+
+    @property
+    def bar(self) -> float | None:
+        """The score at which a candidate ends the draw."""
+        return VERIFIED if self.refine and self.accept is None else self.accept
+
+    @property
+    def judged(self) -> bool:
+        """Whether a verifier may be needed."""
+        return bool(self.bar) or self.strategy != "vote"
+
+    def model_for(self, candidate: int) -> str | None:
+        """A cascade stays with its last model. Otherwise they take turns."""
+        if not self.models:
+            return None
+        last = len(self.models) - 1
+        return self.models[candidate % (last + 1) if self.bar is None else min(candidate, last)]
 
 
 class TrackSettings(Section, frozen=True, kw_only=True):
@@ -232,6 +263,8 @@ class Settings(Route, frozen=True, kw_only=True):
     builtin_tools: tuple[BuiltinName, ...] = ()
     max_steps: Steps = 50
     tool_timeout_ms: Millis = 120_000
+    checks: dict[str, Annotated[str, Meta(pattern=r"\S")]] = {}
+    check_timeout_ms: Millis = 60_000
     home: str | None = None
     token: Key | None = None
     broker_url: Annotated[str, Meta(pattern=r"^(rediss?|unix)://\S+\Z")] | None = None

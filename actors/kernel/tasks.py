@@ -21,13 +21,13 @@ def worst_leaf(error: BaseException) -> BaseException:
 
 @asynccontextmanager
 async def background() -> AsyncIterator[trio.Nursery]:
-    """A nursery that is cancelled when its block ends, and that raises a lone exception unwrapped."""
+    """A nursery that is cancelled when its block ends, and that unwraps a lone or an expected failure."""
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        if len(leaves(group)) > 1:
+        if len(leaves(group)) > 1 and not all(isinstance(leaf, TurnwardError) for leaf in leaves(group)):
             raise
         error = worst_leaf(group)
         raise error from error.__cause__

@@ -5,7 +5,8 @@ from functools import partial
 
 from turnward.actors.selector.strategies.base import Strategy
 from turnward.protocol.errors import Failure
-from turnward.protocol.results import VERIFIED, Criterion, Graded, Verdict
+from turnward.protocol.results import Criterion, Graded, Verdict
+from turnward.protocol.settings import VERIFIED
 
 
 class Distinct:

@@ -4,9 +4,18 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from turnward.actors.grader.scores import Score
 from turnward.protocol.message import ToolSpec
-from turnward.protocol.results import Comparison, CriteriaListing, Curve, Grading, Verdict
-from turnward.protocol.settings import BuiltinName, Candidates, Evaluations, Pivots, StrategyName
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Grading, Spend, StopReason, Verdict
+from turnward.protocol.settings import (
+    BuiltinName,
+    Candidates,
+    Evaluations,
+    Marker,
+    Names,
+    Pivots,
+    StrategyName,
+)
 from turnward.runtime.agent.shapes import schema_of
 
 Problem = Annotated[str, Meta(description="The task, stated in full.")]
@@ -20,26 +29,37 @@ class Arguments(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=
     pass
 
 
-class Question(Arguments, kw_only=True):
-    question: Annotated[str, Meta(min_length=1, description="A question that stands alone.")]
-    context: Annotated[str, Meta(description="Facts that the answer needs.")] = ""
-    n: Annotated[Candidates, Meta(description="How many candidates.")] | None = None
-
-
-class Choice(Arguments, kw_only=True):
-    problem: Problem
-    candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
+class Choosing(Arguments, kw_only=True):
     criteria: CriteriaArgument | None = None
-    context: str | None = None
     strategy: StrategyName | None = None
     n_evaluations: Evaluations | None = None
     pivots: Pivots | None = None
+    seed: int | None = None
+    answer_after: Annotated[Marker, Meta(description="For `vote`: what precedes the answer.")] | None = None
+    checks: Annotated[Names, Meta(description="Names of checks that the operator defined.")] | None = None
+
+
+class Question(Choosing, kw_only=True):
+    question: Annotated[str, Meta(min_length=1, description="A question that stands alone.")]
+    context: Annotated[str, Meta(description="Facts that the answer needs.")] = ""
+    n: Annotated[Candidates, Meta(description="The most candidates to draw.")] | None = None
+    accept: Annotated[Score, Meta(description="Stop at the first that scores this much.")] | None = None
+    refine: bool | None = None
+    models: Names | None = None
+
+
+class Choice(Choosing, kw_only=True):
+    problem: Problem
+    candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
+    context: str | None = None
 
 
 class Pair(Arguments, kw_only=True):
     problem: Problem
     trajectory_a: str
     trajectory_b: str
+    context: str | None = None
+    n_evaluations: Annotated[int, Meta(ge=1, le=8)] | None = None
     criteria: CriteriaArgument | None = None
 
 
@@ -49,6 +69,8 @@ class Trajectory(Arguments, kw_only=True):
     checkpoint_steps: (
         Annotated[list[int], Meta(description="Steps to score, from 1. By default all.")] | None
     ) = None
+    context: str | None = None
+    n_evaluations: Evaluations | None = None
 
 
 class Lookup(Arguments, kw_only=True):
@@ -63,6 +85,13 @@ class BestAnswer(Struct):
     candidates: list[str]
     verified: bool
     grading: Grading
+    drawn: int
+    stopped: StopReason
+    votes: dict[str, int] | None
+    passed: list[bool | None] | None
+    models: list[str | None] | None
+    dry_run: bool
+    usage: Spend | None
 
 
 class Builtin(NamedTuple):

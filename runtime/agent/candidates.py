@@ -78,7 +78,9 @@ class Subagents:
         tools = [function for function in self.functions if function.__name__ in agent.toolbox.tools]
         try:
             with no_exit():
-                answer = await provider(Subtask(messages_of([ROLE, *entries]), tools, draft.candidate or 0))
+                answer = await provider(
+                    Subtask(messages_of([ROLE, *entries, *draft.brief.feedback]), tools, draft.candidate or 0)
+                )
                 text = as_text(answer or "")
         except Exception as raised:
             error = worst_leaf(raised)

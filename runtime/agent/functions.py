@@ -82,16 +82,20 @@ class FunctionTool:
 
     async def call(self, arguments: str) -> str:
         given = self._shape.decode(arguments.strip() or "{}")
-        call = partial(self.function, **{name: getattr(given, name) for name in self._names})
-        with no_exit():
-            if is_async(self.function):
-                return as_text(await call())
-            # A thread cannot be killed. It is left behind, and can ask `trio.from_thread.check_cancelled`.
-            try:
-                result = await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_threads())
-            except asyncio.CancelledError:  # From a loop of the tool's own. It is no `Exception`.
-                raise TurnwardError("tool_failed", "Its task was cancelled.") from None
-            return as_text(result)
+        return as_text(await called(self.function, **{name: getattr(given, name) for name in self._names}))
+
+
+async def called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A user's function, plain or async."""
+    call = partial(function, *args, **kwargs)
+    with no_exit():
+        if is_async(function):
+            return await call()
+        # A thread cannot be killed. It is left behind, and can ask `trio.from_thread.check_cancelled`.
+        try:
+            return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=_threads())
+        except asyncio.CancelledError:  # From a loop of the function's own. It is no `Exception`.
+            raise TurnwardError("tool_failed", "Its task was cancelled.") from None
 
 
 def error_text(error: BaseException) -> str:

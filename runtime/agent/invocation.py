@@ -3,14 +3,13 @@
 import dataclasses
 
 import msgspec
-from msgspec.structs import replace
 
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol import codec
 from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import Failure, Stop, TurnwardError
-from turnward.protocol.formats.base import present
+from turnward.protocol.formats.base import without
 from turnward.protocol.results import Graded
 from turnward.protocol.settings import BuiltinName
 from turnward.runtime.agent.builtins import BUILTINS, Arguments, BestAnswer, Choice, Lookup, Pair, Question
@@ -21,6 +20,8 @@ from turnward.runtime.flows.base import Conclusion, Flow
 from turnward.runtime.flows.best_of import BestOf
 from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.judging import Judging, Listing
+from turnward.runtime.flows.verification import Verification
+from turnward.runtime.settings.per_turn import drawing
 
 
 class Invocation:
@@ -32,6 +33,8 @@ class Invocation:
     async def run(self, turn: ModelTurn) -> Conclusion:
         given = codec.decode(self._arguments.strip() or "{}", BUILTINS[self._name].arguments)
         result = (await self._flow(given, turn).run(turn)).result
+        if isinstance(result, Graded) and not turn.context.tool:  # Then the turn's spend is all its own.
+            result.usage = turn.meter.usage
         if isinstance(given, Question):
             best = BestAnswer(*(getattr(result, field) for field in BestAnswer.__struct_fields__))
             return Conclusion(text=as_text(best))
@@ -54,13 +57,14 @@ class Invocation:
         return texts[0]
 
     def _flow(self, given: Arguments, turn: ModelTurn) -> Flow:
+        # A model names no path, and the caller's functions are for the turn's own answer.
         verification = dataclasses.replace(
-            self._agent.verification, may_read_files=False
-        )  # A model names no path.
+            self._agent.verification, may_read_files=False, own_checks=(), own_finder=None
+        )
         fields = {"turn": turn.context.turn, **msgspec.to_builtins(given)}
         match given:
             case Question():
-                return self._best_of(given, turn.context.depth)
+                return self._best_of(verification, given, turn.context.depth)
             case Lookup(template=template):
                 named = template if isinstance(template, str) and template else None
                 return Listing(Criteria(turn=turn.context.turn, name=named, template=template is True), False)
@@ -70,12 +74,12 @@ class Invocation:
                 return Judging(verification, codec.validated(fields, Compare), Inbox())
         return Judging(verification, codec.validated(fields, Track), Inbox())
 
-    def _best_of(self, asked: Question, depth: int) -> BestOf:
-        verification = self._agent.verification
-        options = replace(verification.settings.verify, **present(n=asked.n))
+    def _best_of(self, verification: Verification, asked: Question, depth: int) -> BestOf:
+        options = drawing(verification.settings.verify, without(msgspec.to_builtins(asked), "question"))
         # Its candidates get no built-in tool, so it cannot recurse.
         toolbox = self._agent.toolbox.only(lambda tool: options.generation == "subagent" and not tool.builtin)
         question = Entry.of("user", "\n\n".join(filter(None, [asked.context, asked.question])))
         source = self._rivals(dataclasses.replace(self._agent, toolbox=toolbox), depth, [question])
-        case = verification.case(asked.question, verification.rubric(None), asked.context)
-        return BestOf(verification, [source] * options.n, case, options)
+        rubric = verification.rubric(options.criteria if asked.criteria else None)
+        case = verification.case(asked.question, rubric, asked.context, judged=options.judged)
+        return BestOf(verification, source, source, case, options)

@@ -9,6 +9,7 @@ from turnward.runtime.agent.candidates import Provider, Subagents, completions_o
 from turnward.runtime.agent.exchange import Exchange
 from turnward.runtime.agent.invocation import Invocation
 from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.own_checks import found_by, function_check
 from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.core.crew import Crew
 from turnward.runtime.flows.base import Flow
@@ -33,7 +34,13 @@ class Planner:
         command, settings, crew = live.command, live.settings, self.crew
         routing = Routing(settings, command.original if isinstance(command, Forward) else None)
         verification = Verification(
-            crew.selector, crew.tracker, routing, caller.may_read_files, command.dry_run
+            selector=crew.selector,
+            tracker=crew.tracker,
+            routing=routing,
+            may_read_files=caller.may_read_files,
+            dry_run=command.dry_run,
+            own_checks=[function_check(function) for function in caller.checks],
+            own_finder=caller.finder and partial(found_by, caller.finder),
         )
         generation = Generation(
             generator=crew.generator,

@@ -16,6 +16,8 @@ from turnward.criteria import library
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Invoke
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.base import present, without
+from turnward.protocol.message import Opaque
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
@@ -27,6 +29,8 @@ from turnward.runtime.doors.python.owner import owned
 from turnward.runtime.flows.live import Caller
 
 PROGRESS_SECONDS = 1.0
+_OPTIONS = ("dry_run", "model", "timeout_ms", "deadline_ms", "max_output_tokens", "max_calls", "max_tokens")
+"""Each call is a turn of its own, so it takes a turn's options too."""
 _RUBRICS = "turnward://criteria/"
 _PROMPT = types.Prompt(name="deep_verifier", description="Distrust a first answer, and verify what matters.")
 McpContext = ServerRequestContext[Any]
@@ -41,7 +45,7 @@ class _Tools:
             types.Tool(
                 name=name,
                 description=tool.description,
-                input_schema=SPECS[name].parameters,
+                input_schema=_schema(SPECS[name].parameters),
                 output_schema=schema_of(tool.result),
                 annotations=types.ToolAnnotations(read_only_hint=True),
             )
@@ -54,7 +58,7 @@ class _Tools:
         if params.name not in BUILTINS:
             raise MCPError(types.INVALID_PARAMS, f"There is no such tool. There are: {', '.join(BUILTINS)}.")
         try:
-            command = self._command(params.name, as_text(params.arguments or {}))
+            command = self._command(params.name, params.arguments or {})
             async with owned(self._engine, command, self._session, Caller()) as turn, background() as nursery:
                 nursery.start_soon(
                     _report_progress, context, self._engine.live[self._session, command.turn].turn.meter.usage
@@ -66,10 +70,19 @@ class _Tools:
         content = types.TextContent(text=text)
         return types.CallToolResult(content=[content], structured_content=msgspec.json.decode(text))
 
-    def _command(self, tool: str, arguments: str) -> Invoke:
+    def _command(self, tool: str, given: Opaque) -> Invoke:
+        arguments = as_text(without(given, *_OPTIONS))
         if len(arguments) > (most := self._limits.message_bytes):
             raise TurnwardError("too_large", f"The arguments are over limits.message_bytes ({most}).")
-        return validated({"turn": uuid.uuid4().hex[:12], "tool": tool, "arguments": arguments}, Invoke)
+        options = present(**{name: given.get(name) for name in _OPTIONS})
+        return validated(
+            {"turn": uuid.uuid4().hex[:12], "tool": tool, "arguments": arguments, **options}, Invoke
+        )
+
+
+def _schema(arguments: Opaque) -> Opaque:
+    options = schema_of(Invoke)["properties"]
+    return arguments | {"properties": arguments["properties"] | {name: options[name] for name in _OPTIONS}}
 
 
 async def _report_progress(context: McpContext, usage: Usage) -> None:

@@ -8,7 +8,7 @@ from turnward.actors.selector.verdict import not_graded, ungraded
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Generating
 from turnward.protocol.conversation import Completion, ModelRequest, attachments, transcript
-from turnward.protocol.draft import Draft
+from turnward.protocol.draft import Brief, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Discard
 from turnward.protocol.formats import entries_of
@@ -42,8 +42,12 @@ class Answer:
         self.verified = is_verified(settings, command)
         named = command.verify.get("criteria") if isinstance(command.verify, dict) else None
         self._rubric = verification.rubric(named) if self.verified else None
+        brief = Brief()
+        if self.verified:
+            verification.examiner(self._options)  # An unknown check is refused before anything is paid for.
+            brief = Brief(self._options.model_for(0) if self._options.include_draft else None)
         # One that may yet be replaced streams as candidate 0, which is only a preview.
-        self._draft = Draft(0 if self.verified else None)
+        self._draft = Draft(0 if self.verified else None, 0, brief)
         self._challenged: Completion | None = None
         self._best_of: BestOf | None = None
 
@@ -74,6 +78,7 @@ class Answer:
 
     def unverified(self, reply: Completion, cause: Failure) -> Conclusion:
         verdict = ungraded([reply.text], strategy_name(self._options, 1), not_graded(cause))
+        verdict.drawn, verdict.stopped = 1, "interrupted"
         return Conclusion(text=reply.text, reply=reply, result=verdict)
 
     async def _challenge(self, turn: ModelTurn, authors: Authors, reply: Completion) -> Conclusion:
@@ -101,8 +106,10 @@ class Answer:
 
     async def _compete(self, turn: ModelTurn, authors: Authors, draft: Source | None) -> Conclusion:
         entries, options = entries_of(authors.request), self._options
-        case = self._verification.case(transcript(entries), self._rubric, options.context)
+        case = self._verification.case(
+            transcript(entries), self._rubric, options.context, judged=options.judged
+        )
         case.attachments = attachments(entries)
-        sources = [draft or authors.rival, *[authors.rival] * (options.n - 1)]
-        self._best_of = BestOf(self._verification, sources, case, options, self._draft.step)
+        first = draft or authors.rival
+        self._best_of = BestOf(self._verification, first, authors.rival, case, options, self._draft.step)
         return await self._best_of.run(turn)

@@ -1,129 +1,194 @@
-"""Best-of-N: generate, guard, grade, select."""
+"""Best-of-N: draw, guard, check and grade, until the Selector has enough."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import math
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import trio
 
 from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.actor import strategy_name
+from turnward.actors.selector.drawing import eligible, eligible_texts
+from turnward.actors.selector.settling import annotated, best_graded, without_judge
 from turnward.actors.selector.verdict import not_graded, ungraded
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Case, Standings
-from turnward.protocol.conversation import Completion
-from turnward.protocol.draft import Draft
+from turnward.protocol.calls import Case, Entrant, Standings
+from turnward.protocol.conversation import Completion, Entry
+from turnward.protocol.draft import Brief, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import CandidateEnded
-from turnward.protocol.results import Dropped, Verdict
+from turnward.protocol.results import StopReason, Verdict
 from turnward.protocol.settings import VerifySettings
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.verification import Verification
+from turnward.runtime.settings.routing import DEFAULT
 
 Source = Callable[[ModelTurn, Draft], Awaitable[Completion]]
 """Writes one answer into the draft, in the turn that it is given."""
 
+REFINE = "That answer was reviewed. {}\nWrite a better answer to the original request, complete in itself."
+LATE = 3
+"""A sample is late at this many times what the slowest finished one took, and a second more."""
 _STRAGGLER = Stop.of(Failure("straggler", "Not finished within straggler_grace."))
+_SETTLED = Stop.of(Failure("settled", "The result was settled without it."))
 
 
 @dataclass
 class _Candidate:
     turn: ModelTurn
     draft: Draft
+    began: float
     reply: Completion | None = None
-    """Only of one that survived."""
 
 
 class BestOf:
     def __init__(
         self,
         verification: Verification,
-        sources: Sequence[Source],
+        first: Source,
+        rival: Source,
         case: Case,
         options: VerifySettings,
         step: int = 0,
     ) -> None:
-        self._verification, self._sources, self._case, self._options = verification, sources, case, options
-        self._step = step
+        self._verification, self._case, self._options, self._step = verification, case, options, step
+        self._first, self._rival, self._examiner = first, rival, verification.examiner(options)
         self._candidates: list[_Candidate] = []
+        self._entrants: list[Entrant] = []
         self._standings = Standings()
+        self._stopped: StopReason = "interrupted"
+        self._arrival = trio.Event()
+        self._slowest: float | None = None
 
     async def run(self, turn: ModelTurn) -> Conclusion:
-        await self._generate(turn)
-        if not any(candidate.reply for candidate in self._candidates):
+        async with background() as timers, trio.open_nursery() as nursery:
+            while True:
+                self._arrival = trio.Event()
+                decision = await self._verification.consider(turn, self._case, self._entrants, self._options)
+                if decision.stopped:
+                    break
+                if not self._arrival.is_set():  # Otherwise the decision is already out of date.
+                    for _ in range(decision.draw):
+                        nursery.start_soon(self._write, turn, self._enter(turn), timers)
+                    await self._next_change()
+            self._stopped = decision.stopped
+            for candidate in self._candidates:
+                candidate.turn.stop(_SETTLED)
+        if not any(eligible(self._entrants)):
             stop = self._most_telling().turn.stopped
             raise TurnwardError.of(
                 (stop and stop.error) or Failure("guarded", "No candidate survived the guard.")
             )
         try:
             verdict = await self._verification.choose(
-                turn, self._case, self._eligible(), self._options, self._standings
+                turn, self._case, self._entrants, self._options, self._standings
             )
         except TurnwardError as error:  # The candidates are paid for, so one of them is still the answer.
-            verdict = self._ungraded(error.failure)
+            verdict = self._salvaged(error.failure)
         return self._conclude(verdict)
 
     def so_far(self, stop: Stop) -> Conclusion:
         if not self._candidates or stop.outcome == "cancelled":
             return Conclusion()
-        if stop.error and any(candidate.reply for candidate in self._candidates):
-            return self._conclude(self._standings.verdict or self._ungraded(stop.error))
+        for entrant in self._entrants:
+            entrant.stop = entrant.stop or (stop if entrant.text is None else None)
+        if stop.error and any(eligible(self._entrants)):
+            return self._conclude(self._salvaged(stop.error))
         lost = self._most_telling()
         return Conclusion() if lost.turn.stopped is stop else Conclusion.of(lost.draft)
 
-    async def _generate(self, parent: ModelTurn) -> None:
-        deeper = int(self._options.generation == "subagent")
-        for index in range(len(self._sources)):
-            self._candidates.append(
-                _Candidate(parent.for_candidate(index, deeper=deeper), Draft(index, self._step))
-            )
-        async with background() as timers, trio.open_nursery() as nursery:
-            for index in range(len(self._sources)):
-                nursery.start_soon(self._write, parent, index, timers)
+    def _enter(self, parent: ModelTurn) -> int:
+        index, options = len(self._candidates), self._options
+        turn = parent.for_candidate(index, deeper=int(options.generation == "subagent"))
+        brief = Brief(options.model_for(index), self._feedback() if options.refine else ())
+        self._candidates.append(_Candidate(turn, Draft(index, self._step, brief), trio.current_time()))
+        self._entrants.append(Entrant(state="running"))
+        return index
+
+    def _feedback(self) -> list[Entry]:
+        reviewed = [entrant for entrant in self._entrants[::-1] if entrant.fault or entrant.score is not None]
+        if not reviewed:
+            return []
+        best = max(reviewed, key=lambda entrant: (entrant.standing, entrant.score or 0))
+        review = f"It scored {best.score:.2f} of 1. {best.grade.reason}" if best.grade else best.fault
+        return [Entry.of("assistant", best.text or ""), Entry.of("user", REFINE.format(review))]
+
+    async def _next_change(self) -> None:
+        """An arrival, or a vote's sample becoming late."""
+        running = [place for place, entrant in enumerate(self._entrants) if entrant.state == "running"]
+        due = math.inf
+        if running and self._slowest is not None and self._options.strategy == "vote":
+            due = self._candidates[running[0]].began + LATE * self._slowest + 1
+        with trio.move_on_at(due):
+            await self._arrival.wait()
+        if not self._arrival.is_set():
+            self._entrants[running[0]].state = "late"
 
     async def _write(self, parent: ModelTurn, index: int, timers: trio.Nursery) -> None:
-        candidate = self._candidates[index]
+        candidate, entrant = self._candidates[index], Entrant()
 
         async def work() -> None:
-            reply = (await self._sources[index](candidate.turn, candidate.draft)).checked()
+            nonlocal entrant
+            reply = (await (self._rival if index else self._first)(candidate.turn, candidate.draft)).checked()
             if not reply.text.strip():
                 why = ": the output limit went on thinking" if reply.finish == "length" else ""
-                raise TurnwardError("empty_candidate", f"Candidate {index} returned no text{why}.")
+                raise TurnwardError("empty_candidate", f"The candidate returned no text{why}.")
+            entrant = await self._examiner.examine(reply.text, reply.whole)
             candidate.reply = reply
+            if index or self._first is self._rival:  # A draft may have been written beforehand.
+                self._slowest = max(self._slowest or 0, trio.current_time() - candidate.began)
 
         stop = await candidate.turn.run(work)
+        entrant.stop = None if candidate.reply else stop
+        self._entrants[index] = entrant
+        self._arrival.set()
         if not parent.stopped:
             parent.emit(
-                CandidateEnded(candidate=index, outcome=stop.outcome, error=stop.error and stop.error.brief())
+                CandidateEnded(
+                    candidate=index,
+                    outcome=stop.outcome,
+                    error=stop.error and stop.error.brief(),
+                    model=_author(candidate),
+                    passed=entrant.passed,
+                    fault=entrant.fault,
+                    truncated=not entrant.whole,
+                )
             )
         half_done = 2 * sum(bool(other.reply) for other in self._candidates) >= len(self._candidates)
         if half_done and self._options.straggler_grace is not None:
             timers.start_soon(self._stop_stragglers, self._options.straggler_grace)
 
     async def _stop_stragglers(self, grace: float) -> None:
+        drawn = list(self._candidates)
         await trio.sleep(grace)
-        for candidate in self._candidates:
+        for candidate in drawn:
             candidate.turn.stop(_STRAGGLER)
 
-    def _eligible(self) -> list[str | None]:
-        """One that was cut by the output limit competes only if none is whole."""
-        replies = [candidate.reply for candidate in self._candidates]
-        any_whole = any(reply and reply.whole for reply in replies)
-        return [reply.text if reply and reply.whole == any_whole else None for reply in replies]
-
-    def _ungraded(self, cause: Failure) -> Verdict:
-        return ungraded(self._eligible(), strategy_name(self._options, len(self._sources)), not_graded(cause))
+    def _salvaged(self, cause: Failure) -> Verdict:
+        """The best that can be said with nothing more bought."""
+        entrants, options = self._entrants, self._options
+        verdict = (
+            self._standings.verdict or without_judge(entrants, options) or best_graded(entrants, options)
+        )
+        if not verdict:
+            texts = eligible_texts(entrants)
+            verdict = ungraded(texts, strategy_name(options, len(entrants)), not_graded(cause))
+        elif not verdict.error:
+            verdict.grading, verdict.error = "partial", cause.brief()
+        return annotated(verdict, entrants)
 
     def _conclude(self, verdict: Verdict) -> Conclusion:
-        for index, candidate in enumerate(self._candidates):
-            if candidate.reply and not candidate.reply.whole:
-                verdict.truncated.append(index)
-                verdict.candidates[index] = candidate.reply.text
-            elif not candidate.reply and (stop := candidate.turn.stopped):
-                verdict.dropped.append(Dropped(index, stop.outcome, stop.error and stop.error.brief()))
-        verdict.verified &= verdict.index not in verdict.truncated
-        verdict.over_budget |= any(loss.outcome == "over_budget" for loss in verdict.dropped)
+        verdict.stopped = self._stopped
+        if self._options.models:
+            verdict.models = [_author(candidate) for candidate in self._candidates]
         return Conclusion(text=verdict.best, reply=self._candidates[verdict.index].reply, result=verdict)
 
     def _most_telling(self) -> _Candidate:
         """A loop is the most useful thing to report, if there was one."""
         return next((candidate for candidate in self._candidates if candidate.draft.hit), self._candidates[0])
+
+
+def _author(candidate: _Candidate) -> str | None:
+    """The route that answered, which may be a fallback."""
+    route = candidate.reply.route if candidate.reply else None
+    return route if route not in (None, DEFAULT) else candidate.draft.brief.model

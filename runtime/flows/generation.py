@@ -88,12 +88,13 @@ class Generation:
             return draft.reply()
         request = replace(
             request,
+            entries=[*request.entries, *draft.brief.feedback],
             temperature=settings.temperature,
             max_output_tokens=settings.max_output_tokens,
             params=self.params,
         )
         call = Generate(
-            route=ByRef(self.routing.generator()),
+            route=ByRef(self.routing.generator(draft.brief.model)),
             request=ByRef(request),
             deadlines=Deadlines.of(settings, settings.timeout_ms, self.retries),
             guard=ByRef(posting),

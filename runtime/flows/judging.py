@@ -1,12 +1,14 @@
 """The verifier's operations on text that the caller already has."""
 
+import trio
 from msgspec.structs import replace
 
+from turnward.actors.selector.settling import annotated
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.criteria.parser import parse_markdown
 from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Assess, Standings
+from turnward.protocol.calls import Assess, Entrant, Standings
 from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, winner_of
@@ -27,6 +29,10 @@ class Judging:
         self._official = command.engine == "official" and not verification.dry_run
         self._standings = Standings()
         self._curve: Curve | None = None
+        self._entrants: list[Entrant] = []
+        self._examiner = verification.examiner(self._options) if isinstance(command, Select) else None
+        if self._official and self._examiner and (self._examiner.checks or not self._options.judged):
+            raise TurnwardError("bad_message", "`engine: official` takes neither checks nor `vote`.")
 
     async def run(self, turn: ModelTurn) -> Conclusion:
         match command := self._command:
@@ -43,13 +49,24 @@ class Judging:
             return Conclusion(result=self._curve)
         if isinstance(self._command, Compare):
             return Conclusion(result=_comparison(verdict))
-        return Conclusion(text=verdict.best, result=verdict)
+        return Conclusion(text=verdict.best, result=annotated(verdict, self._entrants))
 
     async def _select(self, turn: ModelTurn, command: Select) -> Verdict:
-        case = self._verification.case(command.problem, self._rubric, self._options.context)
+        options, entrants = self._options, self._entrants
+        case = self._verification.case(command.problem, self._rubric, options.context, judged=options.judged)
         if self._official:
             return await official.select(turn, case, command)
-        return await self._verification.choose(turn, case, command.candidates, self._options, self._standings)
+        examined: dict[str, Entrant] = {}
+
+        async def examine(text: str) -> None:
+            assert self._examiner
+            examined[text] = await self._examiner.examine(text)
+
+        async with trio.open_nursery() as nursery:
+            for text in set(command.candidates):
+                nursery.start_soon(examine, text)
+        entrants += (examined[text] for text in command.candidates)
+        return await self._verification.choose(turn, case, entrants, options, self._standings)
 
     async def _compare(self, turn: ModelTurn, command: Compare) -> Comparison:
         """A round robin of two, with each evaluation made in both orders."""
@@ -61,7 +78,8 @@ class Judging:
         options = replace(
             self._options, strategy="round_robin", n_evaluations=(command.n_evaluations or 1) * orders
         )
-        return _comparison(await self._verification.choose(turn, case, pair, options, self._standings))
+        entrants = [Entrant(text=text) for text in pair]
+        return _comparison(await self._verification.choose(turn, case, entrants, options, self._standings))
 
     async def _track(self, turn: ModelTurn, command: Track) -> Curve:
         case, steps = (

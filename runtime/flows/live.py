@@ -1,5 +1,6 @@
 """A turn that has been admitted, as its door holds it."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,17 @@ class Caller:
     may_read_files: bool = False
     route: Route | None = None
     tools: Sequence[Callable[..., Any]] = ()
+    checks: Sequence[Callable[[str], Any]] = ()
+    finder: Callable[[str], Any] | None = None
+    """Of a candidate's final answer."""
+
+    def with_functions(self, adapted: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Caller":
+        return dataclasses.replace(
+            self,
+            tools=[*map(adapted, self.tools)],
+            checks=[*map(adapted, self.checks)],
+            finder=self.finder and adapted(self.finder),
+        )
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnward.protocol.codec import patched
-from turnward.protocol.commands import Assessing, Generating, Opening, Start
+from turnward.protocol.commands import Assessing, Generating, Invoke, Opening, Start
 from turnward.protocol.settings import Patch, Route, Settings, VerifierSettings, VerifySettings
 from turnward.runtime.settings.routing import given_in
 
@@ -33,13 +33,15 @@ def settings_for(base: Settings, command: Opening, route: Route | None) -> Setti
             verifier=_for_another_server(base.verifier, command),
         )
     own |= given_in(route) if route else {}
+    if isinstance(command, Invoke) and command.tool == "verify_answer":
+        return replace(base, **own, verifier=replace(base.verifier, **_given(command, "timeout_ms")))
     if not isinstance(command, Generating):  # Here the verifier is the only model, so the options are its.
         if route and route.base_url:
             own.setdefault("model", base.verifier.model or base.model)
         return replace(base, verifier=patched(base.verifier, own))
     patched(base.guard, switch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
     verifier = replace(base.verifier, **_given(command, "timeout_ms"))
-    verify = patched(base.verify, command.verify if isinstance(command.verify, dict) else {})
+    verify = drawing(base.verify, command.verify if isinstance(command.verify, dict) else {})
     track = base.track
     if isinstance(command, Start) and command.track is not None:
         track = patched(track, {"enabled": True} | switch(command.track))
@@ -55,9 +57,15 @@ def _for_another_server(verifier: VerifierSettings, command: Opening) -> Verifie
 
 
 def options_of(settings: Settings, command: Assessing) -> VerifySettings:
-    return replace(
-        settings.verify, **_given(command, "context", "strategy", "n_evaluations", "pivots", "seed")
-    )
+    """Its candidates are given, so nothing about drawing them applies."""
+    own = _given(command, "context", "strategy", "n_evaluations", "pivots", "seed", "answer_after", "checks")
+    return replace(settings.verify, accept=None, refine=False, **own)
+
+
+def drawing(base: VerifySettings, patch: Patch) -> VerifySettings:
+    """Unless `n` is given too, it grows to let each of `models` answer."""
+    options = patched(base, patch)
+    return options if "n" in patch else replace(options, n=max(options.n, len(options.models)))
 
 
 def _given(source: object, *names: str) -> dict[str, Any]:

@@ -49,6 +49,18 @@ async def test_every_tool_gives_a_structured_result(mode):
     assert {request.headers["authorization"] for request in upstream.requests} == {"Bearer from-dotenv"}
 
 
+async def test_a_call_takes_a_turns_options():
+    upstream = ScriptedUpstream("4")
+    async with connected(upstream) as client:
+        dry = await client.call_tool(
+            "verifier_select", {"problem": "?", "candidates": ["a", "b"], "dry_run": True}
+        )
+        assert (dry.structured_content["usage"]["calls"] > 0, upstream.requests) == (True, [])
+        asked = {"question": "2 + 2?", "strategy": "vote", "model": "other", "timeout_ms": 9_000}
+        assert (await client.call_tool("verify_answer", asked)).structured_content["votes"] == {"4": 2}
+    assert {request.body["model"] for request in upstream.requests} == {"other"}
+
+
 async def test_the_prompt_and_the_rubrics():
     async with connected(ScriptedUpstream()) as client:
         assert "verify_answer" in (await client.get_prompt("deep_verifier")).messages[0].content.text

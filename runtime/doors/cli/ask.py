@@ -4,26 +4,61 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
+import msgspec
+from msgspec import Struct
+
+from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
-from turnward.protocol.formats.base import present
+from turnward.protocol.formats.base import present, without
+from turnward.protocol.message import Message
+from turnward.protocol.settings import Patch
+from turnward.runtime.core.wiring import Node
+from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
 from turnward.runtime.doors.cli.input import Input
-from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, warn
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, spent, warn
 from turnward.runtime.doors.cli.view import LiveView, summary
 from turnward.runtime.doors.python.embedded import Runtime
-from turnward.runtime.doors.python.options import BestOfOptions
+from turnward.runtime.doors.python.options import BestOfOptions, TurnOptions
 from turnward.runtime.local.model import DEFAULT_MODEL
+from turnward.runtime.settings.per_turn import drawing
 from turnward.runtime.settings.routing import Routing
+
+
+class _Prompt(Struct):
+    """Other fields are the file's own business."""
+
+    id: Any = None
+    prompt: str | None = None
+    question: str | None = None
+    messages: list[Message] | None = None
+    system: str | None = None
+    verify: Patch = {}
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
     parser = add("ask", help="generate several guarded answers and print the best")
-    parser.add_argument("question", nargs="?", help="the question, or - to read it from stdin")
-    parser.add_argument("-n", type=int, help="how many candidates, from 1 to 8 (default: 3)")
+    parser.add_argument("question", nargs="?", help="the question, or - for stdin; with --jsonl, a file")
+    parser.add_argument("-n", type=int, help="the most candidates to draw, from 1 to 64 (default: 3)")
     parser.add_argument("--criteria", help="the name or path of a rubric")
     parser.add_argument("--strategy", help="how to choose among the candidates")
+    parser.add_argument("--answer-after", metavar="TEXT", help="for `vote`: what precedes the final answer")
+    parser.add_argument("--accept", type=float, metavar="SCORE", help="stop at the first that scores this")
+    parser.add_argument("--refine", action="store_const", const=True, help="show later ones the review")
+    parser.add_argument(
+        "--check", action="append", default=[], metavar="CMD", help="gets a candidate on stdin; exit 0 passes"
+    )
+    parser.add_argument("--models", type=_names, metavar="A,B", help="models or routes to draw from")
+    parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and call nothing")
+    parser.add_argument("--jsonl", action="store_true", help='one {"id","prompt"} or {"messages"} a line')
+    add_batch_flags(parser)
     parser.add_argument("--preset", choices=["deep_verifier"], help="run an agent that verifies its own work")
     parser.add_argument("--json", action="store_true", help="print the whole `ended` message")
     add_settings_flags(parser)
@@ -34,31 +69,76 @@ async def run(shell: Shell) -> int:
     args = shell.args
     if args.question is None and args.local not in (None, DEFAULT_MODEL):  # ask --local "a question"
         args.question, args.local = args.local, DEFAULT_MODEL
+    if args.jsonl:
+        source = Input(args.question)
+        async with shell.node() as node:
+            return await print_batch(shell, node, source, partial(_answer_row, shell, node))
+    refuse_batch_flags(args)
     if args.question == "-":
         args.question = await _piped_question()
     if not (args.question or "").strip():
         example = 'turnward ask "Why is the sky blue?"'
         raise TurnwardError("bad_message", f"Give a question, or - to read one from stdin: {example}")
-    verify = cast(BestOfOptions, present(n=args.n, criteria=args.criteria, strategy=args.strategy))
     terminal = sys.stdout.isatty()
     async with shell.node() as node:
-        Routing(node.settings).generator()
-        async with Runtime(node).turn(
-            args.question, verify=verify or not args.preset, preset=args.preset
-        ) as turn:
+        options = _options(shell, node, {})
+        async with Runtime(node).turn(args.question, **options) as turn:
             shell.on_signal = turn.cancel
             with LiveView() if terminal and not args.json else nullcontext() as view:
                 async for event in turn:
                     if view:
                         view.show(event)
             ended = await turn.result()
-    answered = ended.outcome == "completed" or ended.verdict is not None
+    answered = _answered(ended)
     if args.json:
         print_json(ended)
+    elif args.dry_run:
+        print(f"At most {spent(ended.usage)}.")
     elif answered:
         print(f"{inert(ended.text)}\n\n{summary(ended)}" if terminal else ended.text)
     _warn_of_trouble(ended)
-    return 128 + shell.signal if shell.signal else 0 if answered else 1
+    return 128 + shell.signal if shell.signal else int(not answered or _failed_its_checks(ended))
+
+
+def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
+    args = shell.args
+    names = ("n", "criteria", "strategy", "answer_after", "accept", "refine", "models")
+    verify = present(**{name: getattr(args, name) for name in names}) | own
+    if shell.checks:
+        verify["checks"] = [*drawing(node.settings.verify, verify).checks, *shell.checks]
+    if not args.dry_run:
+        Routing(node.settings).generator(drawing(node.settings.verify, verify).model_for(0))
+    return {
+        "verify": cast(BestOfOptions, verify) or not args.preset,
+        "preset": args.preset,
+        "dry_run": args.dry_run,
+    }
+
+
+async def _answer_row(shell: Shell, node: Node, row: Row) -> Answered:
+    given = (
+        _Prompt(prompt=codec.decode(row.data, str))
+        if row.data[:1] == b'"'
+        else codec.decode(row.data, _Prompt)
+    )
+    if not (asked := given.messages or (given.prompt or given.question or "").strip()):
+        raise TurnwardError("bad_input", "The row has no `prompt`, `question` or `messages`.")
+    options = _options(shell, node, given.verify)
+    options["system"] = given.system
+    async with Runtime(node).turn(asked, **options) as turn:
+        ended = await turn.result()
+    if trouble := ended.error or (ended.verdict and ended.verdict.error):
+        warn(f"line {row.number}: {trouble.message}")
+    output = without(msgspec.to_builtins(ended), "type", "turn", "seq")
+    return Answered({"id": given.id, "line": row.number, **output}, _answered(ended))
+
+
+def _answered(ended: Ended) -> bool:
+    return ended.outcome == "completed" or ended.verdict is not None
+
+
+def _failed_its_checks(ended: Ended) -> bool:
+    return bool(ended.verdict and ended.verdict.error and ended.verdict.error.code == "checks_failed")
 
 
 async def _piped_question() -> str:

@@ -1,5 +1,7 @@
 """Reading a file or a pipe without blocking the event loop."""
 
+import os
+import stat
 import sys
 from contextlib import suppress
 from typing import Any
@@ -29,6 +31,16 @@ class Input:
             raise TurnwardError("bad_input", f"Cannot read {name}: {error.strerror}.") from None
         self._held = bytearray()
         self.line_number = 0
+
+    def count_rows(self) -> int | None:
+        """Of a plain file, before any of it is read."""
+        if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
+            return None
+        start = self._file.tell()
+        with open(self._file.fileno(), "rb", closefd=False) as lines:
+            count = sum(not line.isspace() for line in lines)
+        self._file.seek(start)
+        return count
 
     async def some(self) -> bytes:
         """Whatever has arrived. Empty at the end."""

@@ -3,13 +3,10 @@
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
-import trio
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from turnward.criteria import library
 from turnward.criteria.parser import parse_markdown
@@ -18,7 +15,8 @@ from turnward.protocol.commands import Compare, Opening, Select, Track
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Curve, Graded
 from turnward.runtime.core.wiring import Node
-from turnward.runtime.doors.cli.input import Input, refused_line
+from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
+from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, warn
 from turnward.runtime.doors.cli.trajectory import as_track
 from turnward.runtime.doors.python.embedded import Runtime
@@ -38,7 +36,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
         parser = add(name, help=summary, description=summary)
         parser.add_argument("file", nargs="?", help="by default, standard input")
         parser.add_argument("--jsonl", action="store_true", help="one request a line, answered in order")
-        parser.add_argument("--jobs", type=int, default=8, help="lines in flight at once (default: 8)")
+        add_batch_flags(parser)
         parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and call nothing")
         if name == "track":
             parser.add_argument(
@@ -75,7 +73,9 @@ async def run(shell: Shell) -> int:
         if shell.args.online:
             return await _online(shell, node, source)
         if shell.args.jsonl:
-            return await _batch(shell, node, source)
+            answer = partial(_answer_row, shell, node)
+            return await print_batch(shell, node, source, answer, arrays=shell.args.command == "track")
+        refuse_batch_flags(shell.args)
         if not (request := await source.whole()).strip():
             raise TurnwardError("bad_input", "The input is empty. It should be one JSON object.")
         output, result = await _operate(shell, node, request, "1")
@@ -99,54 +99,11 @@ async def _operate(shell: Shell, node: Node, data: bytes, name: str) -> tuple[di
     return label | msgspec.structs.asdict(result), result
 
 
-@dataclass
-class _Line:
-    done: trio.Event = field(default_factory=trio.Event)
-    output: object = None
-    failed: bool = True
-
-
-async def _batch(shell: Shell, node: Node, source: Input) -> int:
-    """Reading waits for a free place, so a batch of any length holds `--jobs` lines."""
-    jobs = max(1, min(shell.args.jobs, node.settings.limits.turns))
-    places, failed = trio.Semaphore(jobs), False
-    send, receive = trio.open_memory_channel[_Line](jobs)
-
-    async def answer(line: _Line, data: bytes, number: int) -> None:
-        try:
-            line.output, result = await _operate(shell, node, data, str(number))
-            line.failed = result.grading == "none"
-            if result.error:
-                warn(f"line {number}: grading: {result.grading}. {result.error.message}")
-        except TurnwardError as error:
-            line.output = refused_line(data, number, error)
-        line.done.set()
-
-    async def read() -> None:
-        count = 0
-        with send:
-            while data := await (source.line() if shell.args.command == "track" else source.row()):
-                await places.acquire()
-                count += 1
-                nursery.start_soon(answer, line := _Line(), data, source.line_number)
-                await send.send(line)
-        bar.update(task, total=count)
-
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    hidden = not sys.stderr.isatty()
-    with Progress(
-        *columns, console=Console(stderr=True), disable=hidden, redirect_stdout=sys.stdout.isatty()
-    ) as bar:
-        task = bar.add_task(shell.args.command, total=None)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(read)
-            async for line in receive:
-                await line.done.wait()
-                print_json(line.output)
-                failed |= line.failed
-                places.release()
-                bar.advance(task)
-    return int(failed)
+async def _answer_row(shell: Shell, node: Node, row: Row) -> Answered:
+    output, result = await _operate(shell, node, row.data, str(row.number))
+    if result.error:
+        warn(f"line {row.number}: grading: {result.grading}. {result.error.message}")
+    return Answered(output, result.grading != "none")
 
 
 async def _online(shell: Shell, node: Node, source: Input) -> int:

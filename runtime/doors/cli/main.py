@@ -12,9 +12,10 @@ import trio
 from turnward.actors.kernel.tasks import background, worst_leaf
 from turnward.protocol.errors import TurnwardError
 from turnward.runtime.doors.cli import ask, doctor, judge, mcp, run, scan, schema, serve
+from turnward.runtime.doors.cli.evaluation import command as evaluation
 from turnward.runtime.doors.cli.shell import Shell, warn
 
-COMMANDS = (ask, run, serve, scan, judge, doctor, schema, mcp)
+COMMANDS = (ask, run, serve, scan, judge, evaluation, doctor, schema, mcp)
 
 
 def main() -> int:

@@ -74,6 +74,11 @@ class Shell:
         self.signal: int | None = None
         self.sources: dict[str, str] = {}
 
+    @property
+    def checks(self) -> dict[str, str]:
+        """The commands given with --check, by the names that they get in the settings."""
+        return {f"check {n}": command for n, command in enumerate(getattr(self.args, "check", ()), 1)}
+
     async def watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             task_status.started()
@@ -88,20 +93,21 @@ class Shell:
             if not equals:
                 raise TurnwardError("bad_setting", f"--set takes KEY=VALUE, not {pair!r}.")
             flags[key] = from_text(key, text)
+        flags |= {f"checks.{name}": command for name, command in self.checks.items()}
         return sources.load(nested(flags | (extra or {})), file=self.args.config, defaults=defaults)
 
     @asynccontextmanager
     async def node(
-        self, *, stored: bool = False, defaults: sources.Layer | None = None
+        self, *, stored: bool = False, defaults: sources.Layer | None = None, extra: Patch | None = None
     ) -> AsyncIterator[Node]:
         """A `stored` node has a home even if none is set."""
-        loaded = self.load(None, defaults)  # First, so that a bad setting is reported before any download.
+        loaded = self.load(extra, defaults)  # First, so that a bad setting is reported before any download.
         async with AsyncExitStack() as stack:
             if self.args.local:
                 dry = getattr(self.args, "dry_run", False)
                 route = {} if dry else await stack.enter_async_context(local_model(self.args.local))
                 small = flatten(SMALL_MODEL_DEFAULTS) | (defaults.values if defaults else {})
-                loaded = self.load(route, sources.Layer("--local", small))
+                loaded = self.load(route | (extra or {}), sources.Layer("--local", small))
             settings, self.sources = loaded
             if stored and not settings.home:
                 settings = msgspec.structs.replace(settings, home=str(default_home()))

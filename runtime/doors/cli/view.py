@@ -54,8 +54,10 @@ class LiveView:
                 self._mark(index, f"loop ({rule}): {unit[:30]!r} x{repeats}", "red")
             case Discard(candidate=index):
                 self._cards[index] = _Card(status="looped, trying again", colour="yellow")
+            case CandidateEnded(candidate=index, passed=False):
+                self._mark(index, "failed a check", "red")
             case CandidateEnded(candidate=index, outcome="completed"):
-                self._mark(index, "grading", "blue")
+                self._mark(index, "cut by the output limit" if event.truncated else "written", "blue")
             case CandidateEnded(candidate=index, error=error) if error:
                 self._mark(index, f"dropped: {error.message}", "red")
             case ToolCalled(candidate=index, name=name):
@@ -99,4 +101,7 @@ def summary(ended: Ended) -> str:
     if verdict is None:
         return cost
     score = "no score" if verdict.score is None else f"score {verdict.score:.2f}"
-    return inert(f"{score}, {'verified' if verdict.verified else 'not verified'}. {verdict.reason}\n{cost}")
+    return inert(
+        f"{score}, {'verified' if verdict.verified else 'not verified'}. "
+        f"{verdict.reason}\n{verdict.drawn} drawn. {cost}"
+    )

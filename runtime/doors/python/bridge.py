@@ -1,7 +1,6 @@
 """The same API from asyncio."""
 
 import asyncio
-import dataclasses
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -37,7 +36,7 @@ class Bridge(Api):
         return on_loop(function)
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
-        caller = dataclasses.replace(caller, tools=[self._tool(function) for function in caller.tools])
+        caller = caller.with_functions(self._tool)
         return self._hold(command, lambda: self._inner._open(command, caller))
 
     @asynccontextmanager

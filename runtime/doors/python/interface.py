@@ -166,16 +166,35 @@ class Api(ABC):
             return await turn.result()
 
     def _begin(self, kind: type[Opening], options: dict[str, Any]) -> AbstractAsyncContextManager[TurnHandle]:
-        route = options.pop("route", None)
-        for section in (options, options.get("verify")):
-            if isinstance(section, dict) and isinstance(section.get("criteria"), PathLike):
-                section["criteria"] = fspath(section["criteria"])
-        tools = list(options.pop("tools", None) or ())
-        if declared := [tool for tool in tools if not callable(tool)]:
-            options["tools"] = declared
-        functions = [as_function(tool) for tool in tools if callable(tool)]
-        caller = Caller(may_read_files=True, route=route and validated(route, Route), tools=functions)
+        caller = _take_caller(options)
         return self._open(validated({"turn": uuid.uuid4().hex[:12], **options}, kind), caller)
+
+
+def _take_caller(options: dict[str, Any]) -> Caller:
+    """Remove what cannot be put in a message."""
+    choosing = options
+    if isinstance(options.get("verify"), dict):
+        choosing = options["verify"] = dict(options["verify"])
+    if isinstance(choosing.get("criteria"), PathLike):
+        choosing["criteria"] = fspath(choosing["criteria"])
+    route = options.pop("route", None)
+    return Caller(
+        may_read_files=True,
+        route=route and validated(route, Route),
+        tools=[as_function(tool) for tool in _take_functions(options, "tools")],
+        checks=_take_functions(choosing, "checks"),
+        finder=choosing.pop("answer_after") if callable(choosing.get("answer_after")) else None,
+    )
+
+
+def _take_functions(options: dict[str, Any], key: str) -> list[Callable[..., Any]]:
+    if (given := options.pop(key, None)) is None:
+        return []
+    given = [given] if callable(given) or isinstance(given, str) else list(given)
+    functions = [item for item in given if callable(item)]
+    if not functions or len(functions) < len(given):
+        options[key] = [item for item in given if not callable(item)]
+    return functions
 
 
 def _messages(prompt: Asked | None) -> dict[str, Any]:

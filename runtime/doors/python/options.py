@@ -63,6 +63,8 @@ class _Choosing(TypedDict, total=False):
     n_evaluations: int | None
     pivots: int | None
     seed: int | None
+    answer_after: str | Callable[[str], object] | None
+    checks: Sequence[str | Callable[[str], object]] | None
 
 
 class _Drawing(_Choosing, total=False):
@@ -71,6 +73,9 @@ class _Drawing(_Choosing, total=False):
     subagent_provider: str
     subagent_tools: bool
     straggler_grace: float | None
+    accept: float | None
+    refine: bool
+    models: Sequence[str]
 
 
 class BestOfOptions(_Drawing, total=False):
@@ -223,6 +228,8 @@ class SettingOptions(_Serving, _Acting, total=False):
     first_delta_timeout_ms: int | None
     proxy: ProxyOptions
     routes: Mapping[str, RouteOptions]
+    checks: Mapping[str, str]
+    check_timeout_ms: int
     home: str | PathLike[str] | None
     token: str | None
     broker_url: str | None

@@ -82,6 +82,8 @@ class Client(Api):
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         if caller.route:
             raise TurnwardError("bad_message", "A network client may choose the model, but not the route.")
+        if caller.checks or caller.finder:
+            raise TurnwardError("bad_message", "A network client names checks and markers, not functions.")
         tools = {tool.spec.name: tool for tool in map(FunctionTool, caller.tools)}
         if isinstance(command, Start):
             command.tools += [msgspec.to_builtins(tool.spec) for tool in tools.values()]

@@ -1,0 +1,1 @@
+"""`turnward eval`: whether choosing among samples pays, on questions with known answers."""

@@ -1,0 +1,67 @@
+"""A file of questions, as JSON Lines or CSV."""
+
+import csv
+import io
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from turnward.actors.selector.answers import final_answer, normalised
+from turnward.protocol import codec
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque
+from turnward.runtime.agent.functions import as_text
+from turnward.runtime.doors.cli.batch import Row, rows_of
+from turnward.runtime.doors.cli.input import MAX_INPUT_BYTES, Input
+
+_ASKED, _EXPECTED = ("question", "prompt", "problem", "input"), ("answer", "expected", "target")
+_NUMBER = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?")
+
+
+class KnownQuestion(NamedTuple):
+    id: object
+    text: str
+    answer: str | None
+    check: str | None
+
+    @classmethod
+    def of(cls, row: Row) -> "KnownQuestion":
+        given = {name.strip().lower(): value for name, value in codec.decode(row.data, Opaque).items()}
+        if "" in given and isinstance(given[""], list):
+            raise TurnwardError("bad_input", "The row has more cells than the header. Quote any comma.")
+        cells = {name: as_text(value).strip() for name, value in given.items() if value is not None}
+        text, answer = (next(filter(None, map(cells.get, names)), None) for names in (_ASKED, _EXPECTED))
+        if not text:
+            raise TurnwardError("bad_input", f"The row has none of the fields {', '.join(_ASKED)}.")
+        answer = answer and (final_answer(answer) or answer)
+        return cls(given.get("id"), text.replace("\r\n", "\n"), answer, cells.get("check") or None)
+
+    def is_answered_by(self, given: str | None) -> bool:
+        """A number may be the last one in a sentence, as in `So she makes $18 a day`."""
+        if given and self.answer and _NUMBER.fullmatch(self.answer) and (numbers := _NUMBER.findall(given)):
+            given = normalised(numbers[-1])
+        return given == self.answer
+
+
+async def read_questions(name: str) -> list[Row]:
+    source = Input(name)
+    if not name.lower().endswith((".csv", ".tsv")):
+        rows, next_row = [], rows_of(source, source.row)
+        while row := await next_row():
+            rows.append(row)
+        return rows
+    try:
+        text = io.StringIO((await source.whole()).decode().lstrip("\r\n"), newline=None)
+        csv.field_size_limit(MAX_INPUT_BYTES)
+        dialect = "excel-tab" if name.lower().endswith(".tsv") else "excel"
+        table = csv.DictReader(text, restkey="", dialect=dialect, skipinitialspace=True, strict=True)
+        names = [column.strip().lower() for column in table.fieldnames or ()]
+        if not set(names) & set(_ASKED):
+            raise csv.Error(f"its first line must name a column `question`, among {names}, parted by commas")
+        if twice := [column for column in names if column and names.count(column) > 1]:
+            raise csv.Error(f"it has two columns `{twice[0]}`")
+        filled = (cells for cells in table if any(str(cell or "").strip() for cell in cells.values()))
+        return [Row(table.line_num, msgspec.json.encode(cells)) for cells in filled]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise TurnwardError("bad_input", f"{name} cannot be read as UTF-8 CSV: {error}.") from None

@@ -1,0 +1,147 @@
+"""One question: its samples are drawn once, and each way of choosing is played on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import trio
+from msgspec import Struct
+from msgspec.structs import replace
+
+from turnward.actors.kernel.tasks import background
+from turnward.actors.selector.answers import final_answer
+from turnward.actors.selector.drawing import accepted, decide, eligible
+from turnward.actors.selector.settling import without_judge
+from turnward.protocol.calls import Entrant
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.results import Spend, Verdict
+from turnward.protocol.settings import StrategyName, VerifySettings
+from turnward.runtime.doors.cli.evaluation.questions import KnownQuestion
+from turnward.runtime.doors.python.embedded import Runtime
+from turnward.runtime.flows.checks import Examiner
+
+METHODS = ("one", "vote", "accept", "judge")
+BEST_POSSIBLE = "best possible"
+
+
+class Bill(Struct):
+    tokens: float = 0
+    cost: float | None = None
+    seconds: float = 0
+
+    @classmethod
+    def of(cls, spend: Spend, began: float) -> "Bill":
+        return cls(spend.input_tokens + spend.output_tokens, spend.cost, trio.current_time() - began)
+
+    def plus(self, *others: "Bill") -> "Bill":
+        """After this one, the others side by side."""
+        costs = [bill.cost for bill in (self, *others) if bill.cost is not None]
+        return Bill(
+            self.tokens + sum(other.tokens for other in others),
+            sum(costs) if costs else None,
+            self.seconds + max((other.seconds for other in others), default=0),
+        )
+
+    def times(self, share: float) -> "Bill":
+        return Bill(self.tokens * share, self.cost and self.cost * share, self.seconds * share)
+
+
+class Played(Struct):
+    right: bool
+    samples: int
+    bill: Bill
+
+
+class _Sample(NamedTuple):
+    entrant: Entrant
+    right: bool
+    bill: Bill
+
+
+@dataclass
+class Trial:
+    runtime: Runtime
+    options: VerifySettings
+    question: KnownQuestion
+    examiner: Examiner
+    """Its checks say what is right. No method is told."""
+    dry_run: bool
+    spent: Spend
+    """What was really paid is added to it."""
+    samples: dict[int, _Sample] = field(default_factory=dict)
+    _per_judgement: Bill = field(default_factory=Bill)
+
+    async def run(self, methods: Sequence[str]) -> dict[str, Played]:
+        async with background(), trio.open_nursery() as nursery:
+            for index in range(self.options.n):
+                nursery.start_soon(self._sample, index)
+        samples = [self.samples[index] for index in range(self.options.n)]
+        everything = Bill().plus(*(sample.bill for sample in samples))
+        played = {"one": Played(samples[0].right, 1, samples[0].bill)}
+        if "judge" in methods:  # First, so that it shows the price of a judgement that is later cached.
+            played["judge"] = await self._judge(samples, everything)
+        if "vote" in methods:
+            voting = replace(self.options, strategy="vote", accept=None)
+            played["vote"] = await self._replay(samples, voting)
+        if "accept" in methods:
+            played["accept"] = await self._replay(samples, replace(self.options, strategy=None))
+        played[BEST_POSSIBLE] = Played(any(sample.right for sample in samples), len(samples), everything)
+        return {name: played[name] for name in (*METHODS, BEST_POSSIBLE) if name in played}
+
+    async def _sample(self, index: int) -> None:
+        began, model = trio.current_time(), self.options.model_for(index)
+        async with self.runtime.turn(
+            self.question.text, verify=False, model=model, dry_run=self.dry_run
+        ) as turn:
+            ended = await turn.result()
+        self.spent.add(ended.usage)
+        bill = Bill.of(ended.usage, began)
+        if ended.error and ended.error.consequences.blame != "model":  # That says nothing of any method.
+            raise TurnwardError.of(ended.error)
+        if ended.outcome != "completed" or not ended.text.strip():
+            self.samples[index] = _Sample(Entrant(), False, bill)
+            return
+        text = f"{ended.text} {index}" if self.dry_run else ended.text
+        marked = await self.examiner.examine(text, ended.finish_reason != "length")
+        answer = final_answer(text, self.options.answer_after)
+        right = bool(marked.passed) or not self.examiner.checks
+        right &= self.question.answer is None or self.question.is_answered_by(answer)
+        self.samples[index] = _Sample(Entrant(text=text, whole=marked.whole, answer=answer), right, bill)
+
+    async def _judge(self, samples: list[_Sample], bill: Bill) -> Played:
+        standing = eligible([sample.entrant for sample in samples])
+        pool = [sample for sample, entrant in zip(samples, standing, strict=True) if entrant]
+        if not pool:
+            return Played(False, len(samples), bill)
+        strategy = None if self.options.strategy == "vote" else self.options.strategy
+        verdict, judging = await self._select([sample.entrant.text or "" for sample in pool], strategy)
+        return Played(pool[verdict.index].right, len(samples), bill.plus(judging))
+
+    async def _replay(self, samples: list[_Sample], options: VerifySettings) -> Played:
+        """As the Selector would have drawn them, a wave at a time."""
+        entrants: list[Entrant] = []
+        bill = Bill()
+        while not (decision := decide(entrants, options)).stopped:
+            wave = samples[len(entrants) : len(entrants) + decision.draw]
+            bill = bill.plus(*(sample.bill for sample in wave))
+            for sample in wave:
+                entrants.append(entrant := replace(sample.entrant))
+                if options.bar and entrant.sound and accepted(entrants, options) is None:
+                    grade, judging = await self._select([entrant.text or ""], "race")
+                    entrant.grade, bill = replace(grade, breakdown=None), bill.plus(judging)
+        verdict = without_judge(entrants, options) if any(eligible(entrants)) else None
+        return Played(samples[verdict.index if verdict else 0].right, len(entrants), bill)
+
+    async def _select(self, texts: list[str], strategy: StrategyName | None) -> tuple[Verdict, Bill]:
+        began = trio.current_time()
+        verdict = await self.runtime.select(
+            self.question.text, texts, strategy=strategy or "race", checks=[], dry_run=self.dry_run
+        )
+        assert verdict.usage
+        self.spent.add(verdict.usage)
+        if verdict.grading == "none" and verdict.error and verdict.error.consequences.blame != "model":
+            raise TurnwardError.of(verdict.error)
+        bill = Bill.of(verdict.usage, began)
+        if verdict.calls:
+            self._per_judgement = bill.times(1 / verdict.calls)
+        return verdict, bill.plus(self._per_judgement.times(verdict.cached_calls))
