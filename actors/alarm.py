@@ -1,5 +1,6 @@
 """Alarm: keeps hits until someone acknowledges them, and tells observers."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from turnward.actors.ledger import Ledger
 from turnward.protocol.calls import Acknowledge, Clear, ListHits, Record
 from turnward.protocol.records import HitRecord, Notice
+from turnward.protocol.tenancy import Grant, qualified
 
 Accepts = Record | ListHits | Acknowledge | Clear
 
@@ -20,25 +22,29 @@ class Alarm:
             case Record(hit):
                 self._make_room()
                 self._ledger.put("hits", hit.id, hit)
-                self._announce(Notice("hit", hit.session, hit.turn, hit.rule))
+                self._announce(Notice("hit", qualified(hit.tenant, hit.session), hit.turn, hit.rule))
                 return None
-            case ListHits():
-                return sorted(self._hits(None), key=lambda hit: hit.time)
-            case Acknowledge(ids):
-                hits = [hit for hit in self._hits(ids) if not hit.acknowledged]
+            case ListHits(grant):
+                return sorted(self._hits(None, grant), key=lambda hit: hit.time)
+            case Acknowledge(ids, grant):
+                hits = [hit for hit in self._hits(ids, grant) if not hit.acknowledged]
                 for hit in hits:
                     self._ledger.put("hits", hit.id, replace(hit, acknowledged=True))
                 return len(hits)
-            case Clear(ids):
-                hits = self._hits(ids)
+            case Clear(ids, grant):
+                hits = self._hits(ids, grant)
                 for hit in hits:
                     self._ledger.delete("hits", hit.id)
                 return len(hits)
 
-    def _hits(self, ids: list[str] | None) -> list[HitRecord]:
+    def _hits(self, ids: list[str] | None, grant: Grant) -> list[HitRecord]:
         rows = self._ledger.rows("hits")
-        return list(rows.values()) if ids is None else [rows[i] for i in set(ids) if i in rows]
+        hits = rows.values() if ids is None else (rows[i] for i in set(ids) if i in rows)
+        return [hit for hit in hits if grant.covers(hit.tenant, hit.session)]
 
     def _make_room(self) -> None:
+        """From the tenant that has most, so that one cannot push out another's."""
         while len(rows := self._ledger.rows("hits")) >= self._limit:
-            self._ledger.delete("hits", min(rows.values(), key=lambda h: (not h.acknowledged, h.time)).id)
+            held = Counter(hit.tenant for hit in rows.values())
+            oldest = min(rows.values(), key=lambda hit: (-held[hit.tenant], not hit.acknowledged, hit.time))
+            self._ledger.delete("hits", oldest.id)

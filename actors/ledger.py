@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 from turnward.protocol.records import HitRecord, Presence, StoredCancel
 
-Table = Literal["hits", "monitor", "config", "presence", "cancels"]
+Table = Literal["hits", "monitor", "config", "presence", "cancels", "revoked"]
 ROW_TYPES: dict[Table, Any] = {
     "hits": HitRecord,
     "monitor": bool,
     "config": Any,
     "presence": Presence,
     "cancels": StoredCancel,
+    "revoked": float,
 }
 
 

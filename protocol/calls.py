@@ -19,6 +19,7 @@ from turnward.protocol.settings import (
     VerifierSettings,
     VerifySettings,
 )
+from turnward.protocol.tenancy import OPERATOR, Grant
 
 
 class Posting:
@@ -88,17 +89,19 @@ class Record(Ask[None]):
 
 
 class ListHits(Ask[list[HitRecord]]):
-    pass
+    grant: Grant = OPERATOR
 
 
 class Acknowledge(Ask[int]):
     """Answered with how many hits it changed. No `ids` means all."""
 
     ids: list[str] | None
+    grant: Grant = OPERATOR
 
 
 class Clear(Ask[int]):
     ids: list[str] | None
+    grant: Grant = OPERATOR
 
 
 class Case(Struct, kw_only=True):

@@ -23,11 +23,12 @@ _TABLE = {
         cannot_resume context_overflow duplicate_turn no_parent_turn superseded too_deep unknown_provider
         unknown_turn unsupported upstream_error""",
     Consequences("caller", "never", 401): "refused unauthorized",
-    Consequences("caller", "never", 403): "foreign_host foreign_origin",
+    Consequences("caller", "never", 403): "forbidden foreign_host foreign_origin",
     Consequences("caller", "never", 404): "not_found",
     Consequences("caller", "never", 413): "too_large",
     Consequences("caller", "now", 408): "lagged slow_handshake stalled",
     Consequences("caller", "now", 409): "session_busy",
+    Consequences("caller", "later", 429): "quota_exceeded",
     Consequences("caller", "now", 502): "provider_failed tool_failed",
     Consequences("caller", "now", 504, "timed_out"): "deadline timeout",
     Consequences("caller", "never", 200, "over_budget"): "over_budget",
@@ -37,12 +38,13 @@ _TABLE = {
     Consequences(
         "operator", "later", 503
     ): """cannot_connect cannot_listen local_model missing_extra no_engine
-        no_model no_token""",
+        no_model no_token store_failed""",
     Consequences("server", "automatic", 429): "rate_limited",
     Consequences("server", "automatic", 502): "upstream_unavailable",
     Consequences("server", "now", 502): "bad_response",
     Consequences("server", "later", 502): "breaker_open out_of_credit upstream_unauthorized",
-    Consequences("model", "now", 502): """ambiguous bad_finish checks_failed cut_tool_call
+    Consequences("model", "now", 502): """ambiguous bad_finish bad_output checks_failed
+        cut_tool_call
         empty_candidate low_mass no_answer no_choice no_letter official_engine truncated verifier_loop""",
     Consequences("model", "never", 502): "model_refused no_logprobs unseen_input",
     Consequences("model", "now", 200, "guarded"): "guarded",

@@ -45,6 +45,8 @@ class Opening(Addressed, kw_only=True):
     detach: bool = False
     replaces: Name | None = None
     """A turn of the same session to stop. This one starts when that has ended."""
+    tags: Annotated[dict[Name, Name], Meta(max_length=32)] = {}
+    traceparent: Name | None = None
 
 
 class Generating(Opening, kw_only=True):
@@ -64,6 +66,10 @@ class Start(Generating, tag="start", kw_only=True):
         list[Opaque], Meta(max_length=128, description="ToolSpec, bare or as OpenAI wraps it")
     ] = []
     builtin_tools: tuple[BuiltinName, ...] | None = None
+    approve: Annotated[
+        list[Name], Meta(max_length=256, description="Tools whose calls wait for approval")
+    ] = []
+    output: Annotated[Opaque, Meta(description="A JSON Schema that the answer must fit")] | None = None
     max_steps: Steps | None = None
     tool_timeout_ms: Millis | None = None
     track: Annotated[Patch, Meta(description="Keys of TrackSettings")] | bool | None = None
@@ -159,6 +165,15 @@ class ToolResult(Addressed, tag="tool_result", kw_only=True):
     content: Any = ""
     """Text, or any JSON."""
     error: bool = False
+    fatal: bool = False
+    """Fail the turn, in place of telling the model."""
+
+
+class Approval(Addressed, tag="approval", kw_only=True):
+    id: str
+    allow: bool
+    reason: Annotated[str, Meta(max_length=10_000)] = ""
+    """What the model is told of a denial."""
 
 
 class Resume(Addressed, tag="resume", kw_only=True):
@@ -167,7 +182,16 @@ class Resume(Addressed, tag="resume", kw_only=True):
 
 
 class Cancel(Addressed, tag="cancel", kw_only=True):
-    pass
+    keep: Annotated[int, Meta(ge=0, le=2**53)] | None = None
+    """How many characters of the answer the history keeps. It also works after the turn has ended."""
 
 
-Command = Start | Select | Compare | Track | Criteria | Step | ToolResult | Resume | Cancel
+class Ping(Struct, tag_field="type", tag="ping", forbid_unknown_fields=True):
+    """For a browser, which cannot see the WebSocket's own pings."""
+
+
+def kind_of_command(command: Addressed) -> str:
+    return str(command.__struct_config__.tag)
+
+
+Command = Start | Select | Compare | Track | Criteria | Step | ToolResult | Approval | Resume | Cancel

@@ -25,7 +25,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     def brief(self) -> "Failure":
         """Without the upstream's body and headers, which only the proxy passes on."""
-        return Failure(self.code, self.message, self.status)
+        return Failure(self.code, self.message, self.status, retry_after=self.retry_after)
 
 
 class TurnwardError(Exception):
@@ -49,9 +49,17 @@ class TurnwardError(Exception):
         return self.failure.message
 
 
+class FatalToolError(Exception):
+    """Raised by a tool, it fails the whole turn. Any other exception is only told to the model."""
+
+
 class Stop(Struct, frozen=True):
     outcome: Outcome
     error: Failure | None = None
+
+    @property
+    def code(self) -> str:
+        return self.error.code if self.error else self.outcome
 
     @classmethod
     def of(cls, failure: Failure) -> "Stop":

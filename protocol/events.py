@@ -1,11 +1,13 @@
 """What a turn tells its owner. Events tolerate unknown fields, so that old clients keep working."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from turnward.protocol.codes import Outcome
 from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Failure
-from turnward.protocol.message import ToolCall
+from turnward.protocol.message import Message, ToolCall
 from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, Usage, Verdict
 
 
@@ -96,6 +98,12 @@ class ToolCalled(ToolEvent, tag="tool_call", kw_only=True):
     client: bool
 
 
+class ApprovalNeeded(ToolEvent, tag="approval_needed", kw_only=True):
+    """The call waits for an `approval` with this `id`."""
+
+    arguments: str
+
+
 class ToolReturned(ToolEvent, tag="tool_result", kw_only=True):
     """The call is over. If the client is still working on it, it should stop."""
 
@@ -123,6 +131,10 @@ class Ended(Event, tag="ended", kw_only=True):
     comparison: Comparison | None = None
     curve: Curve | None = None
     criteria: CriteriaListing | None = None
+    messages: list[Message] = []
+    """What the turn added to the conversation."""
+    output: Any = None
+    """The answer's value, if the turn was given an `output`."""
 
 
 class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
@@ -134,6 +146,20 @@ class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
     session: str | None = None
 
 
+class Pong(Struct, tag_field="type", tag="pong"):
+    pass
+
+
 TurnEvent = (
-    Started | Delta | Hit | Discard | CandidateEnded | Scores | Progress | ToolCalled | ToolReturned | Ended
+    Started
+    | Delta
+    | Hit
+    | Discard
+    | CandidateEnded
+    | Scores
+    | Progress
+    | ToolCalled
+    | ApprovalNeeded
+    | ToolReturned
+    | Ended
 )

@@ -5,6 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from turnward.protocol.conversation import Stream
+from turnward.protocol.results import Spend
+
+SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool", "approval", "hit"]
 
 
 class HitRecord(Struct, kw_only=True):
@@ -23,6 +26,7 @@ class HitRecord(Struct, kw_only=True):
     alarm: bool = True
     acknowledged: bool = False
     summary: str = ""
+    tenant: str | None = None
 
 
 class Reading(Struct):
@@ -38,6 +42,7 @@ class SessionState(Struct):
     watched: bool
     readings: dict[Stream, Reading] = {}
     running: list[str] = []
+    tenant: str | None = None
 
 
 class Presence(Struct):
@@ -51,6 +56,24 @@ class StoredCancel(Struct):
     session: str
     turn: str
     time: float
+    keep: int | None = None
+
+
+class Span(Struct, omit_defaults=True):
+    """A stretch of a turn's work. It holds no text."""
+
+    kind: SpanKind
+    name: str
+    start: float
+    id: int
+    parent: int | None = None
+    end: float | None = None
+    error: str | None = None
+    """A code."""
+    spend: Spend | None = None
+    facts: dict[str, str | int | float | bool | list[float]] = {}
+    unlisted: int = 0
+    """Spans that there was no room for."""
 
 
 class Notice(Struct, omit_defaults=True):

@@ -121,6 +121,7 @@ class Verdict(Graded, kw_only=True):
     passed: list[bool | None] | None = None
     """Whether each passed the checks. None for one that was not checked."""
     models: list[str | None] | None = None
+    output: Any = None
 
 
 class Comparison(Graded, kw_only=True):

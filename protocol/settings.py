@@ -230,6 +230,15 @@ class ProxySettings(Section, frozen=True, kw_only=True):
     drop: tuple[str, ...] = ()
 
 
+class Quota(Section, frozen=True, kw_only=True):
+    """For each tenant."""
+
+    turns: Count | None = None
+    tokens: Annotated[int, Meta(ge=0)] | None = None
+    cost: Price | None = None
+    period_s: Count = 86_400
+
+
 class Limits(Section, frozen=True, kw_only=True):
     turns: Count = 2_048
     requests: Count = 2_048
@@ -240,6 +249,7 @@ class Limits(Section, frozen=True, kw_only=True):
     cached_judgements: Count = 10_000
     tool_result_chars: Count = 2**20
     history_chars: Count = 400_000
+    history_bytes: Count = 256 * 2**20
     depth: Annotated[int, Meta(ge=0, le=8)] = 2
     hits: Count = 1_000
     sessions: Count = 4_096
@@ -265,6 +275,11 @@ class Settings(Route, frozen=True, kw_only=True):
     tool_timeout_ms: Millis = 120_000
     checks: dict[str, Annotated[str, Meta(pattern=r"\S")]] = {}
     check_timeout_ms: Millis = 60_000
+    approval_timeout_ms: Millis = 600_000
+    output_retries: Annotated[int, Meta(ge=0, le=8)] = 2
+    history: Literal["memory", "stored"] = "memory"
+    history_ttl_s: Count = 30 * 86_400
+    trace_text: bool = False
     home: str | None = None
     token: Key | None = None
     broker_url: Annotated[str, Meta(pattern=r"^(rediss?|unix)://\S+\Z")] | None = None
@@ -277,6 +292,7 @@ class Settings(Route, frozen=True, kw_only=True):
     track: TrackSettings = field(default_factory=TrackSettings)
     proxy: ProxySettings = field(default_factory=ProxySettings)
     routes: dict[Annotated[str, Meta(min_length=1, max_length=200)], Route] = {}
+    quota: Quota = field(default_factory=Quota)
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:

@@ -31,7 +31,8 @@ class Generator:
             stream = GuardedStream(turn, draft, request, watchers, retried)
             try:
                 await self._upstream.complete(
-                    call.route.value, Order(request, call.deadlines, "generator", turn.meter, stream)
+                    call.route.value,
+                    Order(request, call.deadlines, "generator", turn.meter, turn.timeline, stream),
                 )
                 return stream.finish()
             except Resample as resample:

@@ -12,7 +12,9 @@ from turnward.actors.grader.placeholder import placeholder
 from turnward.actors.grader.prompts import Prompt, prompt_for
 from turnward.actors.grader.replies import judgement_of
 from turnward.actors.guard.watch import Watch
+from turnward.actors.turn.meter import Meter
 from turnward.actors.turn.model_turn import ModelTurn
+from turnward.actors.turn.timeline import Timeline
 from turnward.actors.upstream.attempt import Order
 from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Judge, Judgement
@@ -23,6 +25,7 @@ from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.formats.chat.dialects import dialect_of
 from turnward.protocol.settings import GuardSettings, Limits
+from turnward.protocol.tenancy import tenant_of
 
 Accepts = Judge
 MAX_SERVERS = 256
@@ -57,14 +60,20 @@ class Grader:
         prompt = prompt_for(
             call, can_prefill=all(t.api == "chat" and dialect_of(t).prefill is not None for t in case.route)
         )
-        identity = (prompt, call.mode, call.repeat, case.verifier, case.route, case.attachments)
+        tenant = tenant_of(turn.context.session)
+        identity = (tenant, prompt, call.mode, call.repeat, case.verifier, case.route, case.attachments)
         key = hashlib.sha256(packed(identity, msgspec.json.encode)).digest()
-        judgement = self._cache.get(key) or await self._judge(call, prompt, turn)
+        with turn.timeline.during(
+            "judgement", ", ".join(c.id for c in call.criteria) or call.mode
+        ) as judging:
+            judgement = self._cache.get(key) or await self._judge(call, prompt, turn.meter, judging)
+            scores = [score for score in judgement.scores if score is not None]
+            judging.span.facts |= {"scores": scores, "cached": judgement.cached}
         if not judgement.sampled:
             self._cache[key] = replace(judgement, cached=True)
         return judgement
 
-    async def _judge(self, call: Judge, prompt: Prompt, turn: ModelTurn) -> Judgement:
+    async def _judge(self, call: Judge, prompt: Prompt, meter: Meter, timeline: Timeline) -> Judgement:
         case = call.case.value
         server = self._servers.setdefault((case.route[0].base_url, case.route[0].model), _Server())
         while True:
@@ -83,7 +92,7 @@ class Grader:
             listener = _Watched(self._max_chars)
             try:
                 await self._upstream.complete(
-                    case.route, Order(request, case.deadlines, "verifier", turn.meter, listener)
+                    case.route, Order(request, case.deadlines, "verifier", meter, timeline, listener)
                 )
             except TurnwardError as error:
                 refused = error.failure.status in (400, 403, 404, 422)

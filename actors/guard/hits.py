@@ -14,6 +14,7 @@ from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Hit
 from turnward.protocol.records import HitRecord
 from turnward.protocol.settings import GuardSettings
+from turnward.protocol.tenancy import bare, tenant_of
 
 log = logging.getLogger("turnward")
 
@@ -44,8 +45,15 @@ def raise_hit(
         draft.hit = hit
         turn.stop(Stop("guarded"))
     turn.sink.put(hit)
+    with turn.timeline.during("hit", hit.rule) as mark:
+        mark.span.facts |= {"stream": stream, "offset": hit.offset, "retry": retry}
     record = HitRecord(
-        id=uuid.uuid4().hex, time=time.time(), session=context.session, turn=context.turn, **shared
+        id=uuid.uuid4().hex,
+        time=time.time(),
+        tenant=tenant_of(context.session),
+        session=bare(context.session),
+        turn=context.turn,
+        **shared,
     )
     if not alarm.tell(Record(record)):
         log.error("a hit was not recorded", extra={"turn": context.turn, "rule": hit.rule})

@@ -8,6 +8,8 @@ from turnward.protocol.formats import FORMATS, entries_of
 from turnward.protocol.results import Spend, Usage
 
 Purpose = Literal["generator", "verifier"]
+_SMALL_BUDGET = 4_096
+_MEANT_OUTPUT = " That is the whole turn's budget, prompts included. To limit a reply, use max_output_tokens."
 _SKIM_OVER = 64 * 2**10
 JUDGEMENT_TOKENS = 300
 """A guess at a verifier's analysis. A thinking model can spend twenty times more."""
@@ -58,7 +60,8 @@ class Meter:
 
     def charge(self, tokens: int) -> None:
         if self._max_tokens is not None and self._tokens + tokens > self._max_tokens:
-            raise TurnwardError("over_budget", f"The turn reached max_tokens ({self._max_tokens}).")
+            hint = _MEANT_OUTPUT if self._calls <= 1 and self._max_tokens <= _SMALL_BUDGET else ""
+            raise TurnwardError("over_budget", f"The turn reached max_tokens ({self._max_tokens}).{hint}")
         self._tokens += tokens
 
     def settle(self, purpose: Purpose, charged: int, spend: Spend) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.meter import Meter
 from turnward.actors.turn.sink import Sink
+from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.draft import Draft
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.formats.base import Frame
@@ -25,9 +26,16 @@ class Context:
 
 
 class ModelTurn(Turn):
-    def __init__(self, context: Context, sink: Sink, meter: Meter, parent: "ModelTurn | None" = None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        sink: Sink,
+        meter: Meter,
+        timeline: Timeline,
+        parent: "ModelTurn | None" = None,
+    ) -> None:
         super().__init__(parent)
-        self.context, self.sink, self.meter = context, sink, meter
+        self.context, self.sink, self.meter, self.timeline = context, sink, meter, timeline
         self.root: ModelTurn = parent.root if parent else self
 
     def emit(self, event: TurnEvent) -> None:
@@ -38,14 +46,12 @@ class ModelTurn(Turn):
         if not self.context.tool:
             self.sink.stream(frames, draft)
 
-    def child(self, context: Context) -> "ModelTurn":
-        """A turn that can be stopped alone, and that stops when this one does."""
-        return ModelTurn(context, self.sink, self.meter, self)
-
     def for_candidate(self, candidate: int, *, deeper: int = 0) -> "ModelTurn":
-        return self.child(
-            dataclasses.replace(self.context, candidate=candidate, depth=self.context.depth + deeper)
+        """A turn that can be stopped alone, and that stops when this one does."""
+        context = dataclasses.replace(self.context, candidate=candidate, depth=self.context.depth + deeper)
+        return ModelTurn(
+            context, self.sink, self.meter, self.timeline.open("candidate", str(candidate)), self
         )
 
-    def for_tool(self, name: str) -> "ModelTurn":
-        return self.child(dataclasses.replace(self.context, tool=name))
+    def for_tool(self, name: str, timeline: Timeline) -> "ModelTurn":
+        return ModelTurn(dataclasses.replace(self.context, tool=name), self.sink, self.meter, timeline, self)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from turnward.actors.turn.sink import Backlog
 from turnward.protocol.draft import Draft
-from turnward.protocol.events import Delta, Ended, ToolCalled, ToolReturned, TurnEvent
+from turnward.protocol.events import ApprovalNeeded, Delta, Ended, ToolCalled, ToolReturned, TurnEvent
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.settings import Limits
 
@@ -67,6 +67,11 @@ class Outlet:
 
 def _weight(event: TurnEvent) -> int:
     match event:
-        case Delta(text=text) | ToolCalled(arguments=text) | ToolReturned(content=text):
+        case (
+            Delta(text=text)
+            | ToolCalled(arguments=text)
+            | ApprovalNeeded(arguments=text)
+            | ToolReturned(content=text)
+        ):
             return _EVENT_WEIGHT + len(text)
     return _EVENT_WEIGHT

@@ -8,6 +8,7 @@ from typing import Protocol
 import trio
 
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS, Meter, Purpose, estimate_prompt, estimate_tokens
+from turnward.actors.turn.timeline import Timeline
 from turnward.actors.upstream.bodies import MAX_ERROR_BYTES, Body, HttpRequest, open_body, read_body
 from turnward.actors.upstream.breaker import Silence
 from turnward.actors.upstream.pool import Pool
@@ -17,6 +18,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, body_for, headers_for
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.formats.failures import passed_on, stream_failure
+from turnward.protocol.records import Span
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Target
 
@@ -46,6 +48,7 @@ class Order:
     deadlines: Deadlines
     purpose: Purpose
     meter: Meter
+    timeline: Timeline
     listener: Listener
     deadline: float = math.inf
     published: bool = False
@@ -61,6 +64,14 @@ class Attempt:
         self._patience_ms = order.deadlines.first_delta_timeout_ms
 
     async def run(self, pool: Pool) -> Completion:
+        target = self._target
+        with self._order.timeline.during("attempt", target.model) as attempt:
+            attempt.span.facts |= {"route": target.name, "api": target.api, "purpose": self._order.purpose}
+            reply = await self._run(pool, attempt.span)
+            attempt.span.facts["finish"] = reply.finish or ""
+            return reply
+
+    async def _run(self, pool: Pool, span: Span) -> Completion:
         order, reader, reply = self._order, self._reader, self._reader.reply
         opening = open_body(pool, self._target, self._http_request())
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -85,9 +96,8 @@ class Attempt:
                 raise
         finally:
             spend = reply.spend or Spend(1, self._prompt_tokens, self._output_tokens, estimated=True)
-            order.meter.settle(
-                order.purpose, self._charged, Spend(1) if refused else spend.priced(self._target.prices)
-            )
+            span.spend = Spend(1) if refused else spend.priced(self._target.prices)
+            order.meter.settle(order.purpose, self._charged, span.spend)
         if scope.cancelled_caught and not (reply.finish or reader.done):
             raise self._timeout()
         self._hand_on(reader.flush())

@@ -43,7 +43,8 @@ async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIt
     try:
         base = httpx.URL(target.base_url)
         query = b"&".join(filter(None, [base.query, request.query.encode()]))
-        url = base.copy_with(path=base.path.rstrip("/") + request.path, query=query or None)
+        path = base.raw_path.partition(b"?")[0].decode().rstrip("/") + request.path
+        url = base.copy_with(path=path, query=query or None)
         route = " through the proxy" if pool.proxy_for(url) else ""
         headers = {"user-agent": "turnward", **request.headers}
         for redirects in range(MAX_REDIRECTS + 1):

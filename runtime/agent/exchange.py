@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Start
 from turnward.protocol.conversation import AnyBlock, Entry, Text, Thought
-from turnward.protocol.errors import Stop
+from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import BuiltinName
@@ -17,14 +17,14 @@ from turnward.runtime.agent.candidates import Subagents
 from turnward.runtime.agent.functions import FunctionTool
 from turnward.runtime.agent.invocation import Invocation
 from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.toolbox import Tool, Toolbox
 from turnward.runtime.flows.answer import Answer, Authors
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.verification import Verification
-
-UNANSWERED = "[This reply was stopped.]"
+from turnward.runtime.state.history import UNANSWERED
 
 
 class Exchange:
@@ -36,14 +36,22 @@ class Exchange:
         subagents: Subagents,
         inbox: Inbox,
         earlier: Callable[[], Awaitable[list[Entry]]],
+        output: Output | None,
     ) -> None:
         """`earlier` gives the session's history."""
         self._command, self._subagents, self._earlier = command, subagents, earlier
+        self._output, self._retries = output, generation.settings.output_retries
         builtins = BUILTINS if command.preset else dict.fromkeys(generation.settings.builtin_tools)
         tools = [Tool(spec, None) for spec in command.tool_specs()]
         tools += [_own(FunctionTool(function)) for function in subagents.functions]
         tools += [Tool(SPECS[name], partial(self._invoke, name), builtin=True) for name in builtins]
-        self._agent = Agent(generation, verification, Toolbox(tools, generation.settings, inbox))
+        if unknown := set(command.approve) - {tool.spec.name for tool in tools}:
+            raise TurnwardError(
+                "bad_tool", f"`approve` names {min(unknown)!r}, which is not a tool of this turn."
+            )
+        tools = [tool._replace(needs_approval=tool.spec.name in command.approve) for tool in tools]
+        toolbox = Toolbox(tools, generation.settings, inbox)
+        self._agent = Agent(generation, verification, toolbox, output.schema if output else None)
         self._answer = Answer(generation, verification, command)
         prompts = (DEEP_VERIFIER if command.preset else None, command.system)
         self._entries = [Entry.of("system", text) for text in prompts if text]
@@ -60,7 +68,25 @@ class Exchange:
         self._added_from = len(self._entries)
         if message is not None:
             self._entries.append(entry_of(Message("user", message) if isinstance(message, str) else message))
+        if self._output and not self._command.dry_run:
+            return self._with_exchange(await self._shaped(turn, self._output))
         return self._with_exchange(await self._answer.run(turn, self._authors))
+
+    async def _shaped(self, turn: ModelTurn, output: Output) -> Conclusion:
+        """Among candidates the shape is a check. A lone answer is asked for again, with its fault."""
+        await output.require_a_schema()
+        tried = 0
+        while True:
+            conclusion = await self._answer.run(turn, self._authors)
+            try:
+                return replace(conclusion, output=await output.value_of(conclusion.text))
+            except TurnwardError as error:
+                if conclusion.reply and not conclusion.reply.whole:
+                    raise TurnwardError("bad_output", "The output limit cut the answer short.") from None
+                if self._answer.verified or tried >= self._retries:
+                    raise
+                self._answer.take_back(turn, output.feedback(conclusion.text, error))
+                tried += 1
 
     def so_far(self, stop: Stop) -> Conclusion:
         saved = self._answer.so_far(stop)
@@ -76,7 +102,7 @@ class Exchange:
         blocks: list[AnyBlock] = []
         if reply and reply.whole and self._agent.toolbox.tools:  # Only then is reasoning sent back.
             blocks += [block for block in reply.blocks if isinstance(block, Thought)]
-        blocks.append(Text(text=said or UNANSWERED))  # Some servers insist that roles alternate.
+        blocks.append(Text(text=said or UNANSWERED))
         return replace(conclusion, exchange=[*self._entries[self._added_from :], Entry("assistant", blocks)])
 
     async def _invoke(self, name: BuiltinName, turn: ModelTurn, arguments: str) -> str:

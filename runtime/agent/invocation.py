@@ -45,8 +45,8 @@ class Invocation:
     def so_far(self, stop: Stop) -> Conclusion:
         return Conclusion()
 
-    async def as_tool(self, parent: ModelTurn) -> str:
-        turn, texts = parent.for_tool(self._name), []
+    async def as_tool(self, turn: ModelTurn) -> str:
+        texts = []
 
         async def work() -> None:
             texts.append((await self.run(turn)).text)
@@ -79,7 +79,9 @@ class Invocation:
         # Its candidates get no built-in tool, so it cannot recurse.
         toolbox = self._agent.toolbox.only(lambda tool: options.generation == "subagent" and not tool.builtin)
         question = Entry.of("user", "\n\n".join(filter(None, [asked.context, asked.question])))
-        source = self._rivals(dataclasses.replace(self._agent, toolbox=toolbox), depth, [question])
+        source = self._rivals(
+            dataclasses.replace(self._agent, toolbox=toolbox, output=None), depth, [question]
+        )
         rubric = verification.rubric(options.criteria if asked.criteria else None)
         case = verification.case(asked.question, rubric, asked.context, judged=options.judged)
         return BestOf(verification, source, source, case, options)

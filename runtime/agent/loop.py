@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from turnward.actors.kernel.tasks import background
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.conversation import Completion, Entry, ModelRequest, Text, ToolOutput, transcript
+from turnward.protocol.conversation import (
+    Completion,
+    Entry,
+    ModelRequest,
+    Schema,
+    Text,
+    ToolOutput,
+    transcript,
+)
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
@@ -20,9 +28,10 @@ class Agent:
     generation: Generation
     verification: Verification
     toolbox: Toolbox
+    output: Schema | None = None
 
     def request(self, entries: list[Entry]) -> ModelRequest:
-        return ModelRequest(entries=entries, tools=self.toolbox.specs)
+        return ModelRequest(entries=entries, tools=self.toolbox.specs, output=self.output)
 
     async def run(self, entries: list[Entry], turn: ModelTurn, draft: Draft) -> Completion:
         """Until the model answers. Its steps are added to `entries`, but not that answer."""

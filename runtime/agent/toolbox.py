@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import trio
 
+from turnward.actors.kernel.tasks import worst_leaf
 from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.commands import Approval, ToolResult
 from turnward.protocol.conversation import ToolOutput, ToolUse
-from turnward.protocol.errors import TurnwardError
-from turnward.protocol.events import ToolCalled, ToolReturned
-from turnward.protocol.message import ToolSpec
+from turnward.protocol.errors import Failure, FatalToolError, Stop, TurnwardError
+from turnward.protocol.events import ApprovalNeeded, ToolCalled, ToolReturned
+from turnward.protocol.message import Opaque, ToolSpec
 from turnward.protocol.settings import Settings
 from turnward.runtime.agent.functions import as_text, error_text
 from turnward.runtime.flows.inbox import Inbox
@@ -21,8 +23,9 @@ UNRETURNED = "Error: the turn was stopped before this call returned."
 class Tool(NamedTuple):
     spec: ToolSpec
     run: Callable[[ModelTurn, str], Awaitable[str]] | None
-    """None for a tool that the turn's owner runs."""
+    """It is given a turn of its own to work in. None for a tool that the turn's owner runs."""
     builtin: bool = False
+    needs_approval: bool = False
 
 
 class Toolbox:
@@ -48,38 +51,38 @@ class Toolbox:
 
     async def _call(self, turn: ModelTurn, step: int, call: ToolUse, output: ToolOutput) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        remote = call.name in self.tools and self.tools[call.name].run is None
-        # The owner must hear of its own calls even from inside a built-in tool.
-        tell = turn.sink.put if remote else turn.emit
-        candidate, [result] = turn.context.candidate, output.blocks
-        with self._inbox.expecting(call.id) as name:
-            tell(
-                ToolCalled(
-                    id=name,
-                    name=call.name,
-                    candidate=candidate,
-                    step=step,
-                    arguments=call.text,
-                    client=remote,
-                )
-            )
+        tool, [result] = self.tools.get(call.name), output.blocks
+        remote, asks = bool(tool and not tool.run), bool(tool and tool.needs_approval)
+        # The owner must hear of what waits for it even from inside a built-in tool.
+        tell = turn.sink.put if remote or asks else turn.emit
+        with (
+            self._inbox.expecting(call.id) as name,
+            turn.timeline.during("tool", call.name if tool else "unknown") as timeline,
+        ):
+            which: Opaque = {"id": name, "name": call.name, "candidate": turn.context.candidate, "step": step}
             try:
-                result.text = await self._result(turn, call, name)
+                if asks:
+                    tell(ApprovalNeeded(**which, arguments=call.text))
+                    with timeline.during("approval", call.name):
+                        await self._approval(name)
+                tell(ToolCalled(**which, arguments=call.text, client=remote))
+                result.text = await self._result(turn.for_tool(call.name, timeline), call, name)
                 output.error = False
-            except Exception as error:
-                result.text = error_text(error)
+            except Exception as raised:
+                result.text, timeline.span.error = error_text(raised), "tool_failed"
+                if isinstance(error := worst_leaf(raised), FatalToolError):
+                    said = as_text(f"The tool {call.name} failed: {error}")[:10_000]
+                    turn.root.stop(Stop.of(Failure("tool_failed", said)))
             finally:
                 if not turn.root.stopped:
-                    tell(
-                        ToolReturned(
-                            id=name,
-                            name=call.name,
-                            candidate=candidate,
-                            step=step,
-                            content=result.text,
-                            error=output.error,
-                        )
-                    )
+                    tell(ToolReturned(**which, content=result.text, error=output.error))
+
+    async def _approval(self, name: str) -> None:
+        with trio.move_on_after(self._settings.approval_timeout_ms / 1000):
+            if (approval := await self._inbox.answer(name, Approval)).allow:
+                return
+            raise TurnwardError("refused", f"The user denied this call. {approval.reason}".strip())
+        raise TurnwardError("timeout", "Nobody approved this call in time, so it was not run.")
 
     async def _result(self, turn: ModelTurn, call: ToolUse, name: str) -> str:
         tool, timeout_ms = self.tools.get(call.name), self._settings.tool_timeout_ms
@@ -97,7 +100,9 @@ class Toolbox:
         return text
 
     async def _owners_result(self, name: str) -> str:
-        result = await self._inbox.result(name)
+        result = await self._inbox.answer(name, ToolResult)
+        if result.fatal:
+            raise FatalToolError(as_text(result.content))
         if result.error:
             raise TurnwardError("tool_failed", as_text(result.content).removeprefix("Error: "))
         return as_text(result.content)

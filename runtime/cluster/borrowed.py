@@ -7,10 +7,11 @@ from collections.abc import Callable
 import trio
 
 from turnward.protocol.codec import packed
-from turnward.protocol.commands import Addressed, Cancel, Step, ToolResult
+from turnward.protocol.commands import Addressed, Approval, Cancel, Step, ToolResult
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Error, TurnEvent
 from turnward.protocol.results import Usage
+from turnward.protocol.tenancy import bare
 from turnward.runtime.cluster.broker import RECONNECT_SECONDS, Broker
 from turnward.runtime.cluster.directory import Directory
 from turnward.runtime.cluster.leases import NO_SUCH_TURN, Ring
@@ -44,7 +45,7 @@ class Borrowed:
         return events
 
     def deliver(self, command: Addressed) -> None:
-        assert isinstance(command, Cancel | Step | ToolResult)
+        assert isinstance(command, Cancel | Step | ToolResult | Approval)
         if len(self._unsent) >= MAX_UNSENT:
             raise TurnwardError("busy", f"{MAX_UNSENT} commands are waiting for the turn's node.")
         self._unsent.append(packed(Deliver(self.id, self._key, command)))
@@ -63,12 +64,14 @@ class Borrowed:
             try:
                 await self._follow(await self._find(directory))
             except TurnwardError as error:
-                self._offer([Error(error.code, str(error), self._key[1], self._key[0])], last=True)
+                self._offer([Error(error.code, str(error), self._key[1], bare(self._key[0]))], last=True)
             except TimeoutError:
                 cancel(*self._key)  # If the node was only slow, this makes our word true.
                 session, turn = self._key
                 usage = Usage(estimated=True)
-                lost = Ended(outcome="failed", text="", usage=usage, error=_LOST, turn=turn, session=session)
+                lost = Ended(
+                    outcome="failed", text="", usage=usage, error=_LOST, turn=turn, session=bare(session)
+                )
                 lost.seq = self._after + 1
                 self._offer([lost], last=True)
         if self._node:

@@ -69,7 +69,7 @@ class Broker:
             try:
                 with self._session:
                     await self._listen()
-            except Exception as error:
+            except* Exception as error:  # The client may also fail as it is being cancelled.
                 self._lose(error)
             self._redis = None
             self._tried.set()

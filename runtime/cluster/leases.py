@@ -12,6 +12,7 @@ from turnward.protocol.commands import Addressed
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Error, TurnEvent
 from turnward.protocol.settings import Limits
+from turnward.protocol.tenancy import bare
 from turnward.runtime.flows.live import LiveTurn, TurnKey
 
 NO_SUCH_TURN = "No such detached turn: it never was one, or its grace ran out."
@@ -95,7 +96,7 @@ class Resumable:
         kept, (session, name) = self._kept, self._kept.live.key
         if kept.holder is not self:
             self.finished = True
-            return [Error("superseded", "The turn was resumed elsewhere.", name, session)]
+            return [Error("superseded", "The turn was resumed elsewhere.", name, bare(session))]
         events = kept.since(self.after)
         self.after, self.finished = kept.last, kept.outlet.drained
         return [*events]

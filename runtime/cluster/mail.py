@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from turnward.protocol.commands import Cancel, Step, ToolResult
+from turnward.protocol.commands import Approval, Cancel, Step, ToolResult
 from turnward.protocol.events import Error, TurnEvent
 from turnward.runtime.cluster.broker import Broker
 from turnward.runtime.flows.live import TurnKey
@@ -37,7 +37,7 @@ class Events(_Mail):
 
 class Deliver(_Mail):
     key: TurnKey
-    command: Cancel | Step | ToolResult
+    command: Cancel | Step | ToolResult | Approval
 
 
 class Release(_Mail):

@@ -2,15 +2,16 @@
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import trio
 
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.kernel.turn import CANCELLED, Turn
+from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.protocol.calls import ListSessions
+from turnward.protocol.commands import Cancel
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Presence, SessionState, StoredCancel
 from turnward.runtime.flows.live import LiveTurn, TurnKey
@@ -23,31 +24,45 @@ CLOCK_SKEW = 2.0
 
 
 class Peers:
-    def __init__(self, live: Mapping[TurnKey, LiveTurn], ledger: Ledger, guard: Ref[Turn | None]) -> None:
-        self.node = uuid.uuid4().hex[:12]
-        self._live, self._ledger, self._guard = live, ledger, guard
+    def __init__(
+        self,
+        node: str,
+        live: Mapping[TurnKey, LiveTurn],
+        ledger: Ledger,
+        guard: Ref[Turn | None],
+        cut_history: Callable[[TurnKey, int, float], None],
+    ) -> None:
+        self.node, self._live, self._ledger, self._guard = node, live, ledger, guard
+        self._cut_history = cut_history
         self._obeyed: set[str] = set()
         self._told: list[SessionState] = []
 
-    def cancel(self, session: str, turn: str) -> None:
+    def cancel(self, session: str, turn: str, keep: int | None = None) -> None:
         """Stop a turn, wherever it runs. The cancel is stored, so a broker's outage only delays it."""
-        if running := self._live.get((session, turn)):
-            running.turn.stop(CANCELLED)
-        else:
+        cancel = StoredCancel(session, turn, time.time(), keep)
+        if not self._obey(cancel):
             if len(waiting := self._ledger.rows("cancels")) >= MAX_CANCELS:
                 self._ledger.delete("cancels", min(waiting, key=lambda key: waiting[key].time))
             key = uuid.uuid4().hex
             self._obeyed = (self._obeyed & waiting.keys()) | {key}
-            self._ledger.put("cancels", key, StoredCancel(session, turn, time.time()))
+            self._ledger.put("cancels", key, cancel)
 
     def obey_cancels(self) -> None:
         """Each once, and not on a later turn that happens to have the same name."""
         cancels = self._ledger.rows("cancels")
         for cancel in (cancels[key] for key in cancels.keys() - self._obeyed):
-            running = self._live.get((cancel.session, cancel.turn))
-            if running and running.began <= cancel.time + CLOCK_SKEW:
-                running.turn.stop(CANCELLED)
+            with suppress(TurnwardError):  # Too many changes are waiting. The turn has still been stopped.
+                self._obey(cancel)
         self._obeyed = set(cancels)
+
+    def _obey(self, cancel: StoredCancel) -> bool:
+        """Whether the turn was running here."""
+        running = self._live.get(key := (cancel.session, cancel.turn))
+        if running and running.began <= cancel.time + CLOCK_SKEW:
+            running.deliver(Cancel(turn=cancel.turn, keep=cancel.keep))
+        if cancel.keep is not None:
+            self._cut_history(key, cancel.keep, cancel.time)
+        return running is not None
 
     async def sessions(self) -> list[SessionState]:
         """Ours, then theirs. Those with a running turn come first."""

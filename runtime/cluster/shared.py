@@ -10,6 +10,7 @@ from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, TurnEvent
 from turnward.protocol.settings import Limits
+from turnward.protocol.tenancy import bare
 from turnward.runtime.cluster.borrowed import LOST_SECONDS, Borrowed
 from turnward.runtime.cluster.broker import Broker
 from turnward.runtime.cluster.directory import Directory
@@ -78,7 +79,7 @@ class Shared(Detached):
                     self.turns[key].live.deliver(mail.command)
                 except TurnwardError as error:
                     if loan and len(loan.errors) < MAX_UNSENT_ERRORS:
-                        loan.errors.append(Error(error.code, str(error), key[1], key[0]))
+                        loan.errors.append(Error(error.code, str(error), key[1], bare(key[0])))
             case Release() if loan:
                 loan.scope.cancel()
 
@@ -92,7 +93,7 @@ class Shared(Detached):
                     loan.scope.deadline = trio.current_time() + 2 * LOST_SECONDS
                     await self._answer(loan, lease)
         except TurnwardError as error:
-            refusal = Error(error.code, str(error), first.key[1], first.key[0])
+            refusal = Error(error.code, str(error), first.key[1], bare(first.key[0]))
             await post(self._broker, first.node, Events(first.lease, first.after, [refusal], True))
         finally:
             del self._loans[first.lease]

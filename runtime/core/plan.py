@@ -9,10 +9,13 @@ from turnward.runtime.agent.candidates import Provider, Subagents, completions_o
 from turnward.runtime.agent.exchange import Exchange
 from turnward.runtime.agent.invocation import Invocation
 from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.own_checks import found_by, function_check
 from turnward.runtime.agent.toolbox import Toolbox
+from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.core.crew import Crew
 from turnward.runtime.flows.base import Flow
+from turnward.runtime.flows.checks import Check
 from turnward.runtime.flows.forward import Forwarding
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.judging import Judging, Listing
@@ -20,26 +23,33 @@ from turnward.runtime.flows.live import Caller, LiveTurn
 from turnward.runtime.flows.verification import Verification
 from turnward.runtime.settings.per_turn import switch
 from turnward.runtime.settings.routing import Routing
-from turnward.runtime.state.history import Histories
 
 
 @dataclass(frozen=True)
 class Planner:
     crew: Crew
-    histories: Histories
+    conversations: Conversations
     providers: Mapping[str, Provider]
 
     def plan(self, live: LiveTurn, caller: Caller) -> Flow:
         """Raises for a command that cannot be carried out, before its turn starts."""
         command, settings, crew = live.command, live.settings, self.crew
-        routing = Routing(settings, command.original if isinstance(command, Forward) else None)
+        routing = Routing(
+            settings, command.original if isinstance(command, Forward) else None, caller.grant.routes
+        )
+        if command.model:
+            routing.require_allowed(command.model)
+        checks, output = [function_check(function) for function in caller.checks], None
+        if isinstance(command, Start) and command.output is not None:
+            output = Output(command.output, caller.output_type, trusted=caller.may_read_files)
+            checks.insert(0, Check("output", output.fault_in, vouches=False))
         verification = Verification(
             selector=crew.selector,
             tracker=crew.tracker,
             routing=routing,
             may_read_files=caller.may_read_files,
             dry_run=command.dry_run,
-            own_checks=[function_check(function) for function in caller.checks],
+            own_checks=checks,
             own_finder=caller.finder and partial(found_by, caller.finder),
         )
         generation = Generation(
@@ -56,8 +66,8 @@ class Planner:
         match command:
             case Start():
                 subagents = Subagents(self.providers, caller.tools)
-                earlier = partial(self.histories.read, live.turn.context.session)
-                return Exchange(generation, verification, command, subagents, live.inbox, earlier)
+                earlier = partial(self.conversations.entries, live.turn.context.session)
+                return Exchange(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():
                 return Forwarding(generation, verification, command)
             case Invoke():

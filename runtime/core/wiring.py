@@ -1,5 +1,7 @@
 """Puts the parts of one process together, starts them in order, and stops them in reverse."""
 
+import time
+import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -11,20 +13,25 @@ from turnward.actors.kernel.tasks import background
 from turnward.actors.ledger import Ledger, Table
 from turnward.actors.upstream.completions import Upstream
 from turnward.actors.upstream.pool import Transport
-from turnward.protocol.calls import Reconsider
+from turnward.protocol.calls import Clear, ListHits, Reconsider
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Patch, Settings
+from turnward.protocol.tenancy import Grant, bare, tenant_of
 from turnward.runtime.agent.candidates import Provider, require_provider
 from turnward.runtime.cluster.peers import Peers
+from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.core.crew import Crew
 from turnward.runtime.core.engine import Engine
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
+from turnward.runtime.core.storage import Storage
 from turnward.runtime.settings.overrides import Overrides
+from turnward.runtime.state.accounts import Accounts
 from turnward.runtime.state.history import Histories
-from turnward.runtime.state.sqlite import Sqlite
-from turnward.runtime.state.store import Backend, Store
+from turnward.runtime.state.store import Store
+
+REVOKED = Failure("unauthorized", "The token has been revoked.")
 
 
 class Node:
@@ -41,13 +48,16 @@ class Node:
         self.overrides = Overrides(settings, self.ledger, partial(_check_provider, providers))
         self.upstream = Upstream(nursery, settings.limits, transport)
         self.crew = Crew(self.overrides.settings, self.upstream, self.ledger, self.observers.announce)
-        histories = Histories(settings.limits)
-        planner = Planner(self.crew, histories, providers)
-        self.engine = Engine(nursery, self.overrides.settings, planner, histories, self.observers)
-        self.peers = Peers(self.engine.live, self.ledger, self.crew.guard)
-        self.store = None
-        if backend := _backend(settings, self.peers.node):
-            self.store = Store(self.ledger, backend, self._adopted)
+        name = uuid.uuid4().hex[:12]
+        storage = self.storage = Storage.of(settings, name)
+        self.conversations = Conversations(nursery, Histories(storage.histories, settings))
+        self.accounts = Accounts(storage.accounts)
+        planner = Planner(self.crew, self.conversations, providers)
+        self.engine = Engine(
+            nursery, self.overrides.settings, planner, self.conversations, self.accounts, self.observers
+        )
+        self.peers = Peers(name, self.engine.live, self.ledger, self.crew.guard, self.conversations.cut)
+        self.store = Store(self.ledger, storage.backend, self._adopted) if storage.backend else None
         self.ledger.on_change = self._changed
         self._nursery = nursery
 
@@ -59,6 +69,23 @@ class Node:
         """Change settings for every turn from now on. If any part is invalid, nothing changes."""
         self.overrides.change(patch)
         self._adopted("config")
+
+    def revoke(self, tenant: str) -> None:
+        """Every token that the tenant has now, and the turns that they started."""
+        self.ledger.put("revoked", tenant, time.time())
+        self._adopted("revoked")
+
+    def is_revoked(self, grant: Grant) -> bool:
+        return bool(grant.tenant and grant.issued <= self.ledger.rows("revoked").get(grant.tenant, 0))
+
+    async def delete_session(self, session: str) -> None:
+        """Its hits hold its text too."""
+        await self.conversations.delete(session)
+        await self.flush()
+        own = (tenant_of(session), bare(session))
+        hits = await self.crew.alarm.ask(ListHits(), None)
+        await self.crew.alarm.ask(Clear([hit.id for hit in hits if (hit.tenant, hit.session) == own]), None)
+        await self.flush()
 
     def problems(self) -> list[str]:
         stored = (self.store.problem, self.store.backend.notice) if self.store else ()
@@ -87,6 +114,10 @@ class Node:
         """A table of the ledger has been replaced."""
         if table == "cancels":
             self.peers.obey_cancels()
+        if table == "revoked":
+            for live in self.engine.live.values():
+                if self.is_revoked(live.grant):
+                    live.turn.stop(Stop.of(REVOKED))
         if table == "config":
             self.overrides.reload()
         if table in ("config", "monitor"):
@@ -109,11 +140,14 @@ async def open_node(
             await node.store.backend.start(nursery, node.store.wake)
             await nursery.start(node.store.run)
             nursery.start_soon(node.peers.keep_announcing)
+        nursery.start_soon(node.storage.keep_sweeping)
+        nursery.start_soon(node.accounts.keep_renewing)
         try:
             yield node
         finally:
             with trio.CancelScope(shield=True):
                 await node.engine.drain(0)
+                await node.conversations.flush()
                 if node.store:
                     with suppress(TurnwardError):  # The actors are gone if we are being cancelled.
                         await node.peers.announce()
@@ -122,14 +156,3 @@ async def open_node(
 
 def _check_provider(providers: Mapping[str, Provider], settings: Settings) -> None:
     require_provider(settings.verify.subagent_provider, providers)
-
-
-def _backend(settings: Settings, node: str) -> Backend | None:
-    if not settings.broker_url:
-        return Sqlite(settings.home) if settings.home else None
-    try:
-        from turnward.runtime.cluster.backend import BrokerBackend
-        from turnward.runtime.cluster.broker import Broker
-    except ModuleNotFoundError as error:
-        raise TurnwardError("missing_extra", f"A broker needs the extra `cluster`: {error}.") from None
-    return BrokerBackend(Broker(settings.broker_url, settings.broker_prefix, node))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 from starlette.applications import Starlette
@@ -10,11 +11,37 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 
+from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.settings import FormatName
+from turnward.protocol.tenancy import Grant
+
+T = TypeVar("T")
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+async def body_of(request: Request, kind: type[T]) -> T:
+    decoded: T = codec.decode(await request.body() or b"{}", kind)
+    return decoded
+
+
+def grant_of(request: Request) -> Grant:
+    grant: Grant = request.scope["auth"]
+    return grant
+
+
+def operators(endpoint: Endpoint) -> Endpoint:
+    """The endpoint, closed to tenants."""
+
+    async def checked(request: Request) -> Response:
+        if grant_of(request).tenant:
+            raise TurnwardError("forbidden", "This route needs the master token, not a tenant's.")
+        return await endpoint(request)
+
+    return checked
 
 
 def json_response(value: object, status: int = 200) -> Response:

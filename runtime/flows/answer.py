@@ -7,7 +7,7 @@ from turnward.actors.selector.actor import strategy_name
 from turnward.actors.selector.verdict import not_graded, ungraded
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Generating
-from turnward.protocol.conversation import Completion, ModelRequest, attachments, transcript
+from turnward.protocol.conversation import Completion, Entry, ModelRequest, attachments, transcript
 from turnward.protocol.draft import Brief, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Discard
@@ -75,6 +75,12 @@ class Answer:
         if self._best_of or (self.verified and not self._draft.hit):  # A preview is not the answer.
             return saved
         return Conclusion.of(self._draft)
+
+    def take_back(self, turn: ModelTurn, feedback: list[Entry]) -> None:
+        """So that the next `run` writes another answer."""
+        for stream in ("answer", "reasoning"):
+            turn.emit(Discard(stream=stream, keep=0, step=self._draft.step))
+        self._draft = Draft(brief=Brief(feedback=feedback))
 
     def unverified(self, reply: Completion, cause: Failure) -> Conclusion:
         verdict = ungraded([reply.text], strategy_name(self._options, 1), not_graded(cause))

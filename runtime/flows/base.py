@@ -1,6 +1,6 @@
 """What a flow is."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -19,6 +19,7 @@ class Conclusion(Struct, kw_only=True):
     reply: Completion | None = None
     hit: Hit | None = None
     result: Verdict | Comparison | Curve | CriteriaListing | None = None
+    output: Any = None
     exchange: list[Entry] = []
     """What it adds to the conversation."""
 

@@ -133,12 +133,13 @@ class BestOf:
             if not reply.text.strip():
                 why = ": the output limit went on thinking" if reply.finish == "length" else ""
                 raise TurnwardError("empty_candidate", f"The candidate returned no text{why}.")
-            entrant = await self._examiner.examine(reply.text, reply.whole)
+            entrant = await self._examiner.examine(reply.text, candidate.turn.timeline, reply.whole)
             candidate.reply = reply
             if index or self._first is self._rival:  # A draft may have been written beforehand.
                 self._slowest = max(self._slowest or 0, trio.current_time() - candidate.began)
 
         stop = await candidate.turn.run(work)
+        candidate.turn.timeline.close(None if candidate.reply else stop.code)
         entrant.stop = None if candidate.reply else stop
         self._entrants[index] = entrant
         self._arrival.set()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import trio
 
 from turnward.actors.kernel.tasks import limiter_per_run
+from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
@@ -37,13 +38,15 @@ class Examiner:
     timeout_ms: int
     answer_in: Callable[[str], Awaitable[str | None]] | None
 
-    async def examine(self, text: str, whole: bool = True) -> Entrant:
+    async def examine(self, text: str, timeline: Timeline, whole: bool = True) -> Entrant:
         """One that was cut short is not checked: half a program is not run."""
         entrant = Entrant(
             text=text, whole=whole, answer=await self.answer_in(text) if self.answer_in else None
         )
         for check in self.checks if whole else ():
-            fault = await self._fault(check, text)
+            with timeline.during("check", check.name) as checking:
+                fault = await self._fault(check, text)
+                checking.span.facts["passed"] = fault is None
             entrant.passed = fault is None
             if fault is not None:
                 entrant.fault = f"The check `{check.name}` failed: {fault[-FAULT_CHARS:].strip()}"

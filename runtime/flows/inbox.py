@@ -3,11 +3,14 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import trio
 
-from turnward.protocol.commands import Step, ToolResult
+from turnward.protocol.commands import Approval, Step, ToolResult
 from turnward.protocol.errors import TurnwardError
+
+T = TypeVar("T", ToolResult, Approval)
 
 MAX_WAITING_STEPS = 64
 
@@ -15,7 +18,7 @@ MAX_WAITING_STEPS = 64
 class Inbox:
     def __init__(self) -> None:
         self._steps: deque[Step] = deque()
-        self._results: dict[str, ToolResult | None] = {}
+        self._results: dict[str, dict[type, ToolResult | Approval]] = {}
         self._used: set[str] = set()
         self._arrival = trio.lowlevel.ParkingLot()
 
@@ -25,10 +28,10 @@ class Inbox:
         self._steps.append(step)
         self._arrival.unpark_all()
 
-    def add_result(self, result: ToolResult) -> None:
-        """One that comes too late is harmless."""
+    def add_result(self, result: ToolResult | Approval) -> None:
+        """One that comes too late, or again, is harmless."""
         if result.id in self._results:
-            self._results[result.id] = result
+            self._results[result.id].setdefault(type(result), result)
             self._arrival.unpark_all()
 
     async def next_step(self) -> Step:
@@ -42,13 +45,13 @@ class Inbox:
         if call_id in self._used:
             call_id = f"{call_id}+{len(self._used)}"
         self._used.add(call_id)
-        self._results[call_id] = None
+        self._results[call_id] = {}
         try:
             yield call_id
         finally:
             del self._results[call_id]
 
-    async def result(self, call_id: str) -> ToolResult:
-        while (result := self._results[call_id]) is None:
+    async def answer(self, call_id: str, kind: type[T]) -> T:
+        while not isinstance(result := self._results[call_id].get(kind), kind):
             await self._arrival.park()
         return result

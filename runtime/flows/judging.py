@@ -60,7 +60,7 @@ class Judging:
 
         async def examine(text: str) -> None:
             assert self._examiner
-            examined[text] = await self._examiner.examine(text)
+            examined[text] = await self._examiner.examine(text, turn.timeline)
 
         async with trio.open_nursery() as nursery:
             for text in set(command.candidates):

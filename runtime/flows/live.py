@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,13 +12,14 @@ from msgspec.structs import replace
 
 from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.commands import Addressed, Cancel, Opening, Step, ToolResult, Track
+from turnward.protocol.commands import Addressed, Approval, Cancel, Opening, Step, ToolResult, Track
 from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Ended
-from turnward.protocol.formats.chat.history import tool_call_of
+from turnward.protocol.formats.chat.history import messages_of, tool_call_of
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Verdict
-from turnward.protocol.settings import Route, Settings
+from turnward.protocol.settings import Quota, Route, Settings
+from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.inbox import Inbox
 
@@ -27,10 +29,12 @@ TurnKey = tuple[str, str]
 
 @dataclass(frozen=True)
 class Caller:
-    """What only code in this process can give a turn."""
+    """What a door gives a turn, beside its command."""
 
     may_read_files: bool = False
+    grant: Grant = OPERATOR
     route: Route | None = None
+    output_type: Any = None
     tools: Sequence[Callable[..., Any]] = ()
     checks: Sequence[Callable[[str], Any]] = ()
     finder: Callable[[str], Any] | None = None
@@ -50,6 +54,10 @@ class LiveTurn:
     command: Opening
     settings: Settings
     turn: ModelTurn
+    grant: Grant
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
+    keep: int | None = None
+    """How much of the answer its owner took in."""
     inbox: Inbox = field(default_factory=Inbox)
     ended: Ended | None = None
     reply: Completion | None = None
@@ -62,12 +70,17 @@ class LiveTurn:
     def key(self) -> TurnKey:
         return self.turn.context.session, self.turn.context.turn
 
+    @property
+    def quota(self) -> Quota:
+        return self.grant.quota or self.settings.quota
+
     def deliver(self, command: Addressed) -> None:
         """Take a command for the running turn, without waiting."""
         match command:
             case Cancel():
+                self.keep = self.keep if command.keep is None else command.keep
                 self.turn.stop(CANCELLED)
-            case ToolResult():
+            case ToolResult() | Approval():
                 self.inbox.add_result(command)
             case Step() if isinstance(self.command, Track) and self.command.online:
                 self.inbox.add_step(command)
@@ -85,6 +98,9 @@ class LiveTurn:
         ended = self.ended = Ended(
             outcome=stop.outcome, text=conclusion.text, usage=usage, error=stop.error and stop.error.brief()
         )
+        ended.messages, ended.output = messages_of(conclusion.exchange), conclusion.output
+        self.turn.timeline.span.spend = usage
+        self.turn.timeline.close(None if stop.outcome == "completed" else stop.code)
         if hit:
             ended.hit = replace(hit, turn="", seq=-1, session=None)
             ended.loop_start = hit.start if hit.stream == "answer" else None
@@ -94,7 +110,7 @@ class LiveTurn:
             ended.tool_calls = [tool_call_of(call) for call in self.reply.calls]
         match result := conclusion.result:
             case Verdict():
-                ended.verdict = result
+                ended.verdict, result.output = result, conclusion.output
             case Comparison():
                 ended.comparison = result
             case Curve():

@@ -23,9 +23,25 @@ class Routing:
     settings: Settings
     client: Original | None = None
     """The proxied request, whose format and credentials a route may ask for."""
+    allowed: tuple[str, ...] | None = None
+    """The routes and models that the caller may use. `default` is any model on the top-level server."""
 
     def generator(self, model: str | None = None) -> list[Target]:
-        model = model or self.settings.model
+        if model:
+            self.require_allowed(model)
+        elif self.allowed and not self.allows(self.settings.model):
+            model = self.allowed[0]
+        return self._route(model or self.settings.model)
+
+    def allows(self, model: str | None) -> bool:
+        named = model in self.settings.routes
+        return self.allowed is None or model in self.allowed or (not named and DEFAULT in self.allowed)
+
+    def require_allowed(self, model: str) -> None:
+        if not self.allows(model):
+            raise TurnwardError("forbidden", f"This token may use only: {', '.join(self.allowed or ())}.")
+
+    def _route(self, model: str | None) -> list[Target]:
         if model in self.settings.routes:
             return self._with_fallbacks(model, self._named(model))
         return self._with_fallbacks(DEFAULT, _overlaid(self.settings, Route(model=model)))
@@ -36,7 +52,7 @@ class Routing:
             return self._with_fallbacks("verifier", own)
         model = own.model or settings.model
         if model in settings.routes:
-            return self.generator(model)
+            return self._route(model)
         return self._with_fallbacks(DEFAULT, _overlaid(settings, own))
 
     def _named(self, name: str) -> Route:

@@ -1,43 +1,100 @@
 """What each session remembers, for clients that send only their new message."""
 
 import logging
-from collections import deque
+from collections.abc import Callable
+from itertools import accumulate
 
 import msgspec
-from cachetools import LRUCache
+from msgspec import Struct
 
 from turnward.protocol.conversation import Entry
-from turnward.protocol.settings import Limits
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.settings import Settings
+from turnward.runtime.state.vault import Vault, update
 
 log = logging.getLogger("turnward")
+
+UNANSWERED = "[This reply was stopped.]"
+"""Stands for an empty reply, since some servers insist that roles alternate."""
+
+
+class Remembered(Struct):
+    """One exchange. A session's value in the vault is a JSON list of these."""
+
+    entries: list[Entry]
+    turn: str | None = None
+    began: float = 0
 
 
 class Histories:
     """Only whole exchanges are dropped, so no tool's output is orphaned."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._sessions: LRUCache[str, deque[tuple[int, list[Entry]]]] = LRUCache(limits.sessions)
+    def __init__(self, vault: Vault, settings: Settings) -> None:
+        self._vault, self._most, self._ttl = vault, settings.limits.history_chars, settings.history_ttl_s
 
     async def read(self, session: str) -> list[Entry]:
-        return [entry for _, exchange in self._sessions.get(session, ()) for entry in exchange]
+        return [entry for kept in _decoded(await self._vault.get(session)) for entry in kept.entries]
 
-    def append(self, session: str, exchange: list[Entry]) -> None:
-        most = self._limits.history_chars
-        if _size(exchange) > most:  # Keep the question and the answer, if the steps between do not fit.
-            exchange = [exchange[0], Entry.of("assistant", exchange[-1].text)]
-        if _size(exchange) > most:
+    async def append(self, session: str, exchange: Remembered) -> bool:
+        """False if it is too large to keep."""
+        if _size(exchange) > self._most:  # Keep the question and the answer, if the steps between do not fit.
+            exchange.entries = [exchange.entries[0], Entry.of("assistant", exchange.entries[-1].text)]
+        if _size(exchange) > self._most:
             log.warning("an exchange over limits.history_chars was not kept", extra={"session": session})
-            return
-        kept = self._sessions.setdefault(session, deque())
-        kept.append((_size(exchange), exchange))
-        total = sum(size for size, _ in kept)
-        while total > most:
-            total -= kept.popleft()[0]
+            return False
 
-    def forget(self, session: str) -> None:
-        self._sessions.pop(session, None)
+        def appended(kept: list[Remembered]) -> list[Remembered]:
+            sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
+            return [*kept, exchange][-sum(size <= self._most for size in sizes) :]
+
+        await self._change(session, appended)
+        return True
+
+    async def cut(self, session: str, turn: str, keep: int, asked_at: float) -> None:
+        """Shorten the answer of the last turn of that name that had begun by then."""
+
+        def shortened(kept: list[Remembered]) -> list[Remembered]:
+            for exchange in [one for one in kept if one.turn == turn and one.began <= asked_at][-1:]:
+                exchange.entries = as_heard(exchange.entries, keep)
+            return kept
+
+        await self._change(session, shortened)
+
+    async def replace(self, session: str, entries: list[Entry]) -> None:
+        exchanges: list[Remembered] = []
+        for entry in entries:
+            if not exchanges or (entry.role == "user" and not entry.outputs):
+                exchanges.append(Remembered([]))
+            exchanges[-1].entries.append(entry)
+        if sum(map(_size, exchanges)) > self._most:
+            raise TurnwardError(
+                "too_large", f"A history holds {self._most} characters (limits.history_chars)."
+            )
+        await update(self._vault, session, lambda old: _encoded(exchanges), self._ttl)
+
+    async def _change(self, session: str, change: Callable[[list[Remembered]], list[Remembered]]) -> None:
+        await update(self._vault, session, lambda old: _encoded(change(_decoded(old))), self._ttl)
 
 
-def _size(exchange: list[Entry]) -> int:
-    return len(msgspec.json.encode(exchange).decode())
+def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
+    answer = exchange[-1].text
+    if keep >= len(answer) or answer == UNANSWERED:
+        return exchange
+    return [*exchange[:-1], Entry.of("assistant", answer[:keep] or UNANSWERED)]
+
+
+def _decoded(value: bytes | None) -> list[Remembered]:
+    try:
+        return msgspec.json.decode(value or b"[]", type=list[Remembered])
+    except msgspec.DecodeError:
+        raise TurnwardError(
+            "store_failed", "This session's history is damaged. Replace or delete it."
+        ) from None
+
+
+def _encoded(exchanges: list[Remembered]) -> bytes | None:
+    return msgspec.json.encode(exchanges) if exchanges else None
+
+
+def _size(exchange: Remembered) -> int:
+    return len(msgspec.json.encode(exchange.entries).decode())

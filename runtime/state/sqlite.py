@@ -67,6 +67,7 @@ class Sqlite:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with closing(sqlite3.connect(self._path, timeout=1)) as db:
+                db.execute("PRAGMA secure_delete = ON")  # A hit holds text.
                 [(found,)] = db.execute("PRAGMA user_version")
                 if found > FORMAT:
                     raise StoreError(

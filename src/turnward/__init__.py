@@ -1,8 +1,9 @@
 """Run an LLM turn so that it can be trusted and stopped. The names here are the public API."""
 
 from turnward import testing
-from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.errors import Failure, FatalToolError, TurnwardError
 from turnward.protocol.events import (
+    ApprovalNeeded,
     CandidateEnded,
     Delta,
     Discard,
@@ -19,14 +20,27 @@ from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Usage, Verdict
 from turnward.protocol.settings import Route
 from turnward.runtime.agent.candidates import Subtask
-from turnward.runtime.doors.python.blocking import SyncRuntime, SyncTurn, open_sync_runtime
-from turnward.runtime.doors.python.bridge import AsyncioRuntime, open_asyncio_runtime
+from turnward.runtime.doors.python.blocking import (
+    SyncClient,
+    SyncRuntime,
+    SyncTurn,
+    connect_sync,
+    open_sync_runtime,
+)
+from turnward.runtime.doors.python.bridge import (
+    AsyncioClient,
+    AsyncioRuntime,
+    connect_asyncio,
+    open_asyncio_runtime,
+)
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.interface import TurnHandle
 from turnward.runtime.doors.python.remote import Client, connect
 from turnward.runtime.doors.python.standalone import Guard
 
 __all__ = [
+    "ApprovalNeeded",
+    "AsyncioClient",
     "AsyncioRuntime",
     "CandidateEnded",
     "Client",
@@ -37,6 +51,7 @@ __all__ = [
     "Discard",
     "Ended",
     "Failure",
+    "FatalToolError",
     "Guard",
     "Hit",
     "HitRecord",
@@ -48,6 +63,7 @@ __all__ = [
     "Scores",
     "Started",
     "Subtask",
+    "SyncClient",
     "SyncRuntime",
     "SyncTurn",
     "ToolCalled",
@@ -57,6 +73,8 @@ __all__ = [
     "Usage",
     "Verdict",
     "connect",
+    "connect_asyncio",
+    "connect_sync",
     "open_asyncio_runtime",
     "open_runtime",
     "open_sync_runtime",

@@ -2,7 +2,19 @@ import pytest
 import trio
 
 import turnward
-from tests.support import HANG, LOOP, ending, eventually, gateway, last_conversation, run, scripted, socket
+from tests.support import (
+    HANG,
+    LOOP,
+    ending,
+    eventually,
+    gateway,
+    last_conversation,
+    run,
+    scripted,
+    served_before,
+    socket,
+    web,
+)
 from turnward import ToolCalled
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -109,3 +121,46 @@ async def test_a_message_that_met_an_outage_can_be_sent_again_without_doubling()
         outcomes = [(await ending(rt, message="Why?", session="s")).outcome for _ in range(2)]
     assert outcomes == ["failed", "completed"]
     assert last_conversation(upstream) == ["Why?"]
+
+
+async def test_a_stored_exchange_survives_a_kill_and_deleting_removes_its_text(tmp_path):
+    upstream, args = (
+        ScriptedUpstream("Quite private."),
+        ("--set", "history=stored", "--set", f"home={tmp_path}/h"),
+    )
+    async with served_before(upstream, *args) as (url, child), socket(url) as client:
+        await client.send("start", session="s", message="Hello")
+        await client.last()
+        child.kill()
+    async with served_before(upstream, *args) as (url, _), web(url) as http:
+        assert "Quite private." in (await http.get("/api/sessions/s/messages")).text
+        await http.delete("/api/sessions/s/messages")
+        assert not any(b"Quite private." in file.read_bytes() for file in (tmp_path / "h").iterdir())
+
+
+async def test_an_exchange_that_cannot_be_stored_fails_its_turn_and_old_ones_expire(tmp_path):
+    async with scripted(history="stored", home=tmp_path / "h", history_ttl_s=1) as (rt, _):
+        await say(rt, "one")
+
+        async def expired():
+            return not await rt.messages("s")
+
+        await eventually(expired)
+        (tmp_path / "h/history.sqlite3").write_bytes(b"not a database" * 100)
+        assert (await ending(rt, session="s", message="two")).error.code == "store_failed"
+
+
+async def test_barge_in_after_the_end_reaches_the_next_turn():
+    async with scripted("One. Two. Three.") as (rt, upstream):
+        async with rt.turn(session="s", message="Count") as turn:
+            await turn.result()
+        turn.cancel(keep=4)
+        await say(rt, "Stop")
+    assert sent(upstream) == ["Count", "One.", "Stop"]
+
+
+async def test_memory_history_has_a_total_limit():
+    async with scripted("Hello to you.", limits={"history_bytes": 500}) as (rt, _):
+        for session in "abcdef":
+            await ending(rt, session=session, message="Hello")
+        assert (await rt.messages("a"), len(await rt.messages("f"))) == ([], 2)

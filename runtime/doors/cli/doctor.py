@@ -16,8 +16,9 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.results import Verdict
 from turnward.protocol.settings import Patch, VerifierSettings
+from turnward.runtime.core.storage import default_home
 from turnward.runtime.core.wiring import Node, open_node
-from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, default_home, inert
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.keys import flatten

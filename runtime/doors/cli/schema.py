@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from turnward.protocol.commands import Command
-from turnward.protocol.events import Error, TurnEvent
+from turnward.protocol.commands import Command, Ping
+from turnward.protocol.events import Error, Pong, TurnEvent
 from turnward.protocol.message import ToolSpec
 from turnward.protocol.settings import GuardSettings, TrackSettings, VerifySettings
 from turnward.runtime.doors.cli.shell import Shell
@@ -17,7 +17,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
 
 
 async def run(shell: Shell) -> int:
-    kinds = [Command, TurnEvent | Error, GuardSettings, VerifySettings, TrackSettings, ToolSpec]
+    kinds = [Command | Ping, TurnEvent | Error | Pong, GuardSettings, VerifySettings, TrackSettings, ToolSpec]
     (command, event, *_), definitions = msgspec.json.schema_components(kinds)
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

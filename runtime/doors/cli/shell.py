@@ -9,22 +9,19 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import msgspec
-import platformdirs
 import trio
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Patch
+from turnward.runtime.core.storage import default_home
 from turnward.runtime.core.wiring import Node, open_node
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
+from turnward.runtime.observe.tracer import trace_turns
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.keys import flatten, from_text, nested
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def default_home() -> Path:
-    return platformdirs.user_state_path("turnward")
 
 
 def inert(text: str) -> str:
@@ -111,4 +108,6 @@ class Shell:
             settings, self.sources = loaded
             if stored and not settings.home:
                 settings = msgspec.structs.replace(settings, home=str(default_home()))
-            yield await stack.enter_async_context(open_node(settings))
+            node = await stack.enter_async_context(open_node(settings))
+            trace_turns(node.observers)
+            yield node

@@ -3,6 +3,8 @@
 import hashlib
 import hmac
 import ipaddress
+import time
+from collections.abc import Callable
 from importlib.resources import files
 from urllib.parse import unquote, urlsplit
 
@@ -11,10 +13,15 @@ from starlette.requests import cookie_parser
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.doors.gateway.http import Refusal
+from turnward.runtime.doors.gateway.tokens import Tokens
 
 COOKIE = "turnward"
 TOKEN_SUBPROTOCOL = "turnward.token."
+PUBLIC = ("/api/health", "/turnward.js", "/turnward.d.ts")
+NOBODY = Grant(tenant="\0")
+"""No tenant can have this name."""
 
 
 def is_loopback(host: str | None) -> bool:
@@ -25,8 +32,11 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Access:
-    def __init__(self, settings: Settings, host: str) -> None:
-        self._token = settings.token
+    def __init__(
+        self, settings: Settings, host: str, is_revoked: Callable[[Grant], bool] = lambda grant: False
+    ) -> None:
+        self._token, self._is_revoked = settings.token, is_revoked
+        self.tokens = Tokens(settings.token, settings.quota) if settings.token else None
         self._hosts = {name.lower() for name in settings.allowed_hosts}
         self._origins = {origin.lower().rstrip("/") for origin in settings.allowed_origins}
         self._loopback = is_loopback(host)
@@ -41,18 +51,31 @@ class Access:
     def accepts(self, token: str) -> bool:
         return not self._token or _same(token, self._token)
 
-    def check(self, method: str, path: str, headers: MutableHeaders) -> None:
-        """It takes our token out of the headers, so that no route can send it on."""
-        if path == "/api/health" and "upgrade" not in headers:
-            return
+    def check(self, method: str, path: str, headers: MutableHeaders) -> Grant:
+        """It takes our tokens out of the headers, so that no route can send one on."""
+        if path in PUBLIC and "upgrade" not in headers:
+            return NOBODY
         self._check_place(headers.get("host", "").lower(), headers.get("origin"))
-        if (method, path) != ("POST", "/login") and not self._has_token(
-            headers
-        ):  # That route checks it itself.
-            raise self.refusal(page=path == "/")
+        if method == "POST" and path in ("/login", "/logout"):
+            return NOBODY
+        offered = _offered(headers)
+        tenants = {token: grant for token in offered if self.tokens and (grant := self.tokens.read(token))}
         for name in ("authorization", "x-api-key"):
-            if self._token and self._token in headers.get(name, ""):
+            if any(token in headers.get(name, "") for token in filter(None, [self._token, *tenants])):
                 del headers[name]
+        for grant in tenants.values():  # It wins over the cookie of an operator's browser.
+            self.require_current(grant)
+            return grant
+        cookie = cookie_parser(headers.get("cookie", "")).get(COOKIE, "")
+        if not (any(map(self.accepts, offered)) or _same(cookie, self.cookie)):
+            raise self.refusal(page=path == "/")
+        return OPERATOR
+
+    def require_current(self, grant: Grant, *, may_have_expired: bool = False) -> None:
+        if self._is_revoked(grant):
+            raise Refusal("unauthorized", "The token has been revoked.")
+        if grant.tenant and time.time() >= grant.expires and not may_have_expired:
+            raise Refusal("unauthorized", "The token has expired.")
 
     def refusal(self, *, page: bool) -> Refusal:
         form = files("turnward.runtime.doors.gateway").joinpath("login.html").read_bytes() if page else None
@@ -69,19 +92,18 @@ class Access:
         if origin is not None and source.netloc != host and origin.lower() not in self._origins:
             raise Refusal("foreign_origin", "This Origin is not in the setting allowed_origins.")
 
-    def _has_token(self, headers: Headers) -> bool:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offers = [offer.strip() for offer in headers.get("sec-websocket-protocol", "").split(",")]
-        offered = next(
-            (o.removeprefix(TOKEN_SUBPROTOCOL) for o in offers if o.startswith(TOKEN_SUBPROTOCOL)), ""
-        )
-        return (
-            self.accepts(bearer.strip() if scheme.lower() == "bearer" else "")
-            or any(self.accepts(headers.get(name, "")) for name in ("x-api-key", "x-turnward-token"))
-            or self.accepts(offered)
-            or self.accepts(unquote(offered))  # A browser refuses `/` and `=` in a subprotocol.
-            or _same(cookie_parser(headers.get("cookie", "")).get(COOKIE, ""), self.cookie)
-        )
+
+def _offered(headers: Headers) -> list[str]:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offers = (offer.strip() for offer in headers.get("sec-websocket-protocol", "").split(","))
+    offer = next((o.removeprefix(TOKEN_SUBPROTOCOL) for o in offers if o.startswith(TOKEN_SUBPROTOCOL)), "")
+    return [
+        headers.get("x-turnward-token", ""),
+        bearer.strip() if scheme.lower() == "bearer" else "",
+        headers.get("x-api-key", ""),
+        offer,
+        unquote(offer),  # A browser refuses `/` and `=` in a subprotocol.
+    ]
 
 
 def _same(given: str, secret: str) -> bool:

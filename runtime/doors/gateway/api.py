@@ -1,32 +1,48 @@
 """The HTTP API and the monitor page."""
 
 from importlib.resources import files
-from typing import Annotated, Any
+from typing import Any
 from urllib.parse import parse_qs
 
 import trio
-from msgspec import Meta, Struct
+from msgspec import Struct
+from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from turnward.protocol import codec
-from turnward.protocol.calls import Acknowledge, Clear, ListHits, Monitor
+from turnward.protocol.calls import ListHits, Monitor
 from turnward.protocol.commands import Name
 from turnward.protocol.errors import Failure
+from turnward.protocol.tenancy import bare, tenant_of
 from turnward.runtime.core.wiring import Node
 from turnward.runtime.doors.gateway.access import COOKIE, Access
+from turnward.runtime.doors.gateway.tenants_api import TenantsApi, acting_as, saved
 from turnward.runtime.doors.proxy.endpoints import Proxy
 from turnward.runtime.doors.proxy.paths import proxy_paths
 from turnward.runtime.doors.proxy.side_routes import SideRoutes
-from turnward.runtime.doors.web import Deferred, Responder, application, error_response, json_response
+from turnward.runtime.doors.web import (
+    Deferred,
+    Responder,
+    application,
+    body_of,
+    error_response,
+    json_response,
+    operators,
+)
 from turnward.runtime.observe.metrics import Metrics
 from turnward.runtime.settings import sources
 
 EVENT_INTERVAL = 0.2
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "ts": "text/plain",
+    "svg": "image/svg+xml",
+}
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "x-content-type-options": "nosniff",
@@ -37,19 +53,6 @@ _PAGE_HEADERS = {
 class _Watch(Struct, forbid_unknown_fields=True):
     session: Name
     watched: bool
-
-
-class _Which(Struct, forbid_unknown_fields=True):
-    ids: Annotated[list[str], Meta(max_length=10_000)] | None = None
-
-
-class _Turn(Struct, forbid_unknown_fields=True):
-    session: Name
-    turn: Name
-
-
-async def _body(request: Request, kind: Any) -> Any:
-    return codec.decode(await request.body() or b"{}", kind)
 
 
 class _Api:
@@ -76,7 +79,10 @@ class _Api:
             {
                 "settings": sources.shown(node.settings),
                 "changed": node.ledger.rows("config"),
-                "sessions": await node.peers.sessions(),
+                "sessions": [
+                    replace(one, session=bare(one.session), tenant=tenant_of(one.session))
+                    for one in await node.peers.sessions()
+                ],
                 "hits": await node.crew.alarm.ask(ListHits(), None),
                 "problems": node.problems(),
             }
@@ -84,31 +90,15 @@ class _Api:
 
     async def config(self, request: Request) -> Response:
         if request.method in ("POST", "PATCH"):
-            self._node.configure(await _body(request, dict[str, Any]))
-        return await self._saved(settings=sources.shown(self._node.settings))
+            self._node.configure(await body_of(request, dict[str, Any]))
+        return await saved(self._node, request, settings=sources.shown(self._node.settings))
 
     async def monitor(self, request: Request) -> Response:
-        wish = await _body(request, _Watch)
-        await self._node.crew.guard.ask(Monitor(wish.session, wish.watched), None)
-        return await self._saved(session=wish.session, watched=wish.watched)
-
-    async def hits(self, request: Request) -> Response:
-        return json_response({"hits": await self._node.crew.alarm.ask(ListHits(), None)})
-
-    async def acknowledge(self, request: Request) -> Response:
-        ids = (await _body(request, _Which)).ids
-        await self._node.flush()  # They may be another node's, and newer than our copy.
-        return await self._saved(acknowledged=await self._node.crew.alarm.ask(Acknowledge(ids), None))
-
-    async def clear(self, request: Request) -> Response:
-        ids = (await _body(request, _Which)).ids
-        await self._node.flush()
-        return await self._saved(cleared=await self._node.crew.alarm.ask(Clear(ids), None))
-
-    async def cancel(self, request: Request) -> Response:
-        which = await _body(request, _Turn)
-        self._node.peers.cancel(which.session, which.turn)
-        return await self._saved()
+        wish = await body_of(request, _Watch)
+        await self._node.crew.guard.ask(
+            Monitor(acting_as(request).session_of(wish.session), wish.watched), None
+        )
+        return await saved(self._node, request, session=wish.session, watched=wish.watched)
 
     async def events(self, request: Request) -> Response:
         async def write(reply: Responder) -> None:
@@ -132,6 +122,12 @@ class _Api:
             return error_response(Failure("not_found", "There is no such file."))
         return Response(self._page[name], headers=_PAGE_HEADERS, media_type=_TYPES[name.rpartition(".")[2]])
 
+    async def client(self, request: Request) -> Response:
+        """Any page may load it."""
+        name = request.url.path.removeprefix("/")
+        headers = {**_PAGE_HEADERS, "access-control-allow-origin": "*"}
+        return Response(self._page[name], headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
+
     async def login(self, request: Request) -> Response:
         form = parse_qs((await request.body())[:4_096].decode(errors="replace"))
         if not self._access.accepts(form.get("token", [""])[0].strip()):
@@ -141,28 +137,22 @@ class _Api:
         response.set_cookie(COOKIE, self._access.cookie, httponly=True, samesite="strict", secure=secure)
         return response
 
-    async def _saved(self, **result: object) -> Response:
-        """A change is in force at once. `problems` says if it could not be stored."""
-        await self._node.flush()
-        return json_response({**result, "problems": self._node.problems()})
-
 
 def build_app(node: Node, access: Access, proxy: Proxy) -> Starlette:
     api = _Api(node, access)
     routes = [
         *proxy_paths(proxy, SideRoutes(node.upstream, node.overrides.settings)),
         Route("/api/health", api.health),
-        Route("/api/state", api.state),
-        Route("/api/config", api.config, methods=["GET", "POST", "PATCH"]),
-        Route("/api/monitor", api.monitor, methods=["POST"]),
-        Route("/api/hits", api.hits),
-        Route("/api/hits/acknowledge", api.acknowledge, methods=["POST"]),
-        Route("/api/hits/clear", api.clear, methods=["POST"]),
-        Route("/api/cancel", api.cancel, methods=["POST"]),
-        Route("/api/events", api.events),
-        Route("/metrics", api.metrics),
+        *TenantsApi(node, access).routes(),
+        Route("/api/state", operators(api.state)),
+        Route("/api/config", operators(api.config), methods=["GET", "POST", "PATCH"]),
+        Route("/api/monitor", operators(api.monitor), methods=["POST"]),
+        Route("/api/events", operators(api.events)),
+        Route("/metrics", operators(api.metrics)),
         Route("/login", api.login, methods=["POST"]),
-        Route("/", api.page),
-        Route("/page/{name}", api.page),
+        Route("/turnward.js", api.client),
+        Route("/turnward.d.ts", api.client),
+        Route("/", operators(api.page)),
+        Route("/page/{name}", operators(api.page)),
     ]
     return application(routes)

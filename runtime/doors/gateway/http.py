@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.failures import openai_error
 from turnward.protocol.settings import Limits
+from turnward.protocol.tenancy import Grant
 
 MAX_HEAD_BYTES = 64 * 2**10
 _SLICE = 64 * 2**10
@@ -38,9 +39,9 @@ class HttpConnection:
         self,
         stream: trio.SocketStream,
         limits: Limits,
-        check: Callable[[str, str, MutableHeaders], None],
+        check: Callable[[str, str, MutableHeaders], Grant],
         app: ASGIApp,
-        upgrade: Callable[[trio.SocketStream, str, bytes], Awaitable[None]],
+        upgrade: Callable[[trio.SocketStream, str, bytes, Grant], Awaitable[None]],
     ) -> None:
         """`check` and `upgrade` raise a Refusal to turn a request away."""
         self._stream, self._limits = stream, limits
@@ -83,9 +84,9 @@ class HttpConnection:
         raw_path, _, query = request.target.partition(b"?")
         self._method, path = request.method.decode(), unquote(raw_path.decode("latin-1"))
         headers = MutableHeaders(raw=list(request.headers))
-        self._check(self._method, path, headers)
+        grant = self._check(self._method, path, headers)
         if headers.get("upgrade", "").lower() == "websocket":
-            await self._upgrade(self._stream, path, bytes(head))
+            await self._upgrade(self._stream, path, bytes(head), grant)
             return False
         scope = {
             "type": "http",
@@ -96,6 +97,7 @@ class HttpConnection:
             "raw_path": raw_path,
             "query_string": query,
             "headers": headers.raw,
+            "auth": grant,
         }
         unread = [{"type": "http.request", "body": await self._body(headers)}]
 

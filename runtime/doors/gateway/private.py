@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
 
 from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.core.wiring import Node
 from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.doors.gateway.http import Refusal
@@ -26,9 +27,10 @@ class _ByPath(Access):
         super().__init__(Settings(), "127.0.0.1")
         self._prefix = prefix
 
-    def check(self, method: str, path: str, headers: MutableHeaders) -> None:
+    def check(self, method: str, path: str, headers: MutableHeaders) -> Grant:
         if not secrets.compare_digest(path[: len(self._prefix)].encode(), self._prefix.encode()):
             raise Refusal("not_found", "There is no such route.")
+        return OPERATOR
 
 
 @asynccontextmanager

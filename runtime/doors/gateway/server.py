@@ -13,6 +13,7 @@ from wsproto.utilities import ProtocolError
 from turnward.actors.kernel.tasks import background, leaves
 from turnward.protocol.codec import JSON_SUBPROTOCOL, MSGPACK_SUBPROTOCOL
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.tenancy import Grant
 from turnward.runtime.cluster.leases import Detached
 from turnward.runtime.core.wiring import Node
 from turnward.runtime.doors.gateway.access import Access
@@ -77,7 +78,7 @@ class Gateway:
             async for _ in stream:
                 pass
 
-    async def _websocket(self, stream: trio.SocketStream, path: str, head: bytes) -> None:
+    async def _websocket(self, stream: trio.SocketStream, path: str, head: bytes, grant: Grant) -> None:
         if path.endswith("/responses"):  # At this status, Codex goes on over HTTP.
             raise Refusal("unsupported", "Responses are served over HTTP only.", status=426)
         if path != "/v1/turns":
@@ -86,18 +87,18 @@ class Gateway:
         try:
             with open_wire(stream, head, patience) as wire, wire.alive:
                 async with background() as nursery:
-                    await self._converse(nursery, wire)
+                    await self._converse(nursery, wire, grant)
         except UnicodeError:
             raise Refusal("bad_request", "A WebSocket header is not ASCII.") from None
 
-    async def _converse(self, nursery: trio.Nursery, wire: Wire) -> None:
+    async def _converse(self, nursery: trio.Nursery, wire: Wire, grant: Grant) -> None:
         with trio.fail_after(self._limits.handshake_ms / 1000):  # It hangs after a bad handshake.
             request = await wrap_server_stream(
                 nursery, wire, max_message_size=self._limits.message_bytes, receive_buffer_size=None
             )
         known = (p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL))
         socket = await request.accept(subprotocol=next(known, None))
-        connection = Connection(self._node.engine, self._node.peers, self._detached, self._limits, socket)
+        connection = Connection(self._node, self._access, self._detached, grant, socket)
         self._connections.add(connection)
         try:
             await connection.serve(nursery)
@@ -108,20 +109,18 @@ class Gateway:
 
 
 def _detached(node: Node, nursery: trio.Nursery) -> Detached:
-    if not node.settings.broker_url:
+    if not node.storage.broker:
         return Detached(nursery, node.settings.limits)
-    from turnward.runtime.cluster.backend import BrokerBackend
     from turnward.runtime.cluster.shared import Shared
 
-    assert node.store and isinstance(node.store.backend, BrokerBackend)
-    return Shared(nursery, node.settings.limits, node.store.backend.broker, node.peers.cancel)
+    return Shared(nursery, node.settings.limits, node.storage.broker, node.peers.cancel)
 
 
 @asynccontextmanager
 async def open_gateway(
     node: Node, host: str, port: int, build: Build = build_app, access: Access | None = None
 ) -> AsyncIterator[Gateway]:
-    access = access or Access(node.settings, host)
+    access = access or Access(node.settings, host, node.is_revoked)
     try:
         listeners = await trio.open_tcp_listeners(port, host=host)
     except (OSError, OverflowError) as error:

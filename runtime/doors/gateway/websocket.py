@@ -2,6 +2,7 @@
 
 import uuid
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
@@ -9,16 +10,17 @@ import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from turnward.protocol import codec
-from turnward.protocol.commands import Cancel, Command, Name, Opening, Resume, Step, ToolResult
+from turnward.protocol.commands import Cancel, Command, Name, Opening, Ping, Resume, Step, ToolResult
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.events import Error, TurnEvent
-from turnward.protocol.settings import Limits
+from turnward.protocol.events import Error, Pong, TurnEvent
+from turnward.protocol.tenancy import Grant
 from turnward.runtime.cluster.leases import Attached, Detached, Lease
-from turnward.runtime.cluster.peers import Peers
-from turnward.runtime.core.engine import Engine
+from turnward.runtime.core.conversations import speaks
+from turnward.runtime.core.wiring import Node
+from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.flows.live import Caller, TurnKey
 
-MAX_UNREAD_ERRORS = 4_096
+MAX_UNREAD_ANSWERS = 4_096
 
 
 class _Address(msgspec.Struct):
@@ -28,16 +30,18 @@ class _Address(msgspec.Struct):
 
 class Connection:
     def __init__(
-        self, engine: Engine, peers: Peers, detached: Detached, limits: Limits, socket: WebSocketConnection
+        self, node: Node, access: Access, detached: Detached, grant: Grant, socket: WebSocketConnection
     ) -> None:
-        self._engine, self._socket, self._detached = engine, socket, detached
-        self._peers, self._limits = peers, limits
+        self._engine, self._peers, self._conversations = node.engine, node.peers, node.conversations
+        self._access, self._grant, self._limits = access, grant, node.settings.limits
+        self._socket, self._detached = socket, detached
+        self._has_own_history = False
         self._binary = socket.subprotocol == codec.MSGPACK_SUBPROTOCOL
         self._session = uuid.uuid4().hex[:12]
         self._leases: dict[Lease, TurnKey] = {}
         """A turn counts against the connection until its `ended` is on its way."""
-        self._ready: deque[Lease | Error] = deque()
-        self._unread_errors = 0
+        self._ready: deque[Lease | Error | Pong] = deque()
+        self._unread_answers = 0
         self._closing = False
         self._writer = trio.lowlevel.ParkingLot()
 
@@ -50,7 +54,8 @@ class Connection:
         finally:
             while self._leases:
                 self._leases.popitem()[0].release()
-            self._engine.forget(self._session)
+            if self._has_own_history:
+                self._conversations.forget(self._grant.session_of(None, self._session))
 
     def close(self) -> None:
         """Send what is left, then say goodbye."""
@@ -59,7 +64,7 @@ class Connection:
 
     async def _read(self) -> None:
         with suppress(ConnectionClosed):
-            while self._unread_errors < MAX_UNREAD_ERRORS:
+            while self._unread_answers < MAX_UNREAD_ANSWERS:
                 self._take(await self._socket.get_message())
 
     def _take(self, frame: str | bytes) -> None:
@@ -67,7 +72,9 @@ class Connection:
             # trio-websocket counts a text frame in characters.
             if isinstance(frame, str) and len(frame.encode()) > self._limits.message_bytes:
                 raise TurnwardError("too_large", f"The message is over {self._limits.message_bytes} bytes.")
-            command = codec.decode(frame, Command, binary=self._binary)
+            command = codec.decode(frame, Command | Ping, binary=self._binary)
+            if isinstance(command, Ping):
+                return self._ring(Pong())
             if isinstance(command, ToolResult) and not isinstance(
                 command.content, str
             ):  # It may cross nodes.
@@ -77,18 +84,21 @@ class Connection:
             address = _Address()
             with suppress(TurnwardError):
                 address = codec.decode(frame, _Address, binary=self._binary)
-            self._unread_errors += 1
             self._ring(Error(error.code, str(error)[:1_000], address.turn, address.session))
 
     def _obey(self, command: Command) -> None:
-        engine, key = self._engine, (command.session or self._session, command.turn)
+        # Turns that are running may be seen to their end with a token that has since expired.
+        self._access.require_current(self._grant, may_have_expired=not isinstance(command, Opening | Resume))
+        named = command.session or self._grant.session
+        engine, key = self._engine, (self._grant.session_of(named, self._session), command.turn)
         most = self._limits.turns_per_connection
         if isinstance(command, Opening | Resume) and len(self._leases) >= most:
             raise TurnwardError("busy", f"This connection has {most} turns (limits.turns_per_connection).")
         match command:
             case Opening():
                 outlet = engine.outlet_for(command, key[0])
-                live = engine.launch(command, key[0], Caller(), outlet)
+                live = engine.launch(command, key[0], Caller(grant=self._grant), outlet)
+                self._has_own_history |= speaks(command) and not named
                 hold = self._detached.keep if command.detach else Attached
                 self._leases[hold(live, outlet, self._ring)] = key
             case Resume(after=after):
@@ -97,13 +107,15 @@ class Connection:
                     del self._leases[earlier]  # Our own: its `superseded` would end the new hold.
                     earlier.release()
                 self._leases[resumed] = key
-            case _ if running := engine.live.get(key):
-                running.deliver(command)
-            case Cancel() if command.session:
-                self._peers.cancel(*key)
+            case _ if key in engine.live:
+                engine.deliver(key[0], command)
+            case Cancel() if named:
+                self._peers.cancel(*key, command.keep)
+            case Cancel() if command.keep is not None and self._has_own_history:
+                engine.deliver(key[0], command)
             case _ if lease := next((lease for lease, held in self._leases.items() if held == key), None):
                 lease.deliver(command)
-            case _ if not command.session and any(
+            case _ if not named and any(
                 turn == command.turn and session != key[0] for session, turn in self._leases.values()
             ):
                 raise TurnwardError(
@@ -112,7 +124,8 @@ class Connection:
             case Step():  # A cancel or a result that crosses the turn's end is harmless, and not refused.
                 raise TurnwardError("unknown_turn", "No turn of that name is running.")
 
-    def _ring(self, item: Lease | Error) -> None:
+    def _ring(self, item: Lease | Error | Pong) -> None:
+        self._unread_answers += isinstance(item, Error | Pong)
         self._ready.append(item)
         self._writer.unpark()
 
@@ -128,9 +141,9 @@ class Connection:
             await self._socket.aclose(1001, "The gateway is shutting down.")
         connection.cancel()
 
-    def _messages(self, item: Lease | Error) -> list[TurnEvent | Error]:
-        if isinstance(item, Error):
-            self._unread_errors -= 1
+    def _messages(self, item: Lease | Error | Pong) -> Sequence[TurnEvent | Error | Pong]:
+        if isinstance(item, Error | Pong):
+            self._unread_answers -= 1
             return [item]
         messages = item.take() if item in self._leases else []
         if item.finished and item in self._leases:

@@ -66,7 +66,7 @@ class Endings:
         return Closing(reply, ended.usage, report, f"{gap}{NOTICE_MARK}{_why(ended)}]")
 
     def _ends_as_a_limit(self, intake: Intake, text: str, guard: GuardSettings) -> bool:
-        original, session = intake.original, intake.command.session or ""
+        original, session = intake.original, intake.session
         half_an_answer = _in_a_fence(text) or (bool(text) and FORMATS[original.format].structured(original))
         if intake.ending == "notice" and not half_an_answer:
             return False

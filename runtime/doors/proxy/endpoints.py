@@ -15,7 +15,7 @@ from turnward.runtime.core.engine import Engine
 from turnward.runtime.doors.proxy.ending import Endings
 from turnward.runtime.doors.proxy.intake import Intake, original_of, take_in
 from turnward.runtime.doors.proxy.reply import ProxyReply, StreamedReply
-from turnward.runtime.doors.web import Deferred, Responder, json_response, refusal_in
+from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_response, refusal_in
 from turnward.runtime.flows.answer import is_verified
 from turnward.runtime.flows.live import Caller
 
@@ -30,12 +30,12 @@ class Proxy:
 
     async def complete(self, format: FormatName, request: Request, route: Route | None = None) -> Response:
         """`route` stands in for the top-level server."""
-        proxy = self._settings().proxy
+        proxy, grant = self._settings().proxy, grant_of(request)
         try:
-            intake = take_in(original_of(format, await request.body(), request, proxy), proxy)
+            intake = take_in(original_of(format, await request.body(), request, proxy), proxy, grant)
         except TurnwardError as error:
             return refusal_in(format, error.failure)
-        return Deferred(partial(self._reply, intake, Caller(route=route)))
+        return Deferred(partial(self._reply, intake, Caller(grant=grant, route=route)))
 
     async def _reply(self, intake: Intake, caller: Caller, client: Responder) -> None:
         """The gateway cancels this when the client leaves."""
@@ -46,7 +46,7 @@ class Proxy:
                 intake.original, command.turn, command.model or settings.model or ""
             )
             sink = (StreamedReply if intake.streamed else ProxyReply)(writer, settings.limits)
-            live = self._engine.launch(command, command.session or "", caller, sink)
+            live = self._engine.launch(command, intake.session, caller, sink)
             try:
                 await _follow(sink, client, intake.streamed and is_verified(live.settings, command))
             finally:

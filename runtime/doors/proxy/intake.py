@@ -19,6 +19,7 @@ from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
 from turnward.protocol.formats.base import converted, given, present
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import EndingName, FormatName, ProxySettings
+from turnward.protocol.tenancy import Grant
 
 _SESSION_HEADERS = (
     "x-turnward-session",
@@ -26,13 +27,26 @@ _SESSION_HEADERS = (
     "x-deepseek-harness-session-id",
     "thread-id",
 )
-OPTIONS = {"ending", "verify", "auto_verify", "guard", "timeout_ms", "deadline_ms", "max_calls", "max_tokens"}
+OPTIONS = {
+    "ending",
+    "verify",
+    "auto_verify",
+    "guard",
+    "timeout_ms",
+    "deadline_ms",
+    "max_calls",
+    "max_tokens",
+    "dry_run",
+    "tags",
+}
 _SUFFIX = re.compile(r"(.*)\+verify(\d*)")
 
 
 class Intake(NamedTuple):
     command: Forward
     original: Original
+    session: str
+    """With its tenant."""
     streamed: bool
     ending: EndingName
 
@@ -42,7 +56,7 @@ def original_of(format: FormatName, body: bytes, request: Request, proxy: ProxyS
     return Original(format, codec.decode(body, dict[str, Raw]), headers, request.url.query, proxy.drop)
 
 
-def take_in(original: Original, proxy: ProxySettings) -> Intake:
+def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
     format = original.format
     FORMATS[format].admit(original)
     options, model = given(original, "turnward", Opaque) or {}, given(original, "model", str)
@@ -55,13 +69,20 @@ def take_in(original: Original, proxy: ProxySettings) -> Intake:
         model = suffix[1]
         options.setdefault("verify", {"n": int(suffix[2][:9])} if suffix[2] else True)
     ending = patched(proxy, present(ending=options.pop("ending", None))).ending
-    session = next(filter(None, map(original.headers.get, _SESSION_HEADERS)), None) or _session_of(original)
+    if grant.tenant and any(given(original, key, object) for key in ("previous_response_id", "conversation")):
+        raise TurnwardError(
+            "forbidden", "The server's stored responses are not by tenant. Send the whole `input`."
+        )
+    named = next(filter(None, map(original.headers.get, _SESSION_HEADERS)), None)
+    session = original.headers.get(_SESSION_HEADERS[0]) or grant.session or named or _session_of(original)
     fields = {"turn": uuid.uuid4().hex[:12], "session": session, "model": model or None}
+    fields["traceparent"] = original.headers.get("traceparent", "")[:200] or None
     command = codec.validated(options | fields, Forward)
     command.original = original
     return Intake(
         command,
         original,
+        grant.session_of(command.session),
         bool(given(original, "stream", bool)),
         ending or ("length" if format == "chat" else "notice"),
     )

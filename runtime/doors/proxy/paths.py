@@ -10,6 +10,7 @@ from starlette.responses import Response
 from turnward.protocol.formats import FORMATS
 from turnward.runtime.doors.proxy.endpoints import Proxy
 from turnward.runtime.doors.proxy.side_routes import SideRoutes
+from turnward.runtime.doors.web import operators
 
 
 def proxy_paths(proxy: Proxy, side: SideRoutes, prefix: str = "") -> list[routing.Route]:
@@ -21,7 +22,9 @@ def proxy_paths(proxy: Proxy, side: SideRoutes, prefix: str = "") -> list[routin
         post("/messages/count_tokens", partial(side.count_tokens, "messages")),
         post("/responses/input_tokens", partial(side.count_tokens, "responses")),
         routing.Route(
-            f"{prefix}/v1/responses/{{rest:path}}", side.stored_response, methods=["GET", "POST", "DELETE"]
+            f"{prefix}/v1/responses/{{rest:path}}",
+            operators(side.stored_response),
+            methods=["GET", "POST", "DELETE"],
         ),
         routing.Route(f"{prefix}/v1/models", side.models),
         routing.Route(f"{prefix}/v1/models/{{name:path}}", side.models),

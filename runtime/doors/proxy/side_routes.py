@@ -21,7 +21,7 @@ from turnward.protocol.formats.failures import passed_on
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
 from turnward.runtime.doors.proxy.intake import original_of
-from turnward.runtime.doors.web import Deferred, Responder, json_response, refusal_in
+from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_response, refusal_in
 from turnward.runtime.settings.routing import Routing
 
 LISTING_SECONDS = 30
@@ -42,6 +42,8 @@ class SideRoutes:
             models = [*map(_model, await self._all_models(Original(format, {}, dict(request.headers))))]
         except TurnwardError as error:
             return refusal_in(format, error.failure)
+        routing = Routing(self._settings(), allowed=grant_of(request).routes)
+        models = [model for model in models if routing.allows(str(model["id"]))]
         if (wanted := request.path_params.get("name")) is None:
             return json_response({"object": "list", "data": models, "has_more": False})
         found = next((model for model in models if model["id"] == wanted), None)
@@ -56,9 +58,9 @@ class SideRoutes:
         try:
             original = original_of(format, await request.body(), request, self._settings().proxy)
             FORMATS[format].admit(original)
-            target = self._target(original)
+            target = self._target(original, request)
             try:
-                if target.api == format:
+                if target.api == format and not (grant_of(request).tenant and format == "responses"):
                     return Response(
                         await self._fetch(target, _as_asked(request, original, target)),
                         media_type="application/json",
@@ -73,7 +75,7 @@ class SideRoutes:
 
     async def stored_response(self, request: Request) -> Response:
         original = original_of("responses", await request.body() or b"{}", request, self._settings().proxy)
-        target = self._target(original)
+        target = self._target(original, request)
         if target.api != "responses":
             raise untranslatable(f"a request to /responses/{request.path_params['rest'][:80]}")
         if ".." in request.path_params["rest"].split("/"):
@@ -96,9 +98,9 @@ class SideRoutes:
 
         return Deferred(write)
 
-    def _target(self, original: Original) -> Target:
+    def _target(self, original: Original, request: Request) -> Target:
         model = (given(original, "model", str) or self._settings().model or "any").partition("+verify")[0]
-        return Routing(self._settings(), original).generator(model)[0]
+        return Routing(self._settings(), original, grant_of(request).routes).generator(model)[0]
 
     async def _all_models(self, client: Original) -> list[Opaque]:
         settings = self._settings()

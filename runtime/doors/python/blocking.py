@@ -4,18 +4,21 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from turnward.protocol.events import Ended, ToolCalled, TurnEvent
+from turnward.protocol.events import ApprovalNeeded, Ended, ToolCalled, TurnEvent
 from turnward.protocol.records import Notice
-from turnward.runtime.doors.python.bridge import AsyncioRuntime, Bridge
+from turnward.runtime.doors.python.bridge import AsyncioClient, AsyncioRuntime, Bridge
+from turnward.runtime.doors.python.dialling import DEFAULT_URL, TokenSource
 from turnward.runtime.doors.python.embedded import open_runtime
 from turnward.runtime.doors.python.interface import Api, Asked, TurnHandle
 from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions, TrackingOptions, TurnOptions
 from turnward.runtime.doors.python.portal import in_thread
+from turnward.runtime.doors.python.remote import RECONNECT_FOR, connect
 
 P = ParamSpec("P")
 T = TypeVar("T")
+B = TypeVar("B", bound=Bridge)
 
 
 class _Blocking(Bridge):
@@ -29,6 +32,10 @@ class _Blocking(Bridge):
 
 
 class _BlockingRuntime(_Blocking, AsyncioRuntime):
+    pass
+
+
+class _BlockingClient(_Blocking, AsyncioClient):
     pass
 
 
@@ -76,21 +83,27 @@ class SyncTurn:
     def name(self) -> str:
         return self._inner.name
 
-    def cancel(self) -> None:
-        self._inner.cancel()
+    def cancel(self, keep: int | None = None) -> None:
+        self._inner.cancel(keep)
 
-    def tool_result(self, call: ToolCalled, content: object, *, error: bool = False) -> None:
-        self._inner.tool_result(call, content, error=error)
+    def tool_result(
+        self, call: ToolCalled, content: object, *, error: bool = False, fatal: bool = False
+    ) -> None:
+        self._inner.tool_result(call, content, error=error, fatal=fatal)
+
+    def approve(self, call: ApprovalNeeded) -> None:
+        self._inner.approve(call)
+
+    def deny(self, call: ApprovalNeeded, reason: str = "") -> None:
+        self._inner.deny(call, reason)
 
     result = _blocking(TurnHandle.result)
     step = _blocking(TurnHandle.step)
     finish = _blocking(TurnHandle.finish)
 
 
-class SyncRuntime:
-    """Made by `open_sync_runtime`. Any number of threads may share it."""
-
-    def __init__(self, inner: _BlockingRuntime) -> None:
+class _SyncApi(Generic[B]):
+    def __init__(self, inner: B) -> None:
         self._inner = inner
 
     def turn(self, prompt: Asked | None = None, /, **options: Unpack[TurnOptions]) -> SyncTurn:
@@ -104,6 +117,21 @@ class SyncRuntime:
     compare = _blocking(Api.compare)
     track = _blocking(Api.track)
     criteria = _blocking(Api.criteria)
+    messages = _blocking(Bridge.messages)
+    replace_messages = _blocking(Bridge.replace_messages)
+    delete_messages = _blocking(Bridge.delete_messages)
+
+
+class SyncClient(_SyncApi[_BlockingClient]):
+    """Made by `connect_sync`. Any number of threads may share it."""
+
+    def resume(self, turn: str, session: str, after: int = -1) -> SyncTurn:
+        return SyncTurn(self._inner.resume(turn, session, after))
+
+
+class SyncRuntime(_SyncApi[_BlockingRuntime]):
+    """Made by `open_sync_runtime`. Any number of threads may share it."""
+
     hits = _blocking(AsyncioRuntime.hits)
     acknowledge = _blocking(AsyncioRuntime.acknowledge)
 
@@ -121,3 +149,12 @@ def open_sync_runtime(**options: Unpack[RuntimeOptions]) -> Iterator[SyncRuntime
     """`open_runtime` for code with no event loop."""
     with in_thread(open_runtime(**options)) as (portal, runtime):
         yield SyncRuntime(_BlockingRuntime(portal, runtime))
+
+
+@contextmanager
+def connect_sync(
+    url: str = DEFAULT_URL, *, token: TokenSource = None, reconnect_s: float = RECONNECT_FOR
+) -> Iterator[SyncClient]:
+    """`connect` for code with no event loop."""
+    with in_thread(connect(url, token=token, reconnect_s=reconnect_s)) as (portal, client):
+        yield SyncClient(_BlockingClient(portal, client))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
@@ -10,13 +10,16 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 import trio
 
-from turnward.protocol.commands import Addressed, Opening
+from turnward.protocol.commands import Addressed, Cancel, Opening
 from turnward.protocol.events import Ended, TurnEvent
+from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice
+from turnward.runtime.doors.python.dialling import DEFAULT_URL, TokenSource
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.interface import Api, TurnHandle
 from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions
 from turnward.runtime.doors.python.portal import Portal, beside_asyncio, on_loop
+from turnward.runtime.doors.python.remote import RECONNECT_FOR, Client, connect
 from turnward.runtime.flows.live import Caller
 
 T = TypeVar("T")
@@ -34,6 +37,15 @@ class Bridge(Api):
 
     def _tool(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return on_loop(function)
+
+    async def messages(self, session: str) -> list[Message]:
+        return await self._wait(self._portal.start(partial(self._inner.messages, session)))
+
+    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+        await self._wait(self._portal.start(partial(self._inner.replace_messages, session, messages)))
+
+    async def delete_messages(self, session: str) -> None:
+        await self._wait(self._portal.start(partial(self._inner.delete_messages, session)))
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         caller = caller.with_functions(self._tool)
@@ -125,6 +137,27 @@ class AsyncioRuntime(Bridge):
         finally:
             notices.close()
             self._portal.call(stack.close)
+
+
+class AsyncioClient(Bridge):
+    """Made by `connect_asyncio`. It has the calls of `Client`."""
+
+    _inner: Client
+
+    def resume(self, turn: str, session: str, after: int = -1) -> AbstractAsyncContextManager[TurnHandle]:
+        return self._hold(
+            Cancel(turn=turn, session=session), partial(self._inner.resume, turn, session, after)
+        )
+
+
+@asynccontextmanager
+async def connect_asyncio(
+    url: str = DEFAULT_URL, *, token: TokenSource = None, reconnect_s: float = RECONNECT_FOR
+) -> AsyncIterator[AsyncioClient]:
+    """`connect` for asyncio."""
+    source = on_loop(token) if callable(token) else token
+    async with beside_asyncio(connect(url, token=source, reconnect_s=reconnect_s)) as (portal, client):
+        yield AsyncioClient(portal, client)
 
 
 @asynccontextmanager

@@ -1,7 +1,7 @@
 """The runtime, inside a Trio program."""
 
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, Unpack
 
@@ -10,12 +10,15 @@ from turnward.protocol.calls import Acknowledge, ListHits
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Opening, Start
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.chat.history import messages_of
+from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice
 from turnward.runtime.core.wiring import Node, open_node
 from turnward.runtime.doors.python.interface import Api, TurnHandle
 from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions
 from turnward.runtime.doors.python.owner import owned
 from turnward.runtime.flows.live import Caller
+from turnward.runtime.observe.tracer import trace_turns
 from turnward.runtime.settings import sources
 
 _SCRIPTED = sources.Layer("transport", {"base_url": "http://scripted.invalid/v1", "model": "scripted"})
@@ -35,6 +38,15 @@ class Runtime(Api):
     async def acknowledge(self, ids: Sequence[str] | None = None) -> int:
         """Mark hits as seen, by default all. Returns how many were not yet."""
         return await self._node.crew.alarm.ask(Acknowledge(None if ids is None else list(ids)), None)
+
+    async def messages(self, session: str) -> list[Message]:
+        return messages_of(await self._node.conversations.entries(session))
+
+    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+        await self._node.conversations.replace(session, validated(messages, list[Message]))
+
+    async def delete_messages(self, session: str) -> None:
+        await self._node.delete_session(session)
 
     def configure(self, **patch: Unpack[SettingOptions]) -> None:
         """Change settings for the turns to come, as the gateway's `/api/config` does."""
@@ -64,4 +76,5 @@ async def open_runtime(**options: Unpack[RuntimeOptions]) -> AsyncIterator[Runti
     transport, providers = options.pop("transport", None), options.pop("providers", None)
     settings = sources.load({**options}, defaults=_SCRIPTED if transport else None).settings
     async with open_node(settings, transport, providers) as node:
+        trace_turns(node.observers)
         yield Runtime(node)

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, Unpack
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import (
     Addressed,
+    Approval,
     Cancel,
     Compare,
     Criteria,
@@ -21,12 +22,13 @@ from turnward.protocol.commands import (
     Track,
 )
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.events import Ended, Progress, ToolCalled, TurnEvent
+from turnward.protocol.events import ApprovalNeeded, Ended, Progress, ToolCalled, TurnEvent
 from turnward.protocol.formats.base import present
 from turnward.protocol.message import Message
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
 from turnward.protocol.settings import Route, VerifySettings
 from turnward.runtime.agent.functions import as_function, as_text
+from turnward.runtime.agent.output import output_shape
 from turnward.runtime.doors.python.options import (
     CompareOptions,
     CriteriaOptions,
@@ -37,6 +39,7 @@ from turnward.runtime.doors.python.options import (
     VerifyOptions,
 )
 from turnward.runtime.flows.live import Caller
+from turnward.runtime.observe.tracer import current_traceparent
 
 T = TypeVar("T")
 Asked = str | Sequence[Message | Mapping[str, Any]]
@@ -57,15 +60,31 @@ class TurnHandle:
         self._steps = len(command.steps) if isinstance(command, Track) else 0
         self._session, self._receive, self._send = command.session, receive, send
 
-    def cancel(self) -> None:
-        """Stop the turn. Harmless at any time, and any number of times."""
-        if not self.ended:
-            self._send(Cancel(turn=self.name, session=self._session))
+    def cancel(self, keep: int | None = None) -> None:
+        """Stop the turn. Harmless at any time, and any number of times.
 
-    def tool_result(self, call: ToolCalled, content: object, *, error: bool = False) -> None:
-        """Answer a call to a tool that was declared by its schema, and not given as a function."""
+        With `keep`, the history keeps only so many characters of the answer, even if the turn has ended.
+        """
+        if not self.ended or keep is not None:
+            self._send(validated({"turn": self.name, "session": self._session, "keep": keep}, Cancel))
+
+    def tool_result(
+        self, call: ToolCalled, content: object, *, error: bool = False, fatal: bool = False
+    ) -> None:
+        """Answer a call to a tool that was declared by its schema. `fatal` fails the whole turn."""
         text = as_text(content)
-        self._send(ToolResult(turn=self.name, session=self._session, id=call.id, content=text, error=error))
+        self._send(
+            ToolResult(
+                turn=self.name, session=self._session, id=call.id, content=text, error=error, fatal=fatal
+            )
+        )
+
+    def approve(self, call: ApprovalNeeded) -> None:
+        self._send(Approval(turn=self.name, session=self._session, id=call.id, allow=True))
+
+    def deny(self, call: ApprovalNeeded, reason: str = "") -> None:
+        """The model is told, and goes on."""
+        self._send(Approval(turn=self.name, session=self._session, id=call.id, allow=False, reason=reason))
 
     async def step(self, text: str) -> Progress:
         """Give an online `track` its next step, and wait for that step's score."""
@@ -113,6 +132,19 @@ class Api(ABC):
     @abstractmethod
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]: ...
 
+    @abstractmethod
+    async def messages(self, session: str) -> list[Message]:
+        """What the session remembers."""
+
+    @abstractmethod
+    async def replace_messages(
+        self, session: str, messages: Sequence[Message | Mapping[str, Any]]
+    ) -> None: ...
+
+    @abstractmethod
+    async def delete_messages(self, session: str) -> None:
+        """Stop the session's turn, and remove its history and its hits."""
+
     def turn(
         self, prompt: Asked | None = None, /, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[TurnHandle]:
@@ -126,6 +158,8 @@ class Api(ABC):
         fields = {**options, **_messages(question), **present(n=n)}
         verify = {key: fields.pop(key) for key in VerifySettings.__struct_fields__ if key in fields}
         ended = await self._run(Start, fields | {"verify": verify})
+        if ended.error and ended.error.code == "bad_output":
+            raise TurnwardError.of(ended.error)
         return required(ended, ended.verdict)
 
     async def select(
@@ -167,7 +201,8 @@ class Api(ABC):
 
     def _begin(self, kind: type[Opening], options: dict[str, Any]) -> AbstractAsyncContextManager[TurnHandle]:
         caller = _take_caller(options)
-        return self._open(validated({"turn": uuid.uuid4().hex[:12], **options}, kind), caller)
+        given = {"turn": uuid.uuid4().hex[:12], **present(traceparent=current_traceparent()), **options}
+        return self._open(validated(given, kind), caller)
 
 
 def _take_caller(options: dict[str, Any]) -> Caller:
@@ -177,8 +212,16 @@ def _take_caller(options: dict[str, Any]) -> Caller:
         choosing = options["verify"] = dict(options["verify"])
     if isinstance(choosing.get("criteria"), PathLike):
         choosing["criteria"] = fspath(choosing["criteria"])
-    route = options.pop("route", None)
+    route, output_type = options.pop("route", None), None
+    if not isinstance(options.get("output"), Mapping | None):
+        output_type = options["output"]
+        options["output"] = output_shape(output_type).schema
+    if "approve" in options:
+        options["approve"] = [
+            as_function(one).__name__ if callable(one) else one for one in options["approve"]
+        ]
     return Caller(
+        output_type=output_type,
         may_read_files=True,
         route=route and validated(route, Route),
         tools=[as_function(tool) for tool in _take_functions(options, "tools")],

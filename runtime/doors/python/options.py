@@ -105,6 +105,8 @@ class _Opening(_Requesting, total=False):
     dry_run: bool
     detach: bool
     replaces: str | None
+    tags: Mapping[str, str]
+    traceparent: str | None
 
 
 class _Acting(TypedDict, total=False):
@@ -122,6 +124,9 @@ class _Asking(_Opening, _Acting, total=False):
     params: Mapping[str, Any]
     preset: Literal["deep_verifier"] | None
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    approve: Sequence[str | Callable[..., Any]]
+    output: object
+    """A type, or a JSON Schema."""
     guard: GuardOptions | bool | None
     track: StopLossOptions | bool | None
 
@@ -200,6 +205,13 @@ class VerifierOptions(_Serving, total=False):
     concurrency: int
 
 
+class QuotaOptions(TypedDict, total=False):
+    turns: int | None
+    tokens: int | None
+    cost: float | None
+    period_s: int
+
+
 class LimitOptions(TypedDict, total=False):
     turns: int
     requests: int
@@ -210,6 +222,7 @@ class LimitOptions(TypedDict, total=False):
     cached_judgements: int
     tool_result_chars: int
     history_chars: int
+    history_bytes: int
     depth: int
     hits: int
     sessions: int
@@ -230,6 +243,12 @@ class SettingOptions(_Serving, _Acting, total=False):
     routes: Mapping[str, RouteOptions]
     checks: Mapping[str, str]
     check_timeout_ms: int
+    approval_timeout_ms: int
+    output_retries: int
+    history: Literal["memory", "stored"]
+    history_ttl_s: int
+    trace_text: bool
+    quota: QuotaOptions
     home: str | PathLike[str] | None
     token: str | None
     broker_url: str | None

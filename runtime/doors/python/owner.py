@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from turnward.protocol.commands import Opening
+from turnward.protocol.commands import Addressed, Opening
 from turnward.protocol.events import TurnEvent
 from turnward.runtime.core.engine import Engine
 from turnward.runtime.doors.python.interface import TurnHandle
@@ -24,8 +24,15 @@ async def owned(engine: Engine, command: Opening, session: str, caller: Caller) 
             await readers.park()
         return event
 
+    def deliver(told: Addressed) -> None:
+        """A later turn may have this one's name."""
+        if engine.live.get(live.key, live) is live:
+            engine.deliver(session, told)
+        else:
+            live.deliver(told)
+
     live = engine.launch(command, session, caller, outlet)
-    handle = TurnHandle(command, receive, live.deliver)
+    handle = TurnHandle(command, receive, deliver)
     try:
         yield handle
     finally:

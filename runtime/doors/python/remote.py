@@ -1,83 +1,59 @@
 """The gateway's client, with the same turn interface as the embedded runtime."""
 
-from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from urllib.parse import urlsplit
+from functools import partial
+from typing import Any
+from urllib.parse import quote
 
 import msgspec
 import trio
-from trio_websocket import (
-    ConnectionClosed,
-    ConnectionRejected,
-    WebSocketConnection,
-    wrap_client_stream,
-)
+from msgspec import Struct
+from msgspec.structs import replace
 
-from turnward.actors.kernel.tasks import background
+from turnward.actors.kernel.tasks import background, worst_leaf
 from turnward.protocol import codec
 from turnward.protocol.commands import Addressed, Cancel, Opening, Resume, Start, ToolResult
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import FatalToolError, TurnwardError
 from turnward.protocol.events import Ended, Error, ToolCalled, ToolReturned, TurnEvent
+from turnward.protocol.message import Message
 from turnward.runtime.agent.functions import FunctionTool, error_text
+from turnward.runtime.agent.output import output_shape
+from turnward.runtime.agent.shapes import Shape
+from turnward.runtime.doors.python.dialling import DEFAULT_URL, TIMEOUT, Address, TokenSource
+from turnward.runtime.doors.python.followed import Followed
 from turnward.runtime.doors.python.interface import Api, TurnHandle
+from turnward.runtime.doors.python.line import Line
 from turnward.runtime.flows.live import Caller
 
 MAX_UNREAD_EVENTS = 100_000
-MAX_UNSENT_COMMANDS = 4_096
-MAX_MESSAGE_BYTES = 256 * 2**20
-TIMEOUT = 10.0
+RECONNECT_FOR = 60.0
+"""As long as a gateway keeps a detached turn by default."""
 
 
-class _Followed:
-    def __init__(self, tools: Mapping[str, FunctionTool], after: int) -> None:
-        self.tools, self.after = tools, after
-        self.calls: dict[str, trio.CancelScope] = {}
-        self.running_tools = 0
-        self.started = False
-        self.events: deque[TurnEvent | Error] = deque()
-        self.error: TurnwardError | None = None
-        """Why no more events will come. A refused command that leaves the turn running is in `events`."""
-        self.ended: Ended | None = None
-        self.arrival = trio.lowlevel.ParkingLot()
-
-    def fail(self, code: str, message: str) -> None:
-        self.error = self.error or TurnwardError(code, message)
-        self.stop_tools()
-        self.arrival.unpark_all()
-
-    def stop_tools(self) -> None:
-        for scope in self.calls.values():
-            scope.cancel()
-
-    async def ready(self) -> None:
-        await trio.lowlevel.checkpoint()
-        while not self.events:
-            if self.error:
-                raise self.error
-            await self.arrival.park()
-
-    async def receive(self) -> TurnEvent:
-        await self.ready()
-        if isinstance(event := self.events.popleft(), Error):
-            raise TurnwardError(event.code, event.message)
-        return event
+class _History(Struct):
+    messages: list[Message]
 
 
 class Client(Api):
     """Made by `connect`. Tools given as functions run here, in the client."""
 
-    def __init__(self, socket: WebSocketConnection, nursery: trio.Nursery) -> None:
-        self._socket, self._nursery = socket, nursery
-        self._inboxes: dict[tuple[str | None, str | None], _Followed] = {}
-        self._unsent, outbox = trio.open_memory_channel[bytes](MAX_UNSENT_COMMANDS)
-        nursery.start_soon(self._read)
-        self._written = trio.Event()
-        nursery.start_soon(self._write, outbox)
+    def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
+        self._address, self._turns = address, _Turns(address, nursery, reconnect_s)
 
     def resume(self, turn: str, session: str, after: int = -1) -> AbstractAsyncContextManager[TurnHandle]:
         """Take up a turn that was started with `detach=True`, from the event after `seq` `after`."""
-        return self._follow(Resume(turn=turn, session=session, after=after), {})
+        return self._turns.follow(Resume(turn=turn, session=session, after=after), {}, None)
+
+    async def messages(self, session: str) -> list[Message]:
+        history: _History = codec.decode(await self._address.request("GET", _path(session)), _History)
+        return history.messages
+
+    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+        await self._address.request("PUT", _path(session), {"messages": messages})
+
+    async def delete_messages(self, session: str) -> None:
+        await self._address.request("DELETE", _path(session))
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         if caller.route:
@@ -87,154 +63,128 @@ class Client(Api):
         tools = {tool.spec.name: tool for tool in map(FunctionTool, caller.tools)}
         if isinstance(command, Start):
             command.tools += [msgspec.to_builtins(tool.spec) for tool in tools.values()]
-        return self._follow(command, tools)
+        output = None if caller.output_type is None else output_shape(caller.output_type)
+        return self._turns.follow(command, tools, output)
+
+
+def _path(session: str) -> str:
+    return f"/api/sessions/{quote(session, safe='').replace('.', '%2E')}/messages"
+
+
+class _Turns:
+    """Those that one client follows, over its line."""
+
+    def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
+        self.line, self._nursery, self._resumes = Line(address, self, reconnect_s), nursery, reconnect_s > 0
+        self._followed: dict[tuple[str | None, str | None], Followed] = {}
 
     @asynccontextmanager
-    async def _follow(
-        self, command: Addressed, tools: Mapping[str, FunctionTool]
+    async def follow(
+        self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None
     ) -> AsyncIterator[TurnHandle]:
-        key = command.session, command.turn
-        inbox = _Followed(tools, command.after if isinstance(command, Resume) else -1)
-        if self._socket.closed:
-            raise TurnwardError("disconnected", "The connection to the gateway has closed.")
-        if self._inboxes.setdefault(key, inbox) is not inbox:
+        key, turn = (command.session, command.turn), Followed(command, tools, output)
+        if self._followed.setdefault(key, turn) is not turn:
             raise TurnwardError("duplicate_turn", "This client already has an open turn of that name.")
-        handle = TurnHandle(command, inbox.receive, self._send)
+        handle = TurnHandle(command, turn.receive, partial(self._tell, turn))
         try:
-            self._send(command)
+            self.line.send(command)
             if isinstance(command, Opening):
-                await inbox.ready()  # A refusal raises here, as it does when embedded.
+                await turn.ready()  # A refusal raises here, as it does when embedded.
             yield handle
         finally:
-            inbox.stop_tools()
-            if isinstance(command, Opening) and not command.detach:
+            turn.stop_tools()
+            if not turn.detached:
                 with trio.move_on_after(TIMEOUT, shield=True), suppress(TurnwardError):
-                    if not (inbox.ended or inbox.error):
+                    if not turn.over:
                         handle.cancel()
-                    while not (inbox.ended or inbox.error):
-                        await inbox.arrival.park()
-            handle.ended = inbox.ended
-            del self._inboxes[key]
-            inbox.stop_tools()
+                    while not turn.over:
+                        await turn.arrival.park()
+            handle.ended = turn.ended
+            del self._followed[key]
+            turn.stop_tools()
             with trio.CancelScope(shield=True):
-                while inbox.running_tools:
-                    await inbox.arrival.park()
+                while turn.running_tools:
+                    await turn.arrival.park()
 
-    def _send(self, command: Addressed) -> None:
-        try:
-            self._unsent.send_nowait(codec.packed(command))
-        except trio.ClosedResourceError:
-            raise TurnwardError("disconnected", "The connection to the gateway has closed.") from None
-        except trio.WouldBlock:
-            raise TurnwardError("busy", f"{MAX_UNSENT_COMMANDS} commands are waiting to be sent.") from None
+    def heard(self, frame: str | bytes) -> None:
+        with suppress(TurnwardError):  # An event of a kind that is newer than this client.
+            self._route(codec.decode(frame, TurnEvent | Error, binary=True))
 
-    async def _write(self, outbox: trio.MemoryReceiveChannel[bytes]) -> None:
-        with suppress(ConnectionClosed):
-            async for frame in outbox:
-                await self._socket.send_message(frame)
-        self._written.set()
+    def dropped(self, why: str) -> None:
+        for turn in [turn for turn in self._followed.values() if not turn.over]:
+            if not (self._resumes and turn.detached and turn.session):
+                turn.fail("disconnected", why)
+                continue
+            turn.started = False  # So that a refusal of the resume ends it.
+            self.line.send(Resume(turn=turn.turn, session=turn.session, after=turn.after))
+            for command in list(turn.unconfirmed.values()):
+                self._tell(turn, command)
 
-    async def _close(self) -> None:
-        """What is still unsent may be the cancel of a detached turn, so it goes first."""
-        self._unsent.close()
-        await self._written.wait()
-        await self._socket.aclose()
+    def given_up(self, why: str) -> None:
+        for turn in self._followed.values():
+            turn.fail("disconnected", why)
 
-    async def _read(self) -> None:
-        try:
-            while True:
-                frame = await self._socket.get_message()
-                with suppress(TurnwardError):  # An event of a kind that is newer than this client.
-                    self._route(codec.decode(frame, TurnEvent | Error, binary=True))
-        except ConnectionClosed as closed:
-            for inbox in self._inboxes.values():
-                inbox.fail("disconnected", f"The connection to the gateway closed: {closed.reason}")
+    def can_wait(self) -> bool:
+        return any(turn.detached and not turn.over for turn in self._followed.values())
+
+    def _tell(self, turn: Followed, command: Addressed) -> None:
+        turn.note_sent(command)
+        self.line.send(replace(command, session=turn.session) if turn.detached else command)
 
     def _route(self, event: TurnEvent | Error) -> None:
-        inbox = self._inboxes.get((event.session, event.turn)) or self._inboxes.get((None, event.turn))
-        if inbox is None or inbox.error:
+        turn = self._followed.get((event.session, event.turn)) or self._followed.get((None, event.turn))
+        if turn is None or turn.error:
             return
-        if isinstance(event, Error) and (not inbox.started or event.code in ("cannot_resume", "superseded")):
-            return inbox.fail(event.code, event.message)
+        if isinstance(event, Error) and (not turn.started or event.code in ("cannot_resume", "superseded")):
+            return turn.fail(event.code, event.message)
         if not isinstance(event, Error):
-            if event.seq != inbox.after + 1:  # It was on its way to an earlier hold of ours on this turn.
+            if event.seq != turn.after + 1:  # It was on its way to an earlier hold of ours on this turn.
                 return
-            inbox.after = event.seq
-        inbox.started = True
-        if len(inbox.events) >= MAX_UNREAD_EVENTS:
-            self._send(Cancel(turn=event.turn or "", session=event.session))
-            return inbox.fail(
-                "stalled", f"{MAX_UNREAD_EVENTS} events went unread, so the turn was cancelled."
-            )
+            turn.after, turn.session = event.seq, turn.session or event.session
+        turn.started = True
+        if len(turn.events) >= MAX_UNREAD_EVENTS:
+            self._tell(turn, Cancel(turn=turn.turn, session=event.session))
+            return turn.fail("stalled", f"{MAX_UNREAD_EVENTS} events went unread, so the turn was cancelled.")
         match event:
-            case ToolCalled(name=name) if name in inbox.tools:
-                inbox.calls[event.id] = trio.CancelScope()
-                inbox.running_tools += 1
-                self._nursery.start_soon(self._run_tool, inbox, event, inbox.calls[event.id])
-            case ToolReturned() if event.id in inbox.calls:
-                inbox.calls.pop(event.id).cancel()
+            case ToolCalled(name=name) if name in turn.tools:
+                turn.calls[event.id] = trio.CancelScope()
+                turn.running_tools += 1
+                self._nursery.start_soon(self._run_tool, turn, event, turn.calls[event.id])
+            case ToolReturned():
+                turn.unconfirmed.pop(event.id, None)
+                turn.calls.pop(event.id, trio.CancelScope()).cancel()
             case Ended():
-                inbox.ended = event
-                inbox.stop_tools()
-        inbox.events.append(event)
-        inbox.arrival.unpark_all()
+                turn.end(event)
+        turn.events.append(event)
+        turn.arrival.unpark_all()
 
-    async def _run_tool(self, inbox: _Followed, call: ToolCalled, scope: trio.CancelScope) -> None:
+    async def _run_tool(self, turn: Followed, call: ToolCalled, scope: trio.CancelScope) -> None:
+        result = ToolResult(turn=call.turn, session=call.session, id=call.id)
         with scope:
             try:
-                content, failed = await inbox.tools[call.name].call(call.arguments), False
+                result.content = await turn.tools[call.name].call(call.arguments)
             except Exception as error:
-                content, failed = error_text(error), True
+                result.error, result.fatal = True, isinstance(worst_leaf(error), FatalToolError)
+                result.content = str(worst_leaf(error)) if result.fatal else error_text(error)
             finally:
-                inbox.running_tools -= 1
-                inbox.arrival.unpark_all()
-            self._send(
-                ToolResult(turn=call.turn, session=call.session, id=call.id, content=content, error=failed)
-            )
+                turn.running_tools -= 1
+                turn.arrival.unpark_all()
+            try:
+                self._tell(turn, result)
+            except TurnwardError as error:
+                turn.fail(error.code, str(error))
 
 
 @asynccontextmanager
-async def connect(url: str = "ws://127.0.0.1:8765", *, token: str | None = None) -> AsyncIterator[Client]:
-    """`url` is the gateway's, with `http` or `ws`."""
-    parts = urlsplit(url)
-    if parts.scheme not in ("ws", "wss", "http", "https") or not parts.hostname:
-        raise TurnwardError("bad_setting", f"{url!r} is not a URL such as ws://127.0.0.1:8765.")
-    path = parts.path.rstrip("/").removesuffix("/v1/turns") + "/v1/turns"
-    headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
-    stream: trio.abc.Stream | None = None
-    try:
-        async with background() as nursery:
-            try:
-                with trio.fail_after(TIMEOUT):
-                    # The stream is ours to close: trio-websocket leaves it open if the peer hangs up first.
-                    if parts.scheme in ("wss", "https"):
-                        stream = await trio.open_ssl_over_tcp_stream(
-                            parts.hostname, parts.port or 443, https_compatible=True
-                        )
-                    else:
-                        stream = await trio.open_tcp_stream(parts.hostname, parts.port or 80)
-                    socket = await wrap_client_stream(
-                        nursery,
-                        stream,
-                        parts.netloc,
-                        path,
-                        subprotocols=[codec.MSGPACK_SUBPROTOCOL],
-                        extra_headers=headers,
-                        max_message_size=MAX_MESSAGE_BYTES,
-                    )
-            except (OSError, trio.TooSlowError) as error:
-                raise TurnwardError(
-                    "cannot_connect", f"Cannot reach {url}: {str(error) or 'no answer'}"
-                ) from None
-            client = Client(socket, nursery)
-            try:
-                yield client
-            finally:
-                with trio.move_on_after(TIMEOUT):
-                    await client._close()
-    except ConnectionRejected as error:
-        said = (error.body or b"").decode(errors="replace")
-        raise TurnwardError("refused", f"The gateway answered {error.status_code}: {said}") from None
-    finally:
-        if stream:
-            await trio.aclose_forcefully(stream)
+async def connect(
+    url: str = DEFAULT_URL, *, token: TokenSource = None, reconnect_s: float = RECONNECT_FOR
+) -> AsyncIterator[Client]:
+    """`url` is the gateway's. Detached turns resume after a drop of up to `reconnect_s`."""
+    async with background() as nursery:
+        client = Client(Address(url, token), nursery, reconnect_s)
+        await nursery.start(client._turns.line.run)
+        try:
+            yield client
+        finally:
+            with trio.move_on_after(TIMEOUT):
+                await client._turns.line.aclose()

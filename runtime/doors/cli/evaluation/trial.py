@@ -12,6 +12,7 @@ from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.answers import final_answer
 from turnward.actors.selector.drawing import accepted, decide, eligible
 from turnward.actors.selector.settling import without_judge
+from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend, Verdict
@@ -102,7 +103,7 @@ class Trial:
             self.samples[index] = _Sample(Entrant(), False, bill)
             return
         text = f"{ended.text} {index}" if self.dry_run else ended.text
-        marked = await self.examiner.examine(text, ended.finish_reason != "length")
+        marked = await self.examiner.examine(text, Timeline.begin("marking"), ended.finish_reason != "length")
         answer = final_answer(text, self.options.answer_after)
         right = bool(marked.passed) or not self.examiner.checks
         right &= self.question.answer is None or self.question.is_answered_by(answer)

@@ -1,0 +1,94 @@
+"""An answer that must be JSON of a given shape."""
+
+import re
+from typing import Any
+
+import anyio.to_process
+import msgspec
+import trio
+
+from turnward.protocol import codec
+from turnward.protocol.conversation import Entry, Schema
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque
+from turnward.runtime.agent.functions import as_text
+from turnward.runtime.agent.shapes import Shape, shape_of
+
+_FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL | re.IGNORECASE)
+MAX_SCHEMA_BYTES = 256 * 2**10
+CHECK_SECONDS = 20
+
+
+def unfenced(text: str) -> str:
+    found = _FENCED.fullmatch(text)
+    return found[1] if found else text
+
+
+def output_shape(kind: Any) -> Shape:
+    try:
+        return shape_of(kind)
+    except (TypeError, NameError) as error:
+        raise TurnwardError("bad_message", f"{kind!r} cannot be an `output`: {error}") from None
+
+
+class Output:
+    def __init__(self, schema: Opaque, kind: Any, trusted: bool) -> None:
+        """`kind` is the Python type that the schema was made from, if any."""
+        if len(codec.packed(schema, msgspec.json.encode)) > MAX_SCHEMA_BYTES:
+            raise TurnwardError("too_large", f"`output` is over {MAX_SCHEMA_BYTES} bytes.")
+        self.schema, self._trusted = Schema(schema), trusted
+        self._shape = None if kind is None else output_shape(kind)
+
+    async def require_a_schema(self) -> None:
+        if not self._shape and (fault := await self._fault(None)):
+            raise TurnwardError("bad_message", f"`output` is not a JSON Schema: {fault}")
+
+    async def value_of(self, text: str) -> Any:
+        """Raises `bad_output`."""
+        try:
+            value = self._shape.decode(unfenced(text)) if self._shape else codec.decode(unfenced(text), Any)
+            fault = None if self._shape else await self._fault([value])
+        except TurnwardError as error:
+            fault = str(error)
+        if fault:
+            raise TurnwardError("bad_output", f"The answer does not fit the shape asked for: {fault[:2_000]}")
+        return value
+
+    async def fault_in(self, text: str) -> str | None:
+        try:
+            await self.value_of(text)
+        except TurnwardError as error:
+            return str(error)
+        return None
+
+    def feedback(self, text: str, error: TurnwardError) -> list[Entry]:
+        again = f"{error}\nAnswer again, with only JSON that fits this schema:\n{as_text(self.schema.schema)}"
+        return [Entry.of("assistant", text or "[No answer.]"), Entry.of("user", again)]
+
+    async def _fault(self, value: list[Any] | None) -> str | None:
+        """A stranger's pattern can take for ever to match, and only a process can be stopped in one."""
+        if self._trusted:
+            return _schema_fault(self.schema.schema or {}, value)
+        with trio.move_on_after(CHECK_SECONDS):
+            return await anyio.to_process.run_sync(
+                _schema_fault, self.schema.schema or {}, value, cancellable=True
+            )
+        return f"checking it took over {CHECK_SECONDS} s."
+
+
+def _schema_fault(schema: Opaque, value: list[Any] | None) -> str | None:
+    """Of the one item in `value`, or of the schema itself."""
+    import jsonschema  # It is slow to import.
+    import referencing
+
+    try:
+        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        if value is None:
+            kind.check_schema(schema)
+        else:
+            kind(schema, registry=referencing.Registry()).validate(value[0])  # This one fetches no `$ref`.
+    except (jsonschema.SchemaError, jsonschema.ValidationError) as error:
+        return f"{error.message} - at `{error.json_path}`"
+    except (referencing.exceptions.Unresolvable, RecursionError, TypeError, AttributeError) as error:
+        return f"the schema cannot be followed: {error}"
+    return None

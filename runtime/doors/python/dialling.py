@@ -1,0 +1,99 @@
+"""Reaching a gateway."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+import msgspec
+import trio
+from msgspec import Struct
+from trio_websocket import ConnectionClosed, ConnectionRejected, WebSocketConnection, wrap_client_stream
+
+from turnward.actors.kernel.tasks import background
+from turnward.actors.upstream.bodies import HttpRequest, open_body, read_body
+from turnward.actors.upstream.pool import Pool
+from turnward.protocol import codec
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.settings import Target
+from turnward.runtime.agent.functions import called
+
+TokenSource = str | Callable[[], str | Awaitable[str]] | None
+"""A function is asked again for each connection, so that it can give a fresh token."""
+_Stream = trio.SocketStream | trio.SSLStream[trio.SocketStream]
+DEFAULT_URL = "ws://127.0.0.1:8765"
+MAX_MESSAGE_BYTES = 256 * 2**20
+TIMEOUT = 10.0
+
+
+class Address:
+    def __init__(self, url: str, token: TokenSource) -> None:
+        self._url, self._token, self._parts = url, token, urlsplit(url)
+        if self._parts.scheme not in ("ws", "wss", "http", "https") or not self._parts.hostname:
+            raise TurnwardError("bad_setting", f"{url!r} is not a URL such as {DEFAULT_URL}.")
+        self._secure = self._parts.scheme in ("wss", "https")
+        self._root = self._parts.path.rstrip("/").removesuffix("/v1/turns")
+
+    @asynccontextmanager
+    async def socket(self) -> AsyncIterator[WebSocketConnection]:
+        headers = [(name.encode(), value.encode()) for name, value in (await self._headers()).items()]
+        stream: _Stream | None = None  # Ours to close: trio-websocket may leave it open.
+        try:
+            async with background() as nursery:
+                try:
+                    with trio.fail_after(TIMEOUT):
+                        stream = await self._stream()
+                        socket = await wrap_client_stream(
+                            nursery,
+                            stream,
+                            self._parts.netloc,
+                            f"{self._root}/v1/turns",
+                            subprotocols=[codec.MSGPACK_SUBPROTOCOL],
+                            extra_headers=headers,
+                            max_message_size=MAX_MESSAGE_BYTES,
+                        )
+                except (OSError, trio.TooSlowError, ConnectionClosed) as error:
+                    cause = str(error) or "no answer"
+                    raise TurnwardError("cannot_connect", f"Cannot reach {self._url}: {cause}") from None
+                yield socket
+        except ConnectionRejected as error:
+            said = f"The gateway answered {error.status_code}: {(error.body or b'').decode(errors='replace')}"
+            raise TurnwardError.of(Failure("refused", said, error.status_code)) from None
+        finally:
+            if stream:
+                await trio.aclose_forcefully(stream)
+
+    async def request(self, method: str, path: str, body: object = None) -> bytes:
+        root = f"{'https' if self._secure else 'http'}://{self._parts.netloc}{self._root}"
+        content = b"" if body is None else codec.packed(body, msgspec.json.encode)
+        request = HttpRequest(method, path, await self._headers(), content)
+        with trio.move_on_after(3 * TIMEOUT):
+            try:
+                async with (
+                    background() as nursery,
+                    open_body(Pool(nursery, None), Target(base_url=root, model=""), request) as reply,
+                ):
+                    return await read_body(reply.chunks, MAX_MESSAGE_BYTES)
+            except TurnwardError as error:
+                raise _as_the_gateway_said(error.failure) from None
+        raise TurnwardError("cannot_connect", f"Cannot reach {self._url}: no answer")
+
+    async def _stream(self) -> _Stream:
+        host, port = self._parts.hostname or "", self._parts.port
+        if self._secure:
+            return await trio.open_ssl_over_tcp_stream(host, port or 443, https_compatible=True)
+        return await trio.open_tcp_stream(host, port or 80)
+
+    async def _headers(self) -> dict[str, str]:
+        token = await called(self._token) if callable(self._token) else self._token
+        return {"authorization": f"Bearer {token}"} if token else {}
+
+
+class _Refusal(Struct):
+    error: Failure
+
+
+def _as_the_gateway_said(failure: Failure) -> TurnwardError:
+    try:
+        return TurnwardError.of(codec.decode(failure.body or "", _Refusal).error)
+    except TurnwardError:
+        return TurnwardError("cannot_connect", failure.message)

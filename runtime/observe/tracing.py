@@ -1,0 +1,110 @@
+"""Each ended turn as an OpenTelemetry trace, by the GenAI conventions. It is imported only if wanted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from turnward.protocol.commands import Start
+from turnward.protocol.formats.base import present
+from turnward.protocol.message import Message, Opaque
+from turnward.protocol.records import Span
+from turnward.protocol.tenancy import bare, tenant_of
+from turnward.runtime.agent.functions import as_text
+from turnward.runtime.flows.live import LiveTurn
+
+_OPERATIONS = {"turn": "invoke_agent", "attempt": "chat", "tool": "execute_tool"}
+_NOT_ERRORS = ("cancelled", "settled", "replaced")
+
+
+def own_provider() -> "trace.TracerProvider":
+    """Set up by the standard `OTEL_*` variables. It sends from a thread, and flushes at exit."""
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    named = Resource.create().attributes["service.name"]
+    ours = {"service.name": "turnward"} if str(named).startswith("unknown_service") else {}
+    provider = TracerProvider(resource=Resource.create(ours))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    return provider
+
+
+def hosts_provider() -> "trace.TracerProvider | None":
+    provider = trace.get_tracer_provider()
+    return None if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else provider
+
+
+def export(provider: "trace.TracerProvider", live: LiveTurn) -> None:
+    tracer, spans = provider.get_tracer("turnward"), live.turn.timeline.spans
+    caller = TraceContextTextMapPropagator().extract(
+        {"traceparent": live.command.traceparent or ""}, Context()
+    )
+    made: dict[int | None, trace.Span] = {}
+    for span in spans:
+        if span.kind == "hit":
+            facts = {"turnward.rule": span.name, **_facts(span)}
+            made[span.parent].add_event("turnward.hit", facts, _nanos(span.start))
+            continue
+        made[span.id] = tracer.start_span(
+            f"{_OPERATIONS.get(span.kind, span.kind)} {'turnward' if span.kind == 'turn' else span.name}",
+            caller if span.parent is None else trace.set_span_in_context(made[span.parent]),
+            trace.SpanKind.CLIENT if span.kind == "attempt" else trace.SpanKind.INTERNAL,
+            _attributes(span) | (_of_the_turn(live) if span.kind == "turn" else {}),
+            start_time=_nanos(span.start),
+        )
+        if span.error and span.error not in _NOT_ERRORS:
+            made[span.id].set_attribute("error.type", span.error)
+            made[span.id].set_status(trace.StatusCode.ERROR, span.error)
+    for span in reversed(spans):
+        if span.id in made:
+            made[span.id].end(_nanos(span.end or spans[0].end or span.start))
+
+
+def _attributes(span: Span) -> Opaque:
+    named = {"attempt": "gen_ai.request.model", "tool": "gen_ai.tool.name"}.get(
+        span.kind, f"turnward.{span.kind}"
+    )
+    attributes = {named: span.name, "gen_ai.operation.name": _OPERATIONS.get(span.kind), **_facts(span)}
+    if span.kind == "attempt":
+        attributes["gen_ai.provider.name"] = "anthropic" if span.facts["api"] == "messages" else "openai"
+        attributes["gen_ai.response.finish_reasons"] = (
+            [span.facts["finish"]] if "finish" in span.facts else None
+        )
+    if span.spend:
+        attributes["gen_ai.usage.input_tokens"] = span.spend.input_tokens
+        attributes["gen_ai.usage.output_tokens"] = span.spend.output_tokens
+        attributes["turnward.cost"] = span.spend.cost
+    return present(**attributes)
+
+
+def _of_the_turn(live: LiveTurn) -> Opaque:
+    assert live.ended
+    command, (session, turn) = live.command, live.key
+    attributes: Opaque = {f"turnward.tag.{name}": value for name, value in command.tags.items()}
+    attributes |= {"gen_ai.conversation.id": bare(session), "turnward.tenant": tenant_of(session)}
+    attributes |= {
+        "gen_ai.agent.name": "turnward",
+        "turnward.turn.name": turn,
+        "turnward.outcome": live.ended.outcome,
+    }
+    if live.settings.trace_text:
+        said = command.messages or [] if isinstance(command, Start) else []
+        attributes["gen_ai.input.messages"] = _as_parts([*said, *live.ended.messages[:-1]])
+        attributes["gen_ai.output.messages"] = _as_parts([Message("assistant", live.ended.text)])
+    return present(**attributes)
+
+
+def _as_parts(messages: list[Message]) -> str:
+    return as_text([{"role": one.role, "parts": [{"type": "text", "content": one.text}]} for one in messages])
+
+
+def _facts(span: Span) -> Mapping[str, Any]:
+    return {f"turnward.{name}": value for name, value in span.facts.items()}
+
+
+def _nanos(seconds: float) -> int:
+    return int(seconds * 1e9)
