@@ -1,7 +1,7 @@
 """Rubrics from Markdown, a map or a list. The headings are those of llm-verifier's files."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Criterion, Rubric
@@ -37,7 +37,8 @@ def parse_markdown(text: str) -> Rubric:
     return _rubric(rows, "\n".join(note).strip())
 
 
-def parse_inline(spec: Mapping[str, str] | Iterable[str | Mapping[str, str]]) -> Rubric:
+def parse_inline(spec: Mapping[str, str] | Sequence[str | Mapping[str, str]]) -> Rubric:
+    _require_few(len(spec))
     if isinstance(spec, Mapping):
         return _rubric([("", name, description) for name, description in spec.items()])
     rows = []
@@ -54,9 +55,13 @@ def parse_inline(spec: Mapping[str, str] | Iterable[str | Mapping[str, str]]) ->
     return _rubric(rows)
 
 
+def _require_few(count: int) -> None:
+    if not 1 <= count <= MAX_CRITERIA:
+        raise TurnwardError("bad_criteria", f"Give 1 to {MAX_CRITERIA} criteria, not {count}.")
+
+
 def _rubric(rows: list[tuple[str, str, str]], note: str = "") -> Rubric:
-    if not 1 <= len(rows) <= MAX_CRITERIA:
-        raise TurnwardError("bad_criteria", f"Give 1 to {MAX_CRITERIA} criteria, not {len(rows)}.")
+    _require_few(len(rows))
     criteria: dict[str, Criterion] = {}
     for given, name, description in rows:
         if not description.strip():

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from turnward.protocol.codec import validated
 from turnward.protocol.conversation import Original
-from turnward.protocol.message import Message, Opaque, ToolSpec
+from turnward.protocol.message import MAX_MESSAGES, Message, Opaque, ToolSpec
 from turnward.protocol.settings import (
     MAX_STEPS,
     BuiltinName,
@@ -58,7 +58,7 @@ class Generating(Opening, kw_only=True):
 
 
 class Start(Generating, tag="start", kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
     message: str | Message | None = None
     system: str | None = None
     preset: Literal["deep_verifier"] | None = None

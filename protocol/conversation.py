@@ -100,6 +100,13 @@ class Original(Struct):
     query: str = ""
     droppable: tuple[str, ...] = ()
     """Fields that the operator lets a translation lose."""
+    messages: list[Raw] | None = None
+    """Its conversation, once that has been split."""
+
+    def let_go(self, history: str) -> None:
+        """Free the body, all but its small fields. The request cannot be sent again."""
+        self.fields = {name: raw.copy() for name, raw in self.fields.items() if name != history}
+        self.messages = []
 
 
 class Schema(Struct):
@@ -124,6 +131,8 @@ class ModelRequest(Struct, kw_only=True):
     effort: str | None = None
     stop: list[str] = []
     top_p: float | None = None
+    penalty: float = 0
+    """Against repeated tokens. It is sent only to servers that are known to take it."""
     params: Opaque = {}
     """More fields, by their names in Chat Completions."""
     temperature: float | None = None
@@ -132,6 +141,8 @@ class ModelRequest(Struct, kw_only=True):
     prefill: str = ""
     brief: bool = False
     """Ask the server not to think first."""
+    repeats_wanted: int = 0
+    """How many times the user asked for one thing to be done."""
     sample: int = 0
     """Added to a `seed`, so that the candidates of one request differ."""
 

@@ -23,6 +23,11 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     def consequences(self) -> Consequences:
         return consequences_of(self.code)
 
+    @property
+    def wait(self) -> float | None:
+        """Seconds after which to ask again."""
+        return 1 if self.retry_after is None and self.code == "busy" else self.retry_after
+
     def brief(self) -> "Failure":
         """Without the upstream's body and headers, which only the proxy passes on."""
         return Failure(self.code, self.message, self.status, retry_after=self.retry_after)

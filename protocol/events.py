@@ -144,6 +144,7 @@ class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
     message: str
     turn: str | None = None
     session: str | None = None
+    retry_after: float | None = None
 
 
 class Pong(Struct, tag_field="type", tag="pong"):

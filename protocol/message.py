@@ -8,6 +8,9 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 Opaque = dict[str, Any]
 
 
+MAX_MESSAGES = 20_000
+
+
 class Function(Struct):
     name: str
     arguments: str

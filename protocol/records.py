@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from turnward.protocol.conversation import Stream
 from turnward.protocol.results import Spend
@@ -42,7 +42,7 @@ class SessionState(Struct):
     watched: bool
     readings: dict[Stream, Reading] = {}
     running: list[str] = []
-    tenant: str | None = None
+    tenant: str | UnsetType = UNSET
 
 
 class Presence(Struct):

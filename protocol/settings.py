@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 MAX_STEPS = 1_000
 VERIFIED = 0.8
 """The score from which an answer counts as verified, and a task as done."""
+WRAP_UP = "You began to repeat yourself. Do not repeat anything. Finish your answer now, briefly."
 SECRETS = {"api_key", "token", "broker_url", "headers"}
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -122,7 +123,8 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     sound: bool = True
     scope_default: Literal["all", "selected"] = "all"
     retries: Annotated[int, Meta(ge=1, le=8)] = 1
-    nudge: str = "You began to repeat yourself. Go on from where you were, without repeating, and finish."
+    nudge: str = WRAP_UP
+    retry_penalty: Annotated[float, Meta(ge=0, le=2)] = 0.5
     budget: Chars | None = None
     tool_budget: Chars = 1_200
     code_factor: Annotated[int, Meta(ge=1, le=10)] = 3
@@ -260,6 +262,8 @@ class Limits(Section, frozen=True, kw_only=True):
     heartbeat_ms: Millis = 15_000
     detach_ms: Millis = 60_000
     replay_bytes: Count = 4 * 2**20
+    lag_ms: Millis = 1_000
+    judgement_bytes: Count = 32 * 2**20
     drain_ms: Annotated[int, Meta(ge=0, le=2**31)] = 5_000
 
 

@@ -12,9 +12,12 @@ from turnward.actors.upstream.attempt import Order
 from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Generate
 from turnward.protocol.conversation import Entry, ModelRequest
-from turnward.protocol.settings import GuardSettings
+from turnward.protocol.formats.base import has_tools
+from turnward.protocol.settings import WRAP_UP, GuardSettings
 
 Accepts = Generate
+GO_ON = "You began to repeat yourself. Go on from where you were, without repeating, and finish."
+"""For an agent, which must not be hurried into giving up its task."""
 ANSWER_NOW = (
     "Your thinking so far:\n\n{}\n\nThere is no time to think further. Answer now, from what you have."
 )
@@ -47,5 +50,9 @@ def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSet
     if resample.kind == "thinking":
         hurry = Entry.of("user", ANSWER_NOW.format(resample.thinking))
         return replace(request, entries=[*request.entries, *said, hurry], brief=True)
-    nudge = Entry.of("user", f"{resample.finding.summary} {guard.nudge}".lstrip())
-    return replace(request, entries=[*request.entries, *said, nudge])
+    acts = has_tools(request)
+    words = GO_ON if acts and guard.nudge == WRAP_UP else guard.nudge
+    nudge = Entry.of("user", f"{resample.finding.summary} {words}".lstrip())
+    return replace(
+        request, entries=[*request.entries, *said, nudge], penalty=0 if acts else guard.retry_penalty
+    )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnward.actors.guard.hits import raise_hit
 from turnward.actors.guard.rules.base import Finding
 from turnward.actors.guard.rules.thinking import ThinkingLimit
-from turnward.actors.guard.steps.stuck import repeated_call, trail_of
+from turnward.actors.guard.steps.stuck import repeated_call
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
@@ -131,9 +131,7 @@ class GuardedStream:
         if self._blocks < self._settings.repeats or "tool" in self._hits or self._turn.stopped:
             return
         calls = [block for block in self._draft.reply().blocks[:whole] if isinstance(block, ToolUse)]
-        if finding := repeated_call(
-            calls, lambda: trail_of(self._request, self._settings).wish, self._settings
-        ):
+        if finding := repeated_call(calls, self._request.repeats_wanted, self._settings):
             self._hit("tool", finding)
 
     def _action(self, finding: Finding) -> str:

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+import sys
 from dataclasses import dataclass
 
 import msgspec
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from turnward.actors.grader.budget import ByteBudget
 from turnward.actors.grader.placeholder import placeholder
 from turnward.actors.grader.prompts import Prompt, prompt_for
 from turnward.actors.grader.replies import judgement_of
@@ -51,9 +53,17 @@ class Grader:
         self._upstream, self._max_chars = upstream, limits.reply_chars
         # Only finished judgements: a call shared between turns could not stop with either.
         self._cache: LRUCache[bytes, Judgement] = LRUCache(limits.cached_judgements)
+        self._budget = ByteBudget(limits.judgement_bytes)
         self._servers: LRUCache[tuple[str, str], _Server] = LRUCache(MAX_SERVERS)
 
     async def handle(self, call: Judge, turn: ModelTurn) -> Judgement:
+        case = call.case.value
+        images = [block.url for block in case.attachments if isinstance(block, Image)]
+        size = sum(map(sys.getsizeof, [case.problem, case.context, *call.slots.value, *images]))
+        async with self._budget.holding(size):
+            return await self._answer(call, turn)
+
+    async def _answer(self, call: Judge, turn: ModelTurn) -> Judgement:
         case = call.case.value
         if case.dry_run:
             return placeholder(call, prompt_for(call, can_prefill=False), turn.meter)

@@ -54,5 +54,5 @@ def _within(reply: Entry, trail: Trail, guard: GuardSettings, step: int) -> Hit 
         text = "".join(block.text for block in reply.blocks if block.stream == stream)
         if finding := watch.feed(text) or watch.finish():
             return hit_of(finding, stream, step)
-    finding = repeated_call(reply.calls, lambda: trail.wish, guard)
+    finding = repeated_call(reply.calls, trail.wish.things, guard)
     return hit_of(finding, "tool", step) if finding else None

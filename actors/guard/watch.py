@@ -34,7 +34,16 @@ PROFILES: dict[ProfileName, Profile] = {
     "rice": Profile((PlainCycle, Phrase, PlainNumbered, Density, ThinkingLimit), spares_tools=False),
 }
 _SLICE = 2_048
-_READ_BY_NO_RULE = ("on_hit", "cancel", "alarm", "sound", "scope_default", "retries", "nudge")
+_READ_BY_NO_RULE = (
+    "on_hit",
+    "cancel",
+    "alarm",
+    "sound",
+    "scope_default",
+    "retries",
+    "nudge",
+    "retry_penalty",
+)
 
 
 class Watch:

@@ -68,9 +68,16 @@ class _Keeper:
                 while True:
                     await self._take_a_place()
                     # Not a variable: it would keep the last turn and its text alive.
-                    jobs.start_soon(self._job, await self._child.ref.mailbox.receive())
+                    jobs.start_soon(self._job, await self._next())
         finally:
             self._child.ref.close()
+
+    async def _next(self) -> Envelope:
+        """All that are waiting start in one pass, or a busy loop could not keep up with the mailbox."""
+        try:
+            return self._child.ref.mailbox.receive_nowait()
+        except trio.WouldBlock:
+            return await self._child.ref.mailbox.receive()
 
     async def _take_a_place(self) -> None:
         try:

@@ -11,6 +11,7 @@ from turnward.actors.selector.drawing import decide, eligible_texts
 from turnward.actors.selector.settling import without_judge
 from turnward.actors.selector.strategies import STRATEGIES
 from turnward.actors.selector.strategies.alone import Alone
+from turnward.actors.selector.strategies.race import Race
 from turnward.actors.selector.tally import Match, Tally
 from turnward.actors.selector.verdict import Distinct, not_graded, ungraded, verdict_of
 from turnward.actors.turn.model_turn import ModelTurn
@@ -22,6 +23,9 @@ from turnward.protocol.settings import StrategyName, VerifySettings
 
 Accepts = Consider | Choose
 MAX_SCORE_EVENTS = 64
+MAX_JUDGEMENTS = 50_000
+MOST_PLAYED_DRY = 2_000
+"""A dry run of more plays one ring, and the rest is arithmetic."""
 
 
 def strategy_name(options: VerifySettings, candidates: int) -> StrategyName:
@@ -72,6 +76,13 @@ class Selector:
         criteria = case.rubric.criteria
         tally = Tally(len(pool.texts), len(criteria))
         strategy = kind(tally, Random(options.seed), options.n_evaluations, options.pivots)
+        planned = strategy.most() if kind.mode == "grade" else 0
+        sampled = case.dry_run and planned > MOST_PLAYED_DRY
+        if sampled:
+            strategy = (Alone if kind is Alone else Race)(tally, Random(options.seed), 1, None)
+        elif min(planned, turn.meter.calls_left) > MAX_JUDGEMENTS:
+            message = f"That could take {planned} judgements, and the limit is {MAX_JUDGEMENTS}. Try `race`."
+            raise TurnwardError("too_large", message)
         batch = Batch(self._grader, turn, case)
 
         def ask(match: Match) -> Judge:
@@ -97,6 +108,8 @@ class Selector:
                 await batch.buy(matches, ask, note, too_long)
                 if batch.given_up or not batch.succeeded:
                     break
+            if sampled and not batch.given_up:
+                batch.succeeded += turn.meter.pretend_more("verifier", planned - batch.succeeded)
         finally:
             if batch.succeeded or batch.error:
                 verdict = verdict_of(pool, strategy, name, criteria, batch.summary())

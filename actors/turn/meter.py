@@ -1,5 +1,6 @@
 """What a turn has spent, and what it may spend."""
 
+import sys
 from typing import Literal
 
 from turnward.protocol.conversation import AnyBlock, ModelRequest, Thought, ToolOutput
@@ -46,6 +47,10 @@ class Meter:
         self._max_calls, self._max_tokens = max_calls, max_tokens
         self._calls = self._tokens = 0
 
+    @property
+    def calls_left(self) -> int:
+        return (self._max_calls or sys.maxsize) - self._calls
+
     def admit(self, prompt_tokens: int, reply_tokens: int = 0) -> int:
         """Returns what was charged. `reply_tokens` are set aside, as far as the budget goes, so that
         many requests at once do not spend it all on prompts and have their replies cut."""
@@ -74,3 +79,11 @@ class Meter:
         """Count a request that a dry run did not make."""
         self.admit(input_tokens)
         self.settle(purpose, input_tokens, Spend(1, input_tokens, output_tokens, estimated=True))
+
+    def pretend_more(self, purpose: Purpose, calls: int) -> int:
+        """Like those so far, as many as `max_calls` allows. Returns how many that is."""
+        calls, so_far = min(calls, self.calls_left), getattr(self.usage, purpose)
+        tokens = (calls * count // so_far.calls for count in (so_far.input_tokens, so_far.output_tokens))
+        self._calls += calls
+        self.settle(purpose, 0, Spend(calls, next(tokens), next(tokens), estimated=True))
+        return calls

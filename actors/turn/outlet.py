@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby
 
 from turnward.actors.turn.sink import Backlog
 from turnward.protocol.draft import Draft
@@ -24,15 +25,16 @@ class Outlet:
         self._turn, self._session = turn, session
         self._unread: deque[TurnEvent] = deque()
         self._mergeable: dict[int | None, Delta] = {}
+        self._merged: dict[int, list[str]] = {}
+        """By a delta's identity, the text that has joined it."""
         self._seq = 0
 
     def stream(self, frames: list[Frame], draft: Draft) -> None:
-        for frame in frames:
-            for block, text in frame.parts:
-                if text and block.stream:
-                    self.put(
-                        Delta(stream=block.stream, text=text, candidate=draft.candidate, step=draft.step)
-                    )
+        parts = (part for frame in frames for part in frame.parts if part.text)
+        for stream, run in groupby(parts, lambda part: part.block.stream):
+            if stream:
+                text = "".join([part.text for part in run])
+                self.put(Delta(stream=stream, text=text, candidate=draft.candidate, step=draft.step))
 
     def committed(self, draft: Draft) -> bool:
         return False  # A `discard` takes text back.
@@ -41,7 +43,7 @@ class Outlet:
         if isinstance(event, Delta):
             last = self._mergeable.get(event.candidate)
             if last and last.stream == event.stream and last.step == event.step:
-                last.text += event.text
+                self._merged.setdefault(id(last), []).append(event.text)
                 self.backlog.weight += len(event.text)
                 return
             self._mergeable[event.candidate] = event
@@ -56,8 +58,10 @@ class Outlet:
         if not self._unread:
             return None
         event = self._unread.popleft()
-        if isinstance(event, Delta) and self._mergeable.get(event.candidate) is event:
-            del self._mergeable[event.candidate]
+        if isinstance(event, Delta):
+            event.text += "".join(self._merged.pop(id(event), ()))
+            if self._mergeable.get(event.candidate) is event:
+                del self._mergeable[event.candidate]
         self.backlog.taken(_weight(event))
         event.turn, event.seq, event.session = self._turn, self._seq, event.session or self._session
         self._seq += 1

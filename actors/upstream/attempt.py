@@ -11,6 +11,8 @@ from turnward.actors.turn.meter import JUDGEMENT_TOKENS, Meter, Purpose, estimat
 from turnward.actors.turn.timeline import Timeline
 from turnward.actors.upstream.bodies import MAX_ERROR_BYTES, Body, HttpRequest, open_body, read_body
 from turnward.actors.upstream.breaker import Silence
+from turnward.actors.upstream.direct import READ_BYTES
+from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool
 from turnward.protocol.calls import Deadlines
 from turnward.protocol.conversation import Completion, Foreign, ModelRequest, Thought
@@ -63,15 +65,15 @@ class Attempt:
         self._output_tokens = self._charged = 0
         self._patience_ms = order.deadlines.first_delta_timeout_ms
 
-    async def run(self, pool: Pool) -> Completion:
+    async def run(self, pool: Pool, pacer: Pacer) -> Completion:
         target = self._target
         with self._order.timeline.during("attempt", target.model) as attempt:
             attempt.span.facts |= {"route": target.name, "api": target.api, "purpose": self._order.purpose}
-            reply = await self._run(pool, attempt.span)
+            reply = await self._run(pool, pacer, attempt.span)
             attempt.span.facts["finish"] = reply.finish or ""
             return reply
 
-    async def _run(self, pool: Pool, span: Span) -> Completion:
+    async def _run(self, pool: Pool, pacer: Pacer, span: Span) -> Completion:
         order, reader, reply = self._order, self._reader, self._reader.reply
         opening = open_body(pool, self._target, self._http_request())
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -88,7 +90,8 @@ class Attempt:
                     await _require_a_stream(body)
                     accepted, reply.headers, reply.route = True, passed_on(body.headers), self._target.name
                     order.listener.begin(reply)
-                    await self._stream(body.chunks, scope)
+                    with pacer.streaming():
+                        await self._stream(body.chunks, scope, pacer)
         except TurnwardError as error:
             refused = not accepted
             hung_up = error.code == "upstream_unavailable" and error is not reader.error
@@ -126,7 +129,7 @@ class Attempt:
         )
         return Silence("timeout", f"The model sent nothing for {self._patience_ms / 1000:g} s ({setting}).")
 
-    async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope) -> None:
+    async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope, pacer: Pacer) -> None:
         order, reader, reply, renew_at = self._order, self._reader, self._reader.reply, -math.inf
         async for data in chunks:
             was_done, was_finished, was_patient_for = reader.done, reply.finish, self._patience_ms
@@ -148,6 +151,9 @@ class Attempt:
             elif not reply.finish and (crowded or alive or self._patience_ms != was_patient_for):
                 renew_at = now + order.deadlines.idle_timeout_ms / 1000 * IDLE_SLACK
                 scope.deadline = min(order.deadline, renew_at + self._patience_ms / 1000)
+            if order.published and not reply.finish:  # The first token never waits.
+                behind, data, frames = 2 * len(data) > READ_BYTES, b"", []
+                await pacer.next_read(behind=behind)
 
     def _hand_on(self, frames: list[Frame]) -> bool:
         order = self._order

@@ -1,15 +1,17 @@
 """One HTTP response, with httpx's errors and the server's translated."""
 
+import errno
 import math
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import httpx
 import trio
 
-from turnward.actors.upstream.pool import Pool
+from turnward.actors.upstream.pool import Pool, Whole
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.failures import failure_of
 from turnward.protocol.settings import Target
@@ -21,12 +23,14 @@ MAX_ERROR_BYTES = 16 * 2**10
 MAX_REDIRECTS = 3
 
 
-class HttpRequest(NamedTuple):
+@dataclass
+class HttpRequest:
     method: str
     path: str
     """After the server's base URL."""
     headers: Mapping[str, str]
     content: bytes = b""
+    """`open_body` takes it away, so that it is not held for as long as the reply streams."""
     query: str = ""
 
 
@@ -39,7 +43,7 @@ class Body(NamedTuple):
 @asynccontextmanager
 async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIterator[Body]:
     """That of a successful response. Leaving the block closes it, which stops the server."""
-    route = ""
+    route, content, request.content = "", Whole(request.content), b""
     try:
         base = httpx.URL(target.base_url)
         query = b"&".join(filter(None, [base.query, request.query.encode()]))
@@ -48,10 +52,11 @@ async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIt
         route = " through the proxy" if pool.proxy_for(url) else ""
         headers = {"user-agent": "turnward", **request.headers}
         for redirects in range(MAX_REDIRECTS + 1):
-            async with pool.stream(request.method, url, headers, request.content) as response:
+            async with pool.stream(request.method, url, headers, content) as response:
                 chunks = response.aiter_bytes()
                 try:
                     if response.is_success:
+                        content.body = b""
                         yield Body(chunks, response.headers, response.status_code)
                         return
                     text = (await read_body(chunks, MAX_ERROR_BYTES)).decode(errors="replace")
@@ -76,6 +81,9 @@ async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIt
                         async for _ in chunks:
                             pass
     except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+        if getattr(error.__cause__, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            message = "turnward has run out of file descriptors. Raise its limit (ulimit -n)."
+            raise TurnwardError("busy", message) from None
         cause = str(error) or type(error).__name__
         message = f"The connection to {target.base_url.partition('?')[0]}{route} failed: {cause}"
         raise TurnwardError("upstream_unavailable", message) from None

@@ -17,6 +17,7 @@ from turnward.actors.upstream.attempt import Attempt, Order
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
 from turnward.actors.upstream.breaker import Breaker, is_servers_fault
 from turnward.actors.upstream.contexts import Contexts
+from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool, Transport
 from turnward.protocol.conversation import ModelRequest
 from turnward.protocol.errors import Failure, TurnwardError
@@ -48,8 +49,9 @@ class Upstream:
     def __init__(self, nursery: trio.Nursery, limits: Limits, transport: Transport | None = None) -> None:
         self.servers: LRUCache[tuple[str, ...], Server] = LRUCache(MAX_SERVERS)
         self._pool = Pool(nursery, transport)
+        self.pacer = Pacer(nursery)
         self._slots = trio.Semaphore(limits.requests)
-        self.contexts = Contexts(self._pool)
+        self.contexts = Contexts(self._pool, self.pacer)
 
     async def complete(self, route: list[Target], order: Order) -> None:
         """Each of the route's servers in turn, and then all again, for as long as nothing has gone out."""
@@ -106,7 +108,7 @@ class Upstream:
             taught = replace(target, lessons=server.lessons)
             try:
                 async with breaker.attempt() if breaker else nullcontext(), self._slots:
-                    reply = await Attempt(taught, order).run(self._pool)
+                    reply = await Attempt(taught, order).run(self._pool, self.pacer)
                     return await self.contexts.check(taught, order, reply)
             except TurnwardError as error:
                 server.lessons |= lessons_from(error.failure)

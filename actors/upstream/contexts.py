@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from turnward.actors.turn.meter import estimate_prompt
 from turnward.actors.upstream.attempt import Attempt, Order
 from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, open_body, read_body
+from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool
 from turnward.protocol import codec
 from turnward.protocol.conversation import Completion, Entry, ModelRequest, Text
@@ -44,8 +45,8 @@ class _Deaf:
 
 
 class Contexts:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, pacer: Pacer) -> None:
+        self._pool, self._pacer = pool, pacer
         self._lengths: TTLCache[tuple[str, str], int | None] = TTLCache(256, KEEP_SECONDS)
 
     async def length(self, target: Target) -> int | None:
@@ -100,6 +101,6 @@ class Contexts:
         ]
         longer = replace(order.request, entries=entries, max_output_tokens=1, top_logprobs=0)
         again = await Attempt(target, dataclasses.replace(order, request=longer, listener=_Deaf())).run(
-            self._pool
+            self._pool, self._pacer
         )
         return again.spend is not None and again.spend.input_tokens == counted

@@ -14,6 +14,7 @@ from typing import Self
 import httpx
 import trio
 
+from turnward.actors.upstream.direct import Direct
 from turnward.actors.upstream.environment import Proxies, certificates
 from turnward.protocol.errors import TurnwardError
 
@@ -25,11 +26,11 @@ MAX_IDLE = 128
 CONNECT_SECONDS = 15.0
 
 
-class _Whole(httpx.AsyncByteStream):
-    """httpx's own body is a generator, which a cancel during the send would abandon."""
+class Whole(httpx.AsyncByteStream):
+    """A body that can be let go. httpx's own is a generator, which a cancel would abandon."""
 
     def __init__(self, body: bytes) -> None:
-        self._body = body
+        self.body = body
 
     def __aiter__(self) -> Self:
         self._sent = False
@@ -39,7 +40,7 @@ class _Whole(httpx.AsyncByteStream):
         if self._sent:
             raise StopAsyncIteration
         self._sent = True
-        return self._body
+        return self.body
 
 
 class _Lent(Transport):
@@ -69,12 +70,12 @@ class Pool:
 
     @asynccontextmanager
     async def stream(
-        self, method: str, url: httpx.URL, headers: dict[str, str], body: bytes
+        self, method: str, url: httpx.URL, headers: dict[str, str], body: Whole
     ) -> AsyncIterator[httpx.Response]:
         """Once it is connected, the deadlines are Trio's."""
-        headers = {**headers, "host": url.netloc.decode(), "content-length": str(len(body))}
+        headers = {**headers, "host": url.netloc.decode(), "content-length": str(len(body.body))}
         timeouts = {"timeout": httpx.Timeout(None, connect=CONNECT_SECONDS).as_dict()}
-        request = httpx.Request(method, url, headers=headers, stream=_Whole(body), extensions=timeouts)
+        request = httpx.Request(method, url, headers=headers, stream=body, extensions=timeouts)
         origin = url.raw_scheme + url.netloc
         client = next((idle for idle, (its, _) in reversed(self._idle.items()) if its == origin), None)
         reused = client is not None
@@ -106,9 +107,9 @@ class Pool:
     def _client(self, url: httpx.URL) -> httpx.AsyncClient:
         verify = self._trusting if url.scheme == "https" and not self._transport else self._trusting_none
         try:
-            return httpx.AsyncClient(
-                verify=verify, transport=self._transport, proxy=self.proxy_for(url), trust_env=False
-            )
+            proxy = self.proxy_for(url)
+            transport = self._transport or (None if proxy else Direct(verify))
+            return httpx.AsyncClient(verify=verify, transport=transport, proxy=proxy, trust_env=False)
         except (ImportError, ValueError, httpx.InvalidURL) as error:
             cause = re.sub(r"//\S*@", "//", str(error))
             message = f"The proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used: {cause}"

@@ -1,6 +1,9 @@
 """The gateway under load, beside a bare relay in the same run.
 
-    uv run --group benchmarks python -m benchmarks.load [cpu] [scale] [stop] [soak] [fair]
+    uv run --group benchmarks python -m benchmarks.load [PART...]
+
+Parts: crowd delta large memory long stall embedded chaos scale stop soak fair. LITELLM_PYTHON may name a
+Python that has litellm[proxy], to compare with that too.
 
 The server under test has a process of its own. The mock model and the clients share this one.
 """
@@ -14,13 +17,11 @@ import time
 from collections import Counter
 from statistics import median, quantiles
 
+from benchmarks.load import team
 from benchmarks.load.clients import cancel, running, start, until
 from benchmarks.load.mock import Mock, deltas
 
-DELTAS = 80
-BUSY = 0.4
-"""The share of a core that 100 streams take in the bare relay. A saturated server reads several deltas at
-once, and turnward merges them, so a faster pace would flatter it."""
+DELTAS, GAP = 80, 0.06
 
 
 async def cost(server, turns, gap):
@@ -30,27 +31,7 @@ async def cost(server, turns, gap):
     return 1e6 * (server.cpu() - before) / (turns * DELTAS)
 
 
-async def pace(url):
-    """Seconds between the deltas of one stream."""
-    async with running("bare", url) as bare:
-        return 100 * await cost(bare, 100, 0.1) / 1e6 / BUSY
-
-
-async def cpu(mock, url, gap):
-    async with (
-        running("bare", url) as bare,
-        running("turnward", url) as ours,
-        running("fastapi", url) as fast,
-    ):
-        rounds = [[await cost(server, 100, gap) for server in (bare, ours, fast)] for _ in range(7)]
-    print("CPU per delta, 100 turns, the median of 7 rounds:")
-    for index, name in enumerate(("bare relay", "turnward", "FastAPI with the openai SDK")):
-        ratios = [costs[index] / costs[0] for costs in rounds]
-        spread = f"{median(ratios):.2f}x, from {min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"  {name}: {median(costs[index] for costs in rounds):.0f} us ({spread})")
-
-
-async def scale(mock, url, gap):
+async def scale(mock, url, gap=GAP):
     async with running("turnward", url) as server:
         idle = peak = server.memory()
         many, live = asyncio.create_task(cost(server, 1_000, 10 * gap)), 0  # The same deltas a second.
@@ -63,7 +44,7 @@ async def scale(mock, url, gap):
     print(f"  {many.result():.0f} us per delta, {many.result() / few:.2f}x that of 100")
 
 
-async def stop(mock, url, gap):
+async def stop(mock, url, gap=GAP):
     async def sample(ws, name, how):
         closed = mock.closed[name] = asyncio.get_running_loop().create_future()
         await ws.send(start(name, count=1, gap=0.01, then=how, name=name))
@@ -99,7 +80,7 @@ async def stop(mock, url, gap):
         print(f"  turnward: {ours[49]:.1f} and {ours[98]:.1f} ms (p99 {ours[98] / bare[98]:.2f}x)")
 
 
-async def soak(mock, url, gap):
+async def soak(mock, url, gap=GAP):
     rng, outcomes = random.Random(8), Counter()
 
     async def client(server, turns):
@@ -144,7 +125,7 @@ async def soak(mock, url, gap):
         print(f"  {label}: {cold[index]} cold, {warm[index]} after 10,000 turns, {after[index]} after 20,000")
 
 
-async def fair(mock, url, gap):
+async def fair(mock, url, gap=GAP):
     async def small(server):
         began = time.monotonic()
         await server.turn(20, 0.005)
@@ -170,14 +151,31 @@ async def fair(mock, url, gap):
 
 
 async def main(names):
-    parts, mock = {part.__name__: part for part in (cpu, scale, stop, soak, fair)}, Mock()
+    parts, mock = (
+        {
+            part.__name__: part
+            for part in (
+                team.crowd,
+                team.delta,
+                team.large,
+                team.memory,
+                team.long,
+                team.stall,
+                team.embedded,
+                team.chaos,
+                scale,
+                stop,
+                soak,
+                fair,
+            )
+        },
+        Mock(),
+    )
     if set(names) - parts.keys():
         sys.exit(__doc__)
     url = await mock.start()
-    gap = await pace(url)
-    print(f"each stream sends {1 / gap:.0f} deltas a second")
     for name in names or parts:
-        await parts[name](mock, url, gap)
+        await parts[name](mock, url)
 
 
 if __name__ == "__main__":

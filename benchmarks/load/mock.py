@@ -1,8 +1,9 @@
-"""A model server that costs as little as possible. The last message's text is its orders, as JSON."""
+"""A model server that costs as little as possible. The last message holds its orders."""
 
 import asyncio
 import json
 import random
+import re
 import time
 from functools import cache
 
@@ -18,16 +19,83 @@ def deltas(count, seed):
     return [rng.choices([" ", ", ", ". ", ".\n"], [85, 7, 6, 2])[0] + word for word in words]
 
 
-def _chunk(delta, finish=None, tail=b""):
+def _framed(*events, tail=b""):
+    data = b"".join(
+        (b"event: %b\n" % event["type"].encode() if "type" in event else b"")
+        + b"data: %b\n\n" % json.dumps(event).encode()
+        for event in events
+    )
+    return b"%x\r\n%b\r\n" % (len(data + tail), data + tail) if data else b""
+
+
+def _chat(delta, finish=None):
     choice = {"index": 0, "delta": delta, "finish_reason": finish}
-    event = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice]}
-    data = b"data: %b\n\n%b" % (json.dumps(event).encode(), tail)
-    return b"%x\r\n%b\r\n" % (len(data), data)
+    return {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice]}
+
+
+_ITEM = {"type": "message", "id": "m", "role": "assistant", "content": []}
+_PLACE = {"item_id": "m", "output_index": 0, "content_index": 0}
+_USAGE = {"input_tokens": 9, "output_tokens": 9}
+_OPENING = {
+    "chat": _framed(_chat({"role": "assistant"})),
+    "tool": _framed(_chat({"tool_calls": [{"index": 0, "id": "c", "function": {"name": "write"}}]})),
+    "messages": _framed(
+        {
+            "type": "message_start",
+            "message": {"id": "m", "role": "assistant", "content": [], "usage": _USAGE},
+        },
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+    ),
+    "responses": _framed(
+        {"type": "response.created", "response": {"id": "r", "output": []}},
+        {"type": "response.output_item.added", "output_index": 0, "item": _ITEM},
+        {"type": "response.content_part.added", **_PLACE, "part": {"type": "output_text", "text": ""}},
+    ),
+}
+_CLOSING = {
+    "chat": _framed(_chat({}, "stop"), tail=b"data: [DONE]\n\n"),
+    "tool": _framed(_chat({}, "tool_calls"), tail=b"data: [DONE]\n\n"),
+    "messages": _framed(
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": _USAGE},
+        {"type": "message_stop"},
+    ),
+    "responses": _framed(
+        {"type": "response.completed", "response": {"id": "r", "status": "completed", "output": []}}
+    ),
+}
+
+
+@cache
+def _chunk(api, text):
+    return _framed(
+        {
+            "chat": _chat({"content": text}),
+            "tool": _chat({"tool_calls": [{"index": 0, "function": {"arguments": text}}]}),
+            "messages": {
+                "type": "content_block_delta",
+                "index": 0,
+                "delta": {"type": "text_delta", "text": text},
+            },
+            "responses": {"type": "response.output_text.delta", **_PLACE, "delta": text},
+        }[api]
+    )
+
+
+def _orders(head, body):
+    api = next((name for name in ("messages", "responses") if name.encode() in head.split()[1]), "chat")
+    if b"purpose: verifier" in head:
+        return {"grade": True, "api": api}
+    return {"api": api} | json.loads(re.findall(rb"ORDERS(.*?)END", body[-4_096:])[-1].replace(b"'", b'"'))
+
+
+def ordered(**orders):
+    return "ORDERS{}END".format(json.dumps(orders).replace('"', "'"))
 
 
 class Mock:
     def __init__(self):
-        self.looped_at, self.closed = {}, {}
+        self.looped_at, self.closed, self.asked_at = {}, {}, {}
         self.streams = 0
 
     async def start(self):
@@ -39,11 +107,12 @@ class Mock:
         try:
             while True:
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
+                if not head.startswith(b"post"):
+                    return
                 body = await reader.readexactly(int(head.split(b"content-length: ")[1].split()[0]))
-                grading = b"purpose: verifier" in head
-                orders = (
-                    {"grade": True} if grading else json.loads(json.loads(body)["messages"][-1]["content"])
-                )
+                orders = _orders(head, body)
+                self.asked_at[orders.get("name")] = time.monotonic()
+                del body
                 reply = asyncio.create_task(self._reply(writer, **orders))
         except (asyncio.IncompleteReadError, ConnectionError):
             if waiter := self.closed.pop(orders.get("name"), None):
@@ -53,23 +122,29 @@ class Mock:
                 reply.cancel()
             writer.close()
 
-    async def _reply(self, writer, count=0, gap=0, seed=0, then=None, name=None, status=200, grade=False):
+    async def _reply(
+        self, writer, api, count=0, gap=0, seed=0, then=None, name=None, status=200, grade=False
+    ):
         if status != 200:
             return writer.write(b"HTTP/1.1 %d No\r\nretry-after: 0\r\ncontent-length: 0\r\n\r\n" % status)
         self.streams += 1
         try:
-            writer.write(_HEAD)
+            writer.write(_HEAD + _OPENING[api])
             await asyncio.sleep(random.random() * gap)
-            for text in ["<score_1>T</score_1> <score_2>B</score_2> <score>T</score>"] * grade + deltas(
+            texts = ["<score_1>T</score_1> <score_2>B</score_2> <score>T</score>"] * grade + deltas(
                 count, seed
-            ):
-                writer.write(_chunk({"content": text}))
-                await asyncio.sleep(gap)
+            )
+            began, sent = time.monotonic(), 0
+            while sent < len(texts):  # By the clock, so that a busy moment here does not lighten the load.
+                due = int((time.monotonic() - began) / gap) + 1 if gap else len(texts)
+                writer.write(b"".join([_chunk(api, text) for text in texts[sent:due]]))
+                sent = max(sent, due)
+                await asyncio.sleep(began + sent * gap - time.monotonic())
             if then == "loop":
                 self.looped_at[name] = time.monotonic()
-                writer.write(_chunk({"content": LOOP}))
+                writer.write(_chunk(api, LOOP))
             if then:
                 await asyncio.Future()
-            writer.write(_chunk({}, "stop", b"data: [DONE]\n\n") + b"0\r\n\r\n")
+            writer.write(_CLOSING[api] + b"0\r\n\r\n")
         finally:
             self.streams -= 1

@@ -7,6 +7,9 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
+
+KEY = "sk-only-for-this-benchmark-on-loopback"
 
 
 def bare():
@@ -57,35 +60,64 @@ def bare():
     trio.run(main)
 
 
-def fastapi():
-    import openai
+def relay():
+    """The same over HTTP: uvicorn and httpx. It parses the request, and passes on the reply's bytes."""
+    import httpx
+    import msgspec
     import uvicorn
-    from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 
-    app, client = FastAPI(), openai.AsyncOpenAI(base_url=os.environ["TURNWARD_BASE_URL"], api_key="none")
+    client = httpx.AsyncClient(timeout=None, trust_env=False, limits=httpx.Limits(max_connections=None))
 
-    @app.websocket("/v1/turns")
-    async def turns(ws: WebSocket):
-        await ws.accept()
-        with suppress(WebSocketDisconnect):
-            while command := json.loads(await ws.receive_text()):
-                reply = await client.chat.completions.create(
-                    model="m", stream=True, messages=command["messages"]
-                )
-                async for chunk in reply:
-                    if text := chunk.choices[0].delta.content:
-                        await ws.send_json({"type": "delta", "turn": command["turn"], "text": text})
-                await ws.send_json({"type": "ended"})
+    async def app(scope, receive, send):
+        body, more = bytearray(), True
+        while more:
+            message = await receive()
+            body += message["body"]
+            more = message.get("more_body")
+        url = os.environ["TURNWARD_BASE_URL"] + scope["path"].removeprefix("/v1")
+        async with client.stream(
+            "POST", url, content=msgspec.json.encode(msgspec.json.decode(body))
+        ) as response:
+            await send({"type": "http.response.start", "status": response.status_code})
+            async for data in response.aiter_bytes():
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body"})
 
     listener = socket.create_server(("127.0.0.1", 0), backlog=2_048)
     print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
+    uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off")).run([listener])
+
+
+def litellm():
+    """Its proxy, in the Python that LITELLM_PYTHON names, with nothing fetched or reported."""
+    params = {"model": "openai/m", "api_base": os.environ["TURNWARD_BASE_URL"], "api_key": "none"}
+    config = Path(os.environ["TURNWARD_HOME"], "litellm.yaml")
+    settings = {
+        "model_list": [{"model_name": "m", "litellm_params": params}],
+        "litellm_settings": {"telemetry": False},
+    }
+    config.write_text(json.dumps(settings))
+    offline = (
+        "MODEL_COST_MAP",
+        "ANTHROPIC_BETA_HEADERS",
+        "BLOG_POSTS",
+        "POLICY_TEMPLATES",
+        "AUTOROUTER_PRESETS",
+    )
+    env = {**os.environ, "CONFIG_FILE_PATH": str(config), "DO_NOT_TRACK": "1", "LITELLM_MASTER_KEY": KEY}
+    env |= {f"LITELLM_LOCAL_{name}": "True" for name in offline}
+    listener = socket.create_server(("127.0.0.1", 0), backlog=2_048)
+    listener.set_inheritable(True)
+    print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    os.dup2(2, 1)
+    python, options = os.environ["LITELLM_PYTHON"], ["--fd", str(listener.fileno()), "--log-level", "error"]
+    os.execve(python, [python, "-m", "uvicorn", "litellm.proxy.proxy_server:app", *options], env)
 
 
 def turnward():
     from turnward.runtime.doors.cli.main import main
 
-    sys.argv[1:] = ["serve", "--port", "0"]
+    sys.argv[1:2] = ["serve", "--port", "0"]
     main()
 
 
@@ -114,4 +146,4 @@ def crashing():
 
 
 if __name__ == "__main__":
-    {"bare": bare, "fastapi": fastapi, "turnward": turnward, "crashing": crashing}[sys.argv[1]]()
+    {server.__name__: server for server in (bare, relay, litellm, turnward, crashing)}[sys.argv[1]]()

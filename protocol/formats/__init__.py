@@ -34,6 +34,7 @@ def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
     request = FORMATS[original.format].parse(original)
     request.entries += additions.entries
     request.sample, request.brief = additions.sample, request.brief or additions.brief
+    request.penalty = additions.penalty
     if additions.tool_choice:
         request.tool_choice, request.forced_tool = additions.tool_choice, None
     request.max_output_tokens = request.max_output_tokens or additions.max_output_tokens

@@ -11,7 +11,7 @@ from turnward.protocol import codec
 from turnward.protocol.conversation import AnyBlock, Completion, Entry, Foreign, ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.sse import SseParser
-from turnward.protocol.message import Opaque, ToolSpec
+from turnward.protocol.message import MAX_MESSAGES, Opaque, ToolSpec
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import FormatName, Target
 
@@ -19,6 +19,9 @@ T = TypeVar("T")
 NOTICE_MARK = "[turnward "
 MAX_STREAM_BYTES = 256 * 2**20
 TokenCount = Annotated[int, Meta(ge=-(2**53), le=2**53)]
+
+
+_Messages = Annotated[list[Raw], Meta(max_length=MAX_MESSAGES)]
 
 
 class Part(NamedTuple):
@@ -155,6 +158,12 @@ def given(original: Original, name: str, kind: Any = Any) -> Any:
         return codec.decode(raw, kind)
     except TurnwardError as error:
         raise TurnwardError("bad_message", f"In `{name}`: {error}") from None
+
+
+def messages_in(original: Original, name: str) -> list[Raw]:
+    if original.messages is None:
+        original.messages = given(original, name, _Messages) or []
+    return original.messages
 
 
 _NULL = Raw(b"null")

@@ -12,10 +12,18 @@ from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Error, TurnEvent
 from turnward.protocol.results import Usage
 from turnward.protocol.tenancy import bare
-from turnward.runtime.cluster.broker import RECONNECT_SECONDS, Broker
 from turnward.runtime.cluster.directory import Directory
 from turnward.runtime.cluster.leases import NO_SUCH_TURN, Ring
-from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Pull, Release, post
+from turnward.runtime.cluster.mail import (
+    PULL_SECONDS,
+    RECONNECT_SECONDS,
+    Deliver,
+    Events,
+    Post,
+    Pull,
+    Release,
+    post,
+)
 from turnward.runtime.flows.live import TurnKey
 from turnward.runtime.state.store import StoreError
 
@@ -28,7 +36,7 @@ _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and
 
 
 class Borrowed:
-    def __init__(self, broker: Broker, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
+    def __init__(self, broker: Post, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
         self.id, self.finished = uuid.uuid4().hex, False
         self._broker, self._key, self._after, self._ring, self._patience = broker, key, after, ring, patience
         self._node: str | None = None
@@ -83,8 +91,8 @@ class Borrowed:
             while True:
                 try:
                     self._node, cause = await directory.find(self._key), NO_SUCH_TURN
-                except StoreError as error:
-                    cause = f"{error}. Try again."
+                except TurnwardError as error:
+                    cause = f"{error} Try again."
                 if self._node:
                     return self._node
                 await trio.sleep(0.1)

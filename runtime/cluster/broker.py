@@ -8,12 +8,12 @@ import trio
 from coredis.retry import NoRetryPolicy
 
 from turnward.actors.kernel.tasks import worst_leaf
+from turnward.runtime.cluster.mail import RECONNECT_SECONDS
 from turnward.runtime.state.store import StoreError
 
 Redis = coredis.Redis[bytes]
 
 CALL_SECONDS = 3.0
-RECONNECT_SECONDS = 0.3
 PROBE_SECONDS = 2.0
 
 

@@ -47,6 +47,10 @@ class Peers:
             self._obeyed = (self._obeyed & waiting.keys()) | {key}
             self._ledger.put("cancels", key, cancel)
 
+    def forget(self, node: str) -> None:
+        if node in self._ledger.rows("presence"):
+            self._ledger.delete("presence", node)
+
     def obey_cancels(self) -> None:
         """Each once, and not on a later turn that happens to have the same name."""
         cancels = self._ledger.rows("cancels")

@@ -12,10 +12,9 @@ from turnward.protocol.events import Error, TurnEvent
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import bare
 from turnward.runtime.cluster.borrowed import LOST_SECONDS, Borrowed
-from turnward.runtime.cluster.broker import Broker
 from turnward.runtime.cluster.directory import Directory
 from turnward.runtime.cluster.leases import Detached, Lease, Resumable, Ring
-from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Mail, Pull, Release, post
+from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Mail, Pull, Reach, Release, post
 from turnward.runtime.flows.live import TurnKey
 
 log = logging.getLogger("turnward")
@@ -34,11 +33,12 @@ class _Loan:
 
 class Shared(Detached):
     def __init__(
-        self, nursery: trio.Nursery, limits: Limits, broker: Broker, cancel: Callable[[str, str], None]
+        self, nursery: trio.Nursery, limits: Limits, reach: Reach, cancel: Callable[[str, str], None]
     ) -> None:
         super().__init__(nursery, limits)
-        self._broker, self._cancel = broker, cancel
-        self._directory = Directory(broker, lambda: self.turns)
+        broker = self._broker = reach.post
+        self._cancel = cancel
+        self._directory = Directory(reach, lambda: self.turns)
         self._borrowed: dict[str, Borrowed] = {}
         self._loans: dict[str, _Loan] = {}
         self.on_change = self._directory.changed

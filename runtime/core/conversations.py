@@ -33,7 +33,7 @@ class Conversations:
         self._pending = 0
 
     async def entries(self, session: str) -> list[Entry]:
-        await self._settled(session)
+        await self.settled(session)
         return await self._histories.read(session)
 
     async def replace(self, session: str, messages: Sequence[Message]) -> None:
@@ -44,7 +44,7 @@ class Conversations:
             )
         if speaker:
             await speaker.finished.wait()
-        await self._settled(session)
+        await self.settled(session)
         await self._histories.replace(session, [entry_of(message) for message in messages])
 
     async def delete(self, session: str) -> None:
@@ -67,9 +67,9 @@ class Conversations:
 
     async def flush(self) -> None:
         while self._last_change:
-            await self._settled(next(iter(self._last_change)))
+            await self.settled(next(iter(self._last_change)))
 
-    async def _settled(self, session: str) -> None:
+    async def settled(self, session: str) -> None:
         if session in self._last_change:
             await self._last_change[session].wait()
 

@@ -1,6 +1,6 @@
 """Admits turns, runs each to its one `ended`, and keeps track of those that are live."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -42,6 +42,8 @@ class Engine:
     ) -> None:
         self.live: dict[TurnKey, LiveTurn] = {}
         self.draining = False
+        self.preludes: list[Callable[[LiveTurn], Awaitable[None]]] = []
+        """Awaited inside each turn, before its flow. They may refuse it."""
         self._nursery, self._settings, self._planner = nursery, settings, planner
         self._conversations, self._accounts, self._observers = conversations, accounts, observers
 
@@ -93,12 +95,7 @@ class Engine:
     def _admit(self, key: TurnKey, replaced: LiveTurn | None, speaker: LiveTurn | None) -> None:
         if self.draining:
             raise TurnwardError("shutdown", "The runtime is shutting down, and takes no new turns.")
-        if speaker and speaker is not replaced and not speaker.turn.stopped:
-            raise TurnwardError(
-                "session_busy", "Another turn is adding to this session's history. Use `replaces`."
-            )
-        if self.live.get(key, replaced) is not replaced:
-            raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
+        require_no_clash(self.live.get(key), replaced, speaker)
         if len(self.live) >= (most := self._settings().limits.turns) and not replaced:
             raise TurnwardError("busy", f"{most} turns are running (limits.turns). Try again later.")
 
@@ -111,6 +108,8 @@ class Engine:
 
         async def work() -> None:
             nonlocal conclusion
+            for prelude in self.preludes:
+                await prelude(live)
             if tenant := live.grant.tenant:
                 await self._accounts.enter(tenant, live.id, live.quota)
             conclusion = await flow.run(turn)
@@ -161,6 +160,15 @@ class Engine:
         live.turn.sink.put(live.end(stop, conclusion))
         live.finished.set()
         self._observers.announce(Notice("ended", *live.key, stop.outcome), live)
+
+
+def require_no_clash(namesake: LiveTurn | None, replaced: LiveTurn | None, speaker: LiveTurn | None) -> None:
+    if speaker and speaker is not replaced and not speaker.turn.stopped:
+        raise TurnwardError(
+            "session_busy", "Another turn is adding to this session's history. Use `replaces`."
+        )
+    if namesake and namesake is not replaced:
+        raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
 
 
 async def _deadline(turn: ModelTurn, millis: int) -> None:

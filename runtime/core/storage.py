@@ -3,20 +3,18 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import platformdirs
 import trio
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Limits, Settings
+from turnward.runtime.cluster.mail import Reach
+from turnward.runtime.cluster.siblings import HubVault, Siblings
 from turnward.runtime.state.sqlite import Sqlite
 from turnward.runtime.state.sqlite_vault import SqliteVault
 from turnward.runtime.state.store import Backend
-from turnward.runtime.state.vault import MemoryVault, Vault
-
-if TYPE_CHECKING:
-    from turnward.runtime.cluster.broker import Broker
+from turnward.runtime.state.vault import ListedVault, MemoryVault, Vault
 
 log = logging.getLogger("turnward")
 
@@ -36,11 +34,11 @@ def histories_in_memory(limits: Limits) -> MemoryVault:
 class Storage:
     backend: Backend | None
     histories: Vault
-    accounts: Vault
-    broker: "Broker | None" = None
+    accounts: ListedVault
+    reach: Reach | None = None
 
     @classmethod
-    def of(cls, settings: Settings, node: str) -> "Storage":
+    def of(cls, settings: Settings, node: str, siblings: Siblings | None) -> "Storage":
         home = settings.home
         if settings.broker_url:
             storage = _in_the_broker(settings.broker_url, settings.broker_prefix, node)
@@ -51,7 +49,11 @@ class Storage:
                 SqliteVault(home, "tenants") if home else MemoryVault(TENANTS_IN_MEMORY, 2**31),
             )
         if settings.history == "memory":
-            storage.histories = histories_in_memory(settings.limits)
+            storage.histories = (
+                HubVault(siblings, "history") if siblings else histories_in_memory(settings.limits)
+            )
+        if siblings and not storage.reach:
+            storage.reach = Reach(siblings, HubVault(siblings, "turn"))
         return storage
 
     async def keep_sweeping(self) -> None:
@@ -72,6 +74,7 @@ def _in_the_broker(url: str, prefix: str, node: str) -> Storage:
     except ModuleNotFoundError as error:
         raise TurnwardError("missing_extra", f"A broker needs the extra `cluster`: {error}.") from None
     broker = Broker(url, prefix, node)
+    reach = Reach(broker, BrokerVault(broker, "turn"))
     return Storage(
-        BrokerBackend(broker), BrokerVault(broker, "history"), BrokerVault(broker, "tenant"), broker
+        BrokerBackend(broker), BrokerVault(broker, "history"), BrokerVault(broker, "tenant"), reach
     )

@@ -1,8 +1,9 @@
 """Puts the parts of one process together, starts them in order, and stops them in reverse."""
 
+import math
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -20,9 +21,12 @@ from turnward.protocol.settings import Patch, Settings
 from turnward.protocol.tenancy import Grant, bare, tenant_of
 from turnward.runtime.agent.candidates import Provider, require_provider
 from turnward.runtime.cluster.peers import Peers
+from turnward.runtime.cluster.pipe import Changed
+from turnward.runtime.cluster.siblings import Answerer, Siblings
 from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.core.crew import Crew
 from turnward.runtime.core.engine import Engine
+from turnward.runtime.core.making_way import MakingWay
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
 from turnward.runtime.core.storage import Storage
@@ -43,13 +47,14 @@ class Node:
         settings: Settings,
         transport: Transport | None,
         providers: Mapping[str, Provider],
+        siblings: Siblings | None,
     ) -> None:
         self.observers, self.ledger = Observers(), Ledger()
         self.overrides = Overrides(settings, self.ledger, partial(_check_provider, providers))
         self.upstream = Upstream(nursery, settings.limits, transport)
         self.crew = Crew(self.overrides.settings, self.upstream, self.ledger, self.observers.announce)
-        name = uuid.uuid4().hex[:12]
-        storage = self.storage = Storage.of(settings, name)
+        name = siblings.node if siblings else uuid.uuid4().hex[:12]
+        storage = self.storage = Storage.of(settings, name, siblings)
         self.conversations = Conversations(nursery, Histories(storage.histories, settings))
         self.accounts = Accounts(storage.accounts)
         planner = Planner(self.crew, self.conversations, providers)
@@ -59,11 +64,26 @@ class Node:
         self.peers = Peers(name, self.engine.live, self.ledger, self.crew.guard, self.conversations.cut)
         self.store = Store(self.ledger, storage.backend, self._adopted) if storage.backend else None
         self.ledger.on_change = self._changed
-        self._nursery = nursery
+        self._nursery, self.siblings = nursery, siblings
+        if siblings and self.store:
+            self.engine.preludes.append(MakingWay(siblings, self.engine, self.conversations).announce)
+            self.store.on_written = partial(siblings.pipe.send, Changed())
+            siblings.on_change, siblings.on_gone = self.store.wake, self.peers.forget
 
     @property
     def settings(self) -> Settings:
         return self.overrides.settings()
+
+    def from_every_worker(self, topic: str, answer: Answerer) -> Callable[[bytes], Awaitable[list[bytes]]]:
+        """Gives a function that asks this worker, and any others."""
+        if self.siblings:
+            self.siblings.answerers[topic] = answer
+
+        async def ask(detail: bytes) -> list[bytes]:
+            theirs = await self.siblings.poll(topic, detail) if self.siblings else []
+            return [*filter(None, [await answer(detail)]), *theirs]
+
+        return ask
 
     def configure(self, patch: Patch) -> None:
         """Change settings for every turn from now on. If any part is invalid, nothing changes."""
@@ -87,9 +107,21 @@ class Node:
         await self.crew.alarm.ask(Clear([hit.id for hit in hits if (hit.tenant, hit.session) == own]), None)
         await self.flush()
 
+    def require_room(self) -> None:
+        """A gateway that is behind refuses newcomers, so that the turns that it has stay alive."""
+        if (lag := self.upstream.pacer.lag) > self.settings.limits.lag_ms / 1000:
+            message = f"The gateway is {lag:.1f} s behind its streams (limits.lag_ms). Try again soon."
+            raise TurnwardError.of(Failure("busy", message, retry_after=math.ceil(2 * lag)))
+
     def problems(self) -> list[str]:
+        lag = self.upstream.pacer.lag
+        behind = (
+            f"Streams are {lag:.1f} s behind. Add workers."
+            if lag > self.settings.limits.lag_ms / 4000
+            else None
+        )
         stored = (self.store.problem, self.store.backend.notice) if self.store else ()
-        return [*filter(None, (*stored, self.overrides.problem))]
+        return [*filter(None, (*stored, self.overrides.problem, behind))]
 
     async def flush(self) -> None:
         if self.store:
@@ -131,10 +163,13 @@ class Node:
 
 @asynccontextmanager
 async def open_node(
-    settings: Settings, transport: Transport | None = None, providers: Mapping[str, Provider] | None = None
+    settings: Settings,
+    transport: Transport | None = None,
+    providers: Mapping[str, Provider] | None = None,
+    siblings: Siblings | None = None,
 ) -> AsyncIterator[Node]:
     async with background() as nursery:
-        node = Node(nursery, settings, transport, dict(providers or {}))
+        node = Node(nursery, settings, transport, dict(providers or {}), siblings)
         await nursery.start(node.supervise)
         if node.store:
             await node.store.backend.start(nursery, node.store.wake)

@@ -12,6 +12,7 @@ from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 
 from turnward.protocol import codec
+from turnward.protocol.bounds import require_few_values
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.settings import FormatName
@@ -23,8 +24,15 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
+async def json_body(request: Request) -> bytes:
+    """Not through Starlette, which would keep it until the response ends. It comes in one piece."""
+    body: bytes = (await request.receive())["body"]
+    require_few_values(body)
+    return body
+
+
 async def body_of(request: Request, kind: type[T]) -> T:
-    decoded: T = codec.decode(await request.body() or b"{}", kind)
+    decoded: T = codec.decode(await json_body(request) or b"{}", kind)
     return decoded
 
 
@@ -56,8 +64,8 @@ def refusal_in(format: FormatName, failure: Failure) -> Response:
     else:
         response = json_response(FORMATS[format].error(failure), status or failure.consequences.status)
     response.headers.update(dict(failure.headers))
-    if failure.retry_after is not None:
-        response.headers["retry-after"] = str(math.ceil(failure.retry_after))
+    if failure.wait is not None:
+        response.headers["retry-after"] = str(math.ceil(failure.wait))
     return response
 
 

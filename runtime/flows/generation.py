@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from turnward.actors.guard.hits import raise_hit
-from turnward.actors.guard.steps.stuck import step_loop
+from turnward.actors.guard.steps.stuck import step_loop, trail_of
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
@@ -18,7 +18,7 @@ from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.message import Opaque
-from turnward.protocol.settings import Patch, Settings
+from turnward.protocol.settings import GuardSettings, Patch, Settings
 from turnward.runtime.settings.routing import Routing
 
 STUCK = (
@@ -45,14 +45,22 @@ class Generation:
     async def step(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """The model's next reply, unless the steps before it are a loop that must end."""
         posting = await self._arm(turn)
-        guard, loop = posting.settings, step_loop(request, posting.settings)
+        if posting.settings.enabled:
+            request = self._checked_for_loops(request, posting.settings, turn, draft)
+        return await self._generate(request, posting, turn, draft)
+
+    def _checked_for_loops(
+        self, request: ModelRequest, guard: GuardSettings, turn: ModelTurn, draft: Draft
+    ) -> ModelRequest:
+        trail = trail_of(request, guard)
+        request, loop = replace(request, repeats_wanted=trail.wish.things), step_loop(trail, guard)
         if loop and not (guard.action == "report" and loop.earlier):
             retry = guard.action == "retry" and loop.earlier < guard.retries
             raise_hit(turn, draft, self.alarm, guard, "tool", loop.finding, retry=retry)
             if retry:
                 told = Entry.of("user", STUCK.format(loop.finding.summary))
                 request = replace(request, entries=[*request.entries, told])
-        return await self._generate(request, posting, turn, draft)
+        return request
 
     async def final(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """A candidate, which may not call tools."""

@@ -1,16 +1,25 @@
 """Prometheus metrics. No label comes from a client, so their number is bounded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import trio
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.parser import text_string_to_metric_families
 
 from turnward.protocol.records import Notice
 from turnward.runtime.flows.live import LiveTurn, TurnKey
 
 
 class Metrics:
-    def __init__(self, live: Mapping[TurnKey, LiveTurn]) -> None:
+    def __init__(self, live: Mapping[TurnKey, LiveTurn], lag: Callable[[], float]) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._turns = Counter("turnward_turns", "Turns that have ended.", ["outcome"], registry=registry)
@@ -32,6 +41,9 @@ class Metrics:
             registry=registry,
         )
         Gauge("turnward_live_turns", "Running turns.", registry=registry).set_function(live.__len__)
+        Gauge("turnward_lag_seconds", "How far behind its streams it is.", registry=registry).set_function(
+            lag
+        )
         tasks = Gauge("turnward_tasks", "Trio tasks.", registry=registry)
         tasks.set_function(lambda: trio.lowlevel.current_statistics().tasks_living)
 
@@ -49,3 +61,30 @@ class Metrics:
                 self._first_token.observe(first - live.began_at)
             if ended.outcome not in ("completed", "failed"):
                 self._cancel.observe(trio.current_time() - live.turn.stopped_at)
+
+    async def report(self, detail: bytes) -> bytes:
+        return generate_latest(self.registry)
+
+
+class _Summed:
+    def __init__(self, reports: Sequence[bytes]) -> None:
+        self._reports = reports
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        values: dict[tuple[str, str, tuple[tuple[str, str], ...]], list[float]] = {}
+        for report in self._reports:
+            for family in text_string_to_metric_families(report.decode()):
+                families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    key = family.name, sample.name, tuple(sample.labels.items())
+                    values.setdefault(key, []).append(sample.value)
+        for (owner, name, labels), each in values.items():
+            is_a_time = name.endswith(("_created", "start_time_seconds"))
+            families[owner].add_sample(name, dict(labels), min(each) if is_a_time else sum(each))
+        return families.values()
+
+
+def summed(reports: Sequence[bytes]) -> bytes:
+    """Several workers' metrics as one process's."""
+    return reports[0] if len(reports) == 1 else generate_latest(_Summed(reports))

@@ -15,7 +15,7 @@ from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Quota
-from turnward.runtime.state.vault import Vault, update
+from turnward.runtime.state.vault import ListedVault, update
 
 RENEW_SECONDS, LEASE_SECONDS = 5.0, 20.0
 """A dead node's turns stop counting when their lease runs out."""
@@ -37,7 +37,7 @@ class Account(Struct):
 
 
 class Accounts:
-    def __init__(self, vault: Vault) -> None:
+    def __init__(self, vault: ListedVault) -> None:
         self._vault = vault
         self._ours: dict[str, set[str]] = defaultdict(set)
 

@@ -47,6 +47,7 @@ class Store:
     def __init__(self, ledger: Ledger, backend: Backend, adopted: Callable[[Table], None]) -> None:
         self.backend = backend
         self.problem: str | None = None
+        self.on_written: Callable[[], None] = lambda: None
         self._ledger, self._adopted = ledger, adopted
         self._known: dict[Table, str | None] = dict.fromkeys(ROW_TYPES)
         self._pending: dict[tuple[Table, str], None] = {}
@@ -102,6 +103,7 @@ class Store:
                     key: None if row is None else msgspec.json.encode(row) for key, row in rows.items()
                 }
                 await self.backend.write(encoded)
+                self.on_written()
         except BaseException:
             self._pending = sent | self._pending
             raise

@@ -24,10 +24,12 @@ class Vault(Protocol):
     async def swap(self, key: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
         """Only if the value is still `old`. None is no value."""
 
-    async def values(self) -> dict[str, bytes]: ...
-
     async def sweep(self) -> None:
         """Remove what has expired."""
+
+
+class ListedVault(Vault, Protocol):
+    async def values(self) -> dict[str, bytes]: ...
 
 
 async def update(vault: Vault, key: str, change: Callable[[bytes | None], bytes | None], ttl: float) -> None:

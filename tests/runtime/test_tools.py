@@ -83,7 +83,7 @@ async def test_abandoned_threads_leave_trios_own_free():
         release.wait()
 
     try:
-        async with scripted(calling("block", 50)) as (rt, _), rt.turn("Why?", tools=[block]):
+        async with scripted(calling("block", 50)) as (rt, _), rt.turn("Why?", tools=[block], guard=False):
             while len(began) < 40:
                 await trio.sleep(0.01)
         assert trio.to_thread.current_default_thread_limiter().borrowed_tokens == 0

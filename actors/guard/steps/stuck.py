@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding
@@ -22,11 +22,10 @@ class StepLoop(NamedTuple):
     """How often it could have been found in the last few steps. That is how often the agent was told."""
 
 
-def step_loop(request: ModelRequest, guard: GuardSettings) -> StepLoop | None:
+def step_loop(trail: Trail, guard: GuardSettings) -> StepLoop | None:
     """Read from the conversation alone, so it serves a proxy's client, who keeps the history, too."""
     if not guard.enabled:
         return None
-    trail = trail_of(request, guard)
     if not (finding := stuck(trail.moves, trail.wish, guard)):
         return None
     before = (trail.moves[:-back] for back in range(1, 2 * guard.repeats + guard.retries))
@@ -44,6 +43,8 @@ def stuck(moves: list[Move], wish: Wish, guard: GuardSettings) -> Finding | None
     if len(moves) < guard.repeats or not moves[-1].results:
         return None
     last, repeats = moves[-1], guard.repeats
+    if not any(other.ends_like(move) for move in moves[-2:] for other in moves if other is not move):
+        return None  # The usual case, and the cheap one.
     alike = sum(move.action == last.action for move in moves)
     asked_for = wish.times if last.kind == "failure" else wish.things
     if asked_for >= repeats and alike < asked_for + repeats:
@@ -64,7 +65,8 @@ def stuck(moves: list[Move], wish: Wish, guard: GuardSettings) -> Finding | None
 def _waiting_in_vain(moves: list[Move], needed: int) -> Finding | None:
     """Polling with waits goes on for as long as nothing fails."""
     recent = moves[-needed:]
-    if len(recent) < needed or len({move.pair for move in recent}) > 2:
+    others = [move for move in recent if not move.repeats(recent[-1])]
+    if len(recent) < needed or not all(move.repeats(others[-1]) for move in others):
         return None
     if any(move.waits for move in recent) and not any(move.kind == "failure" for move in recent):
         return None
@@ -75,12 +77,15 @@ def _cycle(moves: list[Move], repeats: int) -> Finding | None:
     """A new id may be the very point of a call that succeeds, so only a failure's are ignored here."""
     if not moves[-1].acts:
         return None
-    steps = [
-        move.pair if move.kind == "failure" else (move.action, move.result)
-        for move in moves[::-1][: LONGEST_CYCLE * repeats]
-    ]
+    steps = moves[::-1][: LONGEST_CYCLE * repeats]
+
+    def same(a: Move, b: Move) -> bool:
+        return a.repeats(b) and (a.result == b.result or a.kind == "failure")
+
     for period in range(1, LONGEST_CYCLE + 1):
-        run = next((i for i in range(period, len(steps)) if steps[i] != steps[i - period]), len(steps))
+        run = next(
+            (i for i in range(period, len(steps)) if not same(steps[i], steps[i - period])), len(steps)
+        )
         if run >= period * repeats:
             return _found(
                 "tool_cycle",
@@ -92,13 +97,13 @@ def _cycle(moves: list[Move], repeats: int) -> Finding | None:
 
 
 def _nothing_new(moves: list[Move], span: int) -> Finding | None:
+    if not any(map(moves[-1].repeats, moves[:-1])):
+        return None
     if all(move.kind == "bare" for move in moves[-span:]):  # A few keys can be pressed in any order.
         span *= 2
-    pairs = [move.pair for move in moves]
-    old = [
-        move for place, move in enumerate(moves) if place >= len(moves) - span and move.pair in pairs[:place]
-    ]
-    if len(old) < 0.8 * span or old[-1] is not moves[-1]:
+    recent = range(max(0, len(moves) - span), len(moves))
+    old = [moves[place] for place in recent if any(map(moves[place].repeats, moves[:place]))]
+    if len(old) < 0.8 * span:
         return None
     distinct = list({move.action: move for move in old}.values())
     return _found(
@@ -112,12 +117,14 @@ def _nothing_new(moves: list[Move], span: int) -> Finding | None:
 def _same_result(moves: list[Move], needed: int) -> Finding | None:
     """Whatever is tried, the same comes of it."""
     last = moves[-1]
-    if len(moves) > 2 and last.tool == moves[-3].tool and last.outcome != moves[-2].outcome:
+    if len(moves) > 2 and last.tool == moves[-3].tool and not last.ends_like(moves[-2]):
         trying = [last, moves[-2]] if last.action not in {move.action for move in moves[:-1]} else [last]
     else:
         trying = [last]
-    for check in (move for move in trying if move.kind not in ("bare", "pending") and move.acts):
-        same = [move for move in moves if (move.outcome, move.tool) == (check.outcome, check.tool)]
+    for check in (move for move in trying if move.acts):
+        same = [move for move in moves if move.tool == check.tool and move.ends_like(check)]
+        if len(same) < needed or check.kind in ("bare", "pending"):
+            continue
         jitters = sum(_roughly(move.action) == _roughly(check.action) for move in same)
         if jitters >= needed or len(same) >= (needed if check.kind == "failure" else 1.8 * needed):
             return _found(
@@ -126,12 +133,12 @@ def _same_result(moves: list[Move], needed: int) -> Finding | None:
     return None
 
 
-def repeated_call(calls: Sequence[ToolUse], wish: Callable[[], Wish], guard: GuardSettings) -> Finding | None:
+def repeated_call(calls: Sequence[ToolUse], wanted: int, guard: GuardSettings) -> Finding | None:
     """One call, many times in a single reply."""
     if not guard.enabled or len(calls) < guard.repeats:
         return None
     [(call, copies)] = Counter(map(spelt, calls)).most_common(1)
-    if copies < guard.repeats or copies <= wish().things:
+    if copies < guard.repeats or copies <= wanted:
         return None
     summary = f"The call {_brief(call)} was made {copies} times in one reply."
     return Finding("repeated_call", call[:MAX_SHOWN_UNIT], copies, 0, 0, summary)

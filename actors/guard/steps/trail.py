@@ -54,9 +54,19 @@ class Move:
     def waits(self) -> bool:
         return self.acts and waits(self.action)
 
-    @property
-    def pair(self) -> tuple[str, int]:
-        return self.action, self.outcome
+    @cached_property
+    def _words(self) -> frozenset[str]:
+        return frozenset(filter(str.isalpha, f"{self.result[:300]} {self.result[-300:]}".split()))
+
+    def ends_like(self, other: "Move") -> bool:
+        """Times and ids aside. Most results are told apart by their words, before that slow test."""
+        if self.result == other.result:
+            return True
+        apart = len(self._words ^ other._words)
+        return apart <= max(4, len(self._words) // 2) and self.outcome == other.outcome
+
+    def repeats(self, other: "Move") -> bool:
+        return self.action == other.action and self.ends_like(other)
 
 
 class Trail:
@@ -102,8 +112,9 @@ class Trail:
         self._heard.append(shape)
         if move and not move.tool and not move.results and (move.acts or automatic):
             move.results.append(said)
-            earlier = [other.outcome for other in self.moves[:-1] if other.action == move.action][-3:]
-            if len(earlier) == 3 and len(set(earlier)) == 1 and move.outcome not in earlier and not automatic:
+            earlier = [other for other in self.moves[:-1] if other.action == move.action][-3:]
+            steady = len(earlier) == 3 and all(map(earlier[0].ends_like, earlier[1:]))
+            if steady and not automatic and not move.ends_like(earlier[0]):
                 self.moves = []  # What always gave the same has given something else: perhaps a person spoke.
         elif automatic and self._has_replied:
             if move and not (is_go_on(said) and len(said) < 80):

@@ -7,6 +7,9 @@ from turnward.actors.selector.tally import Match
 
 
 class Alone(Strategy):
+    def most(self) -> int:
+        return self.tally.candidates * self.tally.criteria * (self.evaluations or 1)
+
     def rounds(self) -> Iterator[list[Match]]:
         yield [
             Match((candidate,), criterion, repeat)

@@ -19,6 +19,10 @@ class Strategy:
     def rounds(self) -> Iterator[list[Match]]:
         raise NotImplementedError
 
+    def most(self) -> int:
+        """The most judgements that its rounds can hold."""
+        return self.tally.candidates * self.tally.criteria * (self.evaluations or 3)
+
     def ranking(self) -> list[int]:
         """Best first, from whatever has been bought: a budget can end the schedule at any point."""
         return self.tally.ranking()

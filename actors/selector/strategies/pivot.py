@@ -1,5 +1,6 @@
 """The Probabilistic Pivot Tournament of LLM-as-a-Verifier."""
 
+import math
 from collections.abc import Iterator
 from itertools import combinations
 
@@ -8,6 +9,12 @@ from turnward.actors.selector.tally import Match, best_first
 
 
 class Pivot(Strategy):
+    def most(self) -> int:
+        size = self.tally.candidates
+        rest = max(0, size - (self.pivots or 2))
+        pairs = min(size + math.comb(size, 2) - math.comb(rest, 2), math.comb(size, 2))
+        return pairs * self.tally.criteria * (self.evaluations or 2)
+
     def rounds(self) -> Iterator[list[Match]]:
         repeats = self.evaluations or 2
         ring = self.ring()

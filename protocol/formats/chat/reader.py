@@ -1,5 +1,6 @@
 """The stream of Chat Completions, read."""
 
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -115,7 +116,10 @@ class ChatReader(Reader):
 
     def flush(self) -> list[Frame]:
         """Also the text that was held back as a possible tag."""
-        return [*super().flush(), Frame(self._split(self._think.flush()), kind="held")]
+        frames = [*super().flush(), Frame(self._split(self._think.flush()), kind="held")]
+        if details := self._thought.native.get("reasoning_details"):
+            details[:] = _joined_details(details)
+        return frames
 
     def _parts(self, delta: _Delta) -> list[Part]:
         parts = []
@@ -123,7 +127,7 @@ class ChatReader(Reader):
             self._thought.native["field"] = _THOUGHT_FIELDS[not delta.reasoning_content]
             parts.append(Part(self._thought, thought))
         if delta.reasoning_details:
-            _join_details(self._thought.native.setdefault("reasoning_details", []), delta.reasoning_details)
+            self._thought.native.setdefault("reasoning_details", []).extend(delta.reasoning_details)
             parts.append(Part(self._thought, ""))
         if isinstance(delta.content, list):
             for part in delta.content:
@@ -162,17 +166,18 @@ class ChatReader(Reader):
                 absorb(self.reply.native["logprobs"], {name: msgspec.json.decode(raw)})
 
 
-def _join_details(held: list[Opaque], more: list[Opaque]) -> None:
+def _joined_details(pieces: list[Opaque]) -> list[Opaque]:
     """OpenRouter streams a block in pieces, and its signature holds only for the whole."""
-    for detail in more:
-        last = held[-1] if held else {}
-        if detail.get("type") == last.get("type") == "reasoning.text" and detail.get("index") == last.get(
-            "index"
-        ):
-            text = f"{last.get('text') or ''}{detail.get('text') or ''}"
-            last |= {key: value for key, value in detail.items() if value} | {"text": text}
+    blocks: list[Opaque] = []
+    for (kind, _), group in groupby(pieces, lambda piece: (piece.get("type"), piece.get("index"))):
+        first, *rest = group
+        if kind == "reasoning.text" and rest:
+            later = {key: value for piece in rest for key, value in piece.items() if value}
+            text = "".join(str(piece.get("text") or "") for piece in (first, *rest))
+            blocks.append(first | later | {"text": text})
         else:
-            held.append(detail)
+            blocks += [first, *rest]
+    return blocks
 
 
 def _spend(usage: _Usage) -> Spend | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from turnward.protocol import codec
@@ -17,20 +17,21 @@ from turnward.protocol.formats.base import (
     extended,
     given,
     has_tools,
+    messages_in,
     present,
     refuse_the_rest,
     tool_spec,
     unsupported,
     without,
 )
-from turnward.protocol.formats.chat.dialects import Dialect, dialect_of
+from turnward.protocol.formats.chat.dialects import DIALECTS, Dialect, dialect_of
 from turnward.protocol.formats.chat.history import entry_of, split
 from turnward.protocol.message import Message, Opaque
 from turnward.protocol.settings import Target
 
 
 def admit(original: Original) -> None:
-    if not given(original, "messages", list[Raw]):
+    if not messages_in(original, "messages"):
         raise TurnwardError("bad_message", "`messages` is missing or empty.")
     if given(original, "n", int) not in (None, 1):
         raise unsupported('an `n` other than 1. For the best of n, send {"turnward": {"verify": {"n": 3}}}')
@@ -43,7 +44,7 @@ def admit(original: Original) -> None:
 
 
 def entries(original: Original, window: slice) -> list[Entry]:
-    messages = given(original, "messages", list[Raw]) or []
+    messages = messages_in(original, "messages")
     return [entry_of(codec.decode(message, Message)) for message in messages[window]]
 
 
@@ -177,6 +178,8 @@ def _sampling(request: ModelRequest, target: Target) -> Opaque:
     fields = present(stop=request.stop or None, reasoning_effort=request.effort)
     if "no_temperature" not in target.lessons:
         fields |= present(temperature=request.temperature, top_p=request.top_p)
+    if request.penalty and dialect_of(target) not in (DIALECTS["generic"], DIALECTS["openai"]):
+        fields["frequency_penalty"] = request.penalty
     if request.output and request.output.schema:
         fields["response_format"] = {"type": "json_schema", "json_schema": present(**asdict(request.output))}
     elif request.output:

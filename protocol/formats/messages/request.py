@@ -26,6 +26,7 @@ from turnward.protocol.formats.base import (
     given,
     has_tools,
     joined,
+    messages_in,
     present,
     refuse_the_rest,
     tool_spec,
@@ -74,12 +75,12 @@ class _Output(Struct):
 
 
 def admit(original: Original) -> None:
-    if not given(original, "messages", list[Raw]):
+    if not messages_in(original, "messages"):
         raise TurnwardError("bad_message", "`messages` is missing or empty.")
 
 
 def entries(original: Original, window: slice) -> list[Entry]:
-    raw = given(original, "messages", list[Raw]) or []
+    raw = messages_in(original, "messages")
     messages = (codec.decode(message, _Message) for message in raw[window])
     found = [Entry(message.role, blocks_of(message.content)) for message in messages]
     if window.indices(len(raw))[0] == 0 and (system := given(original, "system")):

@@ -16,6 +16,7 @@ from turnward.protocol.formats.base import (
     extended,
     given,
     joined,
+    messages_in,
     present,
     refuse_the_rest,
     unsupported,
@@ -76,7 +77,7 @@ def _items(original: Original) -> list[Raw]:
     raw = original.fields.get("input")
     if raw is not None and bytes(memoryview(raw)[:1]) == b'"':
         return [Raw(b'{"role":"user","content":%b}' % bytes(raw))]
-    return given(original, "input", list[Raw]) or []
+    return messages_in(original, "input")
 
 
 def parse(original: Original) -> ModelRequest:

@@ -13,7 +13,7 @@ import trio
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend
-from turnward.protocol.settings import Patch
+from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.core.storage import default_home
 from turnward.runtime.core.wiring import Node, open_node
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
@@ -94,10 +94,10 @@ class Shell:
         return sources.load(nested(flags | (extra or {})), file=self.args.config, defaults=defaults)
 
     @asynccontextmanager
-    async def node(
+    async def settings(
         self, *, stored: bool = False, defaults: sources.Layer | None = None, extra: Patch | None = None
-    ) -> AsyncIterator[Node]:
-        """A `stored` node has a home even if none is set."""
+    ) -> AsyncIterator[Settings]:
+        """With any local model running. `stored` ones have a home even if none is set."""
         loaded = self.load(extra, defaults)  # First, so that a bad setting is reported before any download.
         async with AsyncExitStack() as stack:
             if self.args.local:
@@ -108,6 +108,15 @@ class Shell:
             settings, self.sources = loaded
             if stored and not settings.home:
                 settings = msgspec.structs.replace(settings, home=str(default_home()))
-            node = await stack.enter_async_context(open_node(settings))
+            yield settings
+
+    @asynccontextmanager
+    async def node(
+        self, *, stored: bool = False, defaults: sources.Layer | None = None, extra: Patch | None = None
+    ) -> AsyncIterator[Node]:
+        async with (
+            self.settings(stored=stored, defaults=defaults, extra=extra) as settings,
+            open_node(settings) as node,
+        ):
             trace_turns(node.observers)
             yield node

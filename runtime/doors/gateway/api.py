@@ -5,9 +5,9 @@ from typing import Any
 from urllib.parse import parse_qs
 
 import trio
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
@@ -32,7 +32,7 @@ from turnward.runtime.doors.web import (
     json_response,
     operators,
 )
-from turnward.runtime.observe.metrics import Metrics
+from turnward.runtime.observe.metrics import Metrics, summed
 from turnward.runtime.settings import sources
 
 EVENT_INTERVAL = 0.2
@@ -57,8 +57,13 @@ class _Watch(Struct, forbid_unknown_fields=True):
 
 class _Api:
     def __init__(self, node: Node, access: Access) -> None:
-        self._node, self._access, self._metrics = node, access, Metrics(node.engine.live)
+        self._node, self._access, self._metrics = (
+            node,
+            access,
+            Metrics(node.engine.live, lambda: node.upstream.pacer.lag),
+        )
         node.observers.add(self._metrics.note)
+        self._reports = node.from_every_worker("metrics", self._metrics.report)
         folder = files("turnward.runtime.doors.gateway") / "page"
         self._page = {file.name: file.read_bytes() for file in folder.iterdir()}
 
@@ -80,7 +85,7 @@ class _Api:
                 "settings": sources.shown(node.settings),
                 "changed": node.ledger.rows("config"),
                 "sessions": [
-                    replace(one, session=bare(one.session), tenant=tenant_of(one.session))
+                    replace(one, session=bare(one.session), tenant=tenant_of(one.session) or UNSET)
                     for one in await node.peers.sessions()
                 ],
                 "hits": await node.crew.alarm.ask(ListHits(), None),
@@ -114,7 +119,7 @@ class _Api:
         return Deferred(write)
 
     async def metrics(self, request: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(summed(await self._reports(b"")), media_type=CONTENT_TYPE_LATEST)
 
     async def page(self, request: Request) -> Response:
         name = request.path_params.get("name", "index.html")

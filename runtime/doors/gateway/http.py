@@ -4,6 +4,7 @@ This exists because the ASGI servers that run on Trio die on a non-ASCII WebSock
 cancel a handler when its client leaves, and ignore cancellation while sending to a stalled reader.
 """
 
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -64,6 +65,8 @@ class HttpConnection:
         kind = b"text/html; charset=utf-8" if refusal.page else b"application/json"
         body = refusal.page or msgspec.json.encode(openai_error(refusal.failure))
         headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
+        if wait := refusal.failure.wait:
+            headers.append((b"retry-after", b"%d" % wait))
         if refusal.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         with suppress(h11.LocalProtocolError):  # The response had already begun.
@@ -153,5 +156,15 @@ class HttpConnection:
 
     async def _send(self, event: h11.Event) -> None:
         if data := self._http.send(event):
+            await self._write(data)
+
+    async def _write(self, data: bytes) -> None:
+        """A socket nearly always has room. Then this costs no deadline and no pass of the scheduler."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            sent = os.write(self._stream.socket.fileno(), data)
+        except OSError:
+            sent = 0
+        if sent < len(data):
             with trio.fail_after(self._limits.stall_ms / 1000):
-                await self._stream.send_all(data)
+                await self._stream.send_all(data[sent:])

@@ -1,8 +1,10 @@
 """Accepts connections. Whatever one of them does, the others go on."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import h11
 import trio
@@ -15,6 +17,7 @@ from turnward.protocol.codec import JSON_SUBPROTOCOL, MSGPACK_SUBPROTOCOL
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.tenancy import Grant
 from turnward.runtime.cluster.leases import Detached
+from turnward.runtime.cluster.shared import Shared
 from turnward.runtime.core.wiring import Node
 from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.doors.gateway.api import build_app
@@ -27,6 +30,7 @@ log = logging.getLogger("turnward")
 
 LINGER = 1.0
 FLUSH = 2.0
+BEING_REFUSED, ACCEPTED_AT_ONCE = 64, 32
 MISSED_HEARTBEATS = 2
 _PEER_FAULTS = (
     trio.BrokenResourceError,
@@ -44,10 +48,11 @@ class Gateway:
     def __init__(self, node: Node, access: Access, detached: Detached, url: str, build: Build) -> None:
         self.url = url
         self._node, self._access, self._limits = node, access, node.settings.limits
-        self._proxy = Proxy(node.engine, node.overrides.settings)
+        self._proxy = Proxy(node.engine, node.overrides.settings, node.require_room)
         self._app = build(node, access, self._proxy)
         self._detached = detached
         self._open = 0
+        self._descriptors = trio.Semaphore(self._limits.connections + BEING_REFUSED)
         self._connections: set[Connection] = set()
 
     async def drain(self, grace: float) -> None:
@@ -59,12 +64,45 @@ class Gateway:
             while self._connections or self._proxy.replying:
                 await trio.sleep(0.01)
 
-    async def accept(self, stream: trio.SocketStream) -> None:
+    async def listen(self, listener: trio.socket.SocketType, nursery: trio.Nursery) -> None:
+        """Past the spare descriptors, clients wait in the kernel's queue."""
+
+        async def serve(stream: trio.SocketStream) -> None:
+            try:
+                await self._accept(stream)
+            finally:
+                self._descriptors.release()
+                await trio.aclose_forcefully(stream)
+
+        with socket.socket(fileno=os.dup(listener.fileno())) as plain:
+            plain.setblocking(False)
+            while True:
+                await trio.lowlevel.wait_readable(plain)
+                for _ in range(ACCEPTED_AT_ONCE):  # One in each pass would starve them when passes are long.
+                    try:
+                        self._descriptors.acquire_nowait()
+                    except trio.WouldBlock:
+                        await self._descriptors.acquire()
+                    try:
+                        stream = trio.SocketStream(trio.socket.from_stdlib_socket(plain.accept()[0]))
+                    except OSError as error:
+                        self._descriptors.release()
+                        if not isinstance(error, BlockingIOError | ConnectionError):
+                            log.error("a connection could not be accepted", extra={"cause": error.strerror})
+                            await trio.sleep(0.1)
+                        break
+                    nursery.start_soon(serve, stream)
+
+    async def _accept(self, stream: trio.SocketStream) -> None:
         door = HttpConnection(stream, self._limits, self._access.check, self._app, self._websocket)
         self._open += 1
         try:
             if self._open > (most := self._limits.connections):
-                await door.refuse(Refusal("busy", f"{most} connections are open (limits.connections)."))
+                await door.refuse(
+                    Refusal(
+                        "busy", f"{most} connections are open (limits.connections, or half of ulimit -n)."
+                    )
+                )
             else:
                 await door.serve()
         except Exception as error:
@@ -97,37 +135,53 @@ class Gateway:
                 nursery, wire, max_message_size=self._limits.message_bytes, receive_buffer_size=None
             )
         known = (p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL))
-        socket = await request.accept(subprotocol=next(known, None))
-        connection = Connection(self._node, self._access, self._detached, grant, socket)
+        websocket = await request.accept(subprotocol=next(known, None))
+        connection = Connection(self._node, self._access, self._detached, grant, websocket)
         self._connections.add(connection)
         try:
             await connection.serve(nursery)
         finally:
-            if socket.closed and socket.closed.code in (1002, 1007):  # trio-websocket only notes these.
-                wire.farewell(socket.closed.code)
+            if websocket.closed and websocket.closed.code in (1002, 1007):  # trio-websocket only notes these.
+                wire.farewell(websocket.closed.code)
             self._connections.discard(connection)
 
 
 def _detached(node: Node, nursery: trio.Nursery) -> Detached:
-    if not node.storage.broker:
+    if not node.storage.reach:
         return Detached(nursery, node.settings.limits)
-    from turnward.runtime.cluster.shared import Shared
-
-    return Shared(nursery, node.settings.limits, node.storage.broker, node.peers.cancel)
+    return Shared(nursery, node.settings.limits, node.storage.reach, node.peers.cancel)
 
 
 @asynccontextmanager
 async def open_gateway(
     node: Node, host: str, port: int, build: Build = build_app, access: Access | None = None
 ) -> AsyncIterator[Gateway]:
-    access = access or Access(node.settings, host, node.is_revoked)
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(sock) for sock in await listen(host, port)]
+        async with gateway_on(
+            node, listeners, access or Access(node.settings, host, node.is_revoked), build
+        ) as gateway:
+            yield gateway
+
+
+async def listen(host: str, port: int) -> list[trio.socket.SocketType]:
     try:
-        listeners = await trio.open_tcp_listeners(port, host=host)
+        return [listener.socket for listener in await trio.open_tcp_listeners(port, host=host)]
     except (OSError, OverflowError) as error:
         raise TurnwardError("cannot_listen", f"Cannot listen on {host}:{port}: {error}") from None
-    address, port = listeners[0].socket.getsockname()[:2]
-    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+
+
+def url_of(listeners: Sequence[trio.socket.SocketType]) -> str:
+    address, port = listeners[0].getsockname()[:2]
+    return f"http://{f'[{address}]' if ':' in address else address}:{port}"
+
+
+@asynccontextmanager
+async def gateway_on(
+    node: Node, listeners: Sequence[trio.socket.SocketType], access: Access, build: Build = build_app
+) -> AsyncIterator[Gateway]:
     async with background() as nursery:
-        gateway = Gateway(node, access, _detached(node, nursery), url, build)
-        await nursery.start(trio.serve_listeners, gateway.accept, listeners)
+        gateway = Gateway(node, access, _detached(node, nursery), url_of(listeners), build)
+        for listener in listeners:
+            nursery.start_soon(gateway.listen, listener, nursery)
         yield gateway

@@ -13,7 +13,7 @@ from turnward.protocol.calls import Acknowledge, Clear, ListHits
 from turnward.protocol.commands import Name
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.chat.history import messages_of
-from turnward.protocol.message import Message
+from turnward.protocol.message import MAX_MESSAGES, Message
 from turnward.protocol.tenancy import Grant, TenantName
 from turnward.runtime.core.wiring import Node
 from turnward.runtime.doors.gateway.access import Access
@@ -32,7 +32,7 @@ class _Turn(Struct, forbid_unknown_fields=True):
 
 
 class _Messages(Struct, forbid_unknown_fields=True):
-    messages: Annotated[list[Message], Meta(max_length=20_000)]
+    messages: Annotated[list[Message], Meta(max_length=MAX_MESSAGES)]
 
 
 class _Tenant(Struct, forbid_unknown_fields=True):

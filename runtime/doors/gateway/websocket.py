@@ -10,6 +10,7 @@ import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from turnward.protocol import codec
+from turnward.protocol.bounds import require_few_values
 from turnward.protocol.commands import Cancel, Command, Name, Opening, Ping, Resume, Step, ToolResult
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, Pong, TurnEvent
@@ -35,7 +36,7 @@ class Connection:
         self._engine, self._peers, self._conversations = node.engine, node.peers, node.conversations
         self._access, self._grant, self._limits = access, grant, node.settings.limits
         self._socket, self._detached = socket, detached
-        self._has_own_history = False
+        self._has_own_history, self._admit = False, node.require_room
         self._binary = socket.subprotocol == codec.MSGPACK_SUBPROTOCOL
         self._session = uuid.uuid4().hex[:12]
         self._leases: dict[Lease, TurnKey] = {}
@@ -72,6 +73,7 @@ class Connection:
             # trio-websocket counts a text frame in characters.
             if isinstance(frame, str) and len(frame.encode()) > self._limits.message_bytes:
                 raise TurnwardError("too_large", f"The message is over {self._limits.message_bytes} bytes.")
+            require_few_values(frame, binary=self._binary)
             command = codec.decode(frame, Command | Ping, binary=self._binary)
             if isinstance(command, Ping):
                 return self._ring(Pong())
@@ -84,7 +86,9 @@ class Connection:
             address = _Address()
             with suppress(TurnwardError):
                 address = codec.decode(frame, _Address, binary=self._binary)
-            self._ring(Error(error.code, str(error)[:1_000], address.turn, address.session))
+            self._ring(
+                Error(error.code, str(error)[:1_000], address.turn, address.session, error.failure.wait)
+            )
 
     def _obey(self, command: Command) -> None:
         # Turns that are running may be seen to their end with a token that has since expired.
@@ -96,6 +100,8 @@ class Connection:
             raise TurnwardError("busy", f"This connection has {most} turns (limits.turns_per_connection).")
         match command:
             case Opening():
+                if (key[0], command.replaces) not in engine.live:
+                    self._admit()
                 outlet = engine.outlet_for(command, key[0])
                 live = engine.launch(command, key[0], Caller(grant=self._grant), outlet)
                 self._has_own_history |= speaks(command) and not named

@@ -5,7 +5,7 @@ import re
 from cachetools import TTLCache
 
 from turnward.actors.guard.watch import Watch
-from turnward.protocol.conversation import Completion, Original
+from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Hit
 from turnward.protocol.formats import FORMATS
@@ -70,22 +70,20 @@ class Endings:
         half_an_answer = _in_a_fence(text) or (bool(text) and FORMATS[original.format].structured(original))
         if intake.ending == "notice" and not half_an_answer:
             return False
-        if self._continues_a_cut(original, session, guard):
+        if self._continues_a_cut(intake.last_reply, session, guard):
             return False
         self._cut[session] = text.rstrip()[-_TAIL:]
         return True
 
-    def _continues_a_cut(self, original: Original, session: str, guard: GuardSettings) -> bool:
+    def _continues_a_cut(self, reply: str | None, session: str, guard: GuardSettings) -> bool:
         """Another process may have made that cut, so a reply that ends in a loop counts too."""
-        last = FORMATS[original.format].entries(original, slice(-3, None))[-2:]
-        for entry in last:
-            if entry.role == "assistant" and not entry.calls:
-                tail, text = self._cut.get(session), entry.text.rstrip()
-                if tail is not None and text.endswith(tail) and bool(tail) == bool(text):
-                    return True
-                watch = Watch(guard, "answer")
-                return bool(watch.feed(entry.text[-guard.window :]) or watch.finish())
-        return False
+        if reply is None:
+            return False
+        tail, text = self._cut.get(session), reply.rstrip()
+        if tail is not None and text.endswith(tail) and bool(tail) == bool(text):
+            return True
+        watch = Watch(guard, "answer")
+        return bool(watch.feed(reply) or watch.finish())
 
 
 def _in_a_fence(text: str) -> bool:

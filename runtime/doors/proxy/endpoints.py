@@ -8,6 +8,7 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
+from turnward.protocol.codec import patched
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.settings import FormatName, Route, Settings
@@ -15,24 +16,27 @@ from turnward.runtime.core.engine import Engine
 from turnward.runtime.doors.proxy.ending import Endings
 from turnward.runtime.doors.proxy.intake import Intake, original_of, take_in
 from turnward.runtime.doors.proxy.reply import ProxyReply, StreamedReply
-from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_response, refusal_in
+from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_body, json_response, refusal_in
 from turnward.runtime.flows.answer import is_verified
 from turnward.runtime.flows.live import Caller
+from turnward.runtime.settings.per_turn import switch
 
 KEEP_ALIVE_SECONDS = 2.0
 
 
 class Proxy:
-    def __init__(self, engine: Engine, settings: Callable[[], Settings]) -> None:
+    def __init__(self, engine: Engine, settings: Callable[[], Settings], admit: Callable[[], None]) -> None:
+        """`admit` raises when there is no room for another turn."""
         self.replying = 0
-        self._engine, self._settings = engine, settings
+        self._engine, self._settings, self._admit = engine, settings, admit
         self._endings = Endings(settings().limits.sessions)
 
     async def complete(self, format: FormatName, request: Request, route: Route | None = None) -> Response:
         """`route` stands in for the top-level server."""
         proxy, grant = self._settings().proxy, grant_of(request)
         try:
-            intake = take_in(original_of(format, await request.body(), request, proxy), proxy, grant)
+            self._admit()
+            intake = take_in(original_of(format, await json_body(request), request, proxy), proxy, grant)
         except TurnwardError as error:
             return refusal_in(format, error.failure)
         return Deferred(partial(self._reply, intake, Caller(grant=grant, route=route)))
@@ -45,8 +49,10 @@ class Proxy:
             writer = FORMATS[format].writer(
                 intake.original, command.turn, command.model or settings.model or ""
             )
-            sink = (StreamedReply if intake.streamed else ProxyReply)(writer, settings.limits)
+            sink = (StreamedReply if intake.streamed else ProxyReply)(writer, settings.limits, intake.let_go)
             live = self._engine.launch(command, intake.session, caller, sink)
+            guard = patched(live.settings.guard, switch(command.guard))
+            sink.may_be_retried = guard.action == "retry" or bool(guard.reasoning_chars)
             try:
                 await _follow(sink, client, intake.streamed and is_verified(live.settings, command))
             finally:

@@ -3,8 +3,8 @@
 import hashlib
 import re
 import uuid
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -39,16 +39,23 @@ OPTIONS = {
     "dry_run",
     "tags",
 }
+_REPLY_TAIL = 8_192
 _SUFFIX = re.compile(r"(.*)\+verify(\d*)")
 
 
-class Intake(NamedTuple):
+@dataclass
+class Intake:
     command: Forward
     original: Original
     session: str
     """With its tenant."""
     streamed: bool
     ending: EndingName
+    last_reply: str | None
+    """The end of it, if the request may be asking for it to go on."""
+
+    def let_go(self) -> None:
+        self.original.let_go(FORMATS[self.original.format].history)
 
 
 def original_of(format: FormatName, body: bytes, request: Request, proxy: ProxySettings) -> Original:
@@ -85,7 +92,14 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
         grant.session_of(command.session),
         bool(given(original, "stream", bool)),
         ending or ("length" if format == "chat" else "notice"),
+        _last_reply(original),
     )
+
+
+def _last_reply(original: Original) -> str | None:
+    last = FORMATS[original.format].entries(original, slice(-3, None))[-2:]
+    replies = (entry for entry in last if entry.role == "assistant" and not entry.calls)
+    return next((entry.text[-_REPLY_TAIL:] for entry in replies), None)
 
 
 def _session_of(original: Original) -> str:

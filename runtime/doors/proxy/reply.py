@@ -1,6 +1,6 @@
 """The sink of a proxied turn: it writes the frames in the client's own format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import trio
 
@@ -14,7 +14,10 @@ from turnward.protocol.settings import Limits
 class ProxyReply:
     """Keeps everything for the end."""
 
-    def __init__(self, writer: Writer, limits: Limits) -> None:
+    def __init__(self, writer: Writer, limits: Limits, let_go: Callable[[], None]) -> None:
+        """`let_go` frees the request, once it can no longer be sent again."""
+        self.may_be_retried = True
+        self._let_go: Callable[[], None] | None = let_go
         self.backlog, self.writer = Backlog(limits), writer
         self.hit: Hit | None = None
         self.headers: Mapping[str, str] = {}
@@ -33,9 +36,18 @@ class ProxyReply:
 
     def stream(self, frames: list[Frame], draft: Draft) -> None:
         """The draft has them."""
+        final = self.writer.committed or not self.may_be_retried
+        if (
+            self._let_go
+            and final
+            and draft.candidate is None
+            and any(p.text for f in frames for p in f.parts)
+        ):
+            self._let_go()
+            self._let_go = None
 
     def committed(self, draft: Draft) -> bool:
-        return self.writer.committed
+        return self.writer.committed or not self._let_go
 
     async def take(self) -> bytes:
         """What can go out, as soon as there is any news."""
@@ -57,6 +69,7 @@ class StreamedReply(ProxyReply):
         if draft.candidate is not None:
             return
         data = self.writer.relay(frames, draft.receiving)
+        super().stream(frames, draft)
         if data or (not self.working and any(frame.parts for frame in frames)):
             self.working, self.headers = True, draft.receiving.headers
             self._unsent += data

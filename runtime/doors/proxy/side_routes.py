@@ -21,7 +21,7 @@ from turnward.protocol.formats.failures import passed_on
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
 from turnward.runtime.doors.proxy.intake import original_of
-from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_response, refusal_in
+from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_body, json_response, refusal_in
 from turnward.runtime.settings.routing import Routing
 
 LISTING_SECONDS = 30
@@ -56,7 +56,7 @@ class SideRoutes:
     async def count_tokens(self, format: FormatName, request: Request) -> Response:
         """The server's own count if it can give one, and otherwise our estimate."""
         try:
-            original = original_of(format, await request.body(), request, self._settings().proxy)
+            original = original_of(format, await json_body(request), request, self._settings().proxy)
             FORMATS[format].admit(original)
             target = self._target(original, request)
             try:
@@ -74,7 +74,9 @@ class SideRoutes:
             return refusal_in(format, error.failure)
 
     async def stored_response(self, request: Request) -> Response:
-        original = original_of("responses", await request.body() or b"{}", request, self._settings().proxy)
+        original = original_of(
+            "responses", await json_body(request) or b"{}", request, self._settings().proxy
+        )
         target = self._target(original, request)
         if target.api != "responses":
             raise untranslatable(f"a request to /responses/{request.path_params['rest'][:80]}")

@@ -31,6 +31,7 @@ class GuardOptions(TypedDict, total=False):
     scope_default: Literal["all", "selected"]
     retries: int
     nudge: str
+    retry_penalty: float
     budget: int | None
     tool_budget: int
     code_factor: int
@@ -233,6 +234,8 @@ class LimitOptions(TypedDict, total=False):
     heartbeat_ms: int
     detach_ms: int
     replay_bytes: int
+    lag_ms: int
+    judgement_bytes: int
     drain_ms: int
 
 

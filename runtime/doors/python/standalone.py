@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from turnward.actors.guard.review import hit_of, review
-from turnward.actors.guard.steps.stuck import step_loop
+from turnward.actors.guard.steps.stuck import step_loop, trail_of
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.codec import patched, validated
 from turnward.protocol.conversation import Entry, ModelRequest, Stream
@@ -46,7 +46,7 @@ class Guard:
     def stuck(self, conversation: Conversation) -> Hit | None:
         """Whether an agent is stuck now, as the gateway asks before each step."""
         entries = _entries(conversation)
-        loop = step_loop(ModelRequest(entries=entries), self._settings)
+        loop = step_loop(trail_of(ModelRequest(entries=entries), self._settings), self._settings)
         return (
             hit_of(loop.finding, "tool", sum(entry.role == "assistant" for entry in entries))
             if loop

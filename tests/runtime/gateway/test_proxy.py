@@ -204,7 +204,7 @@ async def test_a_stream_that_breaks_is_an_error_not_a_short_answer(stream):
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"turnward": {"base_url": "http://x.invalid"}}, "base_url"),
         ({"turnward": {"verify": {"generation": "subagent"}}}, "parent turn"),
-        ({"model": "m+verify99"}, "<= 8"),
+        ({"model": "m+verify99"}, "<= 64"),
         ({"messages": []}, "messages"),
     ],
 )

@@ -15,7 +15,7 @@ from turnward.runtime.doors.cli.batch import Answered, Row, RowBatch, add_batch_
 from turnward.runtime.doors.cli.evaluation.questions import KnownQuestion, read_questions
 from turnward.runtime.doors.cli.evaluation.report import plotter, summarise, table
 from turnward.runtime.doors.cli.evaluation.trial import METHODS, Played, Trial
-from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, spent, warn
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, spent
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.flows.checks import Examiner, named_check
 from turnward.runtime.settings.per_turn import drawing
@@ -85,12 +85,19 @@ async def run(shell: Shell) -> int:
     elif trials:
         summaries = summarise(trials)
         if args.json:
-            print_json({"questions": len(trials), "failed": len(rows) - len(trials), "methods": summaries})
+            print_json(
+                {
+                    "questions": len(trials),
+                    "failed": len(rows) - len(trials),
+                    "methods": summaries,
+                    "usage": paid,
+                }
+            )
         else:
             print(
                 f"{len(trials)} of {len(rows)} questions. Spending is for one question.\n\n{table(summaries)}"
             )
+            print(f"This run made {spent(paid)}.")
         if plot:
             plot(summaries)
-        warn(f"this run made {spent(paid)}")
     return status

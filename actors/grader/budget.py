@@ -1,0 +1,30 @@
+"""A bound on the bytes of the prompts that are in flight."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+SMALL = 64 * 2**10
+"""These never wait behind large ones. `limits.requests` bounds them."""
+
+
+class ByteBudget:
+    def __init__(self, most: int) -> None:
+        self._most, self._used = most, 0
+        self._queue, self._freed = trio.StrictFIFOLock(), trio.lowlevel.ParkingLot()
+
+    @asynccontextmanager
+    async def holding(self, size: int) -> AsyncIterator[None]:
+        """One that is over the whole budget runs alone."""
+        size = 0 if size < SMALL else min(size, self._most)
+        if size:
+            async with self._queue:
+                while self._used + size > self._most:
+                    await self._freed.park()
+        self._used += size
+        try:
+            yield
+        finally:
+            self._used -= size
+            self._freed.unpark()

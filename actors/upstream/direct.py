@@ -1,0 +1,136 @@
+"""httpx's transport for a server that is reached with no proxy: one connection, parsed in C.
+
+httpcore and h11 handle each HTTP chunk, and so each token, in Python. This gives a whole read at once.
+"""
+
+import re
+import ssl
+from contextlib import suppress
+from typing import Self
+
+import httptools
+import httpx
+import trio
+
+from turnward.actors.kernel.tasks import leaves
+
+READ_BYTES = 16 * 2**10
+"""Bounds the work that one stream does before the others have their turn."""
+MAX_HEAD_BYTES = 100 * 2**10
+_ILLEGAL = re.compile(rb"[\x00\r\n]")
+_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
+_Stream = trio.SocketStream | trio.SSLStream[trio.SocketStream]
+
+
+class _Incoming(httpx.AsyncByteStream):
+    """One response. The `on_` methods are the parser's."""
+
+    def __init__(self, stream: _Stream) -> None:
+        self.status, self.reusable = 0, False
+        self.headers: list[tuple[bytes, bytes]] = []
+        self._stream, self._complete = stream, False
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value.strip()))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+        else:
+            self.headers.clear()
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self._complete, self.reusable = True, self._parser.should_keep_alive()
+
+    async def read_head(self) -> None:
+        size = 0
+        while not self.status:
+            size += (count := await self._read())
+            if not count:
+                raise httpx.RemoteProtocolError("Server disconnected without sending a response.")
+            if size > MAX_HEAD_BYTES:
+                raise httpx.RemoteProtocolError("The response's head is too long.")
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while not self._pieces:
+            if self._complete:
+                raise StopAsyncIteration
+            if not await self._read():
+                if any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers):
+                    raise httpx.RemoteProtocolError("The server hung up before the end of its response.")
+                self._complete = True
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        return data
+
+    async def _read(self) -> int:
+        try:
+            data = await self._stream.receive_some(READ_BYTES)
+            self._parser.feed_data(data)
+        except _BROKEN as error:
+            raise httpx.ReadError(str(error.__cause__ or error)) from None
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            raise httpx.RemoteProtocolError(f"The server does not speak HTTP/1.1: {error}") from None
+        return len(data)
+
+
+class Direct(httpx.AsyncBaseTransport):
+    """For one origin, and one request at a time."""
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
+        self._stream: _Stream | None = None
+        self._last: _Incoming | None = None
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
+        lines += [b"%b: %b" % header for header in request.headers.raw]
+        if any(map(_ILLEGAL.search, lines)):
+            raise httpx.LocalProtocolError("A header holds a line break.")
+        if not (self._stream and self._last and self._last.reusable and not _has_spoken(self._stream)):
+            await self.aclose()
+            self._stream = await self._connect(request)
+        incoming = self._last = _Incoming(self._stream)
+        assert isinstance(request.stream, httpx.AsyncByteStream)
+        with suppress(trio.BrokenResourceError):  # It may have answered without reading all of it.
+            await self._stream.send_all(b"\r\n".join([*lines, b"", b""]))
+            async for data in request.stream:
+                await self._stream.send_all(data)
+        await incoming.read_head()
+        return httpx.Response(incoming.status, headers=incoming.headers, stream=incoming)
+
+    async def aclose(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            await trio.aclose_forcefully(stream)
+
+    async def _connect(self, request: httpx.Request) -> _Stream:
+        host, secure = request.url.raw_host.decode(), request.url.scheme == "https"
+        try:
+            with trio.fail_after(request.extensions["timeout"]["connect"]):
+                plain = self._stream = await trio.open_tcp_stream(
+                    host, request.url.port or (443 if secure else 80)
+                )
+                if not secure:
+                    return plain
+                stream = trio.SSLStream(plain, self._tls, server_hostname=host, https_compatible=True)
+                await stream.do_handshake()
+                return stream
+        except trio.TooSlowError:
+            raise httpx.ConnectTimeout("Connecting took too long.") from None
+        except (OSError, trio.BrokenResourceError) as error:
+            cause = leaves(error.__cause__ or error)[0]
+            raise httpx.ConnectError(str(cause)) from cause
+
+
+def _has_spoken(stream: _Stream) -> bool:
+    """On an idle connection, that can only be a goodbye."""
+    return (stream.transport_stream if isinstance(stream, trio.SSLStream) else stream).socket.is_readable()

@@ -1,0 +1,55 @@
+"""A message's number of values, counted before any is built. Its size does not bound that work."""
+
+from turnward.protocol.errors import TurnwardError
+
+MAX_VALUES = 400_000
+_TOO_MANY = f"The message has over {MAX_VALUES} values."
+
+_FIXED = {0xCA: 4, 0xCB: 8, 0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17}
+_FIXED |= {mark: 1 << mark % 4 for mark in range(0xCC, 0xD4)}
+"""By MessagePack's first byte, the bytes that follow."""
+_SIZED = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
+"""The width of the length that follows."""
+
+
+def require_few_values(data: str | bytes, *, binary: bool = False) -> None:
+    if len(data) <= MAX_VALUES:
+        return
+    if isinstance(data, str):
+        data, binary = data.encode(errors="replace"), False
+    if _msgpack_has_too_many(data) if binary else _json_has_too_many(data):
+        raise TurnwardError("too_large", _TOO_MANY)
+
+
+def _json_has_too_many(data: bytes) -> bool:
+    if _marks(data) <= MAX_VALUES:
+        return False
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # Marks inside strings are only text.
+    if unescaped.count(b'"') > 4 * MAX_VALUES:
+        return True
+    return _marks(b"".join(unescaped.split(b'"')[::2])) > MAX_VALUES
+
+
+def _marks(data: bytes) -> int:
+    return data.count(b",") + data.count(b"[") + data.count(b"{")
+
+
+def _msgpack_has_too_many(data: bytes) -> bool:
+    """Each list and map says its length, so a large one is refused unread."""
+    at = values = 0
+    for _ in range(2 * MAX_VALUES):
+        if at >= len(data) or values > MAX_VALUES:
+            return values > MAX_VALUES
+        mark, at = data[at], at + 1
+        if 0x80 <= mark <= 0x9F:
+            values += mark % 16
+        elif 0xA0 <= mark <= 0xBF:
+            at += mark % 32
+        elif 0xDC <= mark <= 0xDF:
+            width = 4 if mark % 2 else 2
+            values, at = values + int.from_bytes(data[at : at + width]), at + width
+        elif width := _SIZED.get(mark, 0):
+            at += width + int.from_bytes(data[at : at + width]) + (0xC7 <= mark <= 0xC9)
+        else:
+            at += _FIXED.get(mark, 0)
+    return True
