@@ -5,6 +5,7 @@ from turnward.protocol.errors import TurnwardError
 MAX_VALUES = 400_000
 _TOO_MANY = f"The message has over {MAX_VALUES} values."
 
+_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
 _FIXED = {0xCA: 4, 0xCB: 8, 0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17}
 _FIXED |= {mark: 1 << mark % 4 for mark in range(0xCC, 0xD4)}
 """By MessagePack's first byte, the bytes that follow."""
@@ -31,7 +32,7 @@ def _json_has_too_many(data: bytes) -> bool:
 
 
 def _marks(data: bytes) -> int:
-    return data.count(b",") + data.count(b"[") + data.count(b"{")
+    return len(data.translate(None, _NOT_MARKS))
 
 
 def _msgpack_has_too_many(data: bytes) -> bool:

@@ -43,6 +43,8 @@ class SessionState(Struct):
     readings: dict[Stream, Reading] = {}
     running: list[str] = []
     tenant: str | UnsetType = UNSET
+    guarded: dict[str, bool] | UnsetType = UNSET
+    """The running turns that have their own say in it."""
 
 
 class Presence(Struct):

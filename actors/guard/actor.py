@@ -40,6 +40,7 @@ class StreamGuard:
     async def handle(self, message: Accepts, turn: Turn | None) -> object:
         match message:
             case Arm(session, overrides):
+                self._readings.pop(session, None)  # They were of an earlier reply.
                 self._note(session, {})
                 posting = Posting(session, overrides, self._settings_of(session, overrides))
                 self._postings.add(posting)

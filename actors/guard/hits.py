@@ -46,7 +46,7 @@ def raise_hit(
         turn.stop(Stop("guarded"))
     turn.sink.put(hit)
     with turn.timeline.during("hit", hit.rule) as mark:
-        mark.span.facts |= {"stream": stream, "offset": hit.offset, "retry": retry}
+        mark.span.facts |= {"stream": stream, "offset": hit.offset, "cut": cancelled, "retry": retry}
     record = HitRecord(
         id=uuid.uuid4().hex,
         time=time.time(),

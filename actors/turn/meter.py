@@ -1,5 +1,6 @@
 """What a turn has spent, and what it may spend."""
 
+import re
 import sys
 from typing import Literal
 
@@ -25,7 +26,7 @@ def estimate_prompt(request: ModelRequest) -> int:
     """A client's long history is only weighed, unless it holds files, whose size says nothing."""
     if original := request.original:
         history = original.fields.get(FORMATS[original.format].history, b"")
-        if len(history) > _SKIM_OVER and b"base64" not in bytes(history):
+        if len(history) > _SKIM_OVER and not re.search(b"base64", memoryview(history)):
             return len(history) // 4
     return sum(4 + sum(map(_estimate_block, entry.blocks)) for entry in entries_of(request))
 

@@ -40,7 +40,9 @@ class Agent:
         stop_loss = StopLoss(self.verification, turn, transcript(entries))
         async with background() as nursery:
             nursery.start_soon(stop_loss.watch)
-            return await self._loop(entries, turn, draft, stop_loss.add)
+            reply = await self._loop(entries, turn, draft, stop_loss.add)
+        stop_loss.abandon()
+        return reply
 
     async def _loop(
         self, entries: list[Entry], turn: ModelTurn, draft: Draft, on_step: Callable[[list[Entry]], None]

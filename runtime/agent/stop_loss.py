@@ -1,5 +1,7 @@
 """Scores an agent's steps beside it, and ends a turn that is getting nowhere."""
 
+from collections.abc import Iterable
+
 import trio
 
 from turnward.actors.tracker import stalled
@@ -26,6 +28,11 @@ class StopLoss:
         self._steps.append(transcript(step))
         self._watcher.unpark()
 
+    def abandon(self) -> None:
+        """The agent has answered, and nobody waits for a score that can no longer change anything."""
+        unscored = range(len(self._scores) + 1, len(self._steps) + 1)
+        self._no_score(unscored, Failure("settled", "The turn ended before this step was scored."))
+
     async def watch(self) -> None:
         settings = self._verification.settings.track
         while not stalled(self._scores, settings):
@@ -43,14 +50,12 @@ class StopLoss:
             call = Assess(case, ByRef(self._steps), due, self._scores, settings, candidate=candidate)
             return (await self._verification.tracker.ask(call, turn)).scores
         except TurnwardError as error:
-            for step in due:
-                turn.emit(
-                    Progress(
-                        step=step,
-                        score=None,
-                        advice="continue",
-                        candidate=candidate,
-                        error=error.failure.brief(),
-                    )
-                )
+            self._no_score(due, error.failure.brief())
             return [None] * len(due)
+
+    def _no_score(self, steps: Iterable[int], why: Failure) -> None:
+        candidate = self._turn.context.candidate
+        for step in steps:
+            self._turn.emit(
+                Progress(step=step, score=None, advice="continue", candidate=candidate, error=why)
+            )

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import trio
@@ -11,10 +11,11 @@ from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.protocol.calls import ListSessions
-from turnward.protocol.commands import Cancel
+from turnward.protocol.commands import Cancel, Generating
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Presence, SessionState, StoredCancel
 from turnward.runtime.flows.live import LiveTurn, TurnKey
+from turnward.runtime.settings.per_turn import switch
 
 SHOWN_SESSIONS = 200
 MAX_CANCELS = 1_000
@@ -68,17 +69,17 @@ class Peers:
             self._cut_history(key, cancel.keep, cancel.time)
         return running is not None
 
-    async def sessions(self) -> list[SessionState]:
+    async def sessions(self, most: int = SHOWN_SESSIONS, also: Sequence[str] = ()) -> list[SessionState]:
         """Ours, then theirs. Those with a running turn come first."""
         theirs, now = [], time.time()
         for node, presence in self._ledger.rows("presence").items():
             if node != self.node:
                 alive = now - presence.time < STALE_SECONDS
                 theirs += [
-                    SessionState(s.session, s.watched, s.readings, s.running * alive)
+                    SessionState(s.session, s.watched, s.readings, s.running * alive, guarded=s.guarded)
                     for s in presence.sessions
                 ]
-        return await self._with(theirs)
+        return await self._with(theirs, most, also)
 
     async def keep_announcing(self) -> None:
         while True:
@@ -99,14 +100,21 @@ class Peers:
                 if now - row.time > FORGET_SECONDS:
                     self._ledger.delete(table, key)
 
-    async def _with(self, theirs: list[SessionState]) -> list[SessionState]:
-        live = list(self._live)
+    async def _with(
+        self, theirs: list[SessionState], most: int = SHOWN_SESSIONS, also: Sequence[str] = ()
+    ) -> list[SessionState]:
+        live = dict(self._live)
         named = [session for session, _ in live] + [state.session for state in theirs]
-        ours = await self._guard.ask(ListSessions(SHOWN_SESSIONS, named), None)
+        ours = await self._guard.ask(ListSessions(most, [*named, *also]), None)
         states = {state.session: state for state in ours}
         for state in theirs:
             states[state.session].readings = states[state.session].readings or state.readings
             states[state.session].running += state.running
-        for session, turn in live:
+            states[state.session].guarded = states[state.session].guarded or state.guarded
+        for (session, turn), running in live.items():
             states[session].running.append(turn)
-        return sorted(states.values(), key=lambda state: not state.running)[:SHOWN_SESSIONS]
+            if isinstance(running.command, Generating) and "enabled" in (
+                own := switch(running.command.guard)
+            ):
+                states[session].guarded = (states[session].guarded or {}) | {turn: own["enabled"]}
+        return sorted(states.values(), key=lambda state: not state.running)[: most + len(also)]

@@ -33,9 +33,14 @@ def step_loop(trail: Trail, guard: GuardSettings) -> StepLoop | None:
 
 
 def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
-    trail = Trail(guard.repeats, opening_of(request))
-    for entry in entries_of(request, last=ENTRIES_A_STEP * trail.longest):
-        trail.add(entry)
+    """Most steps are a call and its result, so more is read only if that many entries hold too few."""
+    opening = opening_of(request)
+    for entries_a_step in (2, ENTRIES_A_STEP):
+        trail = Trail(guard.repeats, opening)
+        for entry in entries_of(request, last=entries_a_step * trail.longest):
+            trail.add(entry)
+        if len(trail.moves) >= trail.longest - 1:
+            break
     return trail
 
 

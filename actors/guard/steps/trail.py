@@ -62,7 +62,7 @@ class Move:
         """Times and ids aside. Most results are told apart by their words, before that slow test."""
         if self.result == other.result:
             return True
-        apart = len(self._words ^ other._words)
+        apart = len(self._words) + len(other._words) - 2 * len(self._words & other._words)
         return apart <= max(4, len(self._words) // 2) and self.outcome == other.outcome
 
     def repeats(self, other: "Move") -> bool:

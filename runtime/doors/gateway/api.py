@@ -1,8 +1,6 @@
-"""The HTTP API and the monitor page."""
+"""The HTTP API: health, settings and metrics, and the list of all routes."""
 
-from importlib.resources import files
 from typing import Any
-from urllib.parse import parse_qs
 
 import trio
 from msgspec import UNSET, Struct
@@ -10,15 +8,16 @@ from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from turnward.protocol.calls import ListHits, Monitor
 from turnward.protocol.commands import Name
-from turnward.protocol.errors import Failure
 from turnward.protocol.tenancy import bare, tenant_of
 from turnward.runtime.core.wiring import Node
-from turnward.runtime.doors.gateway.access import COOKIE, Access
+from turnward.runtime.doors.gateway.access import Access
+from turnward.runtime.doors.gateway.monitor_api import MonitorApi
+from turnward.runtime.doors.gateway.pages import Pages
 from turnward.runtime.doors.gateway.tenants_api import TenantsApi, acting_as, saved
 from turnward.runtime.doors.proxy.endpoints import Proxy
 from turnward.runtime.doors.proxy.paths import proxy_paths
@@ -28,7 +27,6 @@ from turnward.runtime.doors.web import (
     Responder,
     application,
     body_of,
-    error_response,
     json_response,
     operators,
 )
@@ -36,18 +34,6 @@ from turnward.runtime.observe.metrics import Metrics, summed
 from turnward.runtime.settings import sources
 
 EVENT_INTERVAL = 0.2
-_TYPES = {
-    "html": "text/html",
-    "css": "text/css",
-    "js": "text/javascript",
-    "ts": "text/plain",
-    "svg": "image/svg+xml",
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 
 
 class _Watch(Struct, forbid_unknown_fields=True):
@@ -56,16 +42,10 @@ class _Watch(Struct, forbid_unknown_fields=True):
 
 
 class _Api:
-    def __init__(self, node: Node, access: Access) -> None:
-        self._node, self._access, self._metrics = (
-            node,
-            access,
-            Metrics(node.engine.live, lambda: node.upstream.pacer.lag),
-        )
+    def __init__(self, node: Node) -> None:
+        self._node, self._metrics = node, Metrics(node.engine.live, lambda: node.upstream.pacer.lag)
         node.observers.add(self._metrics.note)
         self._reports = node.from_every_worker("metrics", self._metrics.report)
-        folder = files("turnward.runtime.doors.gateway") / "page"
-        self._page = {file.name: file.read_bytes() for file in folder.iterdir()}
 
     async def health(self, request: Request) -> Response:
         """It needs no token, so it says that something is wrong, and `state` says what."""
@@ -121,30 +101,9 @@ class _Api:
     async def metrics(self, request: Request) -> Response:
         return Response(summed(await self._reports(b"")), media_type=CONTENT_TYPE_LATEST)
 
-    async def page(self, request: Request) -> Response:
-        name = request.path_params.get("name", "index.html")
-        if name not in self._page:
-            return error_response(Failure("not_found", "There is no such file."))
-        return Response(self._page[name], headers=_PAGE_HEADERS, media_type=_TYPES[name.rpartition(".")[2]])
-
-    async def client(self, request: Request) -> Response:
-        """Any page may load it."""
-        name = request.url.path.removeprefix("/")
-        headers = {**_PAGE_HEADERS, "access-control-allow-origin": "*"}
-        return Response(self._page[name], headers=headers, media_type=_TYPES[name.rpartition(".")[2]])
-
-    async def login(self, request: Request) -> Response:
-        form = parse_qs((await request.body())[:4_096].decode(errors="replace"))
-        if not self._access.accepts(form.get("token", [""])[0].strip()):
-            return RedirectResponse("/#refused", 303)
-        response = RedirectResponse("/", 303)
-        secure = request.headers.get("origin", "").startswith("https:")
-        response.set_cookie(COOKIE, self._access.cookie, httponly=True, samesite="strict", secure=secure)
-        return response
-
 
 def build_app(node: Node, access: Access, proxy: Proxy) -> Starlette:
-    api = _Api(node, access)
+    api = _Api(node)
     routes = [
         *proxy_paths(proxy, SideRoutes(node.upstream, node.overrides.settings)),
         Route("/api/health", api.health),
@@ -154,10 +113,7 @@ def build_app(node: Node, access: Access, proxy: Proxy) -> Starlette:
         Route("/api/monitor", operators(api.monitor), methods=["POST"]),
         Route("/api/events", operators(api.events)),
         Route("/metrics", operators(api.metrics)),
-        Route("/login", api.login, methods=["POST"]),
-        Route("/turnward.js", api.client),
-        Route("/turnward.d.ts", api.client),
-        Route("/", operators(api.page)),
-        Route("/page/{name}", operators(api.page)),
+        *MonitorApi(node).routes(),
+        *Pages(access).routes(),
     ]
     return application(routes)

@@ -22,6 +22,7 @@ from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import Grant
 
 MAX_HEAD_BYTES = 64 * 2**10
+_BODY_READ = 120 * 2**10
 _SLICE = 64 * 2**10
 
 
@@ -130,7 +131,7 @@ class HttpConnection:
                     if len(body) > limit:
                         raise too_large
                 else:
-                    self._http.receive_data(await self._stream.receive_some())
+                    self._http.receive_data(await self._stream.receive_some(_BODY_READ))
             return bytes(body)
         raise Refusal("slow_handshake", "The body came too slowly (limits.handshake_ms).")
 

@@ -1,173 +1,165 @@
-"""The monitor page, in real Chromium."""
+"""The monitor, in real Chromium."""
 
 import re
-import shutil
+from functools import partial
 
 import pytest
 import trio
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support import ASK, HANG, LOOP, examples, gateway, socket, unavailable
+from tests.browser import PHONE, browse, fits, turn
+from tests.support import HANG, LOOP, gateway, socket
+from turnward.actors.guard.watch import RULES
 from turnward.testing import Reply, ScriptedUpstream
 
 pytestmark = pytest.mark.service
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> "
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-COUNT_TONES = """{
-  const start = OscillatorNode.prototype.start;
-  window.tones = 0;
-  OscillatorNode.prototype.start = function (...args) { window.tones++; start.apply(this, args); };
-}"""
 
 
-async def browse(door, visit, **context):
-    """Playwright is synchronous here, so it runs in a thread beside the gateway."""
-    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not chromium:
-        unavailable("Chromium is not installed")
-
-    def run():
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-            page, faults = browser.new_page(**{"locale": "en-US", **context}), []
-            expect.set_options(timeout=15_000)
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("request", lambda request: request.url.startswith(door.url) or faults.append(request.url))
-            page.add_init_script(COUNT_TONES)
-            page.goto(door.url)
-            visit(page)
-            browser.close()
-        assert not faults
-
-    await trio.to_thread.run_sync(run)
+def go(page, name):
+    page.locator("nav").get_by_role("link", name=name).click()
 
 
-def turn(door, **fields):
-    async def run():
-        async with socket(door.url) as ws:
-            await ws.start(**fields)
-            return await ws.last()
-
-    return trio.from_thread.run(run)
-
-
-def change(page, act):
-    with page.expect_response("**/api/config") as response:
-        act()
-    assert response.value.ok
-
-
-async def test_a_hit_raises_a_card_that_stays_until_got_it_and_markup_stays_text():
+async def test_a_card_goes_only_when_it_was_meant_and_the_sound_is_its_own_switch():
     def visit(page):
         card = page.locator(".alarm")
-        expect(page.get_by_text("No loops so far.")).to_be_visible()
-        expect(page.get_by_label("Repeat count")).to_have_value("5")
-        page.get_by_role("link", name="Playground").click()
-        turn(door, session="<i>s</i>")
-        expect(card).to_contain_text(re.compile(r"Turn cut.*<i>s</i> · Answer · cycle.*onerror=.*5 times"))
+        expect(page.get_by_label("Show a card")).to_be_checked()
+        for session in ("<i>first</i>", "second", "third"):
+            turn(door, session=session)
+        expect(card).to_contain_text(re.compile(r"Turn cut.*<i>first</i>.*cycle.*onerror=.*Dismiss all 3"))
         assert page.evaluate("tones") > 0
-        page.reload()
-        expect(card).to_be_visible()
-        assert page.locator("#alarms img, #alarms b, #hits img, .name i").count() == 0
-        page.get_by_role("button", name="Got it").press("Enter")
+        assert page.locator(".alarm :is(img, i, b)").count() == 0
+        page.get_by_role("button", name="Got it").dblclick(delay=90)
+        expect(card).to_contain_text(re.compile("second.*Dismiss all 2"))
+        page.get_by_label("Show a card").click()
         expect(card).to_have_count(0)
-        expect(page.get_by_role("link", name="Playground")).to_be_focused()
-        page.get_by_role("link", name="Monitor").click()
-        change(page, page.get_by_label("Play a sound").click)
+        page.evaluate("tones = 0")
         turn(door)
-        expect(card).to_have_count(1)
+        while not page.evaluate("tones"):
+            page.wait_for_timeout(100)
+        page.get_by_label("Play a sound").click()
+        page.get_by_label("Show a card").click()
+        expect(card).to_contain_text("Dismiss all 2")
+        page.evaluate("tones = 0")
+        turn(door)
+        expect(card).to_contain_text("Dismiss all 3")
         assert page.evaluate("tones") == 0
-        change(page, lambda: page.get_by_label("Show a card").press("Space"))
-        expect(card).to_have_count(0)
-        expect(page.locator(".hit")).to_have_count(2)
 
     async with gateway(ScriptedUpstream(Reply(forever=MARKUP))) as door:
-        await browse(door, visit)
+        await browse(door.url, visit, "#settings")
 
 
-async def test_logging_in_and_working_the_controls():
+async def test_hundreds_of_hits_can_be_found_and_are_cleared_only_after_asking():
     def visit(page):
-        page.get_by_label("token").fill("t0ken")
-        page.keyboard.press("Enter")
-        expect(page.get_by_label("Repeat count")).to_have_value("5")
-        assert "t0ken" not in page.url
-        page.get_by_label("one a line").fill("fine\nx")
-        page.keyboard.press("Tab")
-        expect(page.locator("textarea[name='guard.phrases']:invalid")).to_have_value("fine\nx")
-        for label, text in [
-            ("Repeat count", "9"),
-            ("Repeated-line", "0.5"),
-            ("one a line", "wait no\n\n等等"),
-        ]:
-            page.get_by_label(label).fill(text)
-            change(page, lambda: page.keyboard.press("Tab"))
-        change(page, lambda: page.get_by_label("Profile").select_option("patient"))
-        change(page, page.get_by_label("Verify every answer").click)
-        with page.expect_response("**/api/monitor"):
-            page.get_by_role("button", name="Pause").click()
-        expect(page.get_by_role("button", name="Resume")).to_be_focused()
-        page.get_by_role("button", name="Stop t").click()
-        expect(page.locator("#count-running")).to_have_text("0")
-
-    async with (
-        gateway(ScriptedUpstream(HANG), token="t0ken") as door,
-        socket(door.url, extra_headers=[(b"authorization", b"Bearer t0ken")]) as ws,
-    ):
-        await ws.start(messages=ASK)
-        await browse(door, visit)
-        assert (await ws.last())["outcome"] == "cancelled"
-    guard = door.node.settings.guard
-    assert (guard.repeats, guard.density_share, guard.phrases) == (9, 0.5, ("wait no", "等等"))
-    assert (guard.profile, door.node.settings.auto_verify) == ("patient", True)
-
-
-async def test_the_playground_shows_the_cut_the_scores_the_winner_and_the_curve():
-    def visit(page):
-        page.get_by_role("link", name="Playground").click()
-        page.get_by_label("Question").fill("Why?")
-        page.keyboard.press("Control+Enter")
-        expect(page.locator("#result")).to_contain_text(
-            re.compile(r"Verified 0.90.*<b>bold.*It earns.*calls")
+        expect(page.locator(".pager")).to_contain_text("1 to 25 of 120")
+        expect(page.locator(".hit").first).to_contain_text(
+            re.compile(r"s119.*20\d\d.*several times in a row")
         )
-        expect(page.locator(".candidate.bad")).to_contain_text("Loop cut · cycle")
-        expect(page.locator(".candidate.good .gauge")).to_have_count(3)
-        assert page.locator("main img, main .text b").count() == 0
-        expect(page.locator(".alarm")).to_contain_text(re.compile(r"Candidate \d cut"))
-        page.get_by_label("Candidates").fill("9")
-        page.get_by_label("Mode").select_option("agent")
-        page.get_by_role("button", name="Ask").press("Enter")
-        expect(page.locator("#curve circle")).to_have_count(1)
-        page.locator("#stop").press("Enter")
-        expect(page.locator("#result")).to_contain_text("Cancelled")
+        options = page.get_by_label("Rule").locator("option").all_inner_texts()
+        assert "cycle (120)" in options
+        assert {rule.name for rule in RULES} <= {option.split()[0] for option in options}
+        page.get_by_role("button", name="Older").click()
+        expect(page.locator(".pager")).to_contain_text("26 to 50 of 120")
+        page.get_by_label("Session").fill("s0")
+        expect(page.locator(".hit")).to_have_count(1)
+        assert fits(page)
+        page.get_by_label("To", exact=True).fill("2001-01-01")
+        expect(page.locator(".hit")).to_have_count(0)
+        page.get_by_role("button", name="Reset").click()
+        page.get_by_role("button", name="Clear all").click()  # Playwright declines.
+        expect(page.locator(".pager")).to_contain_text("of 120")
+        older = page.get_by_role("button", name="Older")
+        older.focus()
+        assert older.bounding_box()["y"] + 34 <= page.locator(".alarm").bounding_box()["y"]
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.get_by_role("button", name="Clear all").click()
+        expect(page.get_by_text("No loops to show.")).to_be_visible()
 
-    replies = LOOP, "poor", MARKUP, Reply(tool_calls=[("verifier_criteria", {})]), HANG
-    async with gateway(ScriptedUpstream(*replies, judge=lambda text: 0.9 if "bold" in text else 0.2)) as door:
-        await browse(door, visit)
+    async with gateway(ScriptedUpstream(LOOP)) as door, socket(door.url) as client:
+        for number in range(120):
+            await client.start(session=f"s{number}")
+            await client.last()
+        await browse(door.url, visit, "#hits", viewport=PHONE)
 
 
-async def test_language_and_theme_follow_the_browser_and_can_be_changed():
+async def test_rows_stay_under_the_pointer_and_show_what_is_in_force():
+    def start(session, **fields):
+        trio.from_thread.run(partial(client.start, session=session, **fields))
+
     def visit(page):
-        body = page.locator("body")
-        expect(page.get_by_role("link", name="监控")).to_be_visible()
-        dark = body.evaluate("node => getComputedStyle(node).backgroundColor")
+        row = page.locator(".session").filter
+        start("calm", guard=False)
+        expect(row(has_text="calm")).to_contain_text("Not watched")
+        start("calling")
+        expect(row(has_text="calling")).to_contain_text(re.compile(r"Watched.*Tool call *[1-9]"))
+        stop = row(has_text="calm").get_by_role("button", name="Stop")
+        stop.hover()
+        start("newcomer")
+        expect(page.locator("#count-running")).to_have_text("3")
+        page.mouse.down()
+        page.mouse.up()
+        expect(stop).to_be_disabled()
+        assert {session for session, _ in door.engine.live} == {"calling", "newcomer"}
+        row(has_text="calling").get_by_role("button", name="Pause").click()
+        expect(row(has_text="calling")).to_contain_text("Not watched")
+        row(has_text="calling").get_by_role("button", name="Stop").click()
+        expect(row(has_text="calling")).to_contain_text("Tool call–")
+        tabs = [page.context.new_page() for _ in range(7)]
+        for tab in tabs:
+            tab.goto(door.url)
+            expect(tab.locator("#count-running")).to_have_text("1")
+
+    writing = Reply(tool_calls=[("write", {"text": "some words of a file"})], hang=True)
+    async with gateway(ScriptedUpstream(HANG, writing, HANG)) as door, socket(door.url) as client:
+        await browse(door.url, visit)
+
+
+async def test_the_controls_show_what_is_in_force_and_keep_a_refused_edit():
+    def visit(page):
+        expect(page.get_by_label("处理方式")).to_have_value("report")
+        expect(page.get_by_label("额外容忍")).to_have_value("700")
+        expect(page.get_by_label("短语出现次数")).to_have_value("5")
+        phrases = page.get_by_label("每行一条")
+        phrases.fill("fine\nx")
+        page.keyboard.press("Tab")
+        expect(page.locator(".control.lines")).to_contain_text("未保存。每条短语")
+        dark = page.locator("body").evaluate("node => getComputedStyle(node).backgroundColor")
         page.get_by_role("button", name="English").click()
         page.get_by_role("button", name="Light").click()
-        page.reload()
-        expect(page.get_by_role("link", name="Monitor")).to_be_visible()
-        expect(body).not_to_have_css("background-color", dark)
+        expect(page.locator("body")).not_to_have_css("background-color", dark)
+        go(page, "Hits")
+        go(page, "Settings")
+        expect(page.get_by_label("one a line")).to_have_value("fine\nx")
+        for label, text in [("one a line", "wait no\n\n等等"), ("Repeat count", "9")]:
+            page.get_by_label(label).fill(text)
+            with page.expect_response("**/api/config"):
+                page.keyboard.press("Tab")
+        with page.expect_response("**/api/config"):
+            page.get_by_label("Action").select_option("retry")
+        assert fits(page)
 
-    async with gateway(ScriptedUpstream()) as door:
-        await browse(door, visit, locale="zh-CN", color_scheme="dark")
+    async with gateway(ScriptedUpstream(), guard={"cancel": False, "budget": 700}) as door:
+        await browse(door.url, visit, "#settings", locale="zh-CN", color_scheme="dark", viewport=PHONE)
+    guard = door.node.settings.guard
+    assert (guard.repeats, guard.phrases, guard.action) == (9, ("wait no", "等等"), "retry")
 
 
-@pytest.mark.parametrize("token", [None, "t0ken"])
-async def test_the_browser_example_of_the_docs(token):
+async def test_the_overview_and_a_turns_timeline():
     def visit(page):
-        [example] = examples("docs/protocol.md", "html")
-        example = example.replace("127.0.0.1:8765", door.url.split("/")[2]).replace("YOUR_TOKEN", "t0ken")
-        page.goto(f"{door.url}/api/health")
-        page.set_content(example)
-        expect(page.locator("#answer")).to_have_text("Mercury [completed]")
+        turn(door, session="s", verify={"n": 2})
+        turn(door, model="down")
+        expect(page.locator(".figure.cut b")).to_have_text("1")
+        expect(page.locator(".route").filter(has_text="down")).to_contain_text("Failing")
+        go(page, "Turns")
+        page.get_by_role("link", name="s / t").click()
+        for words in ("Candidate 2", "Trying again", "Hit cycle", "Judgement of", "cost "):
+            expect(page.locator(".timeline")).to_contain_text(words)
+        assert "Private" not in page.content()
 
-    async with gateway(ScriptedUpstream("Mercury"), token=token) as door:
-        await browse(door, visit)
+    replies = iter([Reply(status=500), LOOP])
+    upstream = ScriptedUpstream(
+        lambda request: Reply(status=401) if request.body["model"] == "down" else next(replies, "Private"),
+        judge=lambda text: 0.9,
+    )
+    async with gateway(upstream, routes={"down": {}}, prices={"input": 1}) as door:
+        await browse(door.url, visit)

@@ -1,37 +1,53 @@
-// Building the page. Strings only ever become text nodes, so a model's markup stays text.
-export const $ = (selector) => document.querySelector(selector);
+// Views describe elements, and `show` makes the page match, keeping nodes so that focus and scroll survive.
+const SVG = new Set(["svg", "rect", "title"]);
+const LIVE = new Set(["value", "checked"]);
 
+/** `props` is a class name, or attributes and `on...` handlers. Children that are strings stay text. */
 export function el(tag, props, ...children) {
-  const node = Object.assign(document.createElement(tag), typeof props === "string" ? { className: props } : props);
-  node.append(...children.filter(Boolean));
-  return node;
+  const shown = children.flat(2).filter((child) => child || child === 0);
+  return { tag, props: typeof props === "string" ? { class: props } : props, children: shown };
 }
 
-export const pill = (tone, text) => el("span", `pill ${tone}`, text);
-
-export function gauge(label, value, share, tone = "") {
-  const fill = el("i", tone);
-  fill.style.width = `${100 * share}%`;
-  return el("div", "gauge", el("div", "heading", el("span", "", label), el("span", "", value)), el("div", "bar", fill));
+export function show(parent, views) {
+  const keyOf = (view, place) => `${view.tag ?? "text"} ${view.props?.key ?? place}`;
+  const wanted = new Map(views.map((view, place) => [keyOf(view, place), view]));
+  const kept = new Map();
+  for (const node of [...parent.childNodes]) {
+    if (wanted.has(node.viewKey)) kept.set(node.viewKey, node);
+    else node.remove();
+  }
+  let next = parent.firstChild;
+  for (const [key, view] of wanted) {
+    const node = kept.get(key) ?? Object.assign(create(view), { viewKey: key });
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+    update(node, view);
+  }
 }
 
-// Brings a container to new content in place, so that focus, scrolling and a click in progress survive.
-export function show(parent, wanted) {
-  const old = [...parent.childNodes];
-  const nodes = wanted.map((next, index) => {
-    const twin = next.key ? old.find((node) => node.key === next.key) : old[index];
-    if (!twin || twin.nodeName !== next.nodeName || twin.key !== next.key) return next;
-    if (next.nodeType === Node.TEXT_NODE) {
-      if (twin.data !== next.data) twin.data = next.data;
-      return twin;
-    }
-    Object.assign(twin, { className: next.className, onclick: next.onclick, title: next.title });
-    twin.style.width = next.style.width;
-    show(twin, [...next.childNodes]);
-    return twin;
-  });
-  for (const node of old) if (!nodes.includes(node)) node.remove();
-  const focused = document.activeElement;
-  nodes.forEach((node, index) => parent.childNodes[index] === node || parent.insertBefore(node, parent.childNodes[index] ?? null));
-  if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
+function create({ tag }) {
+  if (!tag) return document.createTextNode("");
+  return SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+}
+
+function update(node, view) {
+  if (!view.tag) {
+    if (node.data !== String(view)) node.data = view;
+    return;
+  }
+  const { key, html, follow, ...props } = view.props;
+  const atEnd = follow && node.scrollHeight - node.scrollTop - node.clientHeight < 8;
+  if (html === undefined) show(node, view.children);
+  else if (node.html !== html) node.innerHTML = node.html = html; // Only ever the gateway's rendered Markdown.
+  for (const name of Object.keys({ ...node.props, ...props })) {
+    const value = props[name];
+    if (name.startsWith("on")) node[name] = value;
+    else if (LIVE.has(name) && "form" in node) {
+      if (String(node[name]) !== String(value)) node[name] = value;
+    } else if (value === node.props?.[name]) continue;
+    else if (value === undefined || value === null || value === false) node.removeAttribute(name);
+    else node.setAttribute(name, value === true ? "" : value);
+  }
+  node.props = props;
+  if (atEnd) node.scrollTop = node.scrollHeight;
 }

@@ -1,69 +1,57 @@
-// The shell: views, language, theme, and keeping up with /api/state.
-import { $ } from "./dom.js";
-import { drawMonitor, wireControls } from "./monitor.js";
-import { drawPlayground, wirePlayground } from "./playground.js";
-import { chinese, say } from "./words.js";
+// The shell: it draws the whole page from the state.
+import { el, show } from "./dom.js";
+import { alarmCard, hitsView } from "./hits.js";
+import { overviewView } from "./overview.js";
+import { pill, problem } from "./parts.js";
+import { playgroundView } from "./playground.js";
+import { sessionsView } from "./sessions.js";
+import { settingsView } from "./settings.js";
+import { soundNewHits } from "./sound.js";
+import { change, keepUp, onChange, openView, state } from "./store.js";
+import { turnView, turnsView } from "./turns.js";
+import { chinese, locale, say } from "./words.js";
 
-let state, refusal, online = true, asked = 0, shown = 0;
+const TABS = {
+  monitor: overviewView, sessions: sessionsView, hits: hitsView, turns: turnsView,
+  playground: playgroundView, settings: settingsView,
+};
+const VIEWS = { ...TABS, turn: turnView };
 const dark = () => (localStorage.theme ? localStorage.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
 
-async function call(path, options) {
-  const response = await fetch(`/api/${path}`, options);
-  if (response.status === 401) location.reload(); // To the login form.
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.error.message);
-  return body;
-}
-
-async function refresh() {
-  const mine = ++asked;
-  const fresh = await call("state").catch(() => null);
-  if (mine < shown) return; // A later answer overtook this one.
-  if (fresh && !online) refusal = null; // It was the outage.
-  [shown, online, state] = [mine, Boolean(fresh), fresh ?? state];
-  draw();
-}
-
-async function post(path, body) {
-  shown = ++asked; // Answers from before this change would undo it on screen.
-  refusal = await call(path, { method: "POST", body: JSON.stringify(body) }).then(() => null, (error) => error.message);
-  await refresh();
+function header() {
+  const prefer = (name, value) => () => {
+    localStorage[name] = value;
+    change();
+  };
+  const current = state.view === "turn" ? "turns" : state.view;
+  const link = (name) => el("a", { href: `#${name}`, "aria-current": name === current && "page" }, say(name));
+  return el("header", "",
+    el("span", "brand", el("img", { src: "/page/icon.svg", alt: "", width: 26, height: 26 }), "turnward"),
+    el("nav", "", Object.keys(TABS).map(link)),
+    el("div", "facts",
+      el("span", { role: "status" }, state.online !== null && pill(state.online ? "good" : "bad", say(state.online ? "live" : "offline"))),
+      el("button", { class: "quiet", onclick: prefer("language", chinese() ? "en" : "zh") }, say("language")),
+      el("button", { class: "quiet", onclick: prefer("theme", dark() ? "light" : "dark") }, say(dark() ? "light" : "dark")),
+      state.overview?.login && el("form", { method: "post", action: "/logout" }, el("button", "quiet", say("logOut")))));
 }
 
 function draw() {
-  const view = location.hash === "#playground" ? "playground" : "monitor";
-  for (const main of document.querySelectorAll("main")) main.hidden = main.id !== `${view}-view`;
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
-  Object.assign($("#link"), { className: `pill ${online ? "good" : "bad"}`, textContent: say(online ? "live" : "offline") });
-  const problems = [refusal, ...(state?.problems ?? [])].filter(Boolean);
-  Object.assign($("#problem"), { hidden: !problems.length, textContent: problems.join(" ") });
-  if (state) drawMonitor(state, post);
-}
-
-function dress() {
-  document.documentElement.lang = chinese() ? "zh-CN" : "en";
+  const { overview, refusal } = state;
+  const failures = [refusal, ...(overview?.problems ?? []).map((message) => ({ message }))].filter(Boolean);
+  const card = overview && alarmCard();
+  const hadFocus = document.activeElement?.closest(".alarm");
+  document.documentElement.lang = locale();
   document.documentElement.dataset.theme = localStorage.theme ?? "";
-  for (const node of document.querySelectorAll("[data-text]")) node.textContent = say(node.dataset.text);
-  $("#language").textContent = say("language");
-  $("#theme").textContent = say(dark() ? "light" : "dark");
-  draw();
-  drawPlayground();
+  document.title = card ? `(${overview.unread}) turnward` : "turnward";
+  const page = el("body", "", header(),
+    el("div", { key: "problems", class: "problems" }, failures.map(problem)),
+    el("main", { key: state.view, class: state.online === false && "stale" }, overview && VIEWS[state.view]()), card);
+  show(document.body, page.children);
+  if (hadFocus && !card) document.querySelector("nav [aria-current]").focus();
+  if (overview) soundNewHits(overview);
 }
 
-function listen() {
-  const events = new EventSource("/api/events");
-  events.onmessage = refresh;
-  events.onerror = () => { // A browser gives up for good after an error status, so reconnect by hand.
-    events.close();
-    refresh();
-    setTimeout(listen, 2000);
-  };
-}
-
-$("#language").onclick = () => { localStorage.language = chinese() ? "en" : "zh"; dress(); };
-$("#theme").onclick = () => { localStorage.theme = dark() ? "light" : "dark"; dress(); };
-addEventListener("hashchange", draw);
-wireControls(post);
-wirePlayground();
-dress();
-listen();
+onChange(draw);
+addEventListener("hashchange", openView);
+await openView();
+keepUp();

@@ -1,0 +1,155 @@
+"""What the page reads. All of it is the operator's."""
+
+import time
+from collections import Counter
+from typing import Annotated
+
+import msgspec
+import trio
+from markdown_it import MarkdownIt
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from starlette import routing
+from starlette.requests import Request
+from starlette.responses import Response
+
+from turnward.protocol.calls import ListHits
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.records import HitRecord, SessionState
+from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import bare, qualified, tenant_of
+from turnward.runtime.core.wiring import Node
+from turnward.runtime.doors.gateway.listing import Query
+from turnward.runtime.doors.web import body_of, json_response, operators
+from turnward.runtime.observe.activity import MINUTES, Activity, Minute, Summary, TurnRecord
+from turnward.runtime.settings import sources
+from turnward.runtime.settings.routing import DEFAULT
+
+MAX_MARKDOWN_CHARS = 200_000
+_MARKDOWN = (
+    MarkdownIt("commonmark", {"html": False, "breaks": True})
+    .enable(["table", "strikethrough"])
+    .disable("image")
+)
+
+
+class _Markdown(Struct):
+    text: Annotated[str, Meta(max_length=MAX_MARKDOWN_CHARS)]
+
+
+class _SessionRow(Struct):
+    session: str
+    tenant: str | None
+    time: float
+    """Of its first turn that is remembered, so that it keeps its place."""
+    last: float
+    turns: int = 0
+    hits: int = 0
+    state: SessionState | None = None
+
+
+class MonitorApi:
+    def __init__(self, node: Node) -> None:
+        self._node, activity = node, Activity(node.engine.live, node.upstream)
+        node.observers.add(activity.note)
+        self._summaries = node.from_every_worker("summary", activity.summary)
+        self._turns = node.from_every_worker("turns", activity.turns)
+        self._renderer = trio.CapacityLimiter(1)
+
+    def routes(self) -> list[routing.Route]:
+        return [
+            routing.Route("/api/overview", operators(self.overview)),
+            routing.Route("/api/search/hits", operators(self.hits)),
+            routing.Route("/api/search/sessions", operators(self.sessions)),
+            routing.Route("/api/search/turns", operators(self.turns)),
+            routing.Route("/api/turns/{id}", operators(self.turn)),
+            routing.Route("/api/markdown", operators(self.markdown), methods=["POST"]),
+        ]
+
+    async def overview(self, request: Request) -> Response:
+        node, hits = self._node, await self._hits()
+        summaries = [msgspec.json.decode(one, type=Summary) for one in await self._summaries(b"")]
+        unread = [hit for hit in hits if hit.alarm and not hit.acknowledged]
+        return json_response(
+            {
+                "settings": sources.shown(node.settings),
+                "problems": node.problems(),
+                "login": bool(node.settings.token),
+                "running": sum(summary.running for summary in summaries),
+                "minutes": _by_minute(summaries),
+                "routes": _routes(node.settings, summaries),
+                "unread": len(unread),
+                "card": unread[0] if unread else None,
+                "last_hit": max((hit.time for hit in hits), default=0),
+            }
+        )
+
+    async def hits(self, request: Request) -> Response:
+        query = Query.of(request)
+        hits = query.found(await self._hits(), lambda hit: f"{hit.turn} {hit.rule} {hit.unit} {hit.summary}")
+        rules = dict(Counter(hit.rule for hit in hits).most_common())
+        return json_response(query.page([hit for hit in hits if query.rule in (None, hit.rule)], rules=rules))
+
+    async def sessions(self, request: Request) -> Response:
+        query, rows = Query.of(request), dict[str, _SessionRow]()
+
+        def row(tenant: str | None, session: str, at: float) -> _SessionRow:
+            found = rows.setdefault(qualified(tenant, session), _SessionRow(session, tenant, at, at))
+            found.time, found.last = min(found.time, at or found.time), max(found.last, at)
+            return found
+
+        for record in await self._records():
+            row(record.tenant, record.session, record.time).turns += 1
+        for hit in await self._hits():
+            row(hit.tenant, hit.session, hit.time).hits += query.rule in (None, hit.rule)
+        for state in await self._node.peers.sessions(self._node.settings.limits.sessions, list(rows)):
+            row(tenant_of(state.session), bare(state.session), 0).state = state
+        active = [one for one in rows.values() if one.last >= query.since and (one.hits or not query.rule)]
+        wanted = [one for one in active if not query.running or (one.state and one.state.running)]
+        return json_response(query.page(replace(query, since=0).found(wanted, lambda one: "")))
+
+    async def turns(self, request: Request) -> Response:
+        def words(record: TurnRecord) -> str:
+            return f"{record.turn} {record.outcome} {record.error or ''} {' '.join(record.tags.values())}"
+
+        query = Query.of(request)
+        return json_response(query.page(query.found(await self._records(), words)))
+
+    async def turn(self, request: Request) -> Response:
+        for record in await self._records(request.path_params["id"]):
+            return json_response(record)
+        raise TurnwardError("not_found", "That turn is no longer among the recent ones.")
+
+    async def markdown(self, request: Request) -> Response:
+        text = (await body_of(request, _Markdown)).text
+        return json_response(
+            {"html": await trio.to_thread.run_sync(_MARKDOWN.render, text, limiter=self._renderer)}
+        )
+
+    async def _hits(self) -> list[HitRecord]:
+        return await self._node.crew.alarm.ask(ListHits(), None)
+
+    async def _records(self, only: str = "") -> list[TurnRecord]:
+        lists = await self._turns(only.encode())
+        return [record for one in lists for record in msgspec.json.decode(one, type=list[TurnRecord])]
+
+
+def _by_minute(summaries: list[Summary]) -> list[Minute]:
+    now = int(time.time()) // 60 * 60
+    minutes = {start: Minute(start) for start in range(now - 60 * (MINUTES - 1), now + 1, 60)}
+    for minute in (minute for summary in summaries for minute in summary.minutes):
+        if total := minutes.get(minute.start):
+            for name in Minute.__struct_fields__[1:]:
+                setattr(total, name, getattr(total, name) + getattr(minute, name))
+    return list(minutes.values())
+
+
+def _routes(settings: Settings, summaries: list[Summary]) -> list[dict[str, object]]:
+    asked = [route for summary in summaries for route in summary.routes]
+    used, failures = (
+        {route.name for route in asked},
+        {route.name: route.failure for route in asked if route.failure},
+    )
+    servers = {DEFAULT: settings.base_url, "verifier": settings.verifier.base_url}
+    names = [*(name for name, url in servers.items() if url), *settings.routes]
+    return [{"name": name, "used": name in used, "failure": failures.get(name)} for name in names]

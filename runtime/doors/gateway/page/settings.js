@@ -1,0 +1,94 @@
+// The controls. Each shows what is in force, or an edit that has not been accepted and why.
+import { el } from "./dom.js";
+import { failureText, options } from "./parts.js";
+import { call, change, refresh, state } from "./store.js";
+import { say } from "./words.js";
+
+const toggle = (key) => ({ key, kind: "toggle" });
+const choice = (key, choices, more) => ({ key, kind: "choice", choices, ...more });
+const amount = (key, min, max, step = 1, optional = false) => ({ key, kind: "amount", min, max, step, optional });
+
+const ON_HIT = choice("guard.on_hit", ["cancel", "retry", "report"], {
+  inForce: ({ guard }) => (guard.cancel ? guard.on_hit : "report"),
+  with: { "guard.cancel": true },
+});
+const GROUPS = {
+  guard: [
+    toggle("guard.enabled"), choice("guard.scope_default", ["all", "selected"]),
+    choice("guard.profile", ["default", "patient", "rice"]), amount("guard.budget", 0, 20000, 1, true),
+    amount("guard.repeats", 2, 100), amount("guard.density_share", 0.01, 1, "any"),
+    amount("guard.numbered_share", 0.01, 1, "any"), amount("guard.reasoning_chars", 0, 2 ** 31),
+  ],
+  phrases: [toggle("guard.phrases_enabled"), amount("guard.phrase_repeats", 2, 100), { key: "guard.phrases", kind: "lines" }],
+  onHit: [ON_HIT, toggle("guard.alarm"), toggle("guard.sound")],
+  verification: [toggle("auto_verify")],
+};
+
+const lines = (text) => text.split("\n").map((line) => line.trim()).filter(Boolean);
+
+/** The value to send, or the words for why there is none. */
+function read(control, input) {
+  if (control.kind === "toggle") return { value: input.checked };
+  if (control.kind === "choice") return { value: input.value };
+  if (control.kind === "amount") {
+    if (!input.validity.valid) return { fault: () => say("between", control.min, control.max) };
+    return { value: input.value === "" ? null : input.valueAsNumber };
+  }
+  const sizes = lines(input.value).map((line) => [...line].length);
+  const refused = sizes.length > 100 || sizes.some((size) => size < 2 || size > 1024);
+  return refused ? { fault: () => say("phraseLimits") } : { value: lines(input.value) };
+}
+
+function hold(control, input) {
+  state.edits[control.key] = { shown: control.kind === "toggle" ? input.checked : input.value };
+  change();
+}
+
+async function save(control, input) {
+  hold(control, input);
+  const edit = state.edits[control.key];
+  const { value, fault } = read(control, input);
+  edit.fault = fault;
+  try {
+    if (fault) return;
+    await call("config", { [control.key]: value, ...control.with });
+    await refresh({ asked: true });
+    if (state.edits[control.key] === edit) delete state.edits[control.key];
+  } catch (failure) {
+    if (control.kind === "toggle" || control.kind === "choice") delete edit.shown;
+    edit.fault = () => `${say("notSaved")} ${failureText(failure)}`;
+  } finally {
+    change();
+  }
+}
+
+function input(control, edit) {
+  const { key, kind, min, max, step, optional } = control;
+  const { settings } = state.overview;
+  const inForce = control.inForce?.(settings) ?? key.split(".").reduce((section, name) => section[name], settings);
+  const value = edit?.shown ?? (kind === "lines" ? inForce.join("\n") : (inForce ?? ""));
+  const props = {
+    id: key,
+    name: key,
+    "aria-invalid": edit?.fault && "true",
+    "aria-describedby": `${key}-note`,
+    oninput: (event) => hold(control, event.target),
+    onchange: (event) => save(control, event.target),
+  };
+  if (kind === "toggle") return el("input", { ...props, type: "checkbox", role: "switch", checked: value });
+  if (kind === "lines") return el("textarea", { ...props, rows: 4, value });
+  if (kind === "choice") return el("select", { ...props, value }, options(control.choices.map((one) => [one, say(`choice.${one}`)])));
+  return el("input", { ...props, type: "number", min, max, step, required: !optional, value });
+}
+
+function row(control) {
+  const edit = state.edits[control.key];
+  const note = { id: `${control.key}-note`, class: `note ${edit?.fault ? "problem" : "faint"}`, role: "status" };
+  return el("div", { key: control.key, class: `control ${control.kind}` },
+    el("label", { for: control.key }, say(control.key)), input(control, edit),
+    el("p", note, edit?.fault?.() ?? (edit && control.kind === "lines" && say("unsaved"))));
+}
+
+export const settingsView = () =>
+  el("div", "groups", Object.entries(GROUPS).map(([name, controls]) =>
+    el("section", "", el("h2", "", say(name)), controls.map(row))));

@@ -1,0 +1,57 @@
+"""Real Chromium, beside a gateway."""
+
+import shutil
+
+import trio
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import socket, unavailable
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+PHONE = {"width": 375, "height": 700}
+COUNT_TONES = """{
+  const start = OscillatorNode.prototype.start;
+  window.tones = 0;
+  OscillatorNode.prototype.start = function (...args) { window.tones++; start.apply(this, args); };
+}"""
+
+
+async def browse(url, visit, view="", **options):
+    """Playwright is synchronous here, so it runs in a thread. No request may leave loopback."""
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if not chromium:
+        unavailable("Chromium is not installed")
+
+    def run():
+        with sync_playwright() as playwright:
+            browser, faults = playwright.chromium.launch(executable_path=chromium, args=QUIET), []
+            context = browser.new_context(**{"locale": "en-US", **options})
+            context.set_default_timeout(15_000)
+            expect.set_options(timeout=15_000)
+            context.on("weberror", lambda error: faults.append(error.error))
+            context.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
+            context.add_init_script(COUNT_TONES)
+            page = context.new_page()
+            page.goto(f"{url}/{view}")
+            try:
+                visit(page)
+            finally:
+                browser.close()
+                assert not faults, faults
+
+    await trio.to_thread.run_sync(run)
+
+
+def turn(door, **fields):
+    """From the browser's thread."""
+
+    async def run():
+        async with socket(door.url) as client:
+            await client.start(**fields)
+            return await client.last()
+
+    return trio.from_thread.run(run)
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")

@@ -1,0 +1,229 @@
+"""The playground, the browser client and the example, in real Chromium."""
+
+import re
+import runpy
+import shutil
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from socket import create_server
+
+import pytest
+import trio
+import uvicorn
+from playwright.sync_api import expect
+
+import turnward
+from tests.browser import PHONE, browse, fits
+from tests.support import (
+    LOOP,
+    ROOT,
+    ending,
+    eventually,
+    examples,
+    gateway,
+    last_conversation,
+    listening,
+    tcp,
+    unavailable,
+    web,
+)
+from turnward.testing import Reply, ScriptedUpstream
+
+pytestmark = pytest.mark.service
+RICH = "# Title\n\n<b>bold</b> ![x](http://pictures.invalid/x.png) [y](javascript:1)\n\n```\nprint(1)\n```"
+LONG = "\n".join(f"{number**3:x} is {number * 7919 % 1000:o}." for number in range(40, 160))
+
+
+def ask(page, mode, question="Why?"):
+    page.get_by_label("Mode").select_option(mode)
+    page.get_by_label("question").fill(question)
+    page.get_by_role("button", name="Ask").click()
+    return page.locator(".exchange").filter(has=page.get_by_role("heading", name=question, exact=True))
+
+
+async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
+    def visit(page):
+        first = ask(page, "best")
+        expect(first).to_contain_text("so far")
+        result = first.locator(".result")
+        expect(result).to_contain_text("Not verified 0.79")
+        expect(result.locator(".markdown h1")).to_have_text("Title")
+        expect(result.locator("pre code")).to_have_css("font-family", re.compile("monospace"))
+        assert page.locator("main img, .text b, [href^=javascript]").count() == 0
+        winner = first.locator(".candidate.good h3").inner_text()
+        expect(result.locator(".reason")).to_contain_text(f"{winner} ranked first")
+        expect(first.locator(".candidate.bad")).to_contain_text("Loop cut · cycle")
+        expect(first.locator(".candidates")).to_contain_text("Cut by the output limit")
+        assert result.bounding_box()["y"] < first.locator(".candidates").bounding_box()["y"]
+        assert fits(page)
+        page.get_by_label("Check: four").check()
+        expect(ask(page, "vote", "And 2 + 2?").locator(".result")).to_contain_text(
+            re.compile("Verified.*Votes: 2")
+        )
+
+    replies = LOOP, Reply("Half", finish_reason="length"), RICH, "4"
+    upstream = ScriptedUpstream(*replies, judge=lambda text: 0.797)
+    settings = {
+        "verifier": {"reasoning": False, "scale": "yes_no", "concurrency": 1},
+        "checks": {"four": "grep -q 4"},
+    }
+    async with (
+        upstream.serve() as fast,
+        listening(relaying(partial(tcp, fast.removesuffix("/v1")), 0.4)) as slow,
+    ):
+        settings["verifier"] |= {"base_url": f"{slow}/v1", "model": "m"}
+        async with gateway(upstream, **settings) as door:
+            await browse(door.url, visit, "#playground", viewport=PHONE)
+    assert last_conversation(upstream) == ["Why?", RICH, "And 2 + 2?"]
+
+
+def relaying(connect, seconds=0, cut_off=()):
+    """A TCP relay. While `cut_off` has anything in it, the relay swallows all, and closes nothing."""
+
+    async def pump(source, sink, wait, scope):
+        with suppress(trio.BrokenResourceError):
+            async for data in source:
+                await trio.sleep(wait)
+                if cut_off:
+                    await trio.sleep_forever()
+                await sink.send_all(data)
+        scope.cancel()
+
+    async def relay(client):
+        async with await connect() as server, trio.open_nursery() as nursery:
+            nursery.start_soon(pump, client, server, seconds, nursery.cancel_scope)
+            nursery.start_soon(pump, server, client, 0, nursery.cancel_scope)
+
+    return relay
+
+
+async def test_with_the_verifier_down_nothing_wins_and_failures_show():
+    def visit(page):
+        graded = ask(page, "best")
+        expect(graded.locator(".result")).to_contain_text("Not graded")
+        assert graded.get_by_text("Winner").count() == 0
+        agent = ask(page, "agent", "Check it")
+        expect(agent.locator(".call")).to_contain_text(re.compile(r'Failed.*"problem".*Error: '))
+        expect(agent.locator(".curve")).to_contain_text("Step 1: not scored.")
+
+    call = Reply(tool_calls=[("verifier_select", {"problem": "?", "candidates": ["a", "b"]})])
+    async with gateway(ScriptedUpstream("a", "b", "c", call, "Done", verifier=Reply(status=401))) as door:
+        await browse(door.url, visit, "#playground")
+
+
+async def test_waiting_and_a_silent_network_show_and_scrolling_is_left_alone():
+    def visit(page):
+        exchange = ask(page, "plain")
+        text = exchange.locator(".text")
+        while not text.evaluate("node => node.scrollTop"):
+            page.wait_for_timeout(50)
+        text.evaluate("node => node.scrollTop = 0")
+        expect(exchange).to_contain_text("Waiting for the model")
+        assert text.evaluate("node => node.scrollTop") == 0
+        cut_off.append(True)
+        expect(exchange).to_contain_text("The connection was lost")
+        page.locator("#stop").click()
+        expect(exchange).to_contain_text("The stop is sent on reconnecting")
+        cut_off.clear()
+        expect(exchange).to_contain_text("Cancelled")
+
+    cut_off, upstream = [], ScriptedUpstream(Reply(LONG, delay=0.004, hang=True))
+    async with (
+        gateway(upstream, guard={"enabled": False}) as door,
+        listening(relaying(partial(tcp, door.url), 0, cut_off)) as url,
+    ):
+        await browse(url, visit, "#playground")
+        assert upstream.open == 0
+
+
+NGINX = """daemon off; master_process off; pid nginx.pid; events {}
+http { access_log off; client_body_temp_path a; proxy_temp_path a; fastcgi_temp_path a; uwsgi_temp_path a;
+  scgi_temp_path a;
+  server { listen unix:nginx.sock ssl; ssl_certificate cert.pem; ssl_certificate_key key.pem;
+    location / { proxy_pass %s; proxy_http_version 1.1; proxy_buffering off; proxy_set_header Host $http_host;
+      proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $http_connection; } } }"""
+
+
+@asynccontextmanager
+async def behind_nginx(url):
+    if not (nginx := shutil.which("nginx") or shutil.which("/usr/sbin/nginx")):
+        unavailable("nginx is not installed")
+    certify = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+    await trio.run_process([*certify.split(), "-addext", "subjectAltName=IP:127.0.0.1"], capture_stderr=True)
+    Path("nginx.conf").write_text(NGINX % url)
+    child = await trio.lowlevel.open_process([nginx, "-p", Path.cwd(), "-c", "nginx.conf", "-e", "errors"])
+    try:  # nginx cannot pick a free port, so a relay stands before its socket.
+        await eventually(trio.Path("nginx.sock").exists)
+        async with listening(relaying(partial(trio.open_unix_socket, "nginx.sock"))) as front:
+            yield front.replace("http", "https")
+    finally:
+        child.kill()
+        await child.wait()
+
+
+async def test_logging_in_and_out_and_streaming_behind_a_tls_proxy(monkeypatch):
+    def visit(page):
+        for token in ("wrong", "t0ken"):
+            with page.expect_navigation():
+                page.get_by_label("token").fill(token)
+                page.keyboard.press("Enter")
+        expect(ask(page, "plain")).to_contain_text(re.compile("Completed.*Mercury"))
+        assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
+        page.get_by_role("button", name="Log out").click()
+        expect(page.get_by_label("token")).to_be_visible()
+
+    async with gateway(ScriptedUpstream("Mercury"), token="t0ken") as door, behind_nginx(door.url) as url:
+        await browse(url, visit, "#playground", ignore_https_errors=True)
+        route = {"base_url": f"{url}/v1", "model": "m", "api_key": "t0ken", "limits": {"retries": 0}}
+        async with turnward.open_runtime(**route) as rt:
+            assert "CERTIFICATE_VERIFY_FAILED" in (await ending(rt, "Why?")).error.message
+        monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+        async with turnward.open_runtime(**route) as rt:
+            assert [(await ending(rt, "Why?")).text for _ in range(2)] == ["Mercury"] * 2
+
+
+async def test_the_browser_example_of_the_docs():
+    def visit(page):
+        [example] = examples("docs/protocol.md", "html")
+        page.set_content(example.replace("http://127.0.0.1:8765", door.url).replace("TENANT_TOKEN", token))
+        expect(page.locator("#answer")).to_have_text("Mercury [completed]")
+
+    async with gateway(ScriptedUpstream("Mercury"), token="t0ken") as door, web(door.url) as http:
+        token = (await http.post("/api/tokens", json={"tenant": "a"}, headers={"x-api-key": "t0ken"})).json()[
+            "token"
+        ]
+        await browse(door.url, visit, "api/health")
+
+
+async def test_the_chat_example_asks_for_approval_takes_barge_in_and_remembers(monkeypatch):
+    def send(page, text):
+        page.get_by_label("Message").fill(text)
+        page.get_by_role("button", name="Send").click()
+
+    def visit(page):
+        page.on("dialog", lambda dialog: dialog.accept())
+        send(page, "Remind me")
+        expect(page.locator("li").last).to_contain_text(LONG[:10])
+        send(page, "Enough")
+        expect(page.locator("li").last).to_have_text("Fine")
+        heard = page.locator("li").all_text_contents()
+        assert 10 <= len(heard[1]) < len(LONG)
+        page.reload()
+        expect(page.locator("li")).to_have_text(heard)
+
+    listener = create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    upstream = ScriptedUpstream(Reply(tool_calls=[("remind", {"text": "tea"})]), LONG, "Fine")
+    settings = {"token": "t0ken", "history": "stored", "allowed_origins": [url], "guard": {"enabled": False}}
+    async with gateway(upstream, **settings) as door, trio.open_nursery() as nursery:
+        monkeypatch.setenv("TURNWARD_TOKEN", "t0ken")
+        monkeypatch.setenv("GATEWAY_URL", door.url)
+        service = runpy.run_path(str(ROOT / "examples/chat/service.py"))
+        server = uvicorn.Server(uvicorn.Config(service["app"], log_config=None, ws="none"))
+        nursery.start_soon(trio.to_thread.run_sync, server.run, [listener])
+        try:
+            await browse(url, visit)
+        finally:
+            server.should_exit = True
+    assert list(service["reminders"].values()) == [["tea"]]
