@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Quota
 
+MAX_TTL_SECONDS = 30 * 86_400
 _BETWEEN = "\x1f"
 TenantName = Annotated[str, Meta(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+\Z")]
 

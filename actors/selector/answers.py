@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -25,7 +24,10 @@ _SENTENCE_END = re.compile(
 _LATEX_TEXT = re.compile(r"\\(?:text\w*|math(?:rm|bf))\{([^{}]*)\}")
 _DECORATION = re.compile(r"""\*\*|\\(?:left|right|[()\[\]!,;])|\\?\$|[`"“”„«»「」€£¥]""")
 _NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?(?<=\d)")
-_WITH_UNIT = re.compile(r"(-?[\d.]+) (?!(?:hundred|thousand|dozen|[a-z]+illion|pi|or|and|to|[a-z])\b)[a-z ]+")
+_IN_WORDS = re.compile(r"(?:[a-z' ]+ )?(-?\d[\d,.]*) ?%?(?: [a-z' ]+)?")
+_CHANGES_A_NUMBER = re.compile(
+    r"\b(?:hundred|thousand|dozen|[a-z]+illion|pi|not|no|than|over|under|least|most|minus|negative|[b-z])\b|n't"
+)
 _NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {ord("−"): ord("-"), ord("’"): ord("'")}
 
 
@@ -57,6 +59,8 @@ def normalised(answer: str) -> str | None:
     answer = _DECORATION.sub("", _LATEX_TEXT.sub(r"\1", answer.translate(_NARROW)))
     answer = " ".join(answer.replace(r"\dfrac", r"\frac").replace(r"\%", "%").replace("{,}", ",").split())
     answer = answer.casefold().lstrip(" :*_'‘").rstrip(" .。!,;*_'")
+    if (equation := re.fullmatch(r"[^=,<>!]+= ?(.+)", answer)) and _NUMBER.fullmatch(equation[1]):
+        answer = equation[1]
     if choice := re.fullmatch(r"\(?(\w)\)|\[([a-z])\]", answer):
         return choice[1] or choice[2]
     if _NUMBER.fullmatch(answer):
@@ -66,11 +70,14 @@ def normalised(answer: str) -> str | None:
 
 
 def ballots(answers: Sequence[str | None]) -> list[str | None]:
-    """`18 eggs` counts for `18` if another said just that, and none gave it another unit."""
-    numbers = {answer: found[1] for answer in answers if answer and (found := _WITH_UNIT.fullmatch(answer))}
-    units = Counter(numbers.values())
-    same = {answer: number for answer, number in numbers.items() if number in answers and units[number] == 1}
-    return [answer and same.get(answer, answer) for answer in answers]
+    """`she has 18 eggs` counts for `18`, if another said just that."""
+
+    def ballot(answer: str) -> str | None:
+        found = _IN_WORDS.fullmatch(answer)
+        number = normalised(found[1]) if found and not _CHANGES_A_NUMBER.search(answer) else None
+        return number if number and number in answers else answer
+
+    return [answer and ballot(answer) for answer in answers]
 
 
 def _first_line(text: str) -> str:

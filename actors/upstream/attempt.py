@@ -56,12 +56,15 @@ class Order:
     published: bool = False
     """Output has gone out, so another attempt would repeat it."""
 
+    def __post_init__(self) -> None:
+        self.prompt_tokens = estimate_prompt(self.request)  # Now, since the request may be let go.
+
 
 class Attempt:
     def __init__(self, target: Target, order: Order) -> None:
         self._target, self._order = target, order
         self._reader = FORMATS[target.api].reader(target)
-        self._prompt_tokens = estimate_prompt(order.request)
+        self._prompt_tokens = order.prompt_tokens
         self._output_tokens = self._charged = 0
         self._patience_ms = order.deadlines.first_delta_timeout_ms
 

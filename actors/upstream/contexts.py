@@ -8,7 +8,6 @@ from cachetools import TTLCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnward.actors.turn.meter import estimate_prompt
 from turnward.actors.upstream.attempt import Attempt, Order
 from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, open_body, read_body
 from turnward.actors.upstream.pacer import Pacer
@@ -70,7 +69,7 @@ class Contexts:
         fingerprint = reply.native_in("chat").get("head", {}).get("system_fingerprint")
         if not reply.spend or not (fingerprint == "fp_ollama" or dialect_of(target) is DIALECTS["ollama"]):
             return
-        length, sent = await self.length(target), estimate_prompt(order.request)
+        length, sent = await self.length(target), order.prompt_tokens
         cure = (
             f"Ollama cuts a prompt to its context{f' of {length} tokens' if length else ''}. Raise it "
             "with OLLAMA_CONTEXT_LENGTH, or `num_ctx` in a Modelfile."

@@ -32,6 +32,7 @@ class _Incoming(httpx.AsyncByteStream):
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # As h11 is.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name, value.strip()))

@@ -18,7 +18,7 @@ from turnward.protocol.calls import Clear, ListHits, Reconsider
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Patch, Settings
-from turnward.protocol.tenancy import Grant, bare, tenant_of
+from turnward.protocol.tenancy import MAX_TTL_SECONDS, Grant, bare, tenant_of
 from turnward.runtime.agent.candidates import Provider, require_provider
 from turnward.runtime.cluster.peers import Peers
 from turnward.runtime.cluster.pipe import Changed
@@ -92,6 +92,9 @@ class Node:
 
     def revoke(self, tenant: str) -> None:
         """Every token that the tenant has now, and the turns that they started."""
+        for name, at in list(self.ledger.rows("revoked").items()):
+            if at < time.time() - MAX_TTL_SECONDS:  # Its tokens have all expired.
+                self.ledger.delete("revoked", name)
         self.ledger.put("revoked", tenant, time.time())
         self._adopted("revoked")
 

@@ -35,6 +35,7 @@ def models_asked(upstream):
         ),
         ('{"a":1,"b":[2]}', ['{"b": [2], "a": 1.0}', 'Here:\n```json\n{\n"a": 1,\n"b": [2]\n}\n```\nEnjoy.']),
         ("b", ["The answer is (B).", "答案是：Ｂ。"]),
+        ("18", ["The answer is 10 + 8 = 18.", "x = 18"]),
         ("-0.5", ["the answer is −.50"]),
     ],
 )
@@ -77,6 +78,8 @@ async def test_select_votes_by_a_marker_or_a_function_with_no_model():
     texts = ["A: 1\nbye", "A: 2\nbye", "so A: 2.0"]
     async with turnward.open_runtime() as rt:
         assert (await rt.select("?", texts, strategy="vote", answer_after="A:")).index == 1
+        worded = ["3 million", "She has 3 eggs.", "3", "Not 3"]
+        assert (await rt.select("?", worded, strategy="vote")).votes == {"3": 2, "3 million": 1, "not 3": 1}
         assert (await rt.select("?", texts, strategy="vote", answer_after=len)).votes == {"8": 2, "9": 1}
 
 

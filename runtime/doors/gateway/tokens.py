@@ -14,9 +14,7 @@ from turnward.protocol import codec
 from turnward.protocol.codec import patched
 from turnward.protocol.commands import Name
 from turnward.protocol.settings import Patch, Quota
-from turnward.protocol.tenancy import Grant, TenantName
-
-MAX_TTL_SECONDS = 30 * 86_400
+from turnward.protocol.tenancy import MAX_TTL_SECONDS, Grant, TenantName
 
 
 class TokenRequest(Struct, forbid_unknown_fields=True):
