@@ -103,10 +103,11 @@ class Original(Struct):
     messages: list[Raw] | None = None
     """Its conversation, once that has been split."""
 
-    def let_go(self, history: str) -> None:
-        """Free the body, all but its small fields. The request cannot be sent again."""
+    def let_go(self, history: str, keep: bytes | None) -> None:
+        """Free its conversation, but for the messages that hold `keep`. It cannot be sent again."""
+        kept = [bytes(raw) for raw in self.messages or () if keep and keep in bytes(raw)]
         self.fields = {name: raw.copy() for name, raw in self.fields.items() if name != history}
-        self.messages = []
+        self.fields[history], self.messages = Raw(b"[%b]" % b",".join(kept)), []
 
 
 class Schema(Struct):

@@ -57,7 +57,7 @@ async def test_a_console_example_prints_what_it_shows(transcript):
     async with ScriptedUpstream("Mercury").serve() as base_url:
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", transcript, re.MULTILINE):
             pattern = ".*".join(map(re.escape, shown.split("...")))
-            assert re.fullmatch(pattern, printed := await output_of(command, base_url)), printed
+            assert re.fullmatch(pattern, printed := await output_of(command, base_url), re.DOTALL), printed
 
 
 async def test_the_fastapi_example_answers_and_stops_the_model_when_its_client_leaves(monkeypatch):

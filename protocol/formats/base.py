@@ -147,6 +147,8 @@ class Format(NamedTuple):
     writer: Callable[[Original, str, str], Writer]
     """Given the request, the turn's name and the model's."""
     error: Callable[[Failure], Opaque]
+    writer_needs: bytes | None = None
+    """Marks the messages of a request that its writer reads."""
 
 
 def given(original: Original, name: str, kind: Any = Any) -> Any:

@@ -18,4 +18,5 @@ FORMAT = Format(
     reader=lambda target: ResponsesReader(),
     writer=ResponsesWriter,
     error=openai_error,
+    writer_needs=b"additional_tools",
 )

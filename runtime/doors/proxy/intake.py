@@ -55,7 +55,8 @@ class Intake:
     """The end of it, if the request may be asking for it to go on."""
 
     def let_go(self) -> None:
-        self.original.let_go(FORMATS[self.original.format].history)
+        format = FORMATS[self.original.format]
+        self.original.let_go(format.history, format.writer_needs)
 
 
 def original_of(format: FormatName, body: bytes, request: Request, proxy: ProxySettings) -> Original:

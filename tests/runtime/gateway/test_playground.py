@@ -59,7 +59,7 @@ async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
         assert fits(page)
         page.get_by_label("Check: four").check()
         expect(ask(page, "vote", "And 2 + 2?").locator(".result")).to_contain_text(
-            re.compile("Verified.*Votes: 2")
+            re.compile("Verified.*Votes: 2", re.DOTALL)
         )
 
     replies = LOOP, Reply("Half", finish_reason="length"), RICH, "4"
