@@ -173,7 +173,7 @@ async def test_a_batch_goes_on_where_it_was_killed(tmp_path):
 
 async def test_eval_compares_the_methods_on_shared_samples_and_resumes(tmp_path):
     (tmp_path / "q.csv").write_bytes(
-        b'\xef\xbb\xbfQuestion,Answer\r\n\r\n"Two, and two?",4\r\nNo answer,\r\n'
+        b'\xef\xbb\xbfQuestion;Answer\r\n\r\n"Two; and two?";4\r\nNo answer;\r\n'
     )
     args = ("eval", tmp_path / "q.csv", "-n", "4", "--output", tmp_path / "out", "--resume")
     upstream = ScriptedUpstream("So 4.", judge=lambda text: 0.9)

@@ -54,11 +54,11 @@ async def read_questions(name: str) -> list[Row]:
     try:
         text = io.StringIO((await source.whole()).decode().lstrip("\r\n"), newline=None)
         csv.field_size_limit(MAX_INPUT_BYTES)
-        dialect = "excel-tab" if name.lower().endswith(".tsv") else "excel"
-        table = csv.DictReader(text, restkey="", dialect=dialect, skipinitialspace=True, strict=True)
+        delimiter = max(",;\t", key=text.getvalue().partition("\n")[0].count)
+        table = csv.DictReader(text, restkey="", delimiter=delimiter, skipinitialspace=True, strict=True)
         names = [column.strip().lower() for column in table.fieldnames or ()]
         if not set(names) & set(_ASKED):
-            raise csv.Error(f"its first line must name a column `question`, among {names}, parted by commas")
+            raise csv.Error(f"its first line must name a column `question`, among {names}")
         if twice := [column for column in names if column and names.count(column) > 1]:
             raise csv.Error(f"it has two columns `{twice[0]}`")
         filled = (cells for cells in table if any(str(cell or "").strip() for cell in cells.values()))
