@@ -35,11 +35,13 @@ def step_loop(trail: Trail, guard: GuardSettings) -> StepLoop | None:
 def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
     """Most steps are a call and its result, so more is read only if that many entries hold too few."""
     opening = opening_of(request)
+    length = len(request.original.messages or ()) if request.original else len(request.entries)
     for entries_a_step in (2, ENTRIES_A_STEP):
         trail = Trail(guard.repeats, opening)
-        for entry in entries_of(request, last=entries_a_step * trail.longest):
+        window = entries_a_step * trail.longest
+        for entry in entries_of(request, last=window):
             trail.add(entry)
-        if len(trail.moves) >= trail.longest - 1:
+        if length <= window or len(trail.moves) >= trail.longest - 1:
             break
     return trail
 
