@@ -55,3 +55,27 @@ def turn(door, **fields):
 
 def fits(page):
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def type_into(field, text):
+    """Key by key, over whatever is there. Playwright's `fill` presses no key, so it hides dead handlers."""
+    field.click()
+    field.press("ControlOrMeta+a")
+    field.press_sequentially(text)
+    expect(field).to_have_value(text)
+
+
+def type_date(field, digits):
+    """Month, day and year, from the field's first part on."""
+    field.click(position={"x": 12, "y": 12})
+    field.press_sequentially(digits)
+
+
+def choose(menu, value):
+    """With the arrow keys."""
+    expect(menu).to_be_visible()
+    values = menu.locator("option").evaluate_all("options => options.map((option) => option.value)")
+    steps = values.index(value) - values.index(menu.input_value())
+    for _ in range(abs(steps)):
+        menu.press("ArrowDown" if steps > 0 else "ArrowUp")
+    expect(menu).to_have_value(value)

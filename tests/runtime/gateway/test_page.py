@@ -7,7 +7,7 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, browse, fits, turn
+from tests.browser import PHONE, browse, choose, fits, turn, type_date, type_into
 from tests.support import HANG, LOOP, gateway, socket
 from turnward.actors.guard.watch import RULES
 from turnward.testing import Reply, ScriptedUpstream
@@ -60,10 +60,10 @@ async def test_hundreds_of_hits_can_be_found_and_are_cleared_only_after_asking()
         assert {rule.name for rule in RULES} <= {option.split()[0] for option in options}
         page.get_by_role("button", name="Older").click()
         expect(page.locator(".pager")).to_contain_text("26 to 50 of 120")
-        page.get_by_label("Session").fill("s0")
+        type_into(page.get_by_label("Session"), "s0")
         expect(page.locator(".hit")).to_have_count(1)
         assert fits(page)
-        page.get_by_label("To", exact=True).fill("2001-01-01")
+        type_date(page.get_by_label("To", exact=True), "01012001")
         expect(page.locator(".hit")).to_have_count(0)
         page.get_by_role("button", name="Reset").click()
         page.get_by_role("button", name="Clear all").click()  # Playwright declines.
@@ -120,7 +120,7 @@ async def test_the_controls_show_what_is_in_force_and_keep_a_refused_edit():
         expect(page.get_by_label("额外容忍")).to_have_value("700")
         expect(page.get_by_label("短语出现次数")).to_have_value("5")
         phrases = page.get_by_label("每行一条")
-        phrases.fill("fine\nx")
+        type_into(phrases, "fine\nx")
         page.keyboard.press("Tab")
         expect(page.locator(".control.lines")).to_contain_text("未保存。每条短语")
         dark = page.locator("body").evaluate("node => getComputedStyle(node).backgroundColor")
@@ -131,11 +131,11 @@ async def test_the_controls_show_what_is_in_force_and_keep_a_refused_edit():
         go(page, "Settings")
         expect(page.get_by_label("one a line")).to_have_value("fine\nx")
         for label, text in [("one a line", "wait no\n\n等等"), ("Repeat count", "9")]:
-            page.get_by_label(label).fill(text)
+            type_into(page.get_by_label(label), text)
             with page.expect_response("**/api/config"):
                 page.keyboard.press("Tab")
         with page.expect_response("**/api/config"):
-            page.get_by_label("Action").select_option("retry")
+            choose(page.get_by_label("Action"), "retry")
         assert fits(page)
 
     async with gateway(ScriptedUpstream(), guard={"cancel": False, "budget": 700}) as door:

@@ -14,7 +14,7 @@ import uvicorn
 from playwright.sync_api import expect
 
 import turnward
-from tests.browser import PHONE, browse, fits
+from tests.browser import PHONE, browse, choose, fits, type_into
 from tests.support import (
     LOOP,
     ROOT,
@@ -36,8 +36,8 @@ LONG = "\n".join(f"{number**3:x} is {number * 7919 % 1000:o}." for number in ran
 
 
 def ask(page, mode, question="Why?"):
-    page.get_by_label("Mode").select_option(mode)
-    page.get_by_label("question").fill(question)
+    choose(page.get_by_label("Mode"), mode)
+    type_into(page.get_by_label("question"), question)
     page.get_by_role("button", name="Ask").click()
     return page.locator(".exchange").filter(has=page.get_by_role("heading", name=question, exact=True))
 
@@ -57,7 +57,7 @@ async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
         expect(first.locator(".candidates")).to_contain_text("Cut by the output limit")
         assert result.bounding_box()["y"] < first.locator(".candidates").bounding_box()["y"]
         assert fits(page)
-        page.get_by_label("Check: four").check()
+        page.get_by_label("Check: four").click()
         expect(ask(page, "vote", "And 2 + 2?").locator(".result")).to_contain_text(
             re.compile("Verified.*Votes: 2", re.DOTALL)
         )
@@ -166,7 +166,7 @@ async def test_logging_in_and_out_and_streaming_behind_a_tls_proxy(monkeypatch):
     def visit(page):
         for token in ("wrong", "t0ken"):
             with page.expect_navigation():
-                page.get_by_label("token").fill(token)
+                type_into(page.get_by_label("token"), token)
                 page.keyboard.press("Enter")
         expect(ask(page, "plain")).to_contain_text(re.compile("Completed.*Mercury"))
         assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
@@ -198,7 +198,7 @@ async def test_the_browser_example_of_the_docs():
 
 async def test_the_chat_example_asks_for_approval_takes_barge_in_and_remembers(monkeypatch):
     def send(page, text):
-        page.get_by_label("Message").fill(text)
+        type_into(page.get_by_label("Message"), text)
         page.get_by_role("button", name="Send").click()
 
     def visit(page):
@@ -227,3 +227,15 @@ async def test_the_chat_example_asks_for_approval_takes_barge_in_and_remembers(m
         finally:
             server.should_exit = True
     assert list(service["reminders"].values()) == [["tea"]]
+
+
+async def test_enter_begins_a_new_line_and_control_enter_asks():
+    def visit(page):
+        choose(page.get_by_label("Mode"), "plain")
+        type_into(page.get_by_label("question"), "Why?\nBe brief.")
+        page.keyboard.press("Control+Enter")
+        expect(page.locator(".exchange")).to_contain_text("Because.")
+
+    async with gateway(upstream := ScriptedUpstream("Because.")) as door:
+        await browse(door.url, visit, "#playground")
+    assert last_conversation(upstream) == ["Why?\nBe brief."]

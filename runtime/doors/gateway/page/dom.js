@@ -41,7 +41,8 @@ function update(node, view) {
   else if (node.html !== html) node.innerHTML = node.html = html; // Only ever the gateway's rendered Markdown.
   for (const name of Object.keys({ ...node.props, ...props })) {
     const value = props[name];
-    if (name.startsWith("on")) node[name] = value;
+    // A handler's result is dropped, because the browser takes `false` to cancel the key or the click.
+    if (name.startsWith("on")) node[name] = value ? (event) => void value(event) : null;
     else if (LIVE.has(name) && "form" in node) {
       if (String(node[name]) !== String(value)) node[name] = value;
     } else if (value === node.props?.[name]) continue;

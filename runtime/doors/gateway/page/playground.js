@@ -24,7 +24,9 @@ function form() {
     event.preventDefault();
     ask();
   };
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.target.form.requestSubmit();
+  const onkeydown = (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form.requestSubmit();
+  };
   const count = { type: "number", min: 1, max: 64, required: true, disabled: !draws, value: n };
   const restart = () => change({ conversation: { session: null, exchanges: [] } });
   return el("form", { key: "ask", onsubmit }, el("section", "",
