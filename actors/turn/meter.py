@@ -4,7 +4,10 @@ import re
 import sys
 from typing import Literal
 
-from turnward.protocol.conversation import AnyBlock, ModelRequest, Thought, ToolOutput
+import msgspec
+
+from turnward.protocol.codec import packed
+from turnward.protocol.conversation import AnyBlock, Entry, ModelRequest, Thought, ToolOutput
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, entries_of
 from turnward.protocol.results import Spend, Usage
@@ -23,12 +26,28 @@ def estimate_tokens(text: str) -> int:
 
 
 def estimate_prompt(request: ModelRequest) -> int:
+    """The conversation, and the tools that are declared with it."""
+    return _estimate_conversation(request) + _estimate_tools(request)
+
+
+def _estimate_conversation(request: ModelRequest) -> int:
     """A client's long history is only weighed, unless it holds files, whose size says nothing."""
     if original := request.original:
         history = original.fields.get(FORMATS[original.format].history, b"")
         if len(history) > _SKIM_OVER and not re.search(b"base64", memoryview(history)):
-            return len(history) // 4
-    return sum(4 + sum(map(_estimate_block, entry.blocks)) for entry in entries_of(request))
+            system = sum(len(original.fields.get(name, b"")) for name in ("system", "instructions"))
+            return (len(history) + system) // 4 + _estimate_entries(request.entries)
+    return _estimate_entries(entries_of(request))
+
+
+def _estimate_tools(request: ModelRequest) -> int:
+    theirs = request.original.fields.get("tools", b"") if request.original else b""
+    ours = packed(request.tools, msgspec.json.encode) if request.tools else b""
+    return (len(theirs) + len(ours)) // 4
+
+
+def _estimate_entries(entries: list[Entry]) -> int:
+    return sum(4 + sum(map(_estimate_block, entry.blocks)) for entry in entries)
 
 
 def _estimate_block(block: AnyBlock) -> int:

@@ -6,10 +6,18 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import trio
+from msgspec.structs import replace
 
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS, Meter, Purpose, estimate_prompt, estimate_tokens
 from turnward.actors.turn.timeline import Timeline
-from turnward.actors.upstream.bodies import MAX_ERROR_BYTES, Body, HttpRequest, open_body, read_body
+from turnward.actors.upstream.bodies import (
+    MAX_ERROR_BYTES,
+    Body,
+    HttpRequest,
+    Unanswered,
+    open_body,
+    read_body,
+)
 from turnward.actors.upstream.breaker import Silence
 from turnward.actors.upstream.direct import READ_BYTES
 from turnward.actors.upstream.pacer import Pacer
@@ -78,7 +86,7 @@ class Attempt:
 
     async def _run(self, pool: Pool, pacer: Pacer, span: Span) -> Completion:
         order, reader, reply = self._order, self._reader, self._reader.reply
-        opening = open_body(pool, self._target, self._http_request())
+        opening = open_body(pool, self._target, self._http_request(pool), self._count_again)
         await trio.lowlevel.checkpoint_if_cancelled()
         if order.deadlines.timeout_ms:  # From the first attempt. Our own queue does not count.
             order.deadline = min(order.deadline, trio.current_time() + order.deadlines.timeout_ms / 1000)
@@ -96,20 +104,32 @@ class Attempt:
                     with pacer.streaming():
                         await self._stream(body.chunks, scope, pacer)
         except TurnwardError as error:
-            refused = not accepted
+            refused = not (accepted or isinstance(error, Unanswered))
             hung_up = error.code == "upstream_unavailable" and error is not reader.error
             if not (hung_up and reply.finish):
                 raise
         finally:
-            spend = reply.spend or Spend(1, self._prompt_tokens, self._output_tokens, estimated=True)
-            span.spend = Spend(1) if refused else spend.priced(self._target.prices)
+            span.spend = Spend(1) if refused else self._spend().priced(self._target.prices)
             order.meter.settle(order.purpose, self._charged, span.spend)
         if scope.cancelled_caught and not (reply.finish or reader.done):
             raise self._timeout()
         self._hand_on(reader.flush())
         return reply
 
-    def _http_request(self) -> HttpRequest:
+    def _count_again(self) -> None:
+        """The request is being sent a second time, and the server dropped the first at once."""
+        self._order.meter.admit(0)
+        self._order.meter.settle(self._order.purpose, 0, Spend(1))
+
+    def _spend(self) -> Spend:
+        """What the server has reported, and an estimate of the rest if the reply was cut."""
+        reply = self._reader.reply
+        if reply.spend and (reply.finish or self._reader.done):
+            return reply.spend
+        known = reply.spend or self._reader.opening_spend or Spend(1, self._prompt_tokens)
+        return replace(known, output_tokens=max(known.output_tokens, self._output_tokens), estimated=True)
+
+    def _http_request(self, pool: Pool) -> HttpRequest:
         request, target = self._order.request, self._target
         headers = {"content-type": "application/json", "x-turnward-purpose": self._order.purpose}
         query = request.original.query if request.original and request.original.format == target.api else ""
@@ -117,7 +137,7 @@ class Attempt:
             "POST",
             FORMATS[target.api].path,
             headers | headers_for(request, target),
-            body_for(request, target),
+            pool.pieces.payload(body_for(request, target)),
             query,
         )
 
@@ -169,7 +189,10 @@ class Attempt:
                     self._patience_ms = order.deadlines.first_delta_timeout_ms
         if order.meter.first_output_at is None and order.published and order.purpose == "generator":
             order.meter.first_output_at = trio.current_time()
-        crowded = order.listener.take(frames)
+        try:
+            crowded = order.listener.take(frames)
+        except RecursionError:  # JSON can be just shallow enough to read, and too deep to write.
+            raise TurnwardError("bad_response", "The server sent JSON that is nested too deeply.") from None
         if self._reader.error:
             raise self._reader.error
         return crowded

@@ -3,23 +3,24 @@
 import errno
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import httpx
 import trio
+from msgspec.structs import replace
 
-from turnward.actors.upstream.pool import Pool, Whole
-from turnward.protocol.errors import TurnwardError
+from turnward.actors.upstream.payload import Payload
+from turnward.actors.upstream.pool import NoResponse, Pool
+from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import failure_of
 from turnward.protocol.settings import Target
 
 MAX_BODY_BYTES = 8 * 2**20
-MAX_ERROR_BYTES = 16 * 2**10
-
-
+MAX_ERROR_BYTES = 64 * 2**10
+ERROR_BODY_SECONDS = 3.0
 MAX_REDIRECTS = 3
 
 
@@ -29,9 +30,13 @@ class HttpRequest:
     path: str
     """After the server's base URL."""
     headers: Mapping[str, str]
-    content: bytes = b""
-    """`open_body` takes it away, so that it is not held for as long as the reply streams."""
+    content: Payload = field(default_factory=lambda: Payload.of(b""))
+    """`open_body` lets it go, so that it is not held for as long as the reply streams."""
     query: str = ""
+
+
+class Unanswered(TurnwardError):
+    """The server was sent the request, and hung up with no response. It may charge for it."""
 
 
 class Body(NamedTuple):
@@ -41,9 +46,11 @@ class Body(NamedTuple):
 
 
 @asynccontextmanager
-async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIterator[Body]:
+async def open_body(
+    pool: Pool, target: Target, request: HttpRequest, count_again: Callable[[], None] = lambda: None
+) -> AsyncIterator[Body]:
     """That of a successful response. Leaving the block closes it, which stops the server."""
-    route, content, request.content = "", Whole(request.content), b""
+    route = ""
     try:
         base = httpx.URL(target.base_url)
         query = b"&".join(filter(None, [base.query, request.query.encode()]))
@@ -52,14 +59,14 @@ async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIt
         route = " through the proxy" if pool.proxy_for(url) else ""
         headers = {"user-agent": "turnward", **request.headers}
         for redirects in range(MAX_REDIRECTS + 1):
-            async with pool.stream(request.method, url, headers, content) as response:
+            async with pool.stream(request.method, url, headers, request.content, count_again) as response:
                 chunks = response.aiter_bytes()
                 try:
                     if response.is_success:
-                        content.body = b""
+                        request.content.let_go()
                         yield Body(chunks, response.headers, response.status_code)
                         return
-                    text = (await read_body(chunks, MAX_ERROR_BYTES)).decode(errors="replace")
+                    failure = await _failure_in(response, chunks)
                     moved = url.join(response.headers.get("location", ""))
                     same_origin = (moved.scheme, moved.netloc) == (
                         url.scheme,
@@ -70,9 +77,7 @@ async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIt
                         or not same_origin
                         or redirects == MAX_REDIRECTS
                     ):
-                        raise TurnwardError.of(
-                            failure_of(response.status_code, text, response.headers, time.time())
-                        )
+                        raise TurnwardError.of(failure)
                     url = moved
                 finally:
                     # httpx nests five generators, and only an exception from the innermost unwinds
@@ -86,7 +91,25 @@ async def open_body(pool: Pool, target: Target, request: HttpRequest) -> AsyncIt
             raise TurnwardError("busy", message) from None
         cause = str(error) or type(error).__name__
         message = f"The connection to {target.base_url.partition('?')[0]}{route} failed: {cause}"
+        if isinstance(error, NoResponse):
+            raise Unanswered("upstream_unavailable", message) from None
         raise TurnwardError("upstream_unavailable", message) from None
+
+
+async def _failure_in(response: httpx.Response, chunks: AsyncIterator[bytes]) -> Failure:
+    """The status stands, whatever becomes of the body. Only a whole body is kept to be passed on."""
+    body = bytearray()
+    whole = False
+    with trio.move_on_after(ERROR_BODY_SECONDS), suppress(httpx.HTTPError):
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > MAX_ERROR_BYTES:
+                break
+        else:
+            whole = True
+    text = body[:MAX_ERROR_BYTES].decode(errors="replace")
+    failure = failure_of(response.status_code, text, response.headers, time.time())
+    return failure if whole else replace(failure, body=None)
 
 
 async def read_body(chunks: AsyncIterator[bytes], limit: int) -> bytes:

@@ -17,6 +17,9 @@ from turnward.actors.kernel.tasks import leaves
 READ_BYTES = 16 * 2**10
 """Bounds the work that one stream does before the others have their turn."""
 MAX_HEAD_BYTES = 100 * 2**10
+"""Also of the trailers, and of whatever else comes between two pieces of a body."""
+RESET_SECONDS = 0.005
+"""How long after a server's goodbye its reset may come."""
 _ILLEGAL = re.compile(rb"[\x00\r\n]")
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 _Stream = trio.SocketStream | trio.SSLStream[trio.SocketStream]
@@ -34,8 +37,14 @@ class _Incoming(httpx.AsyncByteStream):
         self._parser = httptools.HttpResponseParser(self)
         self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # As h11 is.
 
+    def on_message_begin(self) -> None:
+        if self._complete:  # Bytes past the end answer no request of ours. Raising stops the parser.
+            self.reusable = False
+            raise httpx.RemoteProtocolError("The server went on after its response.")
+
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name, value.strip()))
+        if not self.status:  # Otherwise it is a trailer.
+            self.headers.append((name, value.strip()))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
@@ -51,6 +60,8 @@ class _Incoming(httpx.AsyncByteStream):
         size = 0
         while not self.status:
             size += (count := await self._read())
+            if not count and await _was_reset(self._stream):
+                raise httpx.ReadError("The server had closed the connection.")
             if not count:
                 raise httpx.RemoteProtocolError("Server disconnected without sending a response.")
             if size > MAX_HEAD_BYTES:
@@ -61,10 +72,15 @@ class _Incoming(httpx.AsyncByteStream):
 
     async def __anext__(self) -> bytes:
         await trio.lowlevel.checkpoint_if_cancelled()
+        skipped = 0
         while not self._pieces:
             if self._complete:
                 raise StopAsyncIteration
-            if not await self._read():
+            if skipped > MAX_HEAD_BYTES:
+                raise httpx.RemoteProtocolError("The response's trailers are too long.")
+            count = await self._read()
+            skipped += count
+            if not count:
                 if any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers):
                     raise httpx.RemoteProtocolError("The server hung up before the end of its response.")
                 self._complete = True
@@ -79,7 +95,9 @@ class _Incoming(httpx.AsyncByteStream):
         except _BROKEN as error:
             raise httpx.ReadError(str(error.__cause__ or error)) from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise httpx.RemoteProtocolError(f"The server does not speak HTTP/1.1: {error}") from None
+            self.reusable = False
+            if not self._complete:
+                raise httpx.RemoteProtocolError(f"The server does not speak HTTP/1.1: {error}") from None
         return len(data)
 
 
@@ -134,4 +152,14 @@ class Direct(httpx.AsyncBaseTransport):
 
 def _has_spoken(stream: _Stream) -> bool:
     """On an idle connection, that can only be a goodbye."""
-    return (stream.transport_stream if isinstance(stream, trio.SSLStream) else stream).socket.is_readable()
+    return _socket_of(stream).is_readable()
+
+
+async def _was_reset(stream: _Stream) -> bool:
+    """A server that closed without reading our request resets the connection. One that read it does not."""
+    await trio.sleep(RESET_SECONDS)
+    return bool(_socket_of(stream).getsockopt(trio.socket.SOL_SOCKET, trio.socket.SO_ERROR))
+
+
+def _socket_of(stream: _Stream) -> trio.socket.SocketType:
+    return (stream.transport_stream if isinstance(stream, trio.SSLStream) else stream).socket

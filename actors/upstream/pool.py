@@ -6,16 +6,16 @@ good. So no pool ever has a second request: waiting happens in a limiter of ours
 
 import re
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cached_property
-from typing import Self
 
 import httpx
 import trio
 
 from turnward.actors.upstream.direct import Direct
 from turnward.actors.upstream.environment import Proxies, certificates
+from turnward.actors.upstream.payload import Payload, SharedPieces
 from turnward.protocol.errors import TurnwardError
 
 Transport = httpx.AsyncBaseTransport
@@ -24,23 +24,14 @@ IDLE_SECONDS = 4.0
 """Under the 5 s after which vLLM closes an idle connection."""
 MAX_IDLE = 128
 CONNECT_SECONDS = 15.0
+STALE_SECONDS = 0.5
+"""A reused connection that ends this soon after a request was already being closed."""
+
+_BROKEN = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
 
 
-class Whole(httpx.AsyncByteStream):
-    """A body that can be let go. httpx's own is a generator, which a cancel would abandon."""
-
-    def __init__(self, body: bytes) -> None:
-        self.body = body
-
-    def __aiter__(self) -> Self:
-        self._sent = False
-        return self
-
-    async def __anext__(self) -> bytes:
-        if self._sent:
-            raise StopAsyncIteration
-        self._sent = True
-        return self.body
+class NoResponse(httpx.TransportError):
+    """The request went out, and the connection ended with no response. The server may have worked on it."""
 
 
 class _Lent(Transport):
@@ -59,6 +50,7 @@ class Pool:
         self._idle: dict[httpx.AsyncClient, tuple[bytes, trio.CancelScope]] = {}
 
         self._proxies = Proxies()
+        self.pieces = SharedPieces()
         self._trusting_none = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     @cached_property
@@ -70,10 +62,18 @@ class Pool:
 
     @asynccontextmanager
     async def stream(
-        self, method: str, url: httpx.URL, headers: dict[str, str], body: Whole
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: dict[str, str],
+        body: Payload,
+        count_again: Callable[[], None],
     ) -> AsyncIterator[httpx.Response]:
-        """Once it is connected, the deadlines are Trio's."""
-        headers = {**headers, "host": url.netloc.decode(), "content-length": str(len(body.body))}
+        """Once it is connected, the deadlines are Trio's.
+
+        `count_again` is called before a request that the server may have read is sent a second time.
+        """
+        headers = {**headers, "host": url.netloc.decode(), "content-length": str(body.size)}
         timeouts = {"timeout": httpx.Timeout(None, connect=CONNECT_SECONDS).as_dict()}
         request = httpx.Request(method, url, headers=headers, stream=body, extensions=timeouts)
         origin = url.raw_scheme + url.netloc
@@ -86,12 +86,11 @@ class Pool:
         response = None
         try:
             try:
-                response = await client.send(request, stream=True)
-            except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
-                if not reused:
-                    raise
-                # The server closed the idle connection as we took it. llama.cpp does, after a stream.
-                response = await client.send(request, stream=True)
+                response = await (
+                    _send_reusing(client, request, count_again) if reused else _send(client, request)
+                )
+            except _BROKEN as error:
+                raise NoResponse(str(error) or type(error).__name__) from None
             yield response
             await response.aclose()
         except BaseException:
@@ -123,6 +122,25 @@ class Pool:
             if self._idle.get(client) is entry:
                 del self._idle[client]
                 await _close(client)
+
+
+async def _send(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
+    return await client.send(request, stream=True)
+
+
+async def _send_reusing(
+    client: httpx.AsyncClient, request: httpx.Request, count_again: Callable[[], None]
+) -> httpx.Response:
+    """A server may close an idle connection just as we take it. llama.cpp does, after a stream."""
+    sent_at = trio.current_time()
+    try:
+        return await _send(client, request)
+    except _BROKEN as error:
+        if trio.current_time() > sent_at + STALE_SECONDS:
+            raise
+        if isinstance(error, httpx.RemoteProtocolError):  # The others are resets, so it went unread.
+            count_again()
+    return await _send(client, request)
 
 
 async def _close(client: httpx.AsyncClient, response: httpx.Response | None = None) -> None:

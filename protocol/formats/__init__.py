@@ -3,15 +3,18 @@
 from itertools import takewhile
 
 import msgspec
+from msgspec import Raw
 
 from turnward.protocol import codec
 from turnward.protocol.conversation import Entry, ModelRequest, Original
 from turnward.protocol.formats import chat, messages, responses
 from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.chat.request import with_params
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Target
 
 OPENING_MESSAGES = 8
+LARGE_FIELD_BYTES = 128 * 2**10
 FORMATS: dict[FormatName, Format] = {
     "chat": chat.FORMAT,
     "messages": messages.FORMAT,
@@ -19,7 +22,8 @@ FORMATS: dict[FormatName, Format] = {
 }
 
 
-def body_for(request: ModelRequest, target: Target) -> bytes:
+def body_for(request: ModelRequest, target: Target) -> list[bytes | memoryview]:
+    """The JSON of a request, in pieces. A large field is a piece alone, so that requests can share it."""
     if request.original and request.original.format != target.api:
         request = _translated(request, request.original)
     if request.params and target.api != "chat":
@@ -27,7 +31,22 @@ def body_for(request: ModelRequest, target: Target) -> bytes:
     body = target.params | FORMATS[target.api].render(request, target) | request.params
     if request.sample and isinstance(seed := codec.validated(body.get("seed"), object), int):
         body["seed"] = seed + request.sample
-    return codec.packed(body, msgspec.json.encode)
+    return _in_pieces(body)
+
+
+def _in_pieces(body: Opaque) -> list[bytes | memoryview]:
+    pieces: list[bytes | memoryview] = []
+    small = bytearray(b"{")
+    for place, (name, value) in enumerate(body.items()):
+        small += b"," if place else b""
+        small += codec.packed(name, msgspec.json.encode) + b":"
+        encoded = memoryview(value) if isinstance(value, Raw) else codec.packed(value, msgspec.json.encode)
+        if len(encoded) < LARGE_FIELD_BYTES:
+            small += encoded
+        else:
+            pieces += [bytes(small), encoded]
+            small.clear()
+    return [*pieces, bytes(small + b"}")]
 
 
 def _translated(additions: ModelRequest, original: Original) -> ModelRequest:

@@ -12,7 +12,7 @@ from turnward.protocol.conversation import AnyBlock, Completion, Entry, Foreign,
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.sse import SseParser
 from turnward.protocol.message import MAX_MESSAGES, Opaque, ToolSpec
-from turnward.protocol.results import Usage
+from turnward.protocol.results import Spend, Usage
 from turnward.protocol.settings import FormatName, Target
 
 T = TypeVar("T")
@@ -48,6 +48,8 @@ class Reader:
     def __init__(self) -> None:
         self.reply = Completion(origin=self.format)
         self.done = False
+        self.opening_spend: Spend | None = None
+        """The prompt's tokens, from a server that tells them before it replies."""
         self.error: TurnwardError | None = None
         """Kept, not raised, so that the text before it in the same read is still delivered."""
         self._sse, self._head, self._size = SseParser(), b"", 0

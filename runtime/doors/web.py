@@ -26,6 +26,9 @@ _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 async def json_body(request: Request) -> bytes:
     """Not through Starlette, which would keep it until the response ends. It comes in one piece."""
+    if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
+        message = f"The body has the content-encoding {encoding[:40]}. Send it uncompressed."
+        raise TurnwardError.of(Failure("unsupported", message, status=415))
     body: bytes = (await request.receive())["body"]
     require_few_values(body)
     return body
@@ -59,7 +62,7 @@ def json_response(value: object, status: int = 200) -> Response:
 def refusal_in(format: FormatName, failure: Failure) -> Response:
     """A server's own error keeps its status and, for a client of its format, its body."""
     status = failure.status if failure.status and failure.status >= 400 else None
-    if status and failure.api == format:
+    if status and failure.api == format and failure.body is not None:
         response = Response(failure.body, status, _HEADERS, "application/json")
     else:
         response = json_response(FORMATS[format].error(failure), status or failure.consequences.status)

@@ -78,7 +78,7 @@ class MessagesReader(Reader):
             case "content_block_stop" if block:
                 parts = [Part(block, self._inputs.pop(event.index, ""))]
             case "message_start":
-                self.reply.native["message"] = msgspec.convert(event.message, Opaque)
+                self._begin(msgspec.convert(event.message, Opaque))
             case "message_delta":
                 self._end(event, payload)
                 return None
@@ -86,6 +86,13 @@ class MessagesReader(Reader):
                 self.done, self.reply.native["stop"] = True, msgspec.json.decode(payload)
                 return None
         return Frame(parts, payload, event_name(kind))
+
+    def _begin(self, message: Opaque) -> None:
+        self.reply.native["message"] = message
+        usage = msgspec.convert(message.get("usage") or {}, Opaque)
+        spend = _spend_of({"output_tokens": 0} | present(**usage))
+        if spend and spend.input_tokens:  # Some servers send 0 here, and the real count at the end.
+            self.opening_spend = spend
 
     def _start(self, event: _Event) -> Part:
         block = self._blocks[event.index] = block_of(event.content_block)
@@ -111,10 +118,16 @@ class MessagesReader(Reader):
             self.reply.finish = _FINISHES.get(reason, reason)
         opening = msgspec.convert(native.get("message", {}).get("usage") or {}, Opaque)
         native["usage"] = opening | present(**event.usage or {})
-        usage = msgspec.convert(native["usage"], _Usage)
-        if usage.input_tokens is not None and usage.output_tokens is not None:
-            read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-            spend = Spend(
-                1, usage.input_tokens + read + written, usage.output_tokens, read, cache_write_tokens=written
-            )
-            self.reply.spend = spend if min(spend.input_tokens, spend.output_tokens) >= 0 else None
+        self.reply.spend = _spend_of(native["usage"])
+
+
+def _spend_of(fields: Opaque) -> Spend | None:
+    usage = msgspec.convert(fields, _Usage)
+    if usage.input_tokens is None or usage.output_tokens is None:
+        return None
+    read = usage.cache_read_input_tokens or 0
+    written = usage.cache_creation_input_tokens or 0
+    spend = Spend(
+        1, usage.input_tokens + read + written, usage.output_tokens, read, cache_write_tokens=written
+    )
+    return spend if min(spend.input_tokens, spend.output_tokens) >= 0 else None

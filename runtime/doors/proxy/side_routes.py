@@ -12,6 +12,7 @@ from starlette.responses import Response
 from turnward.actors.turn.meter import estimate_prompt
 from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, read_body
 from turnward.actors.upstream.completions import Upstream
+from turnward.actors.upstream.payload import Payload
 from turnward.protocol import codec
 from turnward.protocol.conversation import ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
@@ -68,8 +69,7 @@ class SideRoutes:
             except TurnwardError as error:
                 if error.failure.status not in (404, 405, 501):
                     raise
-            tools = len(original.fields.get("tools", b"")) // 4
-            return json_response({"input_tokens": estimate_prompt(ModelRequest(original=original)) + tools})
+            return json_response({"input_tokens": estimate_prompt(ModelRequest(original=original))})
         except TurnwardError as error:
             return refusal_in(format, error.failure)
 
@@ -137,9 +137,8 @@ def _as_asked(request: Request, original: Original, target: Target) -> HttpReque
     )
     headers = {"content-type": "application/json"} | headers_for(ModelRequest(original=original), target)
     path = request.url.path.partition("/v1")[2]
-    return HttpRequest(
-        request.method, path, headers, msgspec.json.encode(fields) if fields else b"", original.query
-    )
+    content = Payload.of(msgspec.json.encode(fields) if fields else b"")
+    return HttpRequest(request.method, path, headers, content, original.query)
 
 
 def _model(known: Opaque) -> Opaque:

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from turnward.actors.upstream.bodies import HttpRequest
+from turnward.actors.upstream.payload import Payload
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.formats.base import present
@@ -45,10 +46,12 @@ class Vendors:
             format = next((name for name, known in FORMATS.items() if rest.endswith(known.path)), None)
             if format is None or request.method != "POST":
                 base, rest = self._destination(request, rest, None)
-                headers = end_to_end(request.headers) | present(
-                    **{"content-type": request.headers.get("content-type")}
-                )
-                asked = HttpRequest(request.method, rest, headers, await request.body(), request.url.query)
+                of_the_body = {
+                    name: request.headers.get(name) for name in ("content-type", "content-encoding")
+                }
+                headers = end_to_end(request.headers) | present(**of_the_body)
+                content = Payload.of(await request.body())
+                asked = HttpRequest(request.method, rest, headers, content, request.url.query)
                 return side.passed_through(Target(base_url=base, model="", headers=headers), asked)
             base, rest = self._destination(request, rest.removesuffix(FORMATS[format].path), format)
             root, mark, query = base.partition("?")

@@ -11,6 +11,7 @@ from trio_websocket import ConnectionClosed, ConnectionRejected, WebSocketConnec
 
 from turnward.actors.kernel.tasks import background
 from turnward.actors.upstream.bodies import HttpRequest, open_body, read_body
+from turnward.actors.upstream.payload import Payload
 from turnward.actors.upstream.pool import Pool
 from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
@@ -65,7 +66,7 @@ class Address:
     async def request(self, method: str, path: str, body: object = None) -> bytes:
         root = f"{'https' if self._secure else 'http'}://{self._parts.netloc}{self._root}"
         content = b"" if body is None else codec.packed(body, msgspec.json.encode)
-        request = HttpRequest(method, path, await self._headers(), content)
+        request = HttpRequest(method, path, await self._headers(), Payload.of(content))
         with trio.move_on_after(3 * TIMEOUT):
             try:
                 async with (
