@@ -4,7 +4,6 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from turnward.actors.grader.scores import Score
 from turnward.protocol.message import ToolSpec
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Grading, Spend, StopReason, Verdict
 from turnward.protocol.settings import (
@@ -14,6 +13,7 @@ from turnward.protocol.settings import (
     Marker,
     Names,
     Pivots,
+    Score,
     StrategyName,
 )
 from turnward.runtime.agent.shapes import schema_of

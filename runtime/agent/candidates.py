@@ -70,12 +70,26 @@ class Subagents:
         agent = dataclasses.replace(parent, toolbox=parent.toolbox.only(lambda tool: options.subagent_tools))
         if options.subagent_provider == "spawn" or agent.generation.dry_run:
             return lambda turn, draft: agent.run([ROLE, *entries], turn, draft)
+        held_back = [
+            function.__name__
+            for function in self._tools_of(agent)
+            if agent.toolbox.tools[function.__name__].needs_approval
+        ]
+        if held_back:
+            raise TurnwardError(
+                "bad_tool",
+                f"A provider calls its tools itself, so {held_back[0]!r} would run with no approval. "
+                "Set `subagent_tools` to false, or use the provider `spawn`.",
+            )
         return partial(self._provided, self.providers[options.subagent_provider], agent, entries)
+
+    def _tools_of(self, agent: Agent) -> list[Callable[..., Any]]:
+        return [function for function in self.functions if function.__name__ in agent.toolbox.tools]
 
     async def _provided(
         self, provider: Provider, agent: Agent, entries: list[Entry], turn: ModelTurn, draft: Draft
     ) -> Completion:
-        tools = [function for function in self.functions if function.__name__ in agent.toolbox.tools]
+        tools = self._tools_of(agent)
         try:
             with no_exit():
                 answer = await provider(

@@ -1,6 +1,7 @@
 """One call of a built-in tool, by our own agent or by one outside."""
 
 import dataclasses
+from contextlib import suppress
 
 import msgspec
 
@@ -29,21 +30,34 @@ class Invocation:
 
     def __init__(self, agent: Agent, rivals: Rivals, name: BuiltinName, arguments: str) -> None:
         self._agent, self._rivals, self._name, self._arguments = agent, rivals, name, arguments
+        self._inner: Flow | None = None
+        self._turn: ModelTurn | None = None
 
     async def run(self, turn: ModelTurn) -> Conclusion:
         given = codec.decode(self._arguments.strip() or "{}", BUILTINS[self._name].arguments)
-        result = (await self._flow(given, turn).run(turn)).result
+        self._turn = turn
+        self._inner = self._flow(given, turn)
+        return self._as_result(await self._inner.run(turn), turn)
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        """The best so far, as every other door gives it."""
+        if self._inner and self._turn:
+            with suppress(TurnwardError):  # Nothing had been graded.
+                return self._as_result(self._inner.so_far(stop), self._turn)
+        return Conclusion()
+
+    def _as_result(self, conclusion: Conclusion, turn: ModelTurn) -> Conclusion:
+        result = conclusion.result
+        if result is None:
+            return Conclusion()
         if isinstance(result, Graded) and not turn.context.tool:  # Then the turn's spend is all its own.
             result.usage = turn.meter.usage
-        if isinstance(given, Question):
+        if self._name == "verify_answer":
             best = BestAnswer(*(getattr(result, field) for field in BestAnswer.__struct_fields__))
             return Conclusion(text=as_text(best))
         if isinstance(result, Graded) and result.grading == "none" and result.error:
             raise TurnwardError.of(result.error)
         return Conclusion(text=as_text(result))
-
-    def so_far(self, stop: Stop) -> Conclusion:
-        return Conclusion()
 
     async def as_tool(self, turn: ModelTurn) -> str:
         texts = []

@@ -64,7 +64,7 @@ class _Tools:
                     _report_progress, context, self._engine.live[self._session, command.turn].turn.meter.usage
                 )
                 ended = await turn.result()
-            text = required(ended, ended.text if ended.outcome == "completed" else None)
+            text = required(ended, ended.text or None)
         except TurnwardError as error:
             return types.CallToolResult(content=[types.TextContent(text=error_text(error))], is_error=True)
         content = types.TextContent(text=text)
