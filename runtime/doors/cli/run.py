@@ -93,9 +93,9 @@ def _without_a_proxy_for_loopback() -> dict[str, str]:
 
 
 async def _wait_for(command: list[str], env: dict[str, str]) -> int:
-    """The child has our standard streams and our process group."""
+    """The child has our process group, and the descriptors that we were started with."""
     try:
-        child = await trio.lowlevel.open_process(command, env=env)
+        child = await trio.lowlevel.open_process(command, env=env, close_fds=False)
     except OSError as error:
         warn(f"Cannot run {command[0]}: {error.strerror}.")
         return 127 if isinstance(error, FileNotFoundError) else 126
@@ -119,8 +119,9 @@ async def _wait_for(command: list[str], env: dict[str, str]) -> int:
 
 
 def _in_the_foreground() -> bool:
-    with suppress(OSError, AttributeError):
-        return os.tcgetpgrp(0) == os.getpgrp()
+    """Asked of the terminal itself, since our standard input may be a pipe."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
 
 

@@ -1,5 +1,6 @@
 """What the commands share: settings from flags, a runtime, Ctrl-C, and safe printing."""
 
+import os
 import re
 import signal
 import sys
@@ -30,7 +31,11 @@ def inert(text: str) -> str:
 
 
 def warn(text: str) -> None:
-    print(f"turnward: {inert(text)}", file=sys.stderr)
+    """If nobody reads it, that changes neither what the command does nor its exit status."""
+    try:
+        print(f"turnward: {inert(text)}", file=sys.stderr)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Python flushes it again at exit.
 
 
 def spent(spend: Spend) -> str:

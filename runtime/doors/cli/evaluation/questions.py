@@ -17,6 +17,8 @@ from turnward.runtime.doors.cli.input import MAX_INPUT_BYTES, Input
 
 _ASKED, _EXPECTED = ("question", "prompt", "problem", "input"), ("answer", "expected", "target")
 _NUMBER = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?")
+_OPERATOR_BEFORE = re.compile(r"(?:[/^√{]|\d ?[*+×÷]|\\(?:times|cdot|sqrt)) ?\(?\Z")
+_FACTOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|[π√^])")
 
 
 class KnownQuestion(NamedTuple):
@@ -39,9 +41,18 @@ class KnownQuestion(NamedTuple):
 
     def is_answered_by(self, given: str | None) -> bool:
         """A number may be the last one in a sentence, as in `So she makes $18 a day`."""
-        if given and self.answer and _NUMBER.fullmatch(self.answer) and (numbers := _NUMBER.findall(given)):
-            given = normalised(numbers[-1])
+        if given and self.answer and _NUMBER.fullmatch(self.answer):
+            return (_last_number(given) or given) == self.answer
         return given == self.answer
+
+
+def _last_number(text: str) -> str | None:
+    """None if it is only part of an expression: 1/2 is not 2."""
+    for number in [*_NUMBER.finditer(text)][-1:]:
+        before, after = text[: number.start()], text[number.end() :]
+        if not (_OPERATOR_BEFORE.search(before) or _FACTOR_AFTER.match(after)):
+            return normalised(number[0])
+    return None
 
 
 async def read_questions(name: str) -> list[Row]:
