@@ -3,8 +3,8 @@
 from turnward.protocol.errors import TurnwardError
 
 MAX_VALUES = 400_000
-_TOO_MANY = f"The message has over {MAX_VALUES} values."
-
+MAX_OPTION_VALUES = 10_000
+MAX_DEPTH = 200
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
 _FIXED = {0xCA: 4, 0xCB: 8, 0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17}
 _FIXED |= {mark: 1 << mark % 4 for mark in range(0xCC, 0xD4)}
@@ -18,17 +18,35 @@ def require_few_values(data: str | bytes, *, binary: bool = False) -> None:
         return
     if isinstance(data, str):
         data, binary = data.encode(errors="replace"), False
-    if _msgpack_has_too_many(data) if binary else _json_has_too_many(data):
-        raise TurnwardError("too_large", _TOO_MANY)
+    if _msgpack_has_too_many(data) if binary else _json_has_too_many(data, MAX_VALUES):
+        raise TurnwardError("too_large", f"The message has over {MAX_VALUES} values.")
 
 
-def _json_has_too_many(data: bytes) -> bool:
-    if _marks(data) <= MAX_VALUES:
+def require_few_options(data: bytes) -> None:
+    """Options are checked one by one, which costs far more than text of the same size."""
+    if _json_has_too_many(data, MAX_OPTION_VALUES):
+        raise TurnwardError("too_large", f"`turnward` has over {MAX_OPTION_VALUES} values.")
+
+
+def require_shallow(value: object, name: str) -> None:
+    """For a value that recursive code will walk."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        lists = [held for held in level if isinstance(held, list)]
+        maps = [held.values() for held in level if isinstance(held, dict)]
+        level = [inner for held in (*lists, *maps) for inner in held]
+        if not level:
+            return
+    raise TurnwardError("too_large", f"`{name}` is nested over {MAX_DEPTH} deep.")
+
+
+def _json_has_too_many(data: bytes, most: int) -> bool:
+    if _marks(data) <= most:
         return False
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # Marks inside strings are only text.
-    if unescaped.count(b'"') > 4 * MAX_VALUES:
+    if unescaped.count(b'"') > 4 * most:
         return True
-    return _marks(b"".join(unescaped.split(b'"')[::2])) > MAX_VALUES
+    return _marks(b"".join(unescaped.split(b'"')[::2])) > most
 
 
 def _marks(data: bytes) -> int:

@@ -19,6 +19,8 @@ class BlockWriter(ABC):
         self._reply: Completion | None = None
         self._held: list[Frame] = []
         """The opening, until there is something to say, and everything from the first tool call on."""
+        self._speaking = False
+        """This reply has had something to say. Until then another server may yet take its place."""
         self._sent: list[AnyBlock] = []
         self._places: dict[int, int] = {}
         """By the identity of each block that has gone out, its index."""
@@ -30,7 +32,8 @@ class BlockWriter(ABC):
             if reply.origin == self.format:
                 self._calling |= any(isinstance(block, ToolUse) for block, _ in frame.parts)
             self._held.append(frame)
-            if not self._calling and (self._begun or frame.parts):
+            self._speaking = self._speaking or any(text or not block.stream for block, text in frame.parts)
+            if self._speaking and not self._calling:
                 self._release()
         return self._flush()
 
@@ -56,6 +59,7 @@ class BlockWriter(ABC):
     def _follow(self, reply: Completion) -> None:
         if reply is not self._reply:
             self._reply, self._held, self._calling = reply, [], False
+            self._speaking = False
             self._renumbering |= self._begun
             self._close()
 

@@ -1,7 +1,7 @@
 """Tool calls from their fragments, which servers number and label in every way."""
 
+import re
 from contextlib import suppress
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
@@ -11,6 +11,9 @@ from turnward.protocol.conversation import ToolUse
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import Part, present, without
 from turnward.protocol.message import Opaque
+
+_MARKS = re.compile(rb'\\.|["{}]', re.DOTALL)
+_NESTING = {b"{": 1, b"}": -1}
 
 
 class _Function(Struct):
@@ -24,9 +27,26 @@ class _Fragment(Struct):
     function: _Function | None = None
 
 
-class _Open(NamedTuple):
-    call: ToolUse
-    arguments: bytearray
+class _Open:
+    """A call whose arguments are arriving. Each byte is scanned once to learn whether they have closed."""
+
+    def __init__(self, call: ToolUse) -> None:
+        self.call = call
+        self.arguments = bytearray()
+        self._scanned = 0
+        self._depth = 0
+        self._in_string = False
+
+    def has_closed(self) -> bool:
+        for mark in _MARKS.finditer(self.arguments, self._scanned):
+            self._scanned = mark.end()
+            if mark[0] == b'"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += _NESTING.get(mark[0], 0)
+        if not self.arguments.endswith(b"\\"):  # Otherwise what it escapes is still to come.
+            self._scanned = len(self.arguments)
+        return self._depth == 0 and not self._in_string
 
 
 class Fragments:
@@ -45,7 +65,7 @@ class Fragments:
             text = msgspec.json.encode(text).decode()
         held = self._open.get(fragment.index)
         if not held or _starts_another(fragment, text or "", held):
-            held = _Open(ToolUse(id=f"call_{self._count}", name="", origin="chat"), bytearray())
+            held = _Open(ToolUse(id=f"call_{self._count}", name="", origin="chat"))
             self._open[fragment.index] = self._open[None] = held
             self._count += 1
         call = held.call
@@ -64,10 +84,10 @@ def _starts_another(fragment: _Fragment, text: str, held: _Open) -> bool:
         return False
     if not (new_id or fragment.index is None or text.lstrip().startswith("{")):
         return False
-    return held.arguments[-64:].rstrip().endswith(b"}") and _is_json(held.arguments)
+    return held.arguments[-64:].rstrip().endswith(b"}") and held.has_closed() and _is_json(held.arguments)
 
 
 def _is_json(text: bytearray) -> bool:
     with suppress(TurnwardError):
-        return bool(codec.decode(bytes(text), Raw))
+        return bool(codec.decode(text, Raw))
     return False

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from turnward.protocol.conversation import AnyBlock, Entry, Foreign, Image, Text, Thought, ToolOutput, ToolUse
 from turnward.protocol.formats.base import own_part, present, without
 from turnward.protocol.message import Function, Message, Opaque, ToolCall
@@ -32,7 +34,21 @@ def entry_of(message: Message) -> Entry:
 
 
 def messages_of(entries: Iterable[Entry]) -> list[Message]:
-    return [message for entry in entries for message in split(entry)]
+    """For a person or a program to read. A block that only another format can say is left out."""
+    return [message for entry in entries for message in split(_sayable(entry))]
+
+
+def _sayable(entry: Entry) -> Entry:
+    def can_be_said(block: AnyBlock) -> bool:
+        return not isinstance(block, Foreign) or block.origin == "chat"
+
+    blocks = [
+        replace(block, blocks=[*filter(can_be_said, block.blocks)])
+        if isinstance(block, ToolOutput)
+        else block
+        for block in filter(can_be_said, entry.blocks)
+    ]
+    return replace(entry, blocks=blocks)
 
 
 def split(entry: Entry) -> Iterator[Message]:

@@ -26,6 +26,7 @@ from turnward.runtime.settings import sources
 from turnward.runtime.settings.routing import DEFAULT
 
 MAX_MARKDOWN_CHARS = 200_000
+MAX_LINK_CHARS = 1_000_000
 _MARKDOWN = (
     MarkdownIt("commonmark", {"html": False, "breaks": True})
     .enable(["table", "strikethrough"])
@@ -122,9 +123,7 @@ class MonitorApi:
 
     async def markdown(self, request: Request) -> Response:
         text = (await body_of(request, _Markdown)).text
-        return json_response(
-            {"html": await trio.to_thread.run_sync(_MARKDOWN.render, text, limiter=self._renderer)}
-        )
+        return json_response({"html": await trio.to_thread.run_sync(_rendered, text, limiter=self._renderer)})
 
     async def _hits(self) -> list[HitRecord]:
         return await self._node.crew.alarm.ask(ListHits(), None)
@@ -132,6 +131,17 @@ class MonitorApi:
     async def _records(self, only: str = "") -> list[TurnRecord]:
         lists = await self._turns(only.encode())
         return [record for one in lists for record in msgspec.json.decode(one, type=list[TurnRecord])]
+
+
+def _rendered(text: str) -> str:
+    """Each reference to a link repeats its address, so short text can render as gigabytes."""
+    tokens = _MARKDOWN.parse(text)
+    attributes = (
+        value for token in tokens for child in token.children or () for value in child.attrs.values()
+    )
+    if sum(len(str(value)) for value in attributes) > MAX_LINK_CHARS:
+        raise TurnwardError("too_large", f"The text's links come to over {MAX_LINK_CHARS} characters.")
+    return str(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {}))
 
 
 def _by_minute(summaries: list[Summary]) -> list[Minute]:

@@ -1,5 +1,6 @@
 """One WebSocket client: a reader that never waits on a turn, and one writer outside every turn."""
 
+import re
 import uuid
 from collections import deque
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.flows.live import Caller, TurnKey
 
 MAX_UNREAD_ANSWERS = 4_096
+_SURROGATES = re.compile(r"\\u(?:(?P<pair>d[89ab]\w\w\\ud[c-f]\w\w)|d[89a-f]\w\w)", re.IGNORECASE)
 
 
 class _Address(msgspec.Struct):
@@ -83,12 +85,19 @@ class Connection:
                 command.content = codec.packed(command.content, msgspec.json.encode).decode()
             self._obey(command)
         except TurnwardError as error:
-            address = _Address()
-            with suppress(TurnwardError):
-                address = codec.decode(frame, _Address, binary=self._binary)
+            address = self._address_in(frame)
             self._ring(
                 Error(error.code, str(error)[:1_000], address.turn, address.session, error.failure.wait)
             )
+
+    def _address_in(self, frame: str | bytes) -> _Address:
+        """Whom a refusal is for. Half of a surrogate pair would make even that unreadable."""
+        if isinstance(frame, str):
+            frame = _SURROGATES.sub(lambda found: found[0] if found["pair"] else r"\ufffd", frame)
+        with suppress(TurnwardError):
+            address: _Address = codec.decode(frame, _Address, binary=self._binary)
+            return address
+        return _Address()
 
     def _obey(self, command: Command) -> None:
         # Turns that are running may be seen to their end with a token that has since expired.

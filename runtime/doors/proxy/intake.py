@@ -11,6 +11,7 @@ from msgspec import Raw
 from starlette.requests import Request
 
 from turnward.protocol import codec
+from turnward.protocol.bounds import require_few_options
 from turnward.protocol.codec import patched
 from turnward.protocol.commands import Forward
 from turnward.protocol.conversation import Original
@@ -67,6 +68,7 @@ def original_of(format: FormatName, body: bytes, request: Request, proxy: ProxyS
 def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
     format = original.format
     FORMATS[format].admit(original)
+    require_few_options(bytes(original.fields.get("turnward", b"")))
     options, model = given(original, "turnward", Opaque) or {}, given(original, "model", str)
     original.fields.pop("turnward", None)
     options |= converted(options.pop("proxy", {}), Opaque, "turnward.proxy")
@@ -81,8 +83,8 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
         raise TurnwardError(
             "forbidden", "The server's stored responses are not by tenant. Send the whole `input`."
         )
-    named = next(filter(None, map(original.headers.get, _SESSION_HEADERS)), None)
-    session = original.headers.get(_SESSION_HEADERS[0]) or grant.session or named or _session_of(original)
+    ours, *theirs = (_as_utf_8(original.headers.get(name, "")) for name in _SESSION_HEADERS)
+    session = ours or grant.session or next(filter(None, theirs), None) or _session_of(original)
     fields = {"turn": uuid.uuid4().hex[:12], "session": session, "model": model or None}
     fields["traceparent"] = original.headers.get("traceparent", "")[:200] or None
     command = codec.validated(options | fields, Forward)
@@ -95,6 +97,14 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
         ending or ("length" if format == "chat" else "notice"),
         _last_reply(original),
     )
+
+
+def _as_utf_8(header: str) -> str:
+    """Headers are read as Latin-1. Most clients write UTF-8, but a browser does write Latin-1."""
+    try:
+        return header.encode("latin-1").decode()
+    except UnicodeDecodeError:
+        return header
 
 
 def _last_reply(original: Original) -> str | None:

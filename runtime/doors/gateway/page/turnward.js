@@ -22,6 +22,8 @@ export class Turn {
   #waiting = [];
   #after = -1;
   #step = 0;
+  #wantsResult = false;
+  #readers = 0;
   #confirmed = false;
   #unconfirmed = new Map();
   #opening;
@@ -57,15 +59,21 @@ export class Turn {
   }
 
   async result() {
+    this.#wantsResult = true;
     while (!this.over) await this.#arrival();
     if (this.error) throw this.error;
     return this.ended;
   }
 
   async *[Symbol.asyncIterator]() {
-    while (this.#unread.length || !this.over) {
-      if (this.#unread.length) yield this.#unread.shift();
-      else await this.#arrival();
+    this.#readers++;
+    try {
+      while (this.#unread.length || !this.over) {
+        if (this.#unread.length) yield this.#unread.shift();
+        else await this.#arrival();
+      }
+    } finally {
+      this.#readers--;
     }
     if (this.error) throw this.error;
   }
@@ -90,6 +98,8 @@ export class Turn {
       this.#confirmed = true;
       this.#follow(event);
     } else return;
+    // Whoever awaits only the result has not stalled, so the events that nobody reads are skipped.
+    if (this.#unread.length >= MAX_UNREAD && this.#wantsResult && !this.#readers) this.#unread = [];
     if (this.#unread.push(event) > MAX_UNREAD) {
       this.cancel();
       this.fail("stalled", `${MAX_UNREAD} events went unread, so the turn was cancelled.`);
