@@ -1,10 +1,7 @@
 """Checks: code that says whether a candidate is right, before any judge is paid."""
 
 import os
-import signal
-import subprocess
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +13,7 @@ from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
+from turnward.runtime.processes.tree import run_tree
 
 AT_ONCE = 16
 FAULT_CHARS = 2_000
@@ -79,41 +77,11 @@ def named_check(name: str, settings: Settings, variables: Mapping[str, str] | No
 
 async def _command_fault(command: str, environment: Mapping[str, str], text: str) -> str | None:
     try:
-        process = await trio.lowlevel.open_process(
-            command,
-            shell=True,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            start_new_session=True,
+        done = await run_tree(
+            ["/bin/sh", "-c", command], text.encode(), last_bytes=FAULT_CHARS, environment=environment
         )
     except (OSError, ValueError) as error:
         return f"it could not start: {error}"
-    assert process.stdin and process.stdout
-    said = bytearray()
-
-    async def feed(pipe: trio.abc.SendStream) -> None:
-        with suppress(trio.BrokenResourceError):  # It need not read its input.
-            await pipe.send_all(text.encode())
-        await pipe.aclose()
-
-    async def listen(pipe: trio.abc.ReceiveStream) -> None:
-        async for data in pipe:
-            said.extend(data)
-            del said[:-FAULT_CHARS]
-
-    async with process.stdin, process.stdout, trio.open_nursery() as nursery:
-        nursery.start_soon(feed, process.stdin)
-        nursery.start_soon(listen, process.stdout)
-        try:
-            await process.wait()
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # What it left running goes too.
-            with trio.CancelScope(shield=True):
-                await process.wait()
-        nursery.cancel_scope.relative_deadline = 0.2  # To read what is still in the pipe.
-    return (
-        f"{said.decode(errors='replace')}\n(exit status {process.returncode})" if process.returncode else None
-    )
+    if done.status == 0:
+        return None
+    return f"{done.output.decode(errors='replace')}\n(exit status {done.status})"

@@ -20,8 +20,10 @@ from turnward.protocol.formats.base import present
 from turnward.protocol.formats.failures import without_key
 from turnward.protocol.results import Comparison, Curve, Spend, Verdict, winner_of
 from turnward.protocol.settings import TrackSettings
+from turnward.runtime.processes.tree import run_tree
 
 MAX_PROCESSES = 16
+MAX_PRINTED_BYTES = 2**20
 _processes = limiter_per_run("llm-verifier processes", MAX_PROCESSES)
 _CAVEAT = Failure("official_engine", "llm-verifier turns some failures into ties, and does not report them.")
 
@@ -104,19 +106,17 @@ async def _call(
     try:
         with trio.move_on_after(verifier.timeout_ms / 1000) as deadline:
             async with _processes():
-                done = await trio.run_process(
+                done = await run_tree(
                     [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "official_child.py")],
-                    stdin=msgspec.json.encode(request),
-                    capture_stdout=True,
+                    msgspec.json.encode(request),
+                    last_bytes=MAX_PRINTED_BYTES,
                     stderr=subprocess.DEVNULL,
-                    check=False,
-                    deliver_cancel=_kill,
                 )
         if deadline.cancelled_caught:
             raise TurnwardError("timeout", f"llm-verifier passed timeout_ms ({verifier.timeout_ms}).")
-        if done.returncode:
-            raise TurnwardError("official_engine", f"llm-verifier exited with status {done.returncode}.")
-        answer = msgspec.json.decode(done.stdout, type=_Printed)
+        if done.status:
+            raise TurnwardError("official_engine", f"llm-verifier exited with status {done.status}.")
+        answer = msgspec.json.decode(done.output, type=_Printed)
         spend = answer.spend
     finally:
         turn.meter.settle("verifier", 0, spend.priced(case.route[0].prices))
@@ -124,7 +124,3 @@ async def _call(
         failure = Failure("official_engine", f"llm-verifier failed: {answer.error}")
         raise TurnwardError.of(without_key(failure, case.route[0].secrets))
     return answer
-
-
-async def _kill(process: trio.Process) -> None:
-    process.kill()

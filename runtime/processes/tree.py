@@ -1,0 +1,107 @@
+"""A command and all that it starts, as one thing that ends with its block."""
+
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+END_SECONDS = 5.0
+"""Longer than the warden tries to kill for."""
+DRAIN_SECONDS = 0.2
+"""To read what is still in the pipe, which a process that could not be killed may hold open."""
+
+_WARDEN = str(Path(__file__).with_name("warden.py"))
+
+
+class ProcessTree:
+    def __init__(self, warden: trio.Process, lifeline: socket.socket) -> None:
+        assert warden.stdin and warden.stdout
+        self.stdin = warden.stdin
+        self.stdout = warden.stdout
+        self._warden = warden
+        self._lifeline = lifeline
+
+    async def wait(self) -> int:
+        """The command's status, once it has exited and all that it started is gone. A signal is negative."""
+        await self._warden.wait()
+        with suppress(BlockingIOError, ValueError):
+            return int(self._lifeline.recv(16, socket.MSG_DONTWAIT))
+        return self._warden.returncode or -signal.SIGKILL  # Someone killed the warden.
+
+    async def end(self) -> None:
+        with suppress(OSError):
+            self._lifeline.shutdown(
+                socket.SHUT_RDWR
+            )  # Not only closed, since a fork of ours may hold a copy.
+        with trio.move_on_after(END_SECONDS, shield=True):
+            await self._warden.wait()
+        self._warden.kill()
+
+
+@asynccontextmanager
+async def open_tree(
+    command: Sequence[str], *, environment: Mapping[str, str] | None = None, stderr: int = subprocess.STDOUT
+) -> AsyncIterator[ProcessTree]:
+    """Raises OSError or ValueError if no process can be started."""
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            warden = await trio.lowlevel.open_process(
+                [sys.executable, "-I", "-S", _WARDEN, str(theirs.fileno()), *command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # What kills our whole group must leave it to tidy up.
+            )
+        tree = ProcessTree(warden, ours)
+        try:
+            yield tree
+        finally:
+            await tree.end()
+            await trio.aclose_forcefully(tree.stdin)
+            await trio.aclose_forcefully(tree.stdout)
+
+
+class Finished(NamedTuple):
+    status: int
+    output: bytes
+
+
+async def run_tree(
+    command: Sequence[str],
+    given: bytes,
+    *,
+    last_bytes: int,
+    environment: Mapping[str, str] | None = None,
+    stderr: int = subprocess.STDOUT,
+) -> Finished:
+    """Give the command its input, and keep the `last_bytes` of its output."""
+    output = bytearray()
+
+    async def feed() -> None:
+        with suppress(trio.BrokenResourceError):  # It need not read its input.
+            await tree.stdin.send_all(given)
+        await tree.stdin.aclose()
+
+    async def listen() -> None:
+        async for data in tree.stdout:
+            output.extend(data)
+            del output[:-last_bytes]
+
+    async with (
+        open_tree(command, environment=environment, stderr=stderr) as tree,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(feed)
+        nursery.start_soon(listen)
+        status = await tree.wait()
+        nursery.cancel_scope.relative_deadline = DRAIN_SECONDS
+    return Finished(status, bytes(output))
