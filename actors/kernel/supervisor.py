@@ -104,13 +104,17 @@ class _Keeper:
                 name = self._child.ref.name
                 log.exception("actor crashed", extra={"actor": name})
                 envelope.reply = Failure("actor_crashed", f"The {name} crashed: {type(error).__name__}.")
+                if envelope.turn is None and actor is self._actor:
+                    self._spend_a_restart(error)
                 if actor is self._actor:
-                    self._restart(error)
+                    self._actor = self._child.build()
+                    self._on_restart(name)
         finally:
             self._places.release()
             envelope.done.set()
 
-    def _restart(self, cause: BaseException) -> None:
+    def _spend_a_restart(self, cause: BaseException) -> None:
+        """Not for a turn's job. It reads what a client or a server sent, so anyone could repeat a crash."""
         now, policy, name = trio.current_time(), self._policy, self._child.ref.name
         self._crashes.append(now)
         while self._crashes[0] <= now - policy.window:
@@ -118,5 +122,3 @@ class _Keeper:
         if len(self._crashes) > policy.max_crashes:
             raise TooManyCrashes(f"{name}: {len(self._crashes)} crashes in {policy.window:g} s") from cause
         self._resume_at = now + min(policy.backoff * 2 ** (len(self._crashes) - 1), policy.max_backoff)
-        self._actor = self._child.build()
-        self._on_restart(name)

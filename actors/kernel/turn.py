@@ -15,6 +15,15 @@ COMPLETED = Stop("completed")
 CANCELLED = Stop("cancelled")
 
 
+def stop_for(raised: Exception) -> Stop:
+    """How a turn ends whose work raised this. What was not expected is logged."""
+    error = worst_leaf(raised)
+    if isinstance(error, TurnwardError):
+        return Stop.of(error.failure)
+    log.error("turn crashed", exc_info=raised)
+    return Stop.of(Failure("internal", f"The turn crashed: {type(error).__name__}."))
+
+
 class Turn:
     """A cancel scope, the calls and child turns outstanding in it, and a write-once outcome."""
 
@@ -58,12 +67,7 @@ class Turn:
                 await work()
                 self.stop(COMPLETED)
         except Exception as raised:
-            error = worst_leaf(raised)
-            if isinstance(error, TurnwardError):
-                self.stop(Stop.of(error.failure))
-            else:
-                log.exception("turn crashed")
-                self.stop(Stop("failed", Failure("internal", f"The turn crashed: {type(error).__name__}.")))
+            self.stop(stop_for(raised))
         finally:
             self.stop(CANCELLED)  # Only a cancel from outside gets here with no reason given.
             if parent:
