@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from turnward.actors.ledger import Ledger
 from turnward.protocol.calls import Acknowledge, Clear, ListHits, Record
 from turnward.protocol.records import HitRecord, Notice
-from turnward.protocol.tenancy import Grant, qualified
+from turnward.protocol.tenancy import Grant
 
 Accepts = Record | ListHits | Acknowledge | Clear
 
@@ -22,7 +22,7 @@ class Alarm:
             case Record(hit):
                 self._make_room()
                 self._ledger.put("hits", hit.id, hit)
-                self._announce(Notice("hit", qualified(hit.tenant, hit.session), hit.turn, hit.rule))
+                self._announce(Notice("hit", hit.session, hit.turn, hit.rule, hit.tenant))
                 return None
             case ListHits(grant):
                 return sorted(self._hits(None, grant), key=lambda hit: hit.time)

@@ -21,16 +21,34 @@ class Ledger:
     """In memory, so reading and writing never wait. A store may follow its changes."""
 
     def __init__(self) -> None:
-        self.on_change: Callable[[Table, str], None] = lambda table, key: None
-        self.tables: dict[Table, dict[str, Any]] = {table: {} for table in ROW_TYPES}
+        self._tables: dict[Table, dict[str, Any]] = {table: {} for table in ROW_TYPES}
+        self._on_change: list[Callable[[Table, str], None]] = []
+        self._on_adoption: dict[Table, list[Callable[[], None]]] = {table: [] for table in ROW_TYPES}
+
+    def when_changed(self, listener: Callable[[Table, str], None]) -> None:
+        """It is told of each row that this process puts or deletes."""
+        self._on_change.append(listener)
+
+    def when_adopted(self, table: Table, listener: Callable[[], None]) -> None:
+        """It is told when the table is replaced by what is stored."""
+        self._on_adoption[table].append(listener)
 
     def rows(self, table: Table) -> Mapping[str, Any]:
-        return self.tables[table]
+        return self._tables[table]
 
     def put(self, table: Table, key: str, value: object) -> None:
-        self.tables[table][key] = value
-        self.on_change(table, key)
+        self._tables[table][key] = value
+        self._changed(table, key)
 
     def delete(self, table: Table, key: str) -> None:
-        del self.tables[table][key]
-        self.on_change(table, key)
+        del self._tables[table][key]
+        self._changed(table, key)
+
+    def adopt(self, table: Table, rows: dict[str, Any]) -> None:
+        self._tables[table] = rows
+        for listener in self._on_adoption[table]:
+            listener()
+
+    def _changed(self, table: Table, key: str) -> None:
+        for listener in self._on_change:
+            listener(table, key)

@@ -19,13 +19,13 @@ from turnward.protocol.settings import (
     VerifierSettings,
     VerifySettings,
 )
-from turnward.protocol.tenancy import OPERATOR, Grant
+from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey
 
 
 class Posting:
     """The guard's settings for one stream. StreamGuard keeps them current for as long as it is held."""
 
-    def __init__(self, session: str, overrides: Patch, settings: GuardSettings) -> None:
+    def __init__(self, session: SessionKey, overrides: Patch, settings: GuardSettings) -> None:
         self.session, self.overrides, self.settings = session, overrides, settings
 
 
@@ -59,7 +59,7 @@ class Generate(Ask[None], kw_only=True):
 class Arm(Ask[ByRef[Posting]]):
     """How is the next stream of this session to be watched?"""
 
-    session: str
+    session: SessionKey
     overrides: Patch
 
 
@@ -68,12 +68,12 @@ class Reconsider(Ask[None]):
 
 
 class Report(Ask[None]):
-    session: str
+    session: SessionKey
     readings: dict[Stream, Reading]
 
 
 class Monitor(Ask[None]):
-    session: str
+    session: SessionKey
     watched: bool
 
 
@@ -81,7 +81,7 @@ class ListSessions(Ask[list[SessionState]]):
     """The `most` that were last active, and those in `also`."""
 
     most: int
-    also: list[str]
+    also: list[SessionKey]
 
 
 class Record(Ask[None]):
@@ -115,7 +115,6 @@ class Case(Struct, kw_only=True):
     """Empty if no judgement will be bought."""
     deadlines: Deadlines
     attachments: list[Image | Foreign] = []
-    dry_run: bool = False
 
 
 Mode = Literal["grade", "duel", "pick", "progress"]
@@ -165,6 +164,8 @@ class Entrant(Struct, kw_only=True):
     fault: str = ""
     grade: Verdict | None = None
     """Its own, if it was judged as it arrived."""
+    placeholder: bool = False
+    """It is a dry run's, where a real one might have been turned down. So the drawing goes on."""
 
     @property
     def standing(self) -> int:

@@ -16,7 +16,7 @@ _INVALID = (ValueError, TypeError, OverflowError, RecursionError, msgspec.Msgspe
 
 
 def encode(message: object, *, binary: bool) -> str | bytes:
-    return msgspec.msgpack.encode(message) if binary else msgspec.json.encode(message).decode()
+    return packed(message) if binary else packed(message, msgspec.json.encode).decode()
 
 
 def packed(

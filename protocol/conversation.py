@@ -138,6 +138,8 @@ class ModelRequest(Struct, kw_only=True):
     """More fields, by their names in Chat Completions."""
     temperature: float | None = None
     max_output_tokens: int | None = None
+    terse: bool = False
+    """The output limit is only our guess at a short reply, which a model that thinks first cannot keep to."""
     top_logprobs: int = 0
     prefill: str = ""
     brief: bool = False

@@ -4,8 +4,12 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from turnward.protocol.codes import Outcome
 from turnward.protocol.conversation import Stream
-from turnward.protocol.results import Spend
+from turnward.protocol.errors import Failure
+from turnward.protocol.message import Message
+from turnward.protocol.results import Spend, Usage
+from turnward.protocol.tenancy import SessionKey, TurnKey
 
 SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool", "approval", "hit"]
 
@@ -46,19 +50,32 @@ class SessionState(Struct):
     guarded: dict[str, bool] | UnsetType = UNSET
     """The running turns that have their own say in it."""
 
+    @property
+    def key(self) -> SessionKey:
+        return SessionKey(self.tenant or None, self.session)
+
 
 class Presence(Struct):
-    """One process's sessions, for the monitors of the others."""
+    """One process's sessions, for the monitors of the others. Each is named as `SessionKey.stored`."""
 
     time: float
     sessions: list[SessionState]
 
 
 class StoredCancel(Struct):
+    """A cancel of a turn that may be running in another process."""
+
     session: str
+    """As `SessionKey.stored`."""
     turn: str
     time: float
     keep: int | None = None
+    host: str = ""
+    """The machine whose clock gave `time`."""
+
+    @property
+    def key(self) -> TurnKey:
+        return TurnKey(SessionKey.from_stored(self.session), self.turn)
 
 
 class Span(Struct, omit_defaults=True):
@@ -85,3 +102,34 @@ class Notice(Struct, omit_defaults=True):
     session: str | None = None
     turn: str | None = None
     detail: str | None = None
+    tenant: str | None = None
+
+
+class RouteHealth(Struct):
+    name: str
+    failure: Failure | None = None
+    """Of its latest request."""
+
+
+class TurnSummary(Struct, frozen=True, kw_only=True):
+    """All that observers get of a turn."""
+
+    id: str
+    key: TurnKey
+    kind: str
+    began: float
+    seconds: float
+    outcome: Outcome | None
+    """None while it runs."""
+    error: str | None
+    tags: dict[str, str]
+    traceparent: str | None
+    spans: list[Span]
+    dry_run: bool
+    billed: Usage
+    """What it really spent, which in a dry run is nothing."""
+    first_token_seconds: float | None
+    stop_seconds: float | None
+    """From a stop to its end, if it was stopped."""
+    conversation: list[Message] | None = None
+    """What it was asked and then its answer, only under `trace_text`."""

@@ -105,13 +105,18 @@ class Target(Section, frozen=True, kw_only=True):
     params: dict[str, Any] = {}
     headers: dict[str, str] = {}
     prices: Prices | None = None
-    lessons: frozenset[str] = frozenset()
-    """What its refusals have taught us: see `formats.lessons`."""
+    quirks: frozenset[str] = frozenset()
+    """How this request must differ from the usual: see `formats.quirks`."""
 
     @property
     def secrets(self) -> list[str]:
-        named = (value for name, value in self.headers.items() if re.search("key|auth|token|secret", name))
-        return [secret.rpartition(" ")[2] for secret in (self.api_key, *named) if secret]
+        return [*filter(None, [self.api_key]), *secrets_in(self.headers)]
+
+
+def secrets_in(headers: Mapping[str, str]) -> list[str]:
+    """Without a scheme such as `Bearer`."""
+    named = (value for name, value in headers.items() if re.search("key|auth|token|secret", name.lower()))
+    return [value.rpartition(" ")[2] for value in named if value]
 
 
 class GuardSettings(Section, frozen=True, kw_only=True):
@@ -279,6 +284,7 @@ class Settings(Route, frozen=True, kw_only=True):
     tool_timeout_ms: Millis = 120_000
     checks: dict[str, Annotated[str, Meta(pattern=r"\S")]] = {}
     check_timeout_ms: Millis = 60_000
+    check_variables: Names = ()
     approval_timeout_ms: Millis = 600_000
     output_retries: Annotated[int, Meta(ge=0, le=8)] = 2
     history: Literal["memory", "stored"] = "memory"

@@ -17,7 +17,7 @@ from trio_websocket import wrap_client_stream
 
 import turnward
 from turnward.actors.kernel.tasks import background
-from turnward.runtime.core.wiring import open_node
+from turnward.runtime.core.node import open_node
 from turnward.runtime.doors.gateway.server import open_gateway
 from turnward.runtime.settings import sources
 from turnward.testing import Reply, ScriptedUpstream
@@ -79,7 +79,7 @@ async def gateway(upstream, **settings):
     async with upstream.serve() as base_url:
         loaded = sources.load({"base_url": base_url, "model": "m", **settings})
         async with open_node(loaded.settings) as node, open_gateway(node, "127.0.0.1", 0) as door:
-            door.node, door.engine = node, node.engine
+            door.node, door.turns = node, node.turns
             yield door
 
 

@@ -8,8 +8,7 @@ from turnward.actors.generator.guarded import GuardedStream, Resample, Watchers
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.actors.upstream.attempt import Order
-from turnward.actors.upstream.completions import Upstream
+from turnward.actors.turn.order import Order
 from turnward.protocol.calls import Generate
 from turnward.protocol.conversation import Entry, ModelRequest
 from turnward.protocol.formats.base import has_tools
@@ -24,8 +23,8 @@ ANSWER_NOW = (
 
 
 class Generator:
-    def __init__(self, upstream: Upstream, guard: Ref[Turn | None], alarm: Ref[None], max_chars: int) -> None:
-        self._upstream, self._guard, self._alarm, self._max_chars = upstream, guard, alarm, max_chars
+    def __init__(self, guard: Ref[Turn | None], alarm: Ref[None], max_chars: int) -> None:
+        self._guard, self._alarm, self._max_chars = guard, alarm, max_chars
 
     async def handle(self, call: Generate, turn: ModelTurn) -> None:
         request, draft, posting = call.request.value, call.draft.value, call.guard.value
@@ -33,10 +32,11 @@ class Generator:
         while True:
             stream = GuardedStream(turn, draft, request, watchers, retried)
             try:
-                await self._upstream.complete(
-                    call.route.value,
-                    Order(request, call.deadlines, "generator", turn.meter, turn.timeline, stream),
+                session = turn.context.session
+                order = Order(
+                    request, call.deadlines, "generator", session, turn.meter, turn.timeline, stream
                 )
+                await turn.upstream.complete(call.route.value, order)
                 return stream.finish()
             except Resample as resample:
                 retried[resample.kind] += 1

@@ -1,12 +1,9 @@
-"""Grader: one prompt, one distribution. It keeps the cache, and what it has learnt of each server."""
+"""Grader: one prompt, one distribution. Finished judgements are cached."""
 
 import hashlib
-import re
 import sys
-from dataclasses import dataclass
 
 import msgspec
-from cachetools import LRUCache
 from msgspec.structs import replace
 
 from turnward.actors.grader.budget import ByteBudget
@@ -14,11 +11,10 @@ from turnward.actors.grader.placeholder import placeholder
 from turnward.actors.grader.prompts import Prompt, prompt_for
 from turnward.actors.grader.replies import judgement_of
 from turnward.actors.guard.watch import Watch
-from turnward.actors.turn.meter import Meter
+from turnward.actors.kernel.shares import FairCache
 from turnward.actors.turn.model_turn import ModelTurn
+from turnward.actors.turn.order import Order
 from turnward.actors.turn.timeline import Timeline
-from turnward.actors.upstream.attempt import Order
-from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Judge, Judgement
 from turnward.protocol.codec import packed
 from turnward.protocol.conversation import Completion, Entry, Image, ModelRequest, Stream, Text
@@ -26,35 +22,23 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.formats.chat.dialects import dialect_of
-from turnward.protocol.settings import GuardSettings, Limits
-from turnward.protocol.tenancy import tenant_of
+from turnward.protocol.settings import GuardSettings
 
 Accepts = Judge
-MAX_SERVERS = 256
-_REFUSED = re.compile("logprob|can handle the requested parameters", re.IGNORECASE)
-"""The second is OpenRouter's answer when none of a model's providers gives logprobs."""
-_NO_IMAGES = re.compile(
-    r"(?=.*(image|vision|multi-?modal))(?=.*(support|not a |unknown variant))", re.I | re.S
-)
+Judgements = FairCache[tuple[str | None, bytes], Judgement]
+"""By tenant and prompt. Only finished ones: a call shared between turns could not stop with either."""
+
+TOP_LOGPROBS = 20
 _OWN_GUARD = GuardSettings(profile="patient")
 """A verifier quotes and tabulates what it checks, so it gets the benefit of the doubt."""
 
 
-@dataclass
-class _Server:
-    top_logprobs: int = 20
-    sees_images: bool = True
-    thinks_first: bool = False
-    """A limit of a few tokens would all go on that."""
-
-
 class Grader:
-    def __init__(self, upstream: Upstream, limits: Limits) -> None:
-        self._upstream, self._max_chars = upstream, limits.reply_chars
-        # Only finished judgements: a call shared between turns could not stop with either.
-        self._cache: LRUCache[bytes, Judgement] = LRUCache(limits.cached_judgements)
-        self._budget = ByteBudget(limits.judgement_bytes)
-        self._servers: LRUCache[tuple[str, str], _Server] = LRUCache(MAX_SERVERS)
+    def __init__(self, cache: Judgements, budget: ByteBudget, max_chars: int) -> None:
+        """The cache and the budget outlive a restart, so one turn's crash costs the others nothing."""
+        self._cache = cache
+        self._budget = budget
+        self._max_chars = max_chars
 
     async def handle(self, call: Judge, turn: ModelTurn) -> Judgement:
         case = call.case.value
@@ -65,61 +49,48 @@ class Grader:
 
     async def _answer(self, call: Judge, turn: ModelTurn) -> Judgement:
         case = call.case.value
-        if case.dry_run:
-            return placeholder(call, prompt_for(call, can_prefill=False), turn.meter)
-        prompt = prompt_for(
-            call, can_prefill=all(t.api == "chat" and dialect_of(t).prefill is not None for t in case.route)
-        )
-        tenant = tenant_of(turn.context.session)
-        identity = (tenant, prompt, call.mode, call.repeat, case.verifier, case.route, case.attachments)
-        key = hashlib.sha256(packed(identity, msgspec.json.encode)).digest()
-        with turn.timeline.during(
-            "judgement", ", ".join(c.id for c in call.criteria) or call.mode
-        ) as judging:
-            judgement = self._cache.get(key) or await self._judge(call, prompt, turn.meter, judging)
+        prefills = [target.api == "chat" and dialect_of(target).prefill is not None for target in case.route]
+        prompt = prompt_for(call, can_prefill=bool(prefills) and all(prefills))
+        identity = (prompt, call.mode, call.repeat, case.verifier, case.route, case.attachments)
+        key = (turn.context.grant.tenant, hashlib.sha256(packed(identity, msgspec.json.encode)).digest())
+        name = ", ".join(criterion.id for criterion in call.criteria) or call.mode
+        with turn.timeline.during("judgement", name) as judging:
+            judgement = self._cache.get(key) or await self._judge(call, prompt, turn, judging)
             scores = [score for score in judgement.scores if score is not None]
             judging.span.facts |= {"scores": scores, "cached": judgement.cached}
-        if not judgement.sampled:
-            self._cache[key] = replace(judgement, cached=True)
+        if not (judgement.sampled or turn.upstream.pretends):
+            self._cache.put(key, replace(judgement, cached=True))
         return judgement
 
-    async def _judge(self, call: Judge, prompt: Prompt, meter: Meter, timeline: Timeline) -> Judgement:
+    async def _judge(self, call: Judge, prompt: Prompt, turn: ModelTurn, timeline: Timeline) -> Judgement:
         case = call.case.value
-        server = self._servers.setdefault((case.route[0].base_url, case.route[0].model), _Server())
-        while True:
-            top = server.top_logprobs if call.mode in ("grade", "progress") else 0
-            short = None if server.thinks_first else prompt.max_tokens
-            sees = server.sees_images and case.verifier.images
-            images = [block for block in case.attachments if sees and isinstance(block, Image)]
-            request = ModelRequest(
-                entries=[Entry("user", [*images, Text(text=prompt.text)])],
-                temperature=1,  # The one value at which every server reports the raw distribution.
-                max_output_tokens=case.verifier.max_output_tokens or short,
-                top_logprobs=top,
-                prefill=prompt.prefill,
-                brief=not case.verifier.reasoning,
-            )
+        images = [block for block in case.attachments if case.verifier.images and isinstance(block, Image)]
+        request = ModelRequest(
+            entries=[Entry("user", [*images, Text(text=prompt.text)])],
+            temperature=1,  # The one value at which every server reports the raw distribution.
+            max_output_tokens=case.verifier.max_output_tokens or prompt.max_tokens,
+            terse=bool(prompt.max_tokens) and not case.verifier.max_output_tokens,
+            top_logprobs=TOP_LOGPROBS if call.mode in ("grade", "progress") else 0,
+            prefill=prompt.prefill,
+            brief=not case.verifier.reasoning,
+        )
+
+        async def ask(*to_try: str) -> tuple[Completion, frozenset[str]]:
             listener = _Watched(self._max_chars)
-            try:
-                await self._upstream.complete(
-                    case.route, Order(request, case.deadlines, "verifier", meter, timeline, listener)
-                )
-            except TurnwardError as error:
-                refused = error.failure.status in (400, 403, 404, 422)
-                if refused and top and _REFUSED.search(str(error)):
-                    # Some servers cap the alternatives at 5, and some refuse logprobs altogether.
-                    server.top_logprobs = min(server.top_logprobs, 5 if top > 5 else 0)
-                elif images and _NO_IMAGES.search(str(error)):
-                    server.sees_images = False
-                else:
-                    raise
-            else:
-                reply = listener.assembler.reply().checked()
-                if short and reply.finish == "length" and not reply.text and not prompt.prefill:
-                    server.thinks_first = True
-                    continue
-                judgement = judgement_of(call, prompt, reply)
-                return replace(judgement, blind=len(images) < len(case.attachments))
+            session = turn.context.session
+            order = Order(request, case.deadlines, "verifier", session, turn.meter, timeline, listener)
+            order.quirks = frozenset(to_try)
+            await turn.upstream.complete(case.route, order)
+            return listener.assembler.reply().checked(), order.quirks
+
+        reply, quirks = await ask()
+        if turn.upstream.pretends:
+            return placeholder(call, prompt)
+        only_thought = reply.finish == "length" and not reply.text and not prompt.prefill
+        if only_thought and request.terse and "thinks_first" not in quirks:
+            reply, quirks = await ask("thinks_first")
+        seen = [] if "no_images" in quirks else images
+        return replace(judgement_of(call, prompt, reply), blind=len(seen) < len(case.attachments))
 
 
 class _Watched:

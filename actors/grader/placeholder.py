@@ -3,17 +3,15 @@
 import random
 
 from turnward.actors.grader.prompts import Prompt
-from turnward.actors.turn.meter import JUDGEMENT_TOKENS, Meter, estimate_tokens
 from turnward.protocol.calls import Judge, Judgement
 
 REASON = "Dry run: a placeholder, not a judgement."
 
 
-def placeholder(call: Judge, prompt: Prompt, meter: Meter) -> Judgement:
+def placeholder(call: Judge, prompt: Prompt) -> Judgement:
     noise = random.Random(f"{call.repeat}{prompt.text}")
     scores: list[float | None] = []
     values = [random.Random(slot).uniform(0.2, 0.65) + noise.uniform(-0.1, 0.1) for slot in call.slots.value]
     for slot, value in enumerate(values):
         scores.append(value if call.mode != "pick" or slot == values.index(max(values)) else None)
-    meter.pretend("verifier", estimate_tokens(prompt.text) + 4, prompt.max_tokens or JUDGEMENT_TOKENS)
     return Judgement(scores=scores, reasons=[REASON] * len(scores))

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from weakref import WeakSet
 
 from cachetools import LRUCache
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from turnward.actors.kernel.turn import Turn
@@ -17,6 +18,7 @@ from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Notice, Reading, SessionState
 from turnward.protocol.settings import GuardSettings, Patch, Settings
+from turnward.protocol.tenancy import SessionKey
 
 log = logging.getLogger("turnward")
 
@@ -35,7 +37,7 @@ class StreamGuard:
     ) -> None:
         """The ledger and the `postings` of running streams outlive a restart."""
         self._settings, self._ledger, self._postings, self._announce = settings, ledger, postings, announce
-        self._readings: LRUCache[str, dict[Stream, Reading]] = LRUCache(settings().limits.sessions)
+        self._readings: LRUCache[SessionKey, dict[Stream, Reading]] = LRUCache(settings().limits.sessions)
 
     async def handle(self, message: Accepts, turn: Turn | None) -> object:
         match message:
@@ -49,23 +51,25 @@ class StreamGuard:
                 self._repost()
             case Report(session, readings):
                 self._note(session, readings)
-                self._announce(Notice("reading", session))
+                self._announce(Notice("reading", session.name, tenant=session.tenant))
             case Monitor(session, watched):
                 self._choose(session, watched)
                 self._repost()
             case ListSessions(most, also):
-                known = chain(reversed(list(self._readings)), self._ledger.rows("monitor"))
-                names = dict.fromkeys([*islice(known, most), *also])
-                return [
-                    SessionState(name, self._watched(name), self._readings.get(name, {})) for name in names
-                ]
+                chosen = map(SessionKey.from_stored, self._ledger.rows("monitor"))
+                known = chain(reversed(list(self._readings)), chosen)
+                return [self._state_of(session) for session in dict.fromkeys([*islice(known, most), *also])]
         return None
 
-    def _watched(self, session: str) -> bool:
-        by_default = self._settings().guard.scope_default == "all"
-        return bool(self._ledger.rows("monitor").get(session, by_default))
+    def _state_of(self, session: SessionKey) -> SessionState:
+        readings = self._readings.get(session, {})
+        return SessionState(session.name, self._watched(session), readings, tenant=session.tenant or UNSET)
 
-    def _settings_of(self, session: str, overrides: Patch) -> GuardSettings:
+    def _watched(self, session: SessionKey) -> bool:
+        by_default = self._settings().guard.scope_default == "all"
+        return bool(self._ledger.rows("monitor").get(session.stored, by_default))
+
+    def _settings_of(self, session: SessionKey, overrides: Patch) -> GuardSettings:
         general = self._settings().guard
         return patched(general if self._watched(session) else replace(general, enabled=False), overrides)
 
@@ -76,11 +80,11 @@ class StreamGuard:
             except TurnwardError:
                 log.warning("a running stream keeps its guard: the change conflicts with its own options")
 
-    def _choose(self, session: str, watched: bool) -> None:
-        self._ledger.put("monitor", session, watched)
+    def _choose(self, session: SessionKey, watched: bool) -> None:
+        self._ledger.put("monitor", session.stored, watched)
         chosen = self._ledger.rows("monitor")
         if len(chosen) > self._settings().limits.sessions:
             self._ledger.delete("monitor", next(iter(chosen)))
 
-    def _note(self, session: str, readings: dict[Stream, Reading]) -> None:
+    def _note(self, session: SessionKey, readings: dict[Stream, Reading]) -> None:
         self._readings[session] = self._readings.pop(session, {}) | readings  # Popped, to list it last.

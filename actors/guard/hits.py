@@ -14,7 +14,6 @@ from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Hit
 from turnward.protocol.records import HitRecord
 from turnward.protocol.settings import GuardSettings
-from turnward.protocol.tenancy import bare, tenant_of
 
 log = logging.getLogger("turnward")
 
@@ -50,8 +49,8 @@ def raise_hit(
     record = HitRecord(
         id=uuid.uuid4().hex,
         time=time.time(),
-        tenant=tenant_of(context.session),
-        session=bare(context.session),
+        tenant=context.session.tenant,
+        session=context.session.name,
         turn=context.turn,
         **shared,
     )

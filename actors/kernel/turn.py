@@ -15,13 +15,13 @@ COMPLETED = Stop("completed")
 CANCELLED = Stop("cancelled")
 
 
-def stop_for(raised: Exception) -> Stop:
-    """How a turn ends whose work raised this. What was not expected is logged."""
+def failure_from(raised: Exception) -> Failure:
+    """What a caller is told of an exception. One that was not expected is logged."""
     error = worst_leaf(raised)
     if isinstance(error, TurnwardError):
-        return Stop.of(error.failure)
+        return error.failure
     log.error("turn crashed", exc_info=raised)
-    return Stop.of(Failure("internal", f"The turn crashed: {type(error).__name__}."))
+    return Failure("internal", f"The turn crashed: {type(error).__name__}.")
 
 
 class Turn:
@@ -67,7 +67,7 @@ class Turn:
                 await work()
                 self.stop(COMPLETED)
         except Exception as raised:
-            self.stop(stop_for(raised))
+            self.stop(Stop.of(failure_from(raised)))
         finally:
             self.stop(CANCELLED)  # Only a cancel from outside gets here with no reason given.
             if parent:

@@ -14,7 +14,7 @@ HOPELESS = 3
 
 
 def decide(entrants: Sequence[Entrant], options: VerifySettings) -> Decision:
-    if accepted(entrants, options) is not None:
+    if accepted(entrants, options) is not None and not any(entrant.placeholder for entrant in entrants):
         return Decision(stopped="accepted")
     left = options.n - len(entrants)
     running = sum(entrant.state != "over" for entrant in entrants)
@@ -38,6 +38,8 @@ def decide(entrants: Sequence[Entrant], options: VerifySettings) -> Decision:
 def accepted(entrants: Sequence[Entrant], options: VerifySettings) -> int | None:
     """The best of those that reach the bar."""
     if options.bar is None:
+        return None
+    if options.bar and any(entrant.placeholder for entrant in entrants):  # Their scores mean nothing.
         return None
     scores = {i: entrant.score or 0 for i, entrant in enumerate(entrants) if entrant.sound}
     return max((i for i in scores if scores[i] >= options.bar), key=scores.__getitem__, default=None)

@@ -5,18 +5,21 @@ from dataclasses import dataclass
 
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.meter import Meter
+from turnward.actors.turn.order import Completer
 from turnward.actors.turn.sink import Sink
 from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.draft import Draft
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.formats.base import Frame
+from turnward.protocol.tenancy import Grant, SessionKey
 
 
 @dataclass(frozen=True)
 class Context:
     """Where in a turn some work is."""
 
-    session: str
+    grant: Grant
+    session: SessionKey
     turn: str
     candidate: int | None = None
     tool: str | None = None
@@ -32,10 +35,12 @@ class ModelTurn(Turn):
         sink: Sink,
         meter: Meter,
         timeline: Timeline,
+        upstream: Completer,
         parent: "ModelTurn | None" = None,
     ) -> None:
         super().__init__(parent)
         self.context, self.sink, self.meter, self.timeline = context, sink, meter, timeline
+        self.upstream = upstream
         self.root: ModelTurn = parent.root if parent else self
 
     def emit(self, event: TurnEvent) -> None:
@@ -49,9 +54,10 @@ class ModelTurn(Turn):
     def for_candidate(self, candidate: int, *, deeper: int = 0) -> "ModelTurn":
         """A turn that can be stopped alone, and that stops when this one does."""
         context = dataclasses.replace(self.context, candidate=candidate, depth=self.context.depth + deeper)
-        return ModelTurn(
-            context, self.sink, self.meter, self.timeline.open("candidate", str(candidate)), self
-        )
+        return self._child(context, self.timeline.open("candidate", str(candidate)))
 
     def for_tool(self, name: str, timeline: Timeline) -> "ModelTurn":
-        return ModelTurn(dataclasses.replace(self.context, tool=name), self.sink, self.meter, timeline, self)
+        return self._child(dataclasses.replace(self.context, tool=name), timeline)
+
+    def _child(self, context: Context, timeline: Timeline) -> "ModelTurn":
+        return ModelTurn(context, self.sink, self.meter, timeline, self.upstream, self)

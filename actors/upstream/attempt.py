@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Protocol
 
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.turn.meter import JUDGEMENT_TOKENS, Meter, Purpose, estimate_prompt, estimate_tokens
-from turnward.actors.turn.timeline import Timeline
+from turnward.actors.turn.meter import JUDGEMENT_TOKENS, estimate_tokens
+from turnward.actors.turn.order import Order
 from turnward.actors.upstream.bodies import (
     MAX_ERROR_BYTES,
     Body,
@@ -18,12 +16,11 @@ from turnward.actors.upstream.bodies import (
     open_body,
     read_body,
 )
-from turnward.actors.upstream.breaker import Silence
 from turnward.actors.upstream.direct import READ_BYTES
+from turnward.actors.upstream.health import Silence
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool
-from turnward.protocol.calls import Deadlines
-from turnward.protocol.conversation import Completion, Foreign, ModelRequest, Thought
+from turnward.protocol.conversation import Completion, Foreign, Thought
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, body_for, headers_for
 from turnward.protocol.formats.base import Frame
@@ -38,34 +35,6 @@ EOF_WAIT = 0.1
 """How long after `[DONE]` the end of the body may take, for the connection to be used again."""
 IDLE_SLACK = 0.05
 """The idle deadline may come this share late, so that it need not be moved for every delta."""
-
-
-class Listener(Protocol):
-    def begin(self, reply: Completion) -> None:
-        """A server has accepted the request. The frames that follow are of this reply."""
-
-    def take(self, frames: list[Frame]) -> bool:
-        """Called with everything from one read. Raising closes the stream. True asks for `room`."""
-
-    async def room(self) -> None: ...
-
-
-@dataclass
-class Order:
-    """A completion that is wanted, from whichever server."""
-
-    request: ModelRequest
-    deadlines: Deadlines
-    purpose: Purpose
-    meter: Meter
-    timeline: Timeline
-    listener: Listener
-    deadline: float = math.inf
-    published: bool = False
-    """Output has gone out, so another attempt would repeat it."""
-
-    def __post_init__(self) -> None:
-        self.prompt_tokens = estimate_prompt(self.request)  # Now, since the request may be let go.
 
 
 class Attempt:

@@ -1,53 +1,40 @@
 """Streamed completions, with retries and fallbacks."""
 
 import logging
-import math
 import random
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from itertools import count
 
 import trio
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from turnward.actors.upstream.attempt import Attempt, Order
+from turnward.actors.turn.order import Order
+from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
-from turnward.actors.upstream.breaker import Breaker, is_servers_fault
 from turnward.actors.upstream.contexts import Contexts
+from turnward.actors.upstream.health import ServerHealth, is_servers_fault
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool, Transport
-from turnward.protocol.conversation import ModelRequest
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import body_for
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER, without_key
-from turnward.protocol.formats.lessons import lessons_from
+from turnward.protocol.formats.quirks import suggested_by
 from turnward.protocol.settings import Limits, Target
 
 log = logging.getLogger("turnward")
 
 MAX_SERVERS = 256
-DOWN_SECONDS = 5.0
-"""How long a server that failed is skipped, if there is another to ask. Then one request tries it."""
-
-
-@dataclass
-class Server:
-    """What has been learnt of one model on one server."""
-
-    name: str
-    breaker: Breaker = field(default_factory=Breaker)
-    lessons: frozenset[str] = frozenset()
-    down_until: float = -math.inf
-    failure: Failure | None = None
-    """Of its latest request."""
+_NO_TEMPERATURE = "The server refused `temperature` or `top_p`, so the request was sent without them."
 
 
 class Upstream:
+    pretends = False
+
     def __init__(self, nursery: trio.Nursery, limits: Limits, transport: Transport | None = None) -> None:
-        self.servers: LRUCache[tuple[str, ...], Server] = LRUCache(MAX_SERVERS)
+        self.servers: LRUCache[tuple[str, ...], ServerHealth] = LRUCache(MAX_SERVERS)
         self._pool = Pool(nursery, transport)
         self.pacer = Pacer(nursery)
         self._slots = trio.Semaphore(limits.requests)
@@ -78,54 +65,76 @@ class Upstream:
 
     async def _ask_each(self, route: list[Target], order: Order) -> Failure | None:
         """The last failure, if every server failed and another try could mend it."""
-        failure, now = None, trio.current_time()
-        for target in [target for target in route if self._server(target).down_until <= now] or route:
-            server = self._server(target)
-            if server.failure:
-                server.down_until = trio.current_time() + DOWN_SECONDS  # The others skip it meanwhile.
+        failure = None
+        up = [target for target in route if not self._health(target).is_down_for(order.session)]
+        down = [target for target in route if target not in up]
+        for target in [*up, *down]:
+            if failure and up and target in down:  # One that is down only stands in for those that cannot.
+                break
+            health = self._health(target)
+            health.note_trying(order.session)
             try:
-                await self._ask(
-                    target, server, order, server.breaker if order.purpose == "verifier" else None
-                )
+                async with _breaker(health, order):
+                    await self._ask(target, health, order)
             except TurnwardError as error:
-                if failure and error.code == "unsupported":  # It could not stand in for this request.
+                if error.code == "unsupported" and target is not route[0]:  # It cannot carry this request.
                     continue
-                failure = _as_told(error, target)
-                if is_servers_fault(error):
-                    wait = min(max(failure.retry_after or 0, DOWN_SECONDS), MAX_RETRY_AFTER)
-                    server.failure, server.down_until = failure.brief(), trio.current_time() + wait
+                failure = error.failure
+                if is_servers_fault(error) and error.code != "breaker_open":
+                    health.note_failure(order.session, failure)
                 if order.published or not is_servers_fault(error):
-                    raise TurnwardError.of(failure) from None
+                    raise
                 if len(route) > 1:
                     log.warning("a route failed", extra={"route": target.name, "error": failure.code})
             else:
-                server.failure, server.down_until = None, -math.inf
+                health.note_success()
                 return None
         return failure
 
-    async def _ask(self, target: Target, server: Server, order: Order, breaker: Breaker | None) -> None:
+    async def _ask(self, target: Target, health: ServerHealth, order: Order) -> None:
+        """A refusal is met with one quirk at a time, so that the one which mends it is known."""
+        on_trial = next(iter(order.quirks), None)
+        asked = replace(target, quirks=health.quirks_for(order) | order.quirks)
         while True:
-            taught = replace(target, lessons=server.lessons)
             try:
-                async with breaker.attempt() if breaker else nullcontext(), self._slots:
-                    reply = await Attempt(taught, order).run(self._pool, self.pacer)
-                    return await self.contexts.check(taught, order, reply)
+                async with self._slots:
+                    reply = await Attempt(asked, order).run(self._pool, self.pacer)
+                    await self.contexts.check(asked, order, reply)
+                break
             except TurnwardError as error:
-                server.lessons |= lessons_from(error.failure)
-                if order.published or not _would_differ(order.request, taught, server.lessons):
+                on_trial = None if order.published else _quirk_to_try(error.failure, asked, order)
+                if not on_trial:
+                    error.failure = _as_told(error, target)
                     raise
+                asked = replace(asked, quirks=asked.quirks | {on_trial})
+        if on_trial:
+            health.learn(on_trial, order)
+        order.quirks = asked.quirks
+        if "no_temperature" in asked.quirks and order.purpose == "generator":
+            order.meter.warnings[_NO_TEMPERATURE] = None
 
-    def _server(self, target: Target) -> Server:
+    def _health(self, target: Target) -> ServerHealth:
         """One client's bad key says nothing of another's."""
-        return self.servers.setdefault(
-            (target.name, target.base_url, target.model, *target.secrets), Server(target.name)
-        )
+        key = (target.name, target.base_url, target.model, *target.secrets)
+        if key not in self.servers:
+            self.servers[key] = ServerHealth(target.name)
+        return self.servers[key]
 
 
-def _would_differ(request: ModelRequest, asked: Target, lessons: frozenset[str]) -> bool:
-    return lessons != asked.lessons and body_for(request, replace(asked, lessons=lessons)) != body_for(
-        request, asked
-    )
+def _breaker(health: ServerHealth, order: Order) -> AbstractAsyncContextManager[None]:
+    """Only grading comes in such bursts that a failing server must be spared."""
+    if order.purpose == "verifier":
+        return health.breaker_for(order.session).attempt(order.session)
+    return nullcontext()
+
+
+def _quirk_to_try(failure: Failure, asked: Target, order: Order) -> str | None:
+    """The first that the refusal suggests and that would change the request."""
+    for quirk in suggested_by(failure, grading=order.purpose == "verifier"):
+        changed = replace(asked, quirks=asked.quirks | {quirk})
+        if quirk not in asked.quirks and body_for(order.request, changed) != body_for(order.request, asked):
+            return quirk
+    return None
 
 
 def _as_told(error: TurnwardError, target: Target) -> Failure:

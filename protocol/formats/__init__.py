@@ -10,6 +10,7 @@ from turnward.protocol.conversation import Entry, ModelRequest, Original
 from turnward.protocol.formats import chat, messages, responses
 from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.chat.request import with_params
+from turnward.protocol.formats.quirks import adapted
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Target
 
@@ -24,6 +25,7 @@ FORMATS: dict[FormatName, Format] = {
 
 def body_for(request: ModelRequest, target: Target) -> list[bytes | memoryview]:
     """The JSON of a request, in pieces. A large field is a piece alone, so that requests can share it."""
+    request = adapted(request, target.quirks)
     if request.original and request.original.format != target.api:
         request = _translated(request, request.original)
     if request.params and target.api != "chat":

@@ -1,7 +1,7 @@
 """Where candidates come from: a bare completion, or a sub-agent."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -39,7 +39,7 @@ Rivals = Callable[[Agent, int, list[Entry]], Source]
 """Given the parent, its depth and the conversation. It raises if no candidate can be had that way."""
 
 
-def require_provider(name: str, providers: Mapping[str, Provider]) -> None:
+def require_provider(name: str, providers: Collection[str]) -> None:
     if name != "spawn" and name not in providers:
         known = ", ".join(["spawn", *providers])
         raise TurnwardError(
@@ -55,7 +55,8 @@ def completions_only(parent: Agent, depth: int, entries: list[Entry]) -> Source:
 
 @dataclass(frozen=True)
 class Subagents:
-    providers: Mapping[str, Provider]
+    providers: Mapping[str, Provider | None]
+    """None stands for `spawn`."""
     functions: Sequence[Callable[..., Any]]
 
     def __call__(self, parent: Agent, depth: int, entries: list[Entry]) -> Source:
@@ -68,7 +69,8 @@ class Subagents:
                 "too_deep", f"Sub-agents may nest {settings.limits.depth} deep (limits.depth)."
             )
         agent = dataclasses.replace(parent, toolbox=parent.toolbox.only(lambda tool: options.subagent_tools))
-        if options.subagent_provider == "spawn" or agent.generation.dry_run:
+        provider = self.providers.get(options.subagent_provider)
+        if options.subagent_provider == "spawn" or provider is None:
             return lambda turn, draft: agent.run([ROLE, *entries], turn, draft)
         held_back = [
             function.__name__
@@ -81,7 +83,7 @@ class Subagents:
                 f"A provider calls its tools itself, so {held_back[0]!r} would run with no approval. "
                 "Set `subagent_tools` to false, or use the provider `spawn`.",
             )
-        return partial(self._provided, self.providers[options.subagent_provider], agent, entries)
+        return partial(self._provided, provider, agent, entries)
 
     def _tools_of(self, agent: Agent) -> list[Callable[..., Any]]:
         return [function for function in self.functions if function.__name__ in agent.toolbox.tools]

@@ -68,7 +68,7 @@ class Exchange:
         self._added_from = len(self._entries)
         if message is not None:
             self._entries.append(entry_of(Message("user", message) if isinstance(message, str) else message))
-        if self._output and not self._command.dry_run:
+        if self._output:
             return self._with_exchange(await self._shaped(turn, self._output))
         return self._with_exchange(await self._answer.run(turn, self._authors))
 
@@ -95,7 +95,7 @@ class Exchange:
         return self._with_exchange(saved)
 
     def _with_exchange(self, conclusion: Conclusion) -> Conclusion:
-        if self._added_from is None or self._command.dry_run:
+        if self._added_from is None:
             return conclusion
         hit, reply = conclusion.hit, conclusion.reply
         said = conclusion.text[: hit.start] if hit and hit.stream == "answer" else conclusion.text

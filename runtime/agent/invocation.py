@@ -71,10 +71,7 @@ class Invocation:
         return texts[0]
 
     def _flow(self, given: Arguments, turn: ModelTurn) -> Flow:
-        # A model names no path, and the caller's functions are for the turn's own answer.
-        verification = dataclasses.replace(
-            self._agent.verification, may_read_files=False, own_checks=(), own_finder=None
-        )
+        verification = self._agent.verification.for_a_tool()
         fields = {"turn": turn.context.turn, **msgspec.to_builtins(given)}
         match given:
             case Question():

@@ -1,5 +1,7 @@
 """An answer that must be JSON of a given shape."""
 
+import fcntl
+import os
 import re
 from typing import Any
 
@@ -7,7 +9,9 @@ import anyio.to_process
 import msgspec
 import trio
 
+from turnward.actors.kernel.shares import fair_limiter_per_run
 from turnward.protocol import codec
+from turnward.protocol.bounds import require_shallow
 from turnward.protocol.conversation import Entry, Schema
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import Opaque
@@ -17,6 +21,8 @@ from turnward.runtime.agent.shapes import Shape, shape_of
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL | re.IGNORECASE)
 MAX_SCHEMA_BYTES = 256 * 2**10
 CHECK_SECONDS = 20
+
+_processes = fair_limiter_per_run("schema processes", os.cpu_count() or 1)
 
 
 def unfenced(text: str) -> str:
@@ -32,11 +38,13 @@ def output_shape(kind: Any) -> Shape:
 
 
 class Output:
-    def __init__(self, schema: Opaque, kind: Any, trusted: bool) -> None:
+    def __init__(self, schema: Opaque, kind: Any, trusted: bool, tenant: str | None) -> None:
         """`kind` is the Python type that the schema was made from, if any."""
+        require_shallow(schema, "output")
         if len(codec.packed(schema, msgspec.json.encode)) > MAX_SCHEMA_BYTES:
             raise TurnwardError("too_large", f"`output` is over {MAX_SCHEMA_BYTES} bytes.")
         self.schema, self._trusted = Schema(schema), trusted
+        self._tenant = tenant
         self._shape = None if kind is None else output_shape(kind)
 
     async def require_a_schema(self) -> None:
@@ -69,11 +77,28 @@ class Output:
         """A stranger's pattern can take for ever to match, and only a process can be stopped in one."""
         if self._trusted:
             return _schema_fault(self.schema.schema or {}, value)
-        with trio.move_on_after(CHECK_SECONDS):
-            return await anyio.to_process.run_sync(
-                _schema_fault, self.schema.schema or {}, value, cancellable=True
-            )
+        require_shallow(value, "the answer")
+        async with _processes().place_for(self._tenant):
+            with trio.move_on_after(CHECK_SECONDS):
+                return await anyio.to_process.run_sync(
+                    _fault_in_a_child,
+                    self.schema.schema or {},
+                    value,
+                    cancellable=True,
+                    limiter=anyio.CapacityLimiter(1),  # We hold a place already.
+                )
         return f"checking it took over {CHECK_SECONDS} s."
+
+
+def _fault_in_a_child(schema: Opaque, value: list[Any] | None) -> str | None:
+    """If turnward is killed meanwhile, our standard input closes, and the signal for that ends us."""
+    flags = fcntl.fcntl(0, fcntl.F_GETFL)
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, flags | os.O_ASYNC)
+    try:
+        return _schema_fault(schema, value)
+    finally:
+        fcntl.fcntl(0, fcntl.F_SETFL, flags)
 
 
 def _schema_fault(schema: Opaque, value: list[Any] | None) -> str | None:

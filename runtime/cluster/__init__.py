@@ -1,1 +1,1 @@
-"""Turns beyond one connection or process: leases, peers, and through Valkey or Redis, many nodes."""
+"""Turns beyond one connection or process: leases, and one cluster of workers, neighbours and nodes."""

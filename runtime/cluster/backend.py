@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import trio
 from coredis import PureToken
@@ -29,10 +29,6 @@ class BrokerBackend:
         self._written: dict[Table, float] = dict.fromkeys(ROW_TYPES, 0)
         """The broker only ever raises these times, so a lower one means that it came back from a snapshot."""
         self._renewed_at = -math.inf
-
-    async def start(self, nursery: trio.Nursery, on_change: Callable[[], None]) -> None:
-        self.broker.on_change = on_change
-        await nursery.start(self.broker.run)
 
     async def read(self, known: Mapping[Table, str | None]) -> dict[Table, Snapshot]:
         if trio.current_time() > self._renewed_at + RENEW_SECONDS:

@@ -6,26 +6,24 @@ from collections.abc import Callable
 
 import trio
 
-from turnward.protocol.codec import packed
 from turnward.protocol.commands import Addressed, Approval, Cancel, Step, ToolResult
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Error, TurnEvent
 from turnward.protocol.results import Usage
-from turnward.protocol.tenancy import bare
+from turnward.protocol.tenancy import TurnKey
+from turnward.runtime.cluster.cluster import Cluster
 from turnward.runtime.cluster.directory import Directory
-from turnward.runtime.cluster.leases import NO_SUCH_TURN, Ring
+from turnward.runtime.cluster.leases import NO_SUCH_TURN, Ring, refusal
 from turnward.runtime.cluster.mail import (
     PULL_SECONDS,
     RECONNECT_SECONDS,
     Deliver,
     Events,
-    Post,
     Pull,
     Release,
     post,
 )
-from turnward.runtime.flows.live import TurnKey
-from turnward.runtime.state.store import StoreError
+from turnward.runtime.state.health import StoreError
 
 FIND_SECONDS = 1.5
 """A turn that has only just started, or a broker that has, may not be in the directory yet."""
@@ -36,12 +34,18 @@ _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and
 
 
 class Borrowed:
-    def __init__(self, broker: Post, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
+    def __init__(self, cluster: Cluster, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
         self.id, self.finished = uuid.uuid4().hex, False
-        self._broker, self._key, self._after, self._ring, self._patience = broker, key, after, ring, patience
+        self._cluster, self._key, self._after, self._ring, self._patience = (
+            cluster,
+            key,
+            after,
+            ring,
+            patience,
+        )
         self._node: str | None = None
         self._unread: list[TurnEvent | Error] = []
-        self._unsent: deque[bytes] = deque()
+        self._unsent: deque[Deliver] = deque()
         self._last = False
         self._scope = trio.CancelScope()
         self._heard_at = trio.current_time()
@@ -56,7 +60,7 @@ class Borrowed:
         assert isinstance(command, Cancel | Step | ToolResult | Approval)
         if len(self._unsent) >= MAX_UNSENT:
             raise TurnwardError("busy", f"{MAX_UNSENT} commands are waiting for the turn's node.")
-        self._unsent.append(packed(Deliver(self.id, self._key, command)))
+        self._unsent.append(Deliver(self.id, self._key, command))
         self._news.set()
 
     def release(self) -> None:
@@ -67,23 +71,23 @@ class Borrowed:
         if mail.after == self._after:  # Otherwise it answers a pull that was repeated.
             self._offer(mail.events, last=mail.finished)
 
-    async def run(self, directory: Directory, cancel: Callable[[str, str], None]) -> None:
+    async def run(self, directory: Directory, cancel: Callable[[TurnKey], None]) -> None:
         with self._scope:
             try:
                 await self._follow(await self._find(directory))
             except TurnwardError as error:
-                self._offer([Error(error.code, str(error), self._key[1], bare(self._key[0]))], last=True)
+                self._offer([refusal(error, self._key)], last=True)
             except TimeoutError:
-                cancel(*self._key)  # If the node was only slow, this makes our word true.
+                cancel(self._key)  # If the node was only slow, this makes our word true.
                 session, turn = self._key
                 usage = Usage(estimated=True)
                 lost = Ended(
-                    outcome="failed", text="", usage=usage, error=_LOST, turn=turn, session=bare(session)
+                    outcome="failed", text="", usage=usage, error=_LOST, turn=turn, session=session.name
                 )
                 lost.seq = self._after + 1
                 self._offer([lost], last=True)
         if self._node:
-            await post(self._broker, self._node, Release(self.id))
+            await post(self._cluster, self._node, Release(self.id))
 
     async def _find(self, directory: Directory) -> str:
         cause = NO_SUCH_TURN
@@ -103,18 +107,18 @@ class Borrowed:
         while not self._last:
             self._news = trio.Event()
             try:
-                while self._unsent and await self._broker.send(node, self._unsent[0]):
+                while self._unsent and await self._cluster.send(node, self._unsent[0]):
                     self._unsent.popleft()
                 if self._unread:  # Our own client is behind, so the other node's silence means nothing.
                     await self._news.wait()
                     self._heard_at = trio.current_time()
                     continue
-                pull = Pull(self.id, self._broker.node, self._key, self._after)
-                await self._broker.send(node, packed(pull))
+                pull = Pull(self.id, self._cluster.node, self._key, self._after)
+                await self._cluster.send(node, pull)
             except StoreError as error:
                 self._heard_at = trio.current_time()
                 if self._heard_at > reachable_at + self._patience:
-                    raise TurnwardError("cannot_resume", f"{error}. Try again.") from None
+                    raise TurnwardError("cannot_resume", f"{error} Try again.") from None
                 await trio.sleep(RECONNECT_SECONDS)
                 continue
             reachable_at = trio.current_time()

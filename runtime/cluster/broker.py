@@ -1,6 +1,6 @@
 """The connection to the broker. It is made anew after any failure, and nothing waits for it meanwhile."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import coredis
@@ -8,8 +8,9 @@ import trio
 from coredis.retry import NoRetryPolicy
 
 from turnward.actors.kernel.tasks import worst_leaf
+from turnward.runtime.cluster.cluster import Connected, Receive, StoreChanged
 from turnward.runtime.cluster.mail import RECONNECT_SECONDS
-from turnward.runtime.state.store import StoreError
+from turnward.runtime.state.health import StoreError
 
 Redis = coredis.Redis[bytes]
 
@@ -20,11 +21,7 @@ PROBE_SECONDS = 2.0
 class Broker:
     def __init__(self, url: str, prefix: str, node: str) -> None:
         self.node = node
-        self.on_change: Callable[[], None] = lambda: None
-        """The store may have changed."""
-        self.on_mail: Callable[[bytes], None] = lambda mail: None
-        self.on_connect: Callable[[], None] = lambda: None
-        """The broker may have restarted, and lost everything."""
+        self._receive: Receive = lambda received: None
         self._url, self._prefix = url, prefix
         self._redis: Redis | None = None
         self._trouble = "not connected yet"
@@ -49,19 +46,26 @@ class Broker:
                 if self._redis is redis:
                     self._lose(error)
                     session.cancel()
-            raise StoreError(f"The broker is unreachable: {self._trouble}")
+            raise StoreError(f"The broker is unreachable: {self._trouble}.")
 
-    async def send(self, node: str, mail: bytes) -> bool:
-        """False if that node is not listening."""
+    async def start(self, nursery: trio.Nursery, receive: Receive) -> None:
+        self._receive = receive
+        nursery.start_soon(self._keep_connected)
+        await self._tried.wait()
+
+    async def send(self, node: str, data: bytes) -> bool:
         async with self.call() as redis:
-            listeners = await redis.publish(self.key("node", node), mail)
+            listeners = await redis.publish(self.key("node", node), data)
         return bool(listeners)
 
-    async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_connected)
-            await self._tried.wait()
-            task_status.started()
+    async def broadcast(self, data: bytes) -> int:
+        """The count that publishing gives would include anyone who watches the broker with a pattern."""
+        everyone = self.key("everyone")
+        async with self.call() as redis:
+            others = sum((await redis.pubsub_numsub(everyone)).values()) - 1
+            if others > 0:
+                await redis.publish(everyone, data)
+        return max(others, 0)
 
     async def _keep_connected(self) -> None:
         while True:
@@ -80,20 +84,22 @@ class Broker:
         async with (
             Redis.from_url(self._url, decode_components=True, retry_policy=NoRetryPolicy()) as redis,
             redis.pubsub(
-                channels=[changes, mine], ignore_subscribe_messages=True, retry_policy=None
+                channels=[changes, mine, self.key("everyone")],
+                ignore_subscribe_messages=True,
+                retry_policy=None,
             ) as inbox,
             trio.open_nursery() as nursery,
         ):
             self._redis, self._session.deadline = redis, float("inf")
             self._tried.set()
-            self.on_connect()
-            self.on_change()
+            self._receive(Connected())
+            self._receive(StoreChanged())
             nursery.start_soon(self._probe)
             async for message in inbox:
                 if message["channel"] == changes.encode():
-                    self.on_change()
+                    self._receive(StoreChanged())
                 elif isinstance(mail := message["data"], bytes) and mail:
-                    self.on_mail(mail)
+                    self._receive(mail)
 
     async def _probe(self) -> None:
         """A subscription can die without a sound. Then our own mail finds no listener."""

@@ -2,12 +2,8 @@
 
 import math
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
-from turnward.protocol.errors import TurnwardError
-from turnward.runtime.cluster.broker import Broker, Redis
-from turnward.runtime.state.store import StoreError
+from turnward.runtime.cluster.broker import Broker
 
 _SWAP = """
 if (redis.call('get', KEYS[1]) or '') ~= ARGV[1] then return 0 end
@@ -21,12 +17,12 @@ class BrokerVault:
         self._broker, self._prefix = broker, broker.key(name, "")
 
     async def get(self, key: str) -> bytes | None:
-        async with self._call() as redis:
+        async with self._broker.call() as redis:
             value = await redis.get(self._prefix + key)
         return value
 
     async def swap(self, key: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
-        async with self._call() as redis:
+        async with self._broker.call() as redis:
             swapped = await redis.eval(_SWAP, [self._prefix + key], [old or b"", new or b"", math.ceil(ttl)])
         return bool(swapped)
 
@@ -34,7 +30,7 @@ class BrokerVault:
         found: dict[str, bytes] = {}
         cursor, pattern = 0, re.sub(r"\W", r"\\\g<0>", self._prefix) + "*"
         while True:
-            async with self._call() as redis:
+            async with self._broker.call() as redis:
                 cursor, keys = await redis.scan(cursor, match=pattern, count=1_000)
                 values = await redis.mget(keys) if keys else ()
             pairs = zip(keys, values, strict=True)
@@ -43,12 +39,4 @@ class BrokerVault:
                 return found
 
     async def sweep(self) -> None:
-        """The broker does it."""
-
-    @asynccontextmanager
-    async def _call(self) -> AsyncIterator[Redis]:
-        try:
-            async with self._broker.call() as redis:
-                yield redis
-        except StoreError as error:
-            raise TurnwardError("store_failed", f"{error}.") from None
+        await self.get("")  # The broker itself removes what has expired.

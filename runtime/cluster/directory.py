@@ -7,16 +7,17 @@ import msgspec
 import trio
 
 from turnward.protocol.errors import TurnwardError
-from turnward.runtime.cluster.mail import RECONNECT_SECONDS, Reach
-from turnward.runtime.flows.live import TurnKey
+from turnward.protocol.tenancy import TurnKey
+from turnward.runtime.cluster.mail import RECONNECT_SECONDS
+from turnward.runtime.state.vault import Vault
 
 KEEP_SECONDS = 3_600
 """How long after a node's death a resume still learns of it."""
 
 
 class Directory:
-    def __init__(self, reach: Reach, ours: Callable[[], Collection[TurnKey]]) -> None:
-        self._vault, self._node, self._ours = reach.turns, reach.post.node.encode(), ours
+    def __init__(self, vault: Vault, node: str, ours: Callable[[], Collection[TurnKey]]) -> None:
+        self._vault, self._node, self._ours = vault, node.encode(), ours
         self._unwritten: set[TurnKey] = set()
         self._wake = trio.Event()
 
@@ -50,4 +51,4 @@ class Directory:
 
 
 def _name(key: TurnKey) -> str:
-    return hashlib.sha256(msgspec.json.encode(key)).hexdigest()
+    return hashlib.sha256(msgspec.json.encode([key.session.stored, key.name])).hexdigest()

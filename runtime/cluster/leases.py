@@ -1,23 +1,30 @@
 """A connection's hold on a turn, and the turns that outlive their connection."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from turnward.actors.turn.outlet import Outlet
+from turnward.protocol.codec import packed
 from turnward.protocol.commands import Addressed
 from turnward.protocol.errors import Failure, Stop, TurnwardError
-from turnward.protocol.events import Error, TurnEvent
+from turnward.protocol.events import Ended, Error, TurnEvent
 from turnward.protocol.settings import Limits
-from turnward.protocol.tenancy import bare
-from turnward.runtime.flows.live import LiveTurn, TurnKey
+from turnward.protocol.tenancy import SessionKey, TurnKey
+from turnward.runtime.flows.live import LiveTurn
 
 NO_SUCH_TURN = "No such detached turn: it never was one, or its grace ran out."
 _GONE = Stop.of(Failure("disconnected", "The turn's connection closed."))
 _ABANDONED = Stop.of(Failure("not_resumed", "Nobody resumed the turn within limits.detach_ms."))
+
+
+_UNSENDABLE = Failure("bad_output", "The result holds a value that this connection's encoding cannot carry.")
+
+E = TypeVar("E")
 
 
 class Lease(Protocol):
@@ -34,6 +41,20 @@ class Lease(Protocol):
 
 Ring = Callable[[Lease], None]
 """Tells a lease's owner that there is something to take."""
+
+
+def refusal(error: TurnwardError, key: TurnKey) -> Error:
+    return Error(error.code, str(error), key.name, key.session.name)
+
+
+def without_values(event: E) -> E:
+    """For an `ended` that cannot be encoded. Only its messages and output hold someone else's values."""
+    if not isinstance(event, Ended):
+        return event
+    verdict = event.verdict and replace(event.verdict, output=None)
+    return replace(
+        event, outcome="failed", error=_UNSENDABLE, messages=[], tool_calls=[], output=None, verdict=verdict
+    )
 
 
 class Attached:
@@ -53,7 +74,7 @@ class Attached:
 
     def release(self) -> None:
         self._outlet.on_ready = lambda: None
-        self._live.turn.stop(_GONE)
+        self._live.stop(_GONE)
 
 
 class _Kept:
@@ -73,7 +94,12 @@ class _Kept:
 
     def since(self, after: int) -> list[TurnEvent]:
         for event in iter(self.outlet.take, None):
-            self._sent.append((size := len(msgspec.json.encode(event)), event))
+            try:
+                size = len(packed(event, msgspec.json.encode))
+            except TurnwardError:
+                event = without_values(event)
+                size = len(msgspec.json.encode(event))
+            self._sent.append((size, event))
             self._size, self.last = self._size + size, event.seq
         while self._size > self._limit and self.oldest <= after:
             self._size -= self._sent.popleft()[0]
@@ -96,7 +122,7 @@ class Resumable:
         kept, (session, name) = self._kept, self._kept.live.key
         if kept.holder is not self:
             self.finished = True
-            return [Error("superseded", "The turn was resumed elsewhere.", name, bare(session))]
+            return [Error("superseded", "The turn was resumed elsewhere.", name, session.name)]
         events = kept.since(self.after)
         self.after, self.finished = kept.last, kept.outlet.drained
         return [*events]
@@ -114,21 +140,25 @@ class Detached:
     """Each is kept until it has had no owner for the grace period, whether it has ended or not."""
 
     def __init__(self, nursery: trio.Nursery, limits: Limits) -> None:
-        self.on_change: Callable[[TurnKey], None] = lambda key: None
         self.turns: dict[TurnKey, _Kept] = {}
         self._nursery, self._limits = nursery, limits
 
     def keep(self, live: LiveTurn, outlet: Outlet, ring: Ring) -> Resumable:
         if len(self.turns) >= self._limits.turns:
-            for key in [key for key, kept in self.turns.items() if kept.live.ended][:1]:
-                self.turns.pop(key).expiry.cancel()
+            self._make_room()
         key, kept = live.key, _Kept(live, outlet, self._limits.replay_bytes)
         if earlier := self.turns.get(key):
             earlier.expiry.cancel()
         self.turns[key] = kept
-        self.on_change(key)
+        self._changed(key)
         self._nursery.start_soon(self._expire, key, kept)
         return Resumable(kept, -1, ring, self._limits.detach_ms / 1000)
+
+    def forget(self, session: SessionKey) -> None:
+        """Its turns that have ended, so that their text cannot be resumed."""
+        for key, kept in list(self.turns.items()):
+            if key.session == session and kept.live.ended:
+                self.turns.pop(key).expiry.cancel()
 
     def resume(self, key: TurnKey, after: int, ring: Ring) -> Lease:
         return self.hold(key, after, ring)
@@ -149,10 +179,23 @@ class Detached:
         ring(lease)
         return lease
 
+    def _make_room(self) -> None:
+        """A result that was delivered goes first. Failing that, the oldest of the tenant that has most."""
+        leaving = next((key for key, kept in self.turns.items() if kept.outlet.drained), None)
+        if leaving is None:
+            held = Counter(key.session.tenant for key in self.turns)
+            ended = (key for key, kept in self.turns.items() if kept.live.finished.is_set())
+            leaving = max(ended, key=lambda key: held[key.session.tenant], default=None)
+        if leaving:
+            self.turns.pop(leaving).expiry.cancel()
+
+    def _changed(self, key: TurnKey) -> None:
+        """A turn has come or gone, which matters only where other processes can resume it."""
+
     async def _expire(self, key: TurnKey, kept: _Kept) -> None:
         with kept.expiry:
             await trio.sleep_forever()
-        kept.live.turn.stop(_ABANDONED)
+        kept.live.stop(_ABANDONED)
         if self.turns.get(key, kept) is kept:
             self.turns.pop(key, None)
-            self.on_change(key)
+            self._changed(key)

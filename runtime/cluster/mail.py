@@ -4,43 +4,21 @@ The client's node pulls. A pull names the last event it has, so it can be repeat
 and a client that stops reading stops the pulls.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, Protocol
 
-import msgspec
-from msgspec import Struct
-
+from turnward.protocol.asking import Ask
 from turnward.protocol.commands import Approval, Cancel, Step, ToolResult
 from turnward.protocol.events import Error, TurnEvent
-from turnward.runtime.flows.live import TurnKey
-from turnward.runtime.state.store import StoreError
-from turnward.runtime.state.vault import Vault
+from turnward.protocol.tenancy import TurnKey
+from turnward.runtime.cluster.cluster import Cluster
+from turnward.runtime.state.health import StoreError
 
 RECONNECT_SECONDS = 0.3
 PULL_SECONDS = 1.0
 """A pull is answered within this, with nothing if need be."""
 
 
-class Post(Protocol):
-    """The broker, or the hub of one machine's workers."""
-
-    node: str
-    on_mail: Callable[[bytes], None]
-    on_connect: Callable[[], None]
-
-    async def send(self, node: str, mail: bytes) -> bool:
-        """False if that node is not listening."""
-
-
-class Reach(NamedTuple):
-    """How a node gets at the detached turns of others."""
-
-    post: Post
-    turns: Vault
-
-
-class _Mail(Struct, tag=True):
+class _Mail(Ask[None]):
     lease: str
 
 
@@ -65,10 +43,7 @@ class Release(_Mail):
     pass
 
 
-Mail = Pull | Events | Deliver | Release
-
-
-async def post(broker: Post, node: str, mail: Mail) -> None:
+async def post(cluster: Cluster, node: str, mail: _Mail) -> None:
     """For mail whose loss a later pull, or a deadline, makes good."""
     with suppress(StoreError):
-        await broker.send(node, msgspec.msgpack.encode(mail))
+        await cluster.send(node, mail)

@@ -1,8 +1,7 @@
-"""What workers and their hub say, over a socket pair."""
+"""What processes on one machine say to each other, over a socket."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from itertools import count
 
 import msgspec
 import trio
@@ -24,21 +23,28 @@ class Hello(_Note):
     settings: Settings
 
 
+class Joined(_Note):
+    """This process takes letters from now on."""
+
+    node: str
+
+
 class Ready(_Note):
-    pass
+    """The worker accepts connections."""
+
+
+class Alive(_Note):
+    """The worker's event loop still turns."""
+
+
+class Members(_Note):
+    nodes: list[str]
 
 
 class Letter(_Note):
-    to: str
-    mail: bytes
-
-
-class Changed(_Note):
-    """The store has been written to."""
-
-
-class Gone(_Note):
-    node: str
+    to: str | None
+    """None is everyone else."""
+    data: bytes
 
 
 class Get(_Note):
@@ -52,21 +58,16 @@ class Swap(Get):
     new: bytes | None
 
 
-class Poll(_Note):
-    """A question for every other worker."""
+class Result(_Note):
+    """Of a Get or a Swap."""
 
     id: int
-    topic: str
-    detail: bytes
-
-
-class Answers(_Note):
-    id: int
-    values: list[bytes]
+    value: bytes | None = None
+    swapped: bool = False
     error: Failure | None = None
 
 
-Note = Hello | Ready | Letter | Changed | Gone | Get | Swap | Poll | Answers
+Note = Hello | Joined | Ready | Alive | Members | Letter | Get | Swap | Result
 
 
 class Pipe:
@@ -83,9 +84,9 @@ class Pipe:
             self._writer.unpark()
 
     async def run(self, take: Callable[[Note], Awaitable[None]]) -> None:
-        """Until the other end has gone."""
+        """Until the other end has gone, or says what we cannot read."""
         held = bytearray()
-        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError, msgspec.DecodeError):
             async with self._stream, background() as nursery:
                 nursery.start_soon(self._write)
                 async for data in self._stream:
@@ -101,23 +102,3 @@ class Pipe:
                     await self._writer.park()
                 data, self._unsent = self._unsent, bytearray()
                 await self._stream.send_all(data)
-
-
-class Questions:
-    """Those that await their answers."""
-
-    def __init__(self) -> None:
-        self._ids, self._open = count(), dict[int, trio.MemorySendChannel[Answers]]()
-
-    async def ask(self, pipe: Pipe, question: Callable[[int], Note]) -> Answers:
-        number = next(self._ids)
-        self._open[number], answers = trio.open_memory_channel[Answers](1)
-        try:
-            pipe.send(question(number))
-            return await answers.receive()
-        finally:
-            del self._open[number]
-
-    def answer(self, answers: Answers) -> None:
-        if answers.id in self._open:
-            self._open[answers.id].send_nowait(answers)

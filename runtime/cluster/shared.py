@@ -1,23 +1,20 @@
 """Detached turns that any node can resume: ours are lent out, and the others' are borrowed."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import trio
 
-from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, TurnEvent
 from turnward.protocol.settings import Limits
-from turnward.protocol.tenancy import bare
+from turnward.protocol.tenancy import TurnKey
 from turnward.runtime.cluster.borrowed import LOST_SECONDS, Borrowed
+from turnward.runtime.cluster.cluster import Cluster, Connected
 from turnward.runtime.cluster.directory import Directory
-from turnward.runtime.cluster.leases import Detached, Lease, Resumable, Ring
-from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Mail, Pull, Reach, Release, post
-from turnward.runtime.flows.live import TurnKey
-
-log = logging.getLogger("turnward")
+from turnward.runtime.cluster.leases import Detached, Lease, Resumable, Ring, refusal, without_values
+from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Pull, Release, post
+from turnward.runtime.state.vault import Vault
 
 MAX_UNSENT_ERRORS = 256
 
@@ -33,16 +30,24 @@ class _Loan:
 
 class Shared(Detached):
     def __init__(
-        self, nursery: trio.Nursery, limits: Limits, reach: Reach, cancel: Callable[[str, str], None]
+        self,
+        nursery: trio.Nursery,
+        limits: Limits,
+        cluster: Cluster,
+        directory: Vault,
+        cancel: Callable[[TurnKey], None],
     ) -> None:
         super().__init__(nursery, limits)
-        broker = self._broker = reach.post
+        self._cluster = cluster
         self._cancel = cancel
-        self._directory = Directory(reach, lambda: self.turns)
+        self._directory = Directory(directory, cluster.node, lambda: self.turns)
         self._borrowed: dict[str, Borrowed] = {}
         self._loans: dict[str, _Loan] = {}
-        self.on_change = self._directory.changed
-        broker.on_mail, broker.on_connect = self._read, lambda: self._directory.changed(*self.turns)
+        cluster.hear(Pull, self._read)
+        cluster.hear(Events, self._read)
+        cluster.hear(Deliver, self._read)
+        cluster.hear(Release, self._read)
+        cluster.hear(Connected, lambda connected: self._directory.changed(*self.turns))
         nursery.start_soon(self._directory.run)
 
     def resume(self, key: TurnKey, after: int, ring: Ring) -> Lease:
@@ -50,7 +55,7 @@ class Shared(Detached):
             return self.hold(key, after, ring)
         if len(self._borrowed) >= (most := self._limits.turns):
             raise TurnwardError("busy", f"{most} turns of other nodes are resumed here (limits.turns).")
-        lease = Borrowed(self._broker, key, after, ring, self._limits.detach_ms / 1000)
+        lease = Borrowed(self._cluster, key, after, ring, self._limits.detach_ms / 1000)
         self._borrowed[lease.id] = lease
         self._nursery.start_soon(self._borrow, lease)
         return lease
@@ -59,11 +64,10 @@ class Shared(Detached):
         await lease.run(self._directory, self._cancel)
         del self._borrowed[lease.id]
 
-    def _read(self, raw: bytes) -> None:
-        try:
-            mail: Mail = codec.decode(raw, Mail, binary=True)
-        except TurnwardError:
-            return log.error("mail from another node is unreadable")
+    def _changed(self, key: TurnKey) -> None:
+        self._directory.changed(key)
+
+    def _read(self, mail: Pull | Events | Deliver | Release) -> None:
         loan = self._loans.get(mail.lease)
         match mail:
             case Events() if mail.lease in self._borrowed:
@@ -79,7 +83,7 @@ class Shared(Detached):
                     self.turns[key].live.deliver(mail.command)
                 except TurnwardError as error:
                     if loan and len(loan.errors) < MAX_UNSENT_ERRORS:
-                        loan.errors.append(Error(error.code, str(error), key[1], bare(key[0])))
+                        loan.errors.append(refusal(error, key))
             case Release() if loan:
                 loan.scope.cancel()
 
@@ -93,8 +97,9 @@ class Shared(Detached):
                     loan.scope.deadline = trio.current_time() + 2 * LOST_SECONDS
                     await self._answer(loan, lease)
         except TurnwardError as error:
-            refusal = Error(error.code, str(error), first.key[1], bare(first.key[0]))
-            await post(self._broker, first.node, Events(first.lease, first.after, [refusal], True))
+            await post(
+                self._cluster, first.node, Events(first.lease, first.after, [refusal(error, first.key)], True)
+            )
         finally:
             del self._loans[first.lease]
             if lease:
@@ -112,4 +117,9 @@ class Shared(Detached):
                     break
                 await loan.news.wait()
         pull, loan.pull, loan.errors = loan.pull, None, []
-        await post(self._broker, pull.node, Events(pull.lease, pull.after, events, lease.finished))
+        mail = Events(pull.lease, pull.after, events, lease.finished)
+        try:
+            await post(self._cluster, pull.node, mail)
+        except TurnwardError:
+            mail.events = [without_values(event) for event in events]
+            await post(self._cluster, pull.node, mail)

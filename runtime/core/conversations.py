@@ -2,102 +2,143 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import trio
 
+from turnward.actors.kernel.turn import failure_from
 from turnward.protocol.commands import Opening, Start
 from turnward.protocol.conversation import Entry
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
-from turnward.runtime.flows.live import LiveTurn, TurnKey
+from turnward.protocol.tenancy import SessionKey, TurnKey
+from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.state.history import Histories, Remembered
 
 log = logging.getLogger("turnward")
 
 MAX_PENDING = 4_096
+"""For each tenant."""
+WRITE_SECONDS = 30.0
 
 
 def speaks(command: Opening) -> bool:
     return isinstance(command, Start) and command.message is not None
 
 
+@dataclass
+class Addition:
+    """What came of adding an exchange, once its turn is `stored`."""
+
+    failure: Failure | None = None
+    kept: bool = True
+
+
 class Conversations:
     def __init__(self, nursery: trio.Nursery, histories: Histories) -> None:
-        self.speaking: dict[str, LiveTurn] = {}
+        self.speaking: dict[SessionKey, LiveTurn] = {}
         """By session, the turn that will add to its history."""
-        self._nursery, self._histories = nursery, histories
-        self._last_change: dict[str, trio.Event] = {}
-        self._pending = 0
+        self._nursery = nursery
+        self._histories = histories
+        self._unwritten: dict[SessionKey, list[trio.Event]] = {}
+        self._pending: Counter[str | None] = Counter()
 
-    async def entries(self, session: str) -> list[Entry]:
+    async def entries(self, session: SessionKey) -> list[Entry]:
         await self.settled(session)
         return await self._histories.read(session)
 
-    async def replace(self, session: str, messages: Sequence[Message]) -> None:
-        _require_results(messages)
-        if (speaker := self.speaking.get(session)) and not speaker.turn.stopped:
-            raise TurnwardError(
-                "session_busy", "A turn is adding to this session's history. Cancel it first."
-            )
-        if speaker:
+    async def require_quiet(self, session: SessionKey) -> None:
+        """Returns when no turn of this process will write to it."""
+        if speaker := self.speaking.get(session):
+            if not speaker.turn.stopped:
+                message = "A turn is adding to this session's history. Cancel it first."
+                raise TurnwardError("session_busy", message)
             await speaker.finished.wait()
         await self.settled(session)
+
+    async def replace(self, session: SessionKey, messages: Sequence[Message]) -> None:
+        _require_results(messages)
+        await self.require_quiet(session)
         await self._histories.replace(session, [entry_of(message) for message in messages])
 
-    async def delete(self, session: str) -> None:
-        """A running turn would bring the text back, so it is stopped."""
+    async def silence(self, session: SessionKey) -> None:
+        """Stop the turn that would add to it."""
         while speaker := self.speaking.get(session):
             await speaker.stop_and_wait()
-        await self.replace(session, [])
 
-    def forget(self, session: str) -> None:
-        self._later(session, partial(self._histories.replace, session, []))
+    async def erase(self, session: SessionKey) -> None:
+        await self.settled(session)
+        await self._histories.replace(session, [])
+
+    def forget(self, session: SessionKey) -> None:
+        self._after_the_rest(session, partial(self._histories.replace, session, []))
 
     def cut(self, key: TurnKey, keep: int, asked_at: float | None = None) -> None:
         """It does not wait, but whoever reads the history next does."""
-        self._later(key[0], partial(self._histories.cut, *key, keep, asked_at or time.time()))
+        if self._pending[key.session.tenant] >= MAX_PENDING:
+            raise TurnwardError("busy", f"{MAX_PENDING} changes to histories are waiting.")
+        self._after_the_rest(key.session, partial(self._histories.cut, *key, keep, asked_at or time.time()))
 
-    async def add(self, live: LiveTurn, exchange: list[Entry]) -> None:
-        session, turn = live.key
-        if not await self._histories.append(session, Remembered(exchange, turn, live.began)):
-            live.turn.meter.warnings["The exchange is over limits.history_chars, and was not kept."] = None
+    def add(self, live: LiveTurn, exchange: list[Entry]) -> Addition:
+        """It does not wait, and goes on even if the turn ends first."""
+        addition = Addition()
+
+        async def append() -> None:
+            try:
+                remembered = Remembered(exchange, live.key.name, live.began)
+                addition.kept = await self._histories.append(live.key.session, remembered)
+            except Exception as raised:
+                addition.failure = failure_from(raised)
+                raise
+
+        self._start(live.key.session, append, [], live.stored)
+        return addition
 
     async def flush(self) -> None:
-        while self._last_change:
-            await self.settled(next(iter(self._last_change)))
+        for session in list(self._unwritten):
+            await self.settled(session)
 
-    async def settled(self, session: str) -> None:
-        if session in self._last_change:
-            await self._last_change[session].wait()
+    async def settled(self, session: SessionKey) -> None:
+        for written in list(self._unwritten.get(session, ())):
+            await written.wait()
 
-    def _later(self, session: str, change: Callable[[], Awaitable[None]]) -> None:
-        """After the changes before it, and after the ending of a turn that has been stopped."""
-        if self._pending >= MAX_PENDING:
-            raise TurnwardError("busy", f"{MAX_PENDING} changes to histories are waiting.")
-        speaker, done = self.speaking.get(session), trio.Event()
-        before = [
-            self._last_change.get(session),
-            speaker.finished if speaker and speaker.turn.stopped else None,
-        ]
-        self._last_change[session] = done
-        self._pending += 1
+    def _after_the_rest(self, session: SessionKey, change: Callable[[], Awaitable[None]]) -> None:
+        """After the change before it, and after the exchange of a turn that has been stopped."""
+        before = self._unwritten.get(session, [])[-1:]
+        if (speaker := self.speaking.get(session)) and speaker.turn.stopped:
+            before.append(speaker.stored)
+        self._start(session, change, before, trio.Event())
+
+    def _start(
+        self,
+        session: SessionKey,
+        change: Callable[[], Awaitable[None]],
+        before: list[trio.Event],
+        done: trio.Event,
+    ) -> None:
+        self._unwritten.setdefault(session, []).append(done)
+        self._pending[session.tenant] += 1
 
         async def run() -> None:
             try:
-                for event in before:
-                    if event is not None:
+                with trio.fail_after(WRITE_SECONDS, shield=True):  # So that a shutdown does not lose it.
+                    for event in before:
                         await event.wait()
-                await change()
-            except TurnwardError as error:
-                log.error("a history could not be changed", extra={"session": session, "cause": str(error)})
+                    await change()
+            except Exception as error:
+                cause = str(error) if isinstance(error, TurnwardError) else type(error).__name__
+                facts = {"tenant": session.tenant, "session": session.name, "cause": cause}
+                log.error("a history could not be changed", extra=facts)
             finally:
-                self._pending -= 1
                 done.set()
-                if self._last_change.get(session) is done:
-                    del self._last_change[session]
+                self._pending -= Counter([session.tenant])
+                self._unwritten[session].remove(done)
+                if not self._unwritten[session]:
+                    del self._unwritten[session]
 
         self._nursery.start_soon(run)
 

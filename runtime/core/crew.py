@@ -8,6 +8,7 @@ from weakref import WeakSet
 from turnward.actors import alarm, tracker
 from turnward.actors.generator import actor as generator
 from turnward.actors.grader import actor as grader
+from turnward.actors.grader.budget import ByteBudget
 from turnward.actors.guard import actor as guard
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.supervisor import Child
@@ -15,7 +16,6 @@ from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.actors.selector import actor as selector
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.actors.upstream.completions import Upstream
 from turnward.protocol.calls import Posting
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Settings
@@ -29,7 +29,6 @@ class Crew:
     def __init__(
         self,
         settings: Callable[[], Settings],
-        upstream: Upstream,
         ledger: Ledger,
         announce: Callable[[Notice], None],
     ) -> None:
@@ -43,12 +42,16 @@ class Crew:
         self.tracker = Ref[ModelTurn]("Tracker", MAILBOX)
         new_alarm = partial(alarm.Alarm, ledger, announce, limits.hits)
         new_guard = partial(guard.StreamGuard, settings, ledger, postings, announce)
-        new_generator = partial(generator.Generator, upstream, self.guard, self.alarm, limits.reply_chars)
+        new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)
+        judgements = grader.Judgements(lambda key: key[0], limits.cached_judgements)
+        new_grader = partial(
+            grader.Grader, judgements, ByteBudget(limits.judgement_bytes), limits.reply_chars
+        )
         self.children: list[Child[Any]] = [
             Child(self.alarm, alarm.Accepts, new_alarm, BRIEF_JOBS),
             Child(self.guard, guard.Accepts, new_guard, BRIEF_JOBS),
             Child(self.generator, generator.Accepts, new_generator, limits.requests),
-            Child(self.grader, grader.Accepts, partial(grader.Grader, upstream, limits), limits.requests),
+            Child(self.grader, grader.Accepts, new_grader, limits.requests),
             Child(self.selector, selector.Accepts, partial(selector.Selector, self.grader), limits.turns),
             Child(self.tracker, tracker.Accepts, partial(tracker.Tracker, self.grader), limits.turns),
         ]

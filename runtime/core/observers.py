@@ -4,13 +4,12 @@ import logging
 from collections.abc import Callable
 
 from turnward.actors.kernel.bus import Bus
-from turnward.protocol.records import Notice
-from turnward.runtime.flows.live import LiveTurn
+from turnward.protocol.records import Notice, TurnSummary
 
 log = logging.getLogger("turnward")
 
-Observer = Callable[[Notice, LiveTurn | None], None]
-"""It must not wait. The turn comes with its `started` and its `ended`."""
+Observer = Callable[[Notice, TurnSummary | None], None]
+"""It must not wait. A summary comes with each `ended`."""
 
 
 class Observers:
@@ -21,18 +20,20 @@ class Observers:
     def add(self, observer: Observer) -> None:
         self._observers.append(observer)
 
-    def announce(self, notice: Notice, live: LiveTurn | None = None) -> None:
+    def announce(self, notice: Notice, summary: TurnSummary | None = None) -> None:
         self.bus.publish(notice)
         for observer in self._observers:
             try:
-                observer(notice, live)
+                observer(notice, summary)
             except Exception:
                 log.exception("an observer failed")
 
 
-def _log(notice: Notice, live: LiveTurn | None) -> None:
+def _log(notice: Notice, summary: TurnSummary | None) -> None:
     if notice.kind in ("ended", "hit", "restarted"):
         facts = {"session": notice.session, "turn": notice.turn, "detail": notice.detail}
-        if live and live.ended and live.ended.error:
-            facts["error"] = live.ended.error.code
+        if notice.tenant:
+            facts["tenant"] = notice.tenant
+        if summary and summary.error and summary.error != summary.outcome:
+            facts["error"] = summary.error
         log.info(notice.kind, extra=facts)

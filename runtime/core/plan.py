@@ -1,10 +1,34 @@
-"""From a command to its flow, which gets the references that it uses."""
+"""From a command to its turn and its flow. A dry run gets its stand-ins here, and runs the same flow."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-from turnward.protocol.commands import Compare, Criteria, Forward, Generating, Invoke, Select, Start, Track
+from msgspec.structs import replace
+
+from turnward.actors.turn.meter import Meter
+from turnward.actors.turn.model_turn import Context, ModelTurn
+from turnward.actors.turn.order import Completer
+from turnward.actors.turn.sink import Sink
+from turnward.actors.turn.timeline import Timeline
+from turnward.actors.upstream.completions import Upstream
+from turnward.actors.upstream.dry_run import DryRun
+from turnward.protocol.commands import (
+    Assessing,
+    Compare,
+    Criteria,
+    Forward,
+    Generating,
+    Invoke,
+    Opening,
+    Select,
+    Start,
+    Track,
+    kind_of_command,
+)
+from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.agent.candidates import Provider, Subagents, completions_only
 from turnward.runtime.agent.exchange import Exchange
 from turnward.runtime.agent.invocation import Invocation
@@ -15,42 +39,73 @@ from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.core.crew import Crew
 from turnward.runtime.flows.base import Flow
-from turnward.runtime.flows.checks import Check
+from turnward.runtime.flows.checks import Check, DryExaminers, Examiners
 from turnward.runtime.flows.forward import Forwarding
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.judging import Judging, Listing
 from turnward.runtime.flows.live import Caller, LiveTurn
 from turnward.runtime.flows.verification import Verification
-from turnward.runtime.settings.per_turn import switch
-from turnward.runtime.settings.routing import Routing
+from turnward.runtime.settings.per_turn import settings_for, switch
+from turnward.runtime.settings.routing import NoServers, Routing
+
+
+class _Parts(NamedTuple):
+    """All that reaches outside the process."""
+
+    upstream: Completer
+    routing: type[Routing]
+    examiners: type[Examiners]
+    providers: Mapping[str, Provider | None]
 
 
 @dataclass(frozen=True)
 class Planner:
+    settings: Callable[[], Settings]
     crew: Crew
+    upstream: Upstream
     conversations: Conversations
     providers: Mapping[str, Provider]
 
-    def plan(self, live: LiveTurn, caller: Caller) -> Flow:
+    def plan(
+        self, command: Opening, session: SessionKey, caller: Caller, sink: Sink
+    ) -> tuple[LiveTurn, Flow]:
         """Raises for a command that cannot be carried out, before its turn starts."""
+        if command.dry_run:
+            parts = _Parts(DryRun(), NoServers, DryExaminers, dict.fromkeys(self.providers))
+        else:
+            parts = _Parts(self.upstream, Routing, Examiners, self.providers)
+        turn = ModelTurn(
+            Context(caller.grant, session, command.turn),
+            sink,
+            Meter(command.max_calls, command.max_tokens),
+            Timeline.begin(kind_of_command(command)),
+            parts.upstream,
+        )
+        live = LiveTurn(command, settings_for(self.settings(), command, caller.route), turn)
+        return live, self._flow(live, caller, parts)
+
+    def _flow(self, live: LiveTurn, caller: Caller, parts: _Parts) -> Flow:
         command, settings, crew = live.command, live.settings, self.crew
-        routing = Routing(
-            settings, command.original if isinstance(command, Forward) else None, caller.grant.routes
+        routing = parts.routing(
+            settings, command.original if isinstance(command, Forward) else None, caller.grant
         )
         if command.model:
             routing.require_allowed(command.model)
         checks, output = [function_check(function) for function in caller.checks], None
         if isinstance(command, Start) and command.output is not None:
-            output = Output(command.output, caller.output_type, trusted=caller.may_read_files)
+            output = Output(command.output, caller.output_type, caller.may_read_files, caller.grant.tenant)
             checks.insert(0, Check("output", output.fault_in, vouches=False))
+        if command.dry_run:
+            output = None  # A placeholder has no shape.
+        if command.dry_run and isinstance(command, Assessing):
+            command = replace(command, engine="turnward")  # llm-verifier makes its own requests.
+        finder = caller.finder and partial(found_by, caller.finder)
         verification = Verification(
             selector=crew.selector,
             tracker=crew.tracker,
             routing=routing,
             may_read_files=caller.may_read_files,
-            dry_run=command.dry_run,
-            own_checks=checks,
-            own_finder=caller.finder and partial(found_by, caller.finder),
+            examiners=parts.examiners(self.settings(), caller.grant, caller.route, checks, finder),
         )
         generation = Generation(
             generator=crew.generator,
@@ -60,12 +115,11 @@ class Planner:
             guard_overrides=switch(command.guard) if isinstance(command, Generating) else {},
             # A proxy's client sees the error, and has a retry policy of its own.
             retries=0 if isinstance(command, Forward) else settings.limits.retries,
-            dry_run=command.dry_run,
             params=command.params if isinstance(command, Start) else {},
         )
         match command:
             case Start():
-                subagents = Subagents(self.providers, caller.tools)
+                subagents = Subagents(parts.providers, caller.tools)
                 earlier = partial(self.conversations.entries, live.turn.context.session)
                 return Exchange(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():

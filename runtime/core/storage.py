@@ -1,24 +1,29 @@
-"""Where a node keeps things: in memory, in SQLite under its home, or in the broker."""
+"""Where a process keeps things, and so how it reaches the others: memory, SQLite, the hub or the broker."""
 
-import logging
-from dataclasses import dataclass
+import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import trio
 
+from turnward.actors.ledger import Ledger
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Limits, Settings
-from turnward.runtime.cluster.mail import Reach
-from turnward.runtime.cluster.siblings import HubVault, Siblings
-from turnward.runtime.state.sqlite import Sqlite
-from turnward.runtime.state.sqlite_vault import SqliteVault
-from turnward.runtime.state.store import Backend
+from turnward.runtime.cluster.cluster import Cluster, Link, StoreChanged
+from turnward.runtime.cluster.hub import HubClient
+from turnward.runtime.cluster.neighbours import Neighbours
+from turnward.runtime.state.accounts import Accounts
+from turnward.runtime.state.health import StoreError, StoreHealth
+from turnward.runtime.state.history import Histories
+from turnward.runtime.state.sqlite import SqliteBackend, SqliteVault
+from turnward.runtime.state.store import Backend, Store
 from turnward.runtime.state.vault import ListedVault, MemoryVault, Vault
 
-log = logging.getLogger("turnward")
-
-SWEEP_SECONDS = 60
+SWEEP_SECONDS = 5.0
+RETRY_SECONDS = 0.5
 TENANTS_IN_MEMORY = 100_000
 
 
@@ -30,43 +35,40 @@ def histories_in_memory(limits: Limits) -> MemoryVault:
     return MemoryVault(limits.sessions, limits.history_bytes)
 
 
-@dataclass
-class Storage:
+class Places(NamedTuple):
     backend: Backend | None
     histories: Vault
     accounts: ListedVault
-    reach: Reach | None = None
-
-    @classmethod
-    def of(cls, settings: Settings, node: str, siblings: Siblings | None) -> "Storage":
-        home = settings.home
-        if settings.broker_url:
-            storage = _in_the_broker(settings.broker_url, settings.broker_prefix, node)
-        else:
-            storage = cls(
-                Sqlite(home) if home else None,
-                SqliteVault(home or str(default_home()), "history"),
-                SqliteVault(home, "tenants") if home else MemoryVault(TENANTS_IN_MEMORY, 2**31),
-            )
-        if settings.history == "memory":
-            storage.histories = (
-                HubVault(siblings, "history") if siblings else histories_in_memory(settings.limits)
-            )
-        if siblings and not storage.reach:
-            storage.reach = Reach(siblings, HubVault(siblings, "turn"))
-        return storage
-
-    async def keep_sweeping(self) -> None:
-        while True:
-            try:
-                await self.histories.sweep()
-                await self.accounts.sweep()
-            except TurnwardError as error:
-                log.error("what has expired could not be removed", extra={"cause": str(error)})
-            await trio.sleep(SWEEP_SECONDS)
+    directory: Vault | None
+    """Of detached turns, if other processes can resume ours."""
+    link: Link | None
+    """To the processes beyond our hub that share these."""
 
 
-def _in_the_broker(url: str, prefix: str, node: str) -> Storage:
+def places_for(settings: Settings, node: str, hub: HubClient | None) -> Places:
+    if settings.broker_url:
+        places = _in_the_broker(settings.broker_url, settings.broker_prefix, node)
+    else:
+        places = _on_this_machine(settings, node, hub)
+    if settings.history == "stored":
+        return places
+    return places._replace(histories=hub.vault("history") if hub else histories_in_memory(settings.limits))
+
+
+def _on_this_machine(settings: Settings, node: str, hub: HubClient | None) -> Places:
+    home = settings.home
+    home_of_histories = home or str(default_home())
+    has_neighbours = settings.history == "stored" and sys.platform == "linux"
+    return Places(
+        backend=SqliteBackend(home) if home else None,
+        histories=SqliteVault(home_of_histories, "history"),
+        accounts=SqliteVault(home, "tenants") if home else MemoryVault(TENANTS_IN_MEMORY, 2**31),
+        directory=hub.vault("turn") if hub else None,
+        link=Neighbours(home_of_histories, node) if has_neighbours else None,
+    )
+
+
+def _in_the_broker(url: str, prefix: str, node: str) -> Places:
     try:
         from turnward.runtime.cluster.backend import BrokerBackend
         from turnward.runtime.cluster.broker import Broker
@@ -74,7 +76,66 @@ def _in_the_broker(url: str, prefix: str, node: str) -> Storage:
     except ModuleNotFoundError as error:
         raise TurnwardError("missing_extra", f"A broker needs the extra `cluster`: {error}.") from None
     broker = Broker(url, prefix, node)
-    reach = Reach(broker, BrokerVault(broker, "turn"))
-    return Storage(
-        BrokerBackend(broker), BrokerVault(broker, "history"), BrokerVault(broker, "tenant"), reach
-    )
+    vault = partial(BrokerVault, broker)
+    return Places(BrokerBackend(broker), vault("history"), vault("tenant"), vault("turn"), broker)
+
+
+class Storage:
+    """The ledger's store and the vaults, and the health of each."""
+
+    def __init__(
+        self, nursery: trio.Nursery, settings: Settings, places: Places, ledger: Ledger, cluster: Cluster
+    ) -> None:
+        self._nursery = nursery
+        history_health = StoreHealth("history")
+        tenants_health = StoreHealth("tenants")
+        self._vaults = {history_health: places.histories, tenants_health: places.accounts}
+        self.histories = Histories(places.histories, history_health, settings)
+        self.accounts = Accounts(nursery, places.accounts, tenants_health)
+        self.store = None
+        if places.backend:
+            tell_the_family = partial(cluster.tell_others, StoreChanged(), family_only=True)
+            store = self.store = Store(ledger, places.backend, tell_the_family)
+            cluster.hear(StoreChanged, lambda changed: store.wake())
+
+    async def start(self) -> None:
+        if self.store:
+            await self._nursery.start(self.store.run)
+        for health, vault in self._vaults.items():
+            self._nursery.start_soon(_keep_sweeping, vault, health)
+        self._nursery.start_soon(self.accounts.keep_renewing)
+
+    async def flush(self) -> None:
+        if self.store:
+            await self.store.flush()
+
+    def problems(self) -> list[str]:
+        notice = self.store.backend.notice if self.store else None
+        problems = [*map(str, self._errors()), notice, self.accounts.problem]
+        return [problem for problem in dict.fromkeys(problems) if problem]
+
+    def status(self) -> dict[str, str]:
+        """For health, which anyone may read."""
+        if not self.store:
+            return {}
+        name, errors = self.store.backend.name, self._errors()
+        if any(not error.damaged for error in errors) or self.accounts.problem:
+            return {name: "down"}
+        return {name: "damaged" if errors or self.store.backend.notice else "ok"}
+
+    def _errors(self) -> list[StoreError]:
+        healths = [self.store.health, *self._vaults] if self.store else self._vaults
+        return [health.error for health in healths if health.error]
+
+
+async def _keep_sweeping(vault: Vault, health: StoreHealth) -> None:
+    """This also finds trouble before a turn does, and finds when it is over."""
+    while True:
+        with suppress(StoreError):
+            with health.watching():
+                await vault.sweep()
+            health.recovered()
+        due = trio.current_time() + SWEEP_SECONDS
+        await trio.sleep(RETRY_SECONDS)
+        while not health.error and trio.current_time() < due:
+            await trio.sleep(RETRY_SECONDS)

@@ -20,10 +20,11 @@ from turnward.protocol.formats.base import present, without
 from turnward.protocol.message import Opaque
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits
+from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
 from turnward.runtime.agent.functions import as_text, error_text
 from turnward.runtime.agent.shapes import schema_of
-from turnward.runtime.core.engine import Engine
+from turnward.runtime.core.turns import Turns
 from turnward.runtime.doors.python.interface import required
 from turnward.runtime.doors.python.owner import owned
 from turnward.runtime.flows.live import Caller
@@ -37,8 +38,8 @@ McpContext = ServerRequestContext[Any]
 
 
 class _Tools:
-    def __init__(self, engine: Engine, limits: Limits) -> None:
-        self._engine, self._limits, self._session = engine, limits, f"mcp-{uuid.uuid4().hex[:8]}"
+    def __init__(self, turns: Turns, limits: Limits) -> None:
+        self._turns, self._limits, self._session = turns, limits, f"mcp-{uuid.uuid4().hex[:8]}"
 
     async def list(self, context: McpContext, params: object) -> types.ListToolsResult:
         tools = [
@@ -59,9 +60,11 @@ class _Tools:
             raise MCPError(types.INVALID_PARAMS, f"There is no such tool. There are: {', '.join(BUILTINS)}.")
         try:
             command = self._command(params.name, params.arguments or {})
-            async with owned(self._engine, command, self._session, Caller()) as turn, background() as nursery:
+            async with owned(self._turns, command, self._session, Caller()) as turn, background() as nursery:
                 nursery.start_soon(
-                    _report_progress, context, self._engine.live[self._session, command.turn].turn.meter.usage
+                    _report_progress,
+                    context,
+                    self._turns.live[TurnKey(SessionKey(None, self._session), command.turn)].turn.meter.usage,
                 )
                 ended = await turn.result()
             text = required(ended, ended.text or None)
@@ -120,9 +123,9 @@ async def _read_resource(
     return types.ReadResourceResult(contents=[rubric])
 
 
-async def serve_stdio(engine: Engine, limits: Limits) -> None:
+async def serve_stdio(turns: Turns, limits: Limits) -> None:
     """Until the client closes our standard input."""
-    tools = _Tools(engine, limits)
+    tools = _Tools(turns, limits)
     server = Server(
         "turnward",
         version=version("turnward"),

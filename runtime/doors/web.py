@@ -48,8 +48,7 @@ def operators(endpoint: Endpoint) -> Endpoint:
     """The endpoint, closed to tenants."""
 
     async def checked(request: Request) -> Response:
-        if grant_of(request).tenant:
-            raise TurnwardError("forbidden", "This route needs the master token, not a tenant's.")
+        grant_of(request).require_operator()
         return await endpoint(request)
 
     return checked

@@ -44,7 +44,7 @@ class Answer:
         self._rubric = verification.rubric(named) if self.verified else None
         brief = Brief()
         if self.verified:
-            verification.examiner(self._options)  # An unknown check is refused before anything is paid for.
+            verification.examiners.of_answers(self._options)  # Refuses a check before anything is paid for.
             brief = Brief(self._options.model_for(0) if self._options.include_draft else None)
         # One that may yet be replaced streams as candidate 0, which is only a preview.
         self._draft = Draft(0 if self.verified else None, 0, brief)

@@ -52,7 +52,7 @@ class BestOf:
         step: int = 0,
     ) -> None:
         self._verification, self._case, self._options, self._step = verification, case, options, step
-        self._first, self._rival, self._examiner = first, rival, verification.examiner(options)
+        self._first, self._rival, self._examiner = first, rival, verification.examiners.of_answers(options)
         self._candidates: list[_Candidate] = []
         self._entrants: list[Entrant] = []
         self._standings = Standings()

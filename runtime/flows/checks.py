@@ -8,16 +8,22 @@ from typing import NamedTuple
 
 import trio
 
-from turnward.actors.kernel.tasks import limiter_per_run
+from turnward.actors.kernel.shares import fair_limiter_per_run
+from turnward.actors.selector.answers import final_answer
 from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import Settings
+from turnward.protocol.settings import Route, Settings, VerifySettings, secrets_in
+from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.processes.tree import run_tree
 
 AT_ONCE = 16
 FAULT_CHARS = 2_000
-_places = limiter_per_run("checks", AT_ONCE)
+_places = fair_limiter_per_run("checks", AT_ONCE)
+
+
+Finder = Callable[[str], Awaitable[str | None]]
+"""Gives a candidate's final answer."""
 
 
 class Check(NamedTuple):
@@ -34,13 +40,17 @@ class Examiner:
 
     checks: Sequence[Check]
     timeout_ms: int
-    answer_in: Callable[[str], Awaitable[str | None]] | None
+    answer_in: Finder | None
+    tenant: str | None = None
+    placeholders: bool = False
+    """See `Entrant.placeholder`."""
 
     async def examine(self, text: str, timeline: Timeline, whole: bool = True) -> Entrant:
         """One that was cut short is not checked: half a program is not run."""
         entrant = Entrant(
             text=text, whole=whole, answer=await self.answer_in(text) if self.answer_in else None
         )
+        entrant.placeholder = self.placeholders
         for check in self.checks if whole else ():
             with timeline.during("check", check.name) as checking:
                 fault = await self._fault(check, text)
@@ -53,26 +63,74 @@ class Examiner:
         return entrant
 
     async def _fault(self, check: Check, text: str) -> str | None:
-        async with _places():
+        async with _places().place_for(self.tenant):
             with trio.move_on_after(self.timeout_ms / 1000):
                 return await check.fault_in(text)
         return f"it took over {self.timeout_ms} ms (check_timeout_ms)."
 
 
-def named_check(name: str, settings: Settings, variables: Mapping[str, str] | None = None) -> Check:
-    """Only the operator's settings hold commands."""
-    if name not in settings.checks:
-        known = ", ".join(settings.checks) or "none"
-        raise TurnwardError(
-            "bad_setting", f"There is no check {name!r}. The operator names them under `checks`: {known}."
-        )
-    keys = {route.api_key for route in (settings, settings.verifier, *settings.routes.values())}
-    environment = {
-        variable: value
-        for variable, value in os.environ.items()
-        if value not in keys and not variable.startswith("TURNWARD_")
-    }
-    return Check(name, partial(_command_fault, settings.checks[name], {**environment, **(variables or {})}))
+@dataclass(frozen=True)
+class Examiners:
+    """Makes a turn's examiners. Every check that is asked for by name passes here."""
+
+    settings: Settings
+    """The runtime's own, since a turn's may lack keys that a check must still not see."""
+    grant: Grant = OPERATOR
+    route: Route | None = None
+    own_checks: Sequence[Check] = ()
+    own_finder: Finder | None = None
+
+    def of_answers(self, options: VerifySettings) -> Examiner:
+        """For what a model writes. The operator's default checks run on that for everyone."""
+        self.grant.require_checks(name for name in options.checks if name not in self.settings.verify.checks)
+        return self._examiner(options)
+
+    def of_given_texts(self, options: VerifySettings) -> Examiner:
+        """For candidates that the caller supplies, which even a default check would run."""
+        self.grant.require_checks(options.checks)
+        return self._examiner(options)
+
+    def named(self, name: str, variables: Mapping[str, str] | None = None) -> Check:
+        """Only the operator's settings hold commands."""
+        if name not in self.settings.checks:
+            known = ", ".join(self.settings.checks) or "none"
+            message = f"There is no check {name!r}. The operator names them under `checks`: {known}."
+            raise TurnwardError("bad_setting", message)
+        environment = {**self._environment(), **(variables or {})}
+        return Check(name, partial(_command_fault, self.settings.checks[name], environment))
+
+    def _examiner(self, options: VerifySettings) -> Examiner:
+        async def find(text: str) -> str | None:
+            return final_answer(text, options.answer_after)
+
+        checks = [*self.own_checks, *map(self.named, options.checks)]
+        finder = (self.own_finder or find) if options.strategy == "vote" else None
+        return Examiner(checks, self.settings.check_timeout_ms, finder, self.grant.tenant)
+
+    def _environment(self) -> dict[str, str]:
+        settings = self.settings
+        routes = [settings, settings.verifier, *settings.routes.values(), self.route or Route()]
+        secrets = {settings.token, settings.broker_url}
+        for route in routes:
+            secrets |= {route.api_key, *secrets_in(route.headers)}
+        allowed = self.grant.variables_for_checks(os.environ, settings.check_variables)
+        return {
+            name: value
+            for name, value in allowed.items()
+            if value.strip() not in secrets and not name.upper().startswith("TURNWARD_")
+        }
+
+
+class DryExaminers(Examiners):
+    """A dry run has only placeholders, which no check is shown and of which no two agree."""
+
+    def _examiner(self, options: VerifySettings) -> Examiner:
+        async def whole_text(text: str) -> str:
+            return text
+
+        real = super()._examiner(options)
+        finder = whole_text if real.answer_in else None
+        return Examiner([], real.timeout_ms, finder, placeholders=bool(real.checks or options.bar))
 
 
 async def _command_fault(command: str, environment: Mapping[str, str], text: str) -> str | None:

@@ -9,7 +9,6 @@ from turnward.actors.guard.steps.stuck import step_loop, trail_of
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
-from turnward.actors.turn.meter import JUDGEMENT_TOKENS, estimate_prompt
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Arm, Deadlines, Generate, Posting
@@ -35,7 +34,6 @@ class Generation:
     routing: Routing
     guard_overrides: Patch
     retries: int
-    dry_run: bool
     params: Opaque
 
     @property
@@ -90,10 +88,6 @@ class Generation:
         self, request: ModelRequest, posting: Posting, turn: ModelTurn, draft: Draft
     ) -> Completion:
         settings = self.settings
-        if self.dry_run:
-            turn.meter.pretend("generator", estimate_prompt(request), JUDGEMENT_TOKENS)
-            draft.take_whole(f"[Dry run: placeholder {draft.candidate or 0}]")
-            return draft.reply()
         request = replace(
             request,
             entries=[*request.entries, *draft.brief.feedback],

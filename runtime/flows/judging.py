@@ -26,11 +26,13 @@ class Judging:
         self._settings = verification.settings
         self._options = options_of(self._settings, command)
         self._rubric = None if isinstance(command, Track) else verification.rubric(command.criteria)
-        self._official = command.engine == "official" and not verification.dry_run
+        self._official = command.engine == "official"
         self._standings = Standings()
         self._curve: Curve | None = None
         self._entrants: list[Entrant] = []
-        self._examiner = verification.examiner(self._options) if isinstance(command, Select) else None
+        self._examiner = (
+            verification.examiners.of_given_texts(self._options) if isinstance(command, Select) else None
+        )
         if self._official and self._examiner and (self._examiner.checks or not self._options.judged):
             raise TurnwardError("bad_message", "`engine: official` takes neither checks nor `vote`.")
 

@@ -1,6 +1,7 @@
 """A turn that has been admitted, as its door holds it."""
 
 import dataclasses
+import socket
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -12,19 +13,24 @@ from msgspec.structs import replace
 
 from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.commands import Addressed, Approval, Cancel, Opening, Step, ToolResult, Track
+from turnward.protocol.commands import Addressed, Approval, Cancel, Opening, Start, Step, ToolResult, Track
 from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.formats.chat.history import messages_of, tool_call_of
-from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Verdict
+from turnward.protocol.message import Message
+from turnward.protocol.records import TurnSummary
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Usage, Verdict
 from turnward.protocol.settings import Quota, Route, Settings
-from turnward.protocol.tenancy import OPERATOR, Grant
+from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.inbox import Inbox
 
-TurnKey = tuple[str, str]
-"""A session, and a turn's name in it."""
+STOPPED_STORE_SECONDS = 0.25
+"""How long the `ended` of a stopped turn waits for the store. The writes then go on without it."""
+CLOCK_SKEW = 2.0
+"""How far apart the clocks of two machines may be."""
+HOST = socket.gethostname()
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,6 @@ class LiveTurn:
     command: Opening
     settings: Settings
     turn: ModelTurn
-    grant: Grant
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     keep: int | None = None
     """How much of the answer its owner took in."""
@@ -64,11 +69,24 @@ class LiveTurn:
     """The one that `ended` tells of."""
     began: float = field(default_factory=time.time)
     began_at: float = field(default_factory=trio.current_time)
+    admitted: bool = False
+    """The other processes have made way for it, and its tenant had room."""
+    has_heir: bool = False
+    """A turn that replaces it has taken its place under `limits.turns`."""
     finished: trio.Event = field(default_factory=trio.Event)
+    stored: trio.Event = field(default_factory=trio.Event)
+    """Set when it will write no more history, which may be after `finished`."""
+    store_wait: trio.CancelScope = field(default_factory=lambda: trio.CancelScope(shield=True))
+    """Its ending waits for the store in this."""
+    hurried: bool = False
 
     @property
     def key(self) -> TurnKey:
-        return self.turn.context.session, self.turn.context.turn
+        return TurnKey(self.turn.context.session, self.turn.context.turn)
+
+    @property
+    def grant(self) -> Grant:
+        return self.turn.context.grant
 
     @property
     def quota(self) -> Quota:
@@ -79,7 +97,7 @@ class LiveTurn:
         match command:
             case Cancel():
                 self.keep = self.keep if command.keep is None else command.keep
-                self.turn.stop(CANCELLED)
+                self.stop(CANCELLED)
             case ToolResult() | Approval():
                 self.inbox.add_result(command)
             case Step() if isinstance(self.command, Track) and self.command.online:
@@ -87,20 +105,63 @@ class LiveTurn:
             case Step():
                 raise TurnwardError("bad_message", "Only an online `track` takes steps.")
 
+    def began_by(self, moment: float, host: str) -> bool:
+        """`moment` is by the clock of `host`. In doubt it had begun, so that a stop is not missed."""
+        return self.began <= moment + (0 if host == HOST else CLOCK_SKEW)
+
+    def stop(self, reason: Stop) -> None:
+        """Stop its work. If that is done already, its ending waits no longer for the store."""
+        self.turn.stop(reason)
+        self.hurried = True
+        if self.ended:
+            soon = trio.current_time() + STOPPED_STORE_SECONDS
+            self.store_wait.deadline = min(self.store_wait.deadline, soon)
+
     async def stop_and_wait(self) -> None:
         """When this returns, all the turn's work has stopped."""
-        self.turn.stop(CANCELLED)
-        with trio.CancelScope(shield=True):
+        self.stop(CANCELLED)
+        with trio.CancelScope(shield=True):  # Its work is cancelled, and its ending is bounded.
             await self.finished.wait()
 
-    def end(self, stop: Stop, conclusion: Conclusion) -> Ended:
+    def summary(self) -> TurnSummary:
+        turn, root, ended = self.turn, self.turn.timeline.span, self.ended
+        first_token = turn.meter.first_output_at
+        was_stopped = ended and ended.outcome not in ("completed", "failed")
+        return TurnSummary(
+            id=self.id,
+            key=self.key,
+            kind=root.name,
+            began=self.began,
+            seconds=(root.end or time.time()) - root.start,
+            outcome=ended.outcome if ended else None,
+            error=root.error,
+            tags=self.command.tags,
+            traceparent=self.command.traceparent,
+            spans=turn.timeline.spans,
+            dry_run=turn.upstream.pretends,
+            billed=self.billed,
+            first_token_seconds=first_token - self.began_at if first_token else None,
+            stop_seconds=trio.current_time() - turn.stopped_at if was_stopped else None,
+            conversation=self._conversation() if self.settings.trace_text else None,
+        )
+
+    @property
+    def billed(self) -> Usage:
+        return Usage() if self.turn.upstream.pretends else self.turn.meter.usage
+
+    def _conversation(self) -> list[Message] | None:
+        if not self.ended:
+            return None
+        given = self.command.messages if isinstance(self.command, Start) else None
+        return [*(given or ()), *self.ended.messages[:-1], Message("assistant", self.ended.text)]
+
+    def conclude(self, stop: Stop, conclusion: Conclusion) -> Ended:
+        """Write its `ended`, which the engine sends once the store has had its chance."""
         hit, self.reply, usage = conclusion.hit, conclusion.reply, self.turn.meter.usage
         ended = self.ended = Ended(
             outcome=stop.outcome, text=conclusion.text, usage=usage, error=stop.error and stop.error.brief()
         )
         ended.messages, ended.output = messages_of(conclusion.exchange), conclusion.output
-        self.turn.timeline.span.spend = usage
-        self.turn.timeline.close(None if stop.outcome == "completed" else stop.code)
         if hit:
             ended.hit = replace(hit, turn="", seq=-1, session=None)
             ended.loop_start = hit.start if hit.stream == "answer" else None

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import trio
 
-from turnward.actors.kernel.tasks import limiter_per_run
+from turnward.actors.kernel.shares import fair_limiter_per_run
 from turnward.actors.selector.tally import best_first
 from turnward.actors.tracker import advise
 from turnward.actors.turn.model_turn import ModelTurn
@@ -24,7 +24,7 @@ from turnward.runtime.processes.tree import run_tree
 
 MAX_PROCESSES = 16
 MAX_PRINTED_BYTES = 2**20
-_processes = limiter_per_run("llm-verifier processes", MAX_PROCESSES)
+_processes = fair_limiter_per_run("llm-verifier processes", MAX_PROCESSES)
 _CAVEAT = Failure("official_engine", "llm-verifier turns some failures into ties, and does not report them.")
 
 
@@ -105,7 +105,7 @@ async def _call(
     spend = Spend(estimated=True)  # What it spent before a kill is unknown.
     try:
         with trio.move_on_after(verifier.timeout_ms / 1000) as deadline:
-            async with _processes():
+            async with _processes().place_for(turn.context.grant.tenant):
                 done = await run_tree(
                     [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "official_child.py")],
                     msgspec.json.encode(request),

@@ -1,10 +1,8 @@
 """A flow's way to the Selector and the Tracker."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.selector.answers import final_answer
 from turnward.actors.selector.settling import annotated
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
@@ -12,7 +10,7 @@ from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Case, Choose, Consider, Deadlines, Decision, Entrant, Standings
 from turnward.protocol.results import Rubric, Verdict
 from turnward.protocol.settings import CriteriaSpec, Settings, VerifySettings
-from turnward.runtime.flows.checks import Check, Examiner, named_check
+from turnward.runtime.flows.checks import Examiners
 from turnward.runtime.settings.routing import Routing
 
 
@@ -22,9 +20,7 @@ class Verification:
     tracker: Ref[ModelTurn]
     routing: Routing
     may_read_files: bool
-    dry_run: bool
-    own_checks: Sequence[Check] = ()
-    own_finder: Callable[[str], Awaitable[str | None]] | None = None
+    examiners: Examiners
 
     @property
     def settings(self) -> Settings:
@@ -45,24 +41,14 @@ class Verification:
             context=context,
             rubric=rubric or Rubric([]),
             verifier=settings.verifier,
-            route=self.routing.verifier() if judged and not self.dry_run else [],
-            dry_run=self.dry_run,
+            route=self.routing.verifier() if judged else [],
             deadlines=Deadlines.of(settings, settings.verifier.timeout_ms, settings.limits.retries),
         )
 
-    def examiner(self, options: VerifySettings) -> Examiner:
-        """A dry run has only placeholders, which no check is shown."""
-
-        async def finder(text: str) -> str | None:
-            return text if self.dry_run else final_answer(text, options.answer_after)
-
-        checks = [*self.own_checks, *(named_check(name, self.settings) for name in options.checks)]
-        own_finder = None if self.dry_run else self.own_finder
-        return Examiner(
-            [] if self.dry_run else checks,
-            self.settings.check_timeout_ms,
-            (own_finder or finder) if options.strategy == "vote" else None,
-        )
+    def for_a_tool(self) -> "Verification":
+        """A model names no path, and the caller's functions are for the turn's own answer."""
+        examiners = replace(self.examiners, own_checks=(), own_finder=None)
+        return replace(self, may_read_files=False, examiners=examiners)
 
     async def consider(
         self, turn: ModelTurn, case: Case, entrants: list[Entrant], options: VerifySettings
@@ -79,5 +65,5 @@ class Verification:
     ) -> Verdict:
         await self.selector.ask(Choose(ByRef(case), ByRef(entrants), options, ByRef(standings)), turn)
         assert standings.verdict
-        standings.verdict.dry_run = self.dry_run
+        standings.verdict.dry_run = turn.upstream.pretends
         return annotated(standings.verdict, entrants)

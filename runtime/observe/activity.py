@@ -2,19 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
 
-import msgspec
 from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnward.actors.upstream.completions import Upstream
+from turnward.protocol.asking import Ask
 from turnward.protocol.codes import Outcome
-from turnward.protocol.errors import Failure
-from turnward.protocol.records import Notice, Span
-from turnward.protocol.tenancy import bare, tenant_of
-from turnward.runtime.flows.live import LiveTurn, TurnKey
+from turnward.protocol.records import Notice, RouteHealth, Span, TurnSummary
+from turnward.runtime.core.admin import Admin
 
 MINUTES = 60
 MAX_TURNS, MAX_SPANS_KEPT = 2_000, 50_000
@@ -48,28 +44,22 @@ class TurnRecord(Struct, kw_only=True, omit_defaults=True):
     spans: list[Span] = []
 
     @classmethod
-    def of(cls, live: LiveTurn) -> "TurnRecord":
-        (session, turn), usage, root = live.key, live.turn.meter.usage, live.turn.timeline.span
+    def of(cls, summary: TurnSummary) -> "TurnRecord":
+        session, turn = summary.key
         return cls(
-            id=live.id,
-            time=live.began,
-            tenant=tenant_of(session),
-            session=bare(session),
+            id=summary.id,
+            time=summary.began,
+            tenant=session.tenant,
+            session=session.name,
             turn=turn,
-            kind=root.name,
-            seconds=(root.end or time.time()) - root.start,
-            tokens=usage.input_tokens + usage.output_tokens,
-            cost=usage.cost,
-            outcome=live.ended.outcome if live.ended else None,
-            error=root.error,
-            tags=live.command.tags,
+            kind=summary.kind,
+            seconds=summary.seconds,
+            tokens=summary.billed.input_tokens + summary.billed.output_tokens,
+            cost=summary.billed.cost,
+            outcome=summary.outcome,
+            error=summary.error,
+            tags=summary.tags,
         )
-
-
-class RouteHealth(Struct):
-    name: str
-    failure: Failure | None = None
-    """Of its latest request."""
 
 
 class Summary(Struct):
@@ -78,38 +68,58 @@ class Summary(Struct):
     running: int
 
 
+class _Summarise(Ask[Summary]):
+    pass
+
+
+class _ListTurns(Ask[list[TurnRecord]]):
+    only: str | None
+
+
 class Activity:
-    def __init__(self, live: Mapping[TurnKey, LiveTurn], upstream: Upstream) -> None:
-        self._live, self._upstream = live, upstream
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
         self._minutes: deque[Minute] = deque(maxlen=MINUTES)
         self._ended: deque[TurnRecord] = deque(maxlen=MAX_TURNS)
         self._spans: LRUCache[str, list[Span]] = LRUCache(MAX_SPANS_KEPT, lambda spans: len(spans) + 20)
+        admin.observers.add(self._note)
+        admin.cluster.answer(_Summarise, self._summarise)
+        admin.cluster.answer(_ListTurns, self._list_turns)
 
-    def note(self, notice: Notice, live: LiveTurn | None) -> None:
-        if not (live and live.ended):
+    async def summaries(self) -> list[Summary]:
+        """One for each worker and node."""
+        return (await self._admin.cluster.ask_all(_Summarise())).values
+
+    async def turns(self, only: str | None = None) -> list[TurnRecord]:
+        """Those of every worker and node. With an id, that one and its spans."""
+        lists = (await self._admin.cluster.ask_all(_ListTurns(only))).values
+        return [record for records in lists for record in records]
+
+    def _note(self, notice: Notice, summary: TurnSummary | None) -> None:
+        if not summary:
             return
-        record, spans, start = TurnRecord.of(live), live.turn.timeline.spans, int(time.time()) // 60 * 60
+        record = TurnRecord.of(summary)
         self._ended.append(record)
-        self._spans[record.id] = spans
+        self._spans[record.id] = summary.spans
+        if summary.dry_run:
+            return
+        start = int(time.time()) // 60 * 60
         if not self._minutes or self._minutes[-1].start != start:
             self._minutes.append(Minute(start))
         minute = self._minutes[-1]
         minute.turns += 1
         minute.failed += record.outcome in ("failed", "timed_out")
-        minute.cut += sum(span.kind == "hit" and bool(span.facts["cut"]) for span in spans)
-        if not live.command.dry_run:
-            minute.tokens += record.tokens
-            minute.cost += record.cost or 0
+        minute.cut += sum(span.kind == "hit" and bool(span.facts["cut"]) for span in summary.spans)
+        minute.tokens += record.tokens
+        minute.cost += record.cost or 0
 
-    async def summary(self, detail: bytes) -> bytes:
-        routes = [RouteHealth(server.name, server.failure) for server in self._upstream.servers.values()]
-        return msgspec.json.encode(Summary(list(self._minutes), routes, len(self._live)))
+    async def _summarise(self, asked: _Summarise) -> Summary:
+        return Summary(list(self._minutes), self._admin.routes(), self._admin.count_running())
 
-    async def turns(self, only: bytes) -> bytes:
-        """All of them, or with an id, that one and its spans."""
-        records = [*self._ended, *map(TurnRecord.of, self._live.values())]
-        if only:
-            running = (live.turn.timeline.spans for live in self._live.values() if live.id == only.decode())
-            spans = next(running, None) or self._spans.get(only.decode(), [])
-            records = [replace(record, spans=spans) for record in records if record.id == only.decode()]
-        return msgspec.json.encode(records)
+    async def _list_turns(self, asked: _ListTurns) -> list[TurnRecord]:
+        running = {summary.id: summary for summary in self._admin.running()}
+        records = [*self._ended, *map(TurnRecord.of, running.values())]
+        if asked.only is None:
+            return records
+        spans = running[asked.only].spans if asked.only in running else self._spans.get(asked.only, [])
+        return [replace(record, spans=spans) for record in records if record.id == asked.only]

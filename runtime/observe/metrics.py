@@ -1,6 +1,6 @@
 """Prometheus metrics. No label comes from a client, so their number is bounded."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import trio
 from prometheus_client import (
@@ -14,12 +14,20 @@ from prometheus_client import (
 )
 from prometheus_client.parser import text_string_to_metric_families
 
-from turnward.protocol.records import Notice
-from turnward.runtime.flows.live import LiveTurn, TurnKey
+from turnward.protocol.asking import Ask
+from turnward.protocol.records import Notice, TurnSummary
+from turnward.runtime.core.admin import Admin
+
+
+class _Report(Ask[bytes]):
+    pass
 
 
 class Metrics:
-    def __init__(self, live: Mapping[TurnKey, LiveTurn], lag: Callable[[], float]) -> None:
+    def __init__(self, admin: Admin) -> None:
+        self._cluster = admin.cluster
+        admin.observers.add(self._note)
+        admin.cluster.answer(_Report, self._report)
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._turns = Counter("turnward_turns", "Turns that have ended.", ["outcome"], registry=registry)
@@ -40,29 +48,37 @@ class Metrics:
             buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
             registry=registry,
         )
-        Gauge("turnward_live_turns", "Running turns.", registry=registry).set_function(live.__len__)
+        Gauge("turnward_live_turns", "Running turns.", registry=registry).set_function(admin.count_running)
         Gauge("turnward_lag_seconds", "How far behind its streams it is.", registry=registry).set_function(
-            lag
+            admin.lag
         )
         tasks = Gauge("turnward_tasks", "Trio tasks.", registry=registry)
         tasks.set_function(lambda: trio.lowlevel.current_statistics().tasks_living)
 
-    def note(self, notice: Notice, live: LiveTurn | None) -> None:
+    async def text(self) -> bytes:
+        """The workers behind our port, as one process. Each node is scraped by itself."""
+        reports = (await self._cluster.ask_all(_Report(), family_only=True)).values
+        return reports[0] if len(reports) == 1 else generate_latest(_Summed(reports))
+
+    def _note(self, notice: Notice, summary: TurnSummary | None) -> None:
         if notice.kind == "hit":
             self._hits.labels(notice.detail).inc()
         elif notice.kind == "restarted":
             self._restarts.labels(notice.detail).inc()
-        elif live and (ended := live.ended):
-            self._turns.labels(ended.outcome).inc()
-            for purpose, spend in (("generator", ended.usage.generator), ("verifier", ended.usage.verifier)):
+        elif summary and not summary.dry_run:
+            self._turns.labels(summary.outcome).inc()
+            for purpose, spend in (
+                ("generator", summary.billed.generator),
+                ("verifier", summary.billed.verifier),
+            ):
                 self._tokens.labels(purpose, "input").inc(max(0, spend.input_tokens))
                 self._tokens.labels(purpose, "output").inc(max(0, spend.output_tokens))
-            if first := live.turn.meter.first_output_at:
-                self._first_token.observe(first - live.began_at)
-            if ended.outcome not in ("completed", "failed"):
-                self._cancel.observe(trio.current_time() - live.turn.stopped_at)
+            if summary.first_token_seconds is not None:
+                self._first_token.observe(summary.first_token_seconds)
+            if summary.stop_seconds is not None:
+                self._cancel.observe(summary.stop_seconds)
 
-    async def report(self, detail: bytes) -> bytes:
+    async def _report(self, asked: _Report) -> bytes:
         return generate_latest(self.registry)
 
 
@@ -83,8 +99,3 @@ class _Summed:
             is_a_time = name.endswith(("_created", "start_time_seconds"))
             families[owner].add_sample(name, dict(labels), min(each) if is_a_time else sum(each))
         return families.values()
-
-
-def summed(reports: Sequence[bytes]) -> bytes:
-    """Several workers' metrics as one process's."""
-    return reports[0] if len(reports) == 1 else generate_latest(_Summed(reports))

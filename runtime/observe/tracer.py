@@ -3,12 +3,17 @@
 import logging
 import os
 import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from turnward.protocol.records import Notice
-from turnward.runtime.core.observers import Observers
-from turnward.runtime.flows.live import LiveTurn
+from turnward.actors.upstream.pool import Transport
+from turnward.protocol.records import Notice, TurnSummary
+from turnward.protocol.settings import Settings
+from turnward.runtime.agent.candidates import Provider
+from turnward.runtime.cluster.hub import HubClient
+from turnward.runtime.core.node import Node, open_node
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -27,18 +32,26 @@ def current_traceparent() -> str | None:
     return carrier.get("traceparent")
 
 
-def trace_turns(observers: Observers) -> None:
-    """Through the host's provider if it has one, even one that it sets up later."""
+@asynccontextmanager
+async def open_traced_node(
+    settings: Settings,
+    transport: Transport | None = None,
+    providers: Mapping[str, Provider] | None = None,
+    hub: HubClient | None = None,
+) -> AsyncIterator[Node]:
+    """Its turns go through the host's provider if there is one, even one that is set up later."""
     own = _own_provider() if any(map(os.environ.get, _ENDPOINTS)) else None
 
-    def note(notice: Notice, live: LiveTurn | None) -> None:
-        if live and live.ended and "opentelemetry.trace" in sys.modules:
+    def note(notice: Notice, summary: TurnSummary | None) -> None:
+        if summary and "opentelemetry.trace" in sys.modules:
             from turnward.runtime.observe import tracing
 
             if provider := tracing.hosts_provider() or own:
-                tracing.export(provider, live)
+                tracing.export(provider, summary)
 
-    observers.add(note)
+    async with open_node(settings, transport, providers, hub) as node:
+        node.admin.observers.add(note)
+        yield node
 
 
 @cache

@@ -7,13 +7,10 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from turnward.protocol.commands import Start
 from turnward.protocol.formats.base import present
 from turnward.protocol.message import Message, Opaque
-from turnward.protocol.records import Span
-from turnward.protocol.tenancy import bare, tenant_of
+from turnward.protocol.records import Span, TurnSummary
 from turnward.runtime.agent.functions import as_text
-from turnward.runtime.flows.live import LiveTurn
 
 _OPERATIONS = {"turn": "invoke_agent", "attempt": "chat", "tool": "execute_tool"}
 _NOT_ERRORS = ("cancelled", "settled", "replaced")
@@ -38,11 +35,9 @@ def hosts_provider() -> "trace.TracerProvider | None":
     return None if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else provider
 
 
-def export(provider: "trace.TracerProvider", live: LiveTurn) -> None:
-    tracer, spans = provider.get_tracer("turnward"), live.turn.timeline.spans
-    caller = TraceContextTextMapPropagator().extract(
-        {"traceparent": live.command.traceparent or ""}, Context()
-    )
+def export(provider: "trace.TracerProvider", summary: TurnSummary) -> None:
+    tracer, spans = provider.get_tracer("turnward"), summary.spans
+    caller = TraceContextTextMapPropagator().extract({"traceparent": summary.traceparent or ""}, Context())
     made: dict[int | None, trace.Span] = {}
     for span in spans:
         if span.kind == "hit":
@@ -53,7 +48,7 @@ def export(provider: "trace.TracerProvider", live: LiveTurn) -> None:
             f"{_OPERATIONS.get(span.kind, span.kind)} {'turnward' if span.kind == 'turn' else span.name}",
             caller if span.parent is None else trace.set_span_in_context(made[span.parent]),
             trace.SpanKind.CLIENT if span.kind == "attempt" else trace.SpanKind.INTERNAL,
-            _attributes(span) | (_of_the_turn(live) if span.kind == "turn" else {}),
+            _attributes(span) | (_of_the_turn(summary) if span.kind == "turn" else {}),
             start_time=_nanos(span.start),
         )
         if span.error and span.error not in _NOT_ERRORS:
@@ -81,20 +76,19 @@ def _attributes(span: Span) -> Opaque:
     return present(**attributes)
 
 
-def _of_the_turn(live: LiveTurn) -> Opaque:
-    assert live.ended
-    command, (session, turn) = live.command, live.key
-    attributes: Opaque = {f"turnward.tag.{name}": value for name, value in command.tags.items()}
-    attributes |= {"gen_ai.conversation.id": bare(session), "turnward.tenant": tenant_of(session)}
+def _of_the_turn(summary: TurnSummary) -> Opaque:
+    session, turn = summary.key
+    attributes: Opaque = {f"turnward.tag.{name}": value for name, value in summary.tags.items()}
     attributes |= {
+        "gen_ai.conversation.id": session.name,
         "gen_ai.agent.name": "turnward",
+        "turnward.tenant": session.tenant,
         "turnward.turn.name": turn,
-        "turnward.outcome": live.ended.outcome,
+        "turnward.outcome": summary.outcome,
     }
-    if live.settings.trace_text:
-        said = command.messages or [] if isinstance(command, Start) else []
-        attributes["gen_ai.input.messages"] = _as_parts([*said, *live.ended.messages[:-1]])
-        attributes["gen_ai.output.messages"] = _as_parts([Message("assistant", live.ended.text)])
+    if summary.conversation:
+        attributes["gen_ai.input.messages"] = _as_parts(summary.conversation[:-1])
+        attributes["gen_ai.output.messages"] = _as_parts(summary.conversation[-1:])
     return present(**attributes)
 
 

@@ -35,14 +35,21 @@ log = logging.getLogger("turnward")
 
 
 class Overrides:
-    def __init__(self, base: Settings, ledger: Ledger, check: Callable[[Settings], None]) -> None:
+    def __init__(
+        self, base: Settings, ledger: Ledger, check: Callable[[Settings], None], on_change: Callable[[], None]
+    ) -> None:
         """`check` raises for a change that is valid in itself, but that this process cannot honour."""
         self.problem: str | None = None
         self._base = self._current = base
         self._ledger, self._check = ledger, check
+        self._on_change = on_change
+        ledger.when_adopted("config", self._reload)
 
     def settings(self) -> Settings:
         return self._current
+
+    def changes(self) -> Mapping[str, Any]:
+        return self._ledger.rows("config")
 
     def change(self, patch: Patch) -> None:
         held = self._ledger.rows("config")
@@ -53,13 +60,15 @@ class Overrides:
                 self._ledger.put("config", key, value)
             elif key in held:
                 self._ledger.delete("config", key)
+        self._reload()
 
-    def reload(self) -> None:
+    def _reload(self) -> None:
         try:
             self._current, self.problem = _applied(self._base, self._ledger.rows("config")), None
         except TurnwardError as error:
             self.problem = f"The stored settings are not in force: {error}"
             log.error("the stored settings are invalid", extra={"cause": str(error)})
+        self._on_change()
 
 
 def _applied(base: Settings, overrides: Mapping[str, Any]) -> Settings:

@@ -38,6 +38,8 @@ def settings_for(base: Settings, command: Opening, route: Route | None) -> Setti
     if not isinstance(command, Generating):  # Here the verifier is the only model, so the options are its.
         if route and route.base_url:
             own.setdefault("model", base.verifier.model or base.model)
+        elif command.model in base.routes:  # A route has its own server, whichever the verifier has.
+            base = replace(base, verifier=replace(base.verifier, **_NO_SERVER))
         return replace(base, verifier=patched(base.verifier, own))
     patched(base.guard, switch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
     verifier = replace(base.verifier, **_given(command, "timeout_ms"))

@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Route, Settings, Target
+from turnward.protocol.tenancy import OPERATOR, Grant
 
 DEFAULT = "default"
+"""In a token's `routes`, any model on the top-level server."""
+VERIFIER = "verifier"
 _HOP_BY_HOP = re.compile(
     r"host|connection|keep-alive|te|trailer|upgrade|expect|cookie|origin|accept(-encoding)?|transfer-encoding"
     r"|(content|proxy|x-turnward|x-forwarded)-.*"
@@ -23,37 +26,42 @@ class Routing:
     settings: Settings
     client: Original | None = None
     """The proxied request, whose format and credentials a route may ask for."""
-    allowed: tuple[str, ...] | None = None
-    """The routes and models that the caller may use. `default` is any model on the top-level server."""
+    grant: Grant = OPERATOR
 
     def generator(self, model: str | None = None) -> list[Target]:
+        """With no model named, the default one, or else the first that the token lists."""
         if model:
             self.require_allowed(model)
-        elif self.allowed and not self.allows(self.settings.model):
-            model = self.allowed[0]
+        elif self.grant.routes and not self.allows(self.settings.model):
+            model = next((name for name in self.grant.routes if name != VERIFIER), VERIFIER)
         return self._route(model or self.settings.model)
 
+    def verifier(self) -> list[Target]:
+        """A token that may not use the operator's verifier has its own model judge."""
+        own = self.settings.verifier
+        model = own.model or self.settings.model
+        if own.base_url not in (None, self.settings.base_url):
+            allowed = self.grant.may_use(VERIFIER, model)
+            return self._with_fallbacks(VERIFIER, own) if allowed else self.generator()
+        if not (self.allows(model) or self.grant.may_use(VERIFIER)):
+            return self.generator()
+        if model in self.settings.routes:
+            return self._route(model)
+        return self._with_fallbacks(DEFAULT, _overlaid(self.settings, own))
+
     def allows(self, model: str | None) -> bool:
-        named = model in self.settings.routes
-        return self.allowed is None or model in self.allowed or (not named and DEFAULT in self.allowed)
+        return self.grant.may_use(*self._names_of(model))
 
     def require_allowed(self, model: str) -> None:
-        if not self.allows(model):
-            raise TurnwardError("forbidden", f"This token may use only: {', '.join(self.allowed or ())}.")
+        self.grant.require_route(*self._names_of(model))
+
+    def _names_of(self, model: str | None) -> list[str | None]:
+        return [model] if model in self.settings.routes else [model, DEFAULT]
 
     def _route(self, model: str | None) -> list[Target]:
         if model in self.settings.routes:
             return self._with_fallbacks(model, self._named(model))
         return self._with_fallbacks(DEFAULT, _overlaid(self.settings, Route(model=model)))
-
-    def verifier(self) -> list[Target]:
-        own, settings = self.settings.verifier, self.settings
-        if own.base_url not in (None, settings.base_url):
-            return self._with_fallbacks("verifier", own)
-        model = own.model or settings.model
-        if model in settings.routes:
-            return self._route(model)
-        return self._with_fallbacks(DEFAULT, _overlaid(settings, own))
 
     def _named(self, name: str) -> Route:
         """One with no URL of its own is on the top-level server."""
@@ -103,6 +111,13 @@ class Routing:
             headers=headers,
             prices=route.prices,
         )
+
+
+class NoServers(Routing):
+    """A dry run's. It needs no server and no key, though a token's `routes` still bind it."""
+
+    def _with_fallbacks(self, name: str, route: Route) -> list[Target]:
+        return []
 
 
 def given_in(route: Route) -> dict[str, Any]:

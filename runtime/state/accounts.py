@@ -1,31 +1,50 @@
-"""What each tenant is running and has spent, shared by all who share the vault."""
+"""What each tenant is running and has spent, shared by all who share the vault.
 
+A turn's usage is kept here until the vault has it. A write whose fate is unknown can be made again, because
+each bill has a number, and an account notes the last that it has taken from each process.
+"""
+
+import logging
 import math
 import time
-from collections import defaultdict
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from itertools import count
+from typing import NamedTuple
 
 import msgspec
 import trio
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Quota
+from turnward.runtime.state.health import StoreError, StoreHealth
 from turnward.runtime.state.vault import ListedVault, update
 
 RENEW_SECONDS, LEASE_SECONDS = 5.0, 20.0
 """A dead node's turns stop counting when their lease runs out."""
 KEEP_SECONDS = 400 * 86_400
+RETRY_SECONDS = 0.5
+OVERDUE_SECONDS = 1.0
+FLUSH_SECONDS = 6.0
+MAX_WRITERS = 256
+
+log = logging.getLogger("turnward")
 
 
 class Tab(Struct):
     turns: int = 0
     tokens: int = 0
     cost: float = 0
+
+    def add(self, spend: Spend) -> None:
+        self.turns += 1
+        self.tokens += spend.input_tokens + spend.output_tokens
+        self.cost += spend.cost or 0
 
 
 class Account(Struct):
@@ -34,75 +53,154 @@ class Account(Struct):
     total: Tab = msgspec.field(default_factory=Tab)
     running: dict[str, float] = {}
     """When each turn's lease ends."""
+    billed: dict[str, int] = {}
+    """By process, the number of its last bill. The one that wrote longest ago comes first."""
+
+
+class _Bill(NamedTuple):
+    number: int
+    quota: Quota
+    spend: Spend
+    made_at: float
 
 
 class Accounts:
-    def __init__(self, vault: ListedVault) -> None:
+    def __init__(self, nursery: trio.Nursery, vault: ListedVault, health: StoreHealth) -> None:
+        self._nursery = nursery
         self._vault = vault
-        self._ours: dict[str, set[str]] = defaultdict(set)
+        self._health = health
+        self._name = uuid.uuid4().hex[:12]
+        self._numbers = count(1)
+        self._running: dict[str, set[str]] = {}
+        self._bills: dict[str, list[_Bill]] = {}
+        """Bounded by the turns that were running, since no turn starts while its account is unwritable."""
+        self._next_write: dict[str, trio.Event] = {}
+        self._being_written: set[str] = set()
 
-    async def enter(self, tenant: str, lease: str, quota: Quota) -> None:
+    @property
+    def problem(self) -> str | None:
+        oldest = min((bills[0].made_at for bills in self._bills.values()), default=math.inf)
+        if trio.current_time() < oldest + OVERDUE_SECONDS:
+            return None
+        return f"The usage of {sum(map(len, self._bills.values()))} turns is waiting to be written."
+
+    async def enter(self, tenant: str, turn: str, quota: Quota) -> None:
         """Raises if the tenant is at its quota. Call `leave` either way."""
+        lease = f"{self._name}:{turn}"
 
         def admit(account: Account) -> None:
+            account.running.pop(lease, None)  # It is there if another process made us try again.
             _begin_period(account, quota)
-            wait = account.period_ends - time.time()
-            for what, spent, most in [
-                ("tokens", account.period.tokens, quota.tokens),
-                ("cost", account.period.cost, quota.cost),
-            ]:
-                if most is not None and spent >= most:
-                    raise _refusal(f"has used its {what} for this period (quota.{what} is {most:g})", wait)
-            if len(account.running) >= (quota.turns or math.inf):
-                raise _refusal(f"has {len(account.running)} turns running (quota.turns)", 1)
+            _require_room(account, quota)
             account.running[lease] = time.time() + LEASE_SECONDS
+            self._running.setdefault(tenant, set()).add(lease)
 
-        with trio.CancelScope(shield=True):  # So that we know whether the lease was taken.
-            await self._change(tenant, admit)
-            self._ours[tenant].add(lease)
+        await self._write(tenant, admit)
 
-    async def leave(self, tenant: str, lease: str, quota: Quota, spend: Spend) -> None:
-        def settle(account: Account) -> None:
-            _begin_period(account, quota)
-            account.running.pop(lease, None)
-            for tab in (account.period, account.total):
-                tab.turns += 1
-                tab.tokens += spend.input_tokens + spend.output_tokens
-                tab.cost += spend.cost or 0
-
-        entered = lease in self._ours[tenant]
-        self._ours[tenant].discard(lease)
-        if not self._ours[tenant]:
-            del self._ours[tenant]
-        if entered or spend.calls:
-            await self._change(tenant, settle)
+    def leave(self, tenant: str, turn: str, quota: Quota, spend: Spend | None) -> trio.Event | None:
+        """It does not wait. The event is set when the vault has it. With no `spend`, no turn is counted."""
+        lease = f"{self._name}:{turn}"
+        if lease not in self._running.get(tenant, ()):
+            return None
+        self._running[tenant].remove(lease)
+        if not self._running[tenant]:
+            del self._running[tenant]
+        if spend:
+            bill = _Bill(next(self._numbers), quota, spend, trio.current_time())
+            self._bills.setdefault(tenant, []).append(bill)
+        return self._write_soon(tenant)
 
     async def read(self, tenant: str | None = None) -> dict[str, Account]:
-        """One tenant's, or everyone's."""
-        if tenant:
-            return {tenant: _current(await self._vault.get(tenant))}
-        return {name: _current(value) for name, value in (await self._vault.values()).items()}
+        """One tenant's, or everyone's, with what we have yet to write."""
+        with self._health.watching():
+            values = {tenant: await self._vault.get(tenant)} if tenant else await self._vault.values()
+            return {name: self._with_ours(name, value) for name, value in values.items()}
 
     async def keep_renewing(self) -> None:
-        def renew(tenant: str, account: Account) -> None:
-            account.running |= dict.fromkeys(self._ours.get(tenant, ()), time.time() + LEASE_SECONDS)
-
         while True:
             await trio.sleep(RENEW_SECONDS)
-            for tenant in list(self._ours):
-                with suppress(TurnwardError):  # The turns that enter and leave report it.
-                    await self._change(tenant, partial(renew, tenant))
+            for tenant in self._running:
+                self._write_soon(tenant)
 
-    async def _change(self, tenant: str, change: Callable[[Account], None]) -> None:
+    async def flush(self) -> None:
+        """At shutdown. What still cannot be written goes to the log, so that it is not lost unseen."""
+        with trio.move_on_after(FLUSH_SECONDS):
+            for tenant in {*self._bills, *self._being_written}:
+                with suppress(StoreError):
+                    await self._write(tenant)
+        for tenant, bills in self._bills.items():
+            lost = Tab()
+            for bill in bills:
+                lost.add(bill.spend)
+            log.error("usage could not be stored", extra={"tenant": tenant, **asdict(lost)})
+
+    def _write_soon(self, tenant: str) -> trio.Event:
+        if tenant not in self._being_written:
+            self._being_written.add(tenant)
+            self._nursery.start_soon(self._keep_writing, tenant)
+        return self._next_write.setdefault(tenant, trio.Event())
+
+    async def _keep_writing(self, tenant: str) -> None:
+        """Turns that end together share one write."""
+        while tenant in self._next_write:
+            written = self._next_write.pop(tenant)
+            while not written.is_set():
+                try:
+                    await self._write(tenant)
+                    written.set()
+                except StoreError:
+                    await trio.sleep(RETRY_SECONDS)
+        self._being_written.remove(tenant)
+
+    async def _write(self, tenant: str, change: Callable[[Account], None] = lambda account: None) -> None:
+        """Every write takes along our leases and our bills."""
+        last_bill = 0
+
         def changed(value: bytes | None) -> bytes:
-            change(account := _current(value))
+            nonlocal last_bill
+            account = self._with_ours(tenant, value)
+            last_bill = account.billed.get(self._name, 0)
+            change(account)
             return msgspec.json.encode(account)
 
-        await update(self._vault, tenant, changed, KEEP_SECONDS)
+        with self._health.watching():
+            await update(self._vault, tenant, changed, KEEP_SECONDS)
+        if unwritten := [bill for bill in self._bills.pop(tenant, ()) if bill.number > last_bill]:
+            self._bills[tenant] = unwritten
+
+    def _with_ours(self, tenant: str, value: bytes | None) -> Account:
+        account = _current(value)
+        theirs = {lease: ends for lease, ends in account.running.items() if not lease.startswith(self._name)}
+        account.running = theirs | dict.fromkeys(self._running.get(tenant, ()), time.time() + LEASE_SECONDS)
+        for bill in self._bills.get(tenant, ()):
+            if bill.number > account.billed.get(self._name, 0):
+                _begin_period(account, bill.quota)
+                account.period.add(bill.spend)
+                account.total.add(bill.spend)
+                account.billed.pop(self._name, None)
+                account.billed[self._name] = bill.number
+        if len(account.billed) > MAX_WRITERS:
+            del account.billed[next(iter(account.billed))]
+        return account
+
+
+def _require_room(account: Account, quota: Quota) -> None:
+    wait = account.period_ends - time.time()
+    for what, spent, most in [
+        ("tokens", account.period.tokens, quota.tokens),
+        ("cost", account.period.cost, quota.cost),
+    ]:
+        if most is not None and spent >= most:
+            raise _refusal(f"has used its {what} for this period (quota.{what} is {most:g})", wait)
+    if len(account.running) >= (quota.turns or math.inf):
+        raise _refusal(f"has {len(account.running)} turns running (quota.turns)", 1)
 
 
 def _current(value: bytes | None) -> Account:
-    account: Account = codec.decode(value or b"{}", Account)
+    try:
+        account: Account = codec.decode(value or b"{}", Account)
+    except TurnwardError:
+        raise StoreError("A tenant's account is damaged.", damaged=True) from None
     now = time.time()
     account.running = {lease: ends for lease, ends in account.running.items() if ends > now}
     if account.period_ends <= now:

@@ -7,9 +7,12 @@ from itertools import accumulate
 import msgspec
 from msgspec import Struct
 
+from turnward.protocol.codec import packed
 from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import SessionKey
+from turnward.runtime.state.health import StoreError, StoreHealth
 from turnward.runtime.state.vault import Vault, update
 
 log = logging.getLogger("turnward")
@@ -29,18 +32,21 @@ class Remembered(Struct):
 class Histories:
     """Only whole exchanges are dropped, so no tool's output is orphaned."""
 
-    def __init__(self, vault: Vault, settings: Settings) -> None:
+    def __init__(self, vault: Vault, health: StoreHealth, settings: Settings) -> None:
+        self._health = health
         self._vault, self._most, self._ttl = vault, settings.limits.history_chars, settings.history_ttl_s
 
-    async def read(self, session: str) -> list[Entry]:
-        return [entry for kept in _decoded(await self._vault.get(session)) for entry in kept.entries]
+    async def read(self, session: SessionKey) -> list[Entry]:
+        with self._health.watching():
+            exchanges = _decoded(await self._vault.get(session.stored))
+        return [entry for kept in exchanges for entry in kept.entries]
 
-    async def append(self, session: str, exchange: Remembered) -> bool:
+    async def append(self, session: SessionKey, exchange: Remembered) -> bool:
         """False if it is too large to keep."""
         if _size(exchange) > self._most:  # Keep the question and the answer, if the steps between do not fit.
             exchange.entries = [exchange.entries[0], Entry.of("assistant", exchange.entries[-1].text)]
         if _size(exchange) > self._most:
-            log.warning("an exchange over limits.history_chars was not kept", extra={"session": session})
+            log.warning("an exchange over limits.history_chars was not kept", extra={"session": session.name})
             return False
 
         def appended(kept: list[Remembered]) -> list[Remembered]:
@@ -50,7 +56,7 @@ class Histories:
         await self._change(session, appended)
         return True
 
-    async def cut(self, session: str, turn: str, keep: int, asked_at: float) -> None:
+    async def cut(self, session: SessionKey, turn: str, keep: int, asked_at: float) -> None:
         """Shorten the answer of the last turn of that name that had begun by then."""
 
         def shortened(kept: list[Remembered]) -> list[Remembered]:
@@ -60,7 +66,7 @@ class Histories:
 
         await self._change(session, shortened)
 
-    async def replace(self, session: str, entries: list[Entry]) -> None:
+    async def replace(self, session: SessionKey, entries: list[Entry]) -> None:
         exchanges: list[Remembered] = []
         for entry in entries:
             if not exchanges or (entry.role == "user" and not entry.outputs):
@@ -70,10 +76,14 @@ class Histories:
             raise TurnwardError(
                 "too_large", f"A history holds {self._most} characters (limits.history_chars)."
             )
-        await update(self._vault, session, lambda old: _encoded(exchanges), self._ttl)
+        with self._health.watching():
+            await update(self._vault, session.stored, lambda old: _encoded(exchanges), self._ttl)
 
-    async def _change(self, session: str, change: Callable[[list[Remembered]], list[Remembered]]) -> None:
-        await update(self._vault, session, lambda old: _encoded(change(_decoded(old))), self._ttl)
+    async def _change(
+        self, session: SessionKey, change: Callable[[list[Remembered]], list[Remembered]]
+    ) -> None:
+        with self._health.watching():
+            await update(self._vault, session.stored, lambda old: _encoded(change(_decoded(old))), self._ttl)
 
 
 def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
@@ -86,15 +96,13 @@ def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
 def _decoded(value: bytes | None) -> list[Remembered]:
     try:
         return msgspec.json.decode(value or b"[]", type=list[Remembered])
-    except msgspec.DecodeError:
-        raise TurnwardError(
-            "store_failed", "This session's history is damaged. Replace or delete it."
-        ) from None
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        raise StoreError("This session's history is damaged. Replace or delete it.", damaged=True) from None
 
 
 def _encoded(exchanges: list[Remembered]) -> bytes | None:
-    return msgspec.json.encode(exchanges) if exchanges else None
+    return packed(exchanges, msgspec.json.encode) if exchanges else None
 
 
 def _size(exchange: Remembered) -> int:
-    return len(msgspec.json.encode(exchange.entries).decode())
+    return len(packed(exchange.entries, msgspec.json.encode).decode())

@@ -1,24 +1,24 @@
 """Keeps the ledger and a backend alike. Turns use only the ledger, so no backend can delay them."""
 
-import logging
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 import msgspec
 import trio
 
 from turnward.actors.ledger import ROW_TYPES, Ledger, Table
-
-log = logging.getLogger("turnward")
+from turnward.runtime.state.health import StoreError, StoreHealth
 
 Changes = Mapping[tuple[Table, str], bytes | None]
 """None deletes a row."""
 MAX_PENDING = 100_000
 FLUSH_SECONDS = 2.0
-
-
-class StoreError(Exception):
-    pass
+STALE_SECONDS = 10.0
+"""How long the store may go unread before our copy of it is no longer trusted to let anyone in."""
+EVERY_TENANT = ""
+"""As a key of `revoked`."""
 
 
 class Snapshot(NamedTuple):
@@ -33,9 +33,6 @@ class Backend(Protocol):
     notice: str | None
     """Trouble that is over, but that someone should hear of."""
 
-    async def start(self, nursery: trio.Nursery, on_change: Callable[[], None]) -> None:
-        """`on_change` is for a backend that hears of others' writes sooner than a poll would."""
-
     async def read(self, known: Mapping[Table, str | None]) -> dict[Table, Snapshot]:
         """The tables whose revision is not the known one."""
 
@@ -44,21 +41,30 @@ class Backend(Protocol):
 
 
 class Store:
-    def __init__(self, ledger: Ledger, backend: Backend, adopted: Callable[[Table], None]) -> None:
+    def __init__(self, ledger: Ledger, backend: Backend, on_written: Callable[[], None]) -> None:
         self.backend = backend
-        self.problem: str | None = None
-        self.on_written: Callable[[], None] = lambda: None
-        self._ledger, self._adopted = ledger, adopted
+        self.health = StoreHealth(backend.name)
+        self._ledger = ledger
+        self._on_written = on_written
+        self._read_at: float | None = None
         self._known: dict[Table, str | None] = dict.fromkeys(ROW_TYPES)
         self._pending: dict[tuple[Table, str], None] = {}
         self._wake = trio.Event()
         self._lock = trio.Lock()
+        ledger.when_changed(self._changed)
 
-    def changed(self, table: Table, key: str) -> None:
+    @property
+    def is_known(self) -> bool:
+        """Whether the ledger can be taken to hold what the store does."""
+        if self._read_at is None:
+            return False
+        return not self.health.error or trio.current_time() < self._read_at + STALE_SECONDS
+
+    def _changed(self, table: Table, key: str) -> None:
         self._pending[table, key] = None
         if len(self._pending) > MAX_PENDING:  # A long outage. Only deletions can be this many.
             self._pending = {(t, k): None for t, k in self._pending if k in self._ledger.rows(t)}
-        if not self.problem:
+        if not self.health.error:
             self.wake()
 
     def wake(self) -> None:
@@ -81,18 +87,24 @@ class Store:
 
     async def _sync(self) -> None:
         async with self._lock:
-            try:
-                for table, snapshot in (await self.backend.read(self._known)).items():
-                    self._adopt(table, snapshot)
-                await self._write()
-            except StoreError as error:
-                if not self.problem:
-                    log.error("the store failed", extra={"store": self.backend.name, "cause": str(error)})
-                self.problem = str(error)
-            else:
-                if self.problem:
-                    log.warning("the store is back", extra={"store": self.backend.name})
-                self.problem = None
+            with suppress(StoreError):  # What is pending stays so, and health has the cause.
+                with self.health.watching():
+                    await self._read()
+                    await self._write()
+                self.health.recovered()
+
+    async def _read(self) -> None:
+        try:
+            snapshots = await self.backend.read(self._known)
+        except StoreError as error:
+            if not error.damaged:
+                raise
+            if self._read_at is None:  # Whom it revoked is lost with it, so no token from before is good.
+                self._ledger.put("revoked", EVERY_TENANT, time.time())
+            snapshots = await self.backend.read(self._known)  # A new store has taken its place.
+        for table, snapshot in snapshots.items():
+            self._adopt(table, snapshot)
+        self._read_at = trio.current_time()
 
     async def _write(self) -> None:
         sent, self._pending = self._pending, {}
@@ -103,7 +115,7 @@ class Store:
                     key: None if row is None else msgspec.json.encode(row) for key, row in rows.items()
                 }
                 await self.backend.write(encoded)
-                self.on_written()
+                self._on_written()
         except BaseException:
             self._pending = sent | self._pending
             raise
@@ -120,6 +132,7 @@ class Store:
                     rows[key] = msgspec.json.decode(raw, type=ROW_TYPES[table])
             except (msgspec.DecodeError, ValueError, TypeError):
                 self.backend.notice = f"A row of {table} is unreadable. It was left as it is."
+                if table == "revoked":  # It revoked the tenant at some time, which can have been until now.
+                    rows[key] = mine.get(key, time.time())
         if rows != mine:
-            self._ledger.tables[table] = rows
-            self._adopted(table)
+            self._ledger.adopt(table, rows)

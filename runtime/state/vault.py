@@ -3,21 +3,22 @@
 The ledger would not do. It is copied whole to every node, and is stored only moments after a change.
 """
 
-import zlib
 from collections.abc import Callable
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import trio
-from cachetools import LRUCache
 
+from turnward.actors.kernel.shares import FairCache
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.tenancy import SessionKey
 
-LOCKS = 64
-_locks = trio.lowlevel.RunVar[list[trio.Lock]]("vault locks")
+_Locks = WeakValueDictionary[tuple[int, str], trio.Lock]
+_locks = trio.lowlevel.RunVar[_Locks | None]("vault locks", default=None)
 
 
 class Vault(Protocol):
-    """Its calls raise `store_failed`."""
+    """Its calls end within a bounded time, and raise StoreError."""
 
     async def get(self, key: str) -> bytes | None: ...
 
@@ -25,7 +26,7 @@ class Vault(Protocol):
         """Only if the value is still `old`. None is no value."""
 
     async def sweep(self) -> None:
-        """Remove what has expired."""
+        """Remove what has expired. It also shows whether the vault can be used."""
 
 
 class ListedVault(Vault, Protocol):
@@ -34,9 +35,11 @@ class ListedVault(Vault, Protocol):
 
 async def update(vault: Vault, key: str, change: Callable[[bytes | None], bytes | None], ttl: float) -> None:
     """`change` is run again if another process wrote first. Our own tasks take turns instead."""
-    if not (locks := _locks.get([])):
-        _locks.set(locks := [trio.Lock() for _ in range(LOCKS)])
-    async with locks[zlib.crc32(key.encode(errors="replace")) % LOCKS]:
+    locks = _locks.get()
+    if locks is None:
+        locks = _Locks()
+        _locks.set(locks)
+    async with locks.setdefault((id(vault), key), trio.Lock()):
         while True:
             old = await vault.get(key)
             if (new := change(old)) == old or await vault.swap(key, old, new, ttl):
@@ -44,10 +47,11 @@ async def update(vault: Vault, key: str, change: Callable[[bytes | None], bytes 
 
 
 class MemoryVault:
-    """It forgets what was least recently used, and nothing by age."""
+    """It forgets nothing by age. When it is full, the tenant that has most loses what it used least."""
 
     def __init__(self, most: int, most_bytes: int) -> None:
-        self._most, self._values = most, LRUCache[str, bytes](most_bytes, len)
+        self._most_bytes = most_bytes
+        self._values = FairCache[str, bytes](_tenant_in, most, most_bytes, len)
 
     async def get(self, key: str) -> bytes | None:
         return self._values.get(key)
@@ -55,18 +59,20 @@ class MemoryVault:
     async def swap(self, key: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
         if self._values.get(key) != old:
             return False
-        if new and len(new) > self._values.maxsize:
-            raise TurnwardError("store_failed", "This history alone is over limits.history_bytes.")
         if new is None:
-            self._values.pop(key, None)
+            self._values.discard(key)
+        elif len(new) > self._most_bytes:
+            raise TurnwardError("store_failed", "This history alone is over limits.history_bytes.")
         else:
-            self._values[key] = new
-        if len(self._values) > self._most:
-            self._values.popitem()
+            self._values.put(key, new)
         return True
 
     async def values(self) -> dict[str, bytes]:
-        return dict(self._values)
+        return dict(self._values.items())
 
     async def sweep(self) -> None:
-        pass
+        """Nothing expires."""
+
+
+def _tenant_in(key: str) -> str | None:
+    return SessionKey.from_stored(key).tenant

@@ -227,5 +227,5 @@ async def test_a_servers_cookie_does_not_go_with_the_next_turn():
     async with scripted(Reply("ok", headers={"set-cookie": "user=first"})) as (rt, upstream):
         await run(rt)
         await run(rt)
-        assert not any(client.cookies for client in rt._node.upstream._pool._idle)
+        assert not any(client.cookies for client in rt._admin._upstream._pool._idle)
     assert [request.headers.get("cookie") for request in upstream.requests] == [None, None]

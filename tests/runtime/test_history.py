@@ -99,7 +99,7 @@ async def test_a_connections_own_history_goes_with_it():
             session = (await ws.until("delta"))[0]["session"]
 
         async def ended():
-            return not door.engine.live
+            return not door.turns.live
 
         await eventually(ended)
         async with socket(door.url) as ws:

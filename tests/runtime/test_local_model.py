@@ -8,7 +8,7 @@ import pytest
 
 import turnward
 from tests.support import PATHS, cli, ending, eventually, run, said, unavailable, web
-from turnward.runtime.core.wiring import open_node
+from turnward.runtime.core.node import open_node
 from turnward.runtime.doors.gateway.server import open_gateway
 from turnward.runtime.local.fetch import gguf_path
 from turnward.runtime.local.model import local_model

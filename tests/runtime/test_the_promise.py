@@ -20,7 +20,7 @@ async def test_a_stop_at_any_moment_leaves_one_ended_and_nothing_else(autojump_c
     rng, late, working = random.Random(seed), [], set()
 
     def victim_stopped():
-        job = rt._node.engine.live.get(("s", "victim"))
+        job = rt._turns.live.get(((None, "s"), "victim"))
         return job is None or job.turn.stopped
 
     def model(request):

@@ -145,7 +145,7 @@ def render(request: ModelRequest, target: Target) -> Opaque:
         "stream_options": (options or {}) | {"include_usage": True},
     }
     with_tools = has_tools(request)
-    sends_back = with_tools and "no_reasoning_back" not in target.lessons
+    sends_back = with_tools and "no_reasoning_back" not in target.quirks
     extended(
         body, "messages", [m for entry in request.entries for m in _messages(entry, dialect, sends_back)]
     )
@@ -153,7 +153,7 @@ def render(request: ModelRequest, target: Target) -> Opaque:
         body |= _tools(request)
     body = _sampling(request, target) | body
     if request.max_output_tokens and not {"max_tokens", "max_completion_tokens"} & body.keys():
-        learnt = "max_completion_tokens" in target.lessons
+        learnt = "max_completion_tokens" in target.quirks
         body["max_completion_tokens" if learnt else dialect.output_limit] = request.max_output_tokens
     if request.top_logprobs:
         body |= {"logprobs": True, "top_logprobs": request.top_logprobs, **dialect.grading}
@@ -176,7 +176,7 @@ def _tools(request: ModelRequest) -> Opaque:
 
 def _sampling(request: ModelRequest, target: Target) -> Opaque:
     fields = present(stop=request.stop or None, reasoning_effort=request.effort)
-    if "no_temperature" not in target.lessons:
+    if "no_temperature" not in target.quirks:
         fields |= present(temperature=request.temperature, top_p=request.top_p)
     if request.penalty and dialect_of(target) not in (DIALECTS["generic"], DIALECTS["openai"]):
         fields["frequency_penalty"] = request.penalty
@@ -191,10 +191,10 @@ def _thinking(request: ModelRequest, target: Target, dialect: Dialect) -> Opaque
     def among(models: str) -> bool:
         return bool(models and re.match(models, target.model))
 
-    if request.tools and (among(dialect.tools_need_no_thinking) or "no_effort_with_tools" in target.lessons):
+    if request.tools and (among(dialect.tools_need_no_thinking) or "no_effort_with_tools" in target.quirks):
         return {"reasoning_effort": "none"}
     if request.top_logprobs and (
-        among(dialect.thinking_models) or "no_effort_with_logprobs" in target.lessons
+        among(dialect.thinking_models) or "no_effort_with_logprobs" in target.quirks
     ):
         return {"reasoning_effort": "none"}
     return dialect.no_thinking if request.brief and not dialect.thinking_models else {}

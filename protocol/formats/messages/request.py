@@ -182,7 +182,7 @@ def _tools(request: ModelRequest) -> Opaque:
 def _sampling(request: ModelRequest, target: Target) -> Opaque:
     fields = present(stop_sequences=request.stop or None)
     version = (headers(request, target) | target.headers)["anthropic-version"]
-    if version < NO_SAMPLING_FROM and "no_temperature" not in target.lessons:
+    if version < NO_SAMPLING_FROM and "no_temperature" not in target.quirks:
         below_the_default = request.temperature is not None and request.temperature < 1  # 1 is also the most.
         fields |= present(temperature=request.temperature if below_the_default else None, top_p=request.top_p)
     if request.output and not request.output.schema:
@@ -197,9 +197,7 @@ def _drop_unsigned_thinking(body: Opaque, target: Target) -> None:
     history = bytes(body["messages"])
     if b'"thinking"' not in history:
         return
-    signs = "signs_reasoning" in target.lessons or bool(
-        re.search(rb'"signature":\s*"(?!"|turnward)', history)
-    )
+    signs = "signs_reasoning" in target.quirks or bool(re.search(rb'"signature":\s*"(?!"|turnward)', history))
 
     def cleaned(raw: Raw) -> Raw | Opaque | None:
         if b'"thinking"' not in (text := bytes(raw)):

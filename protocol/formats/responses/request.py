@@ -147,7 +147,7 @@ def _tools(request: ModelRequest) -> Opaque:
 
 def _sampling(request: ModelRequest, target: Target) -> Opaque:
     fields, include = present(reasoning=request.effort and {"effort": request.effort}), []
-    if "no_temperature" not in target.lessons:
+    if "no_temperature" not in target.quirks:
         fields |= present(temperature=request.temperature, top_p=request.top_p)
     if request.max_output_tokens:
         fields["max_output_tokens"] = max(request.max_output_tokens, MIN_OUTPUT_TOKENS)
@@ -157,7 +157,7 @@ def _sampling(request: ModelRequest, target: Target) -> Opaque:
             if output.schema
             else {"type": "json_object"}
         }
-    if request.tools and "no_encrypted_reasoning" not in target.lessons:
+    if request.tools and "no_encrypted_reasoning" not in target.quirks:
         include.append("reasoning.encrypted_content")
     if request.top_logprobs:
         include.append("message.output_text.logprobs")
@@ -171,7 +171,7 @@ def _without_unsigned_reasoning(items: list[Raw], target: Target) -> list[Raw]:
     for place, raw in enumerate(items):
         if b'"reasoning"' in bytes(raw) and (item := codec.decode(raw, Opaque)).get("type") == "reasoning":
             thoughts[place] = str(item.get("encrypted_content") or "")
-    signs = "signs_reasoning" in target.lessons or any(thoughts.values())
+    signs = "signs_reasoning" in target.quirks or any(thoughts.values())
 
     def refused(place: int) -> bool:
         was_cut = any(NOTICE_MARK.encode() in bytes(following) for following in items[place + 1 : place + 2])

@@ -16,7 +16,7 @@ from turnward.protocol.events import Ended
 from turnward.protocol.formats.base import present, without
 from turnward.protocol.message import Message
 from turnward.protocol.settings import Patch
-from turnward.runtime.core.wiring import Node
+from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
 from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, spent, warn

@@ -13,7 +13,7 @@ import trio
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import Opaque
-from turnward.runtime.core.wiring import Node
+from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.input import Input, refused_line
 from turnward.runtime.doors.cli.journal import Journal
 from turnward.runtime.doors.cli.progress import progress_bar

@@ -16,8 +16,8 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.results import Verdict
 from turnward.protocol.settings import Patch, VerifierSettings
+from turnward.runtime.core.node import Node, open_node
 from turnward.runtime.core.storage import default_home
-from turnward.runtime.core.wiring import Node, open_node
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.settings import sources
@@ -61,7 +61,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
 
 async def run(shell: Shell) -> int:
     async with shell.node(stored=default_home().exists()) as node:
-        shell.sources |= dict.fromkeys(node.ledger.rows("config"), "changed at run time")
+        shell.sources |= dict.fromkeys(node.admin.changed_settings(), "changed at run time")
         print("Settings")
         visible = flatten(sources.shown(node.settings))
         for key, value in flatten(msgspec.to_builtins(node.settings)).items():
@@ -72,9 +72,9 @@ async def run(shell: Shell) -> int:
             if value := os.environ.get(name.lower()) or os.environ.get(name):
                 print(inert(f"  {name} = {re.sub(r'[^/]*@', '(hidden)@', value)}  [environment]"))
         print("Checks")
-        for problem in node.problems():
+        for problem in node.admin.problems():
             _say(False, "store", problem)
-        healthy = await _generator(node) and not node.problems()
+        healthy = await _generator(node) and not node.admin.problems()
         return 0 if await _verifier(node) and healthy else 1
 
 

@@ -14,7 +14,7 @@ from turnward.protocol import codec
 from turnward.protocol.commands import Compare, Opening, Select, Track
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Curve, Graded
-from turnward.runtime.core.wiring import Node
+from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
 from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, warn
@@ -93,7 +93,7 @@ async def _operate(shell: Shell, node: Node, data: bytes, name: str) -> tuple[di
     label = {"id": document.pop("id")} if "id" in document else {}
     forced = {"turn": name, "online": False} if kind is Track else {"turn": name}
     command = codec.validated(document | forced | ({"dry_run": True} if shell.args.dry_run else {}), kind)
-    async with owned(node.engine, command, "cli", Caller(may_read_files=True)) as turn:
+    async with owned(node.turns, command, "cli", Caller(may_read_files=True)) as turn:
         ended = await turn.result()
     result: Graded = required(ended, ended.verdict or ended.comparison or ended.curve)
     return label | msgspec.structs.asdict(result), result

@@ -22,5 +22,5 @@ async def run(shell: Shell) -> int:
     # The SDK reads stdin in a thread that no cancel reaches. Exiting closes every upstream stream.
     shell.on_signal = lambda: os._exit(128 + (shell.signal or 0))
     async with shell.node(stored=True) as node:
-        await serve_stdio(node.engine, node.settings.limits)
+        await serve_stdio(node.turns, node.settings.limits)
     return 0

@@ -16,10 +16,9 @@ import trio
 
 from turnward.actors.kernel.tasks import background
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.records import Notice
+from turnward.protocol.records import Notice, TurnSummary
 from turnward.protocol.results import Spend
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, spent, warn
-from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.settings.sources import BORROWED, Layer
 
 _DEFAULTS = Layer("turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry"})
@@ -48,7 +47,7 @@ async def run(shell: Shell) -> int:
     async with shell.node(stored=True, defaults=_DEFAULTS) as node:
         ours = node.settings.base_url and shell.sources.get("base_url") not in BORROWED
         tally = _Tally()
-        node.observers.add(tally.note)
+        node.admin.observers.add(tally.note)
         async with open_private_proxy(node, None if ours else before) as urls:
             env = {**dict.fromkeys(_KEYS if ours else (), "unused"), **os.environ}
             env |= {name: urls[name] for name in OWN_URLS} | _without_a_proxy_for_loopback()
@@ -129,14 +128,14 @@ class _Tally:
     def __init__(self) -> None:
         self._spend = Spend()
         self._rules: Counter[str] = Counter()
-        self._outcomes: Counter[str] = Counter()
+        self._outcomes: Counter[str | None] = Counter()
 
-    def note(self, notice: Notice, live: LiveTurn | None) -> None:
+    def note(self, notice: Notice, summary: TurnSummary | None) -> None:
         if notice.kind == "hit":
             self._rules[notice.detail or ""] += 1
-        elif live and live.ended:
-            self._outcomes[live.ended.outcome] += 1
-            self._spend.add(live.ended.usage)
+        elif summary:
+            self._outcomes[summary.outcome] += 1
+            self._spend.add(summary.billed)
 
     def summary(self) -> str:
         outcomes = self._outcomes

@@ -7,10 +7,9 @@ from collections.abc import Callable
 import trio
 
 from turnward.protocol.errors import TurnwardError
-from turnward.runtime.core.wiring import open_node
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags
 from turnward.runtime.observe.logs import log_as_json
-from turnward.runtime.observe.tracer import trace_turns
+from turnward.runtime.observe.tracer import open_traced_node
 
 log = logging.getLogger("turnward")
 
@@ -45,13 +44,12 @@ async def run(shell: Shell) -> int:
         if args.workers > 1:
             await run_workers(shell, settings)
             return 0
-        async with open_node(settings) as node, open_gateway(node, args.host, args.port) as gateway:
+        async with open_traced_node(settings) as node, open_gateway(node, args.host, args.port) as gateway:
             stopping = trio.Event()
             shell.on_signal = stopping.set
-            trace_turns(node.observers)
             tune_memory()
             print(f"turnward is listening on {gateway.url}", flush=True)
-            if stored := node.ledger.rows("config"):
+            if stored := node.admin.changed_settings():
                 log.warning(
                     "settings changed at run time win over flags and files", extra={"keys": list(stored)}
                 )

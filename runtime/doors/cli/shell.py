@@ -15,10 +15,10 @@ import trio
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Patch, Settings
+from turnward.runtime.core.node import Node
 from turnward.runtime.core.storage import default_home
-from turnward.runtime.core.wiring import Node, open_node
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
-from turnward.runtime.observe.tracer import trace_turns
+from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.keys import flatten, from_text, nested
 
@@ -121,7 +121,6 @@ class Shell:
     ) -> AsyncIterator[Node]:
         async with (
             self.settings(stored=stored, defaults=defaults, extra=extra) as settings,
-            open_node(settings) as node,
+            open_traced_node(settings) as node,
         ):
-            trace_turns(node.observers)
             yield node

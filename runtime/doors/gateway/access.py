@@ -3,8 +3,6 @@
 import hashlib
 import hmac
 import ipaddress
-import time
-from collections.abc import Callable
 from importlib.resources import files
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +12,7 @@ from starlette.requests import cookie_parser
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import OPERATOR, Grant
+from turnward.runtime.cluster.revocations import Revocations
 from turnward.runtime.doors.gateway.http import Refusal
 from turnward.runtime.doors.gateway.tokens import Tokens
 
@@ -32,10 +31,10 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Access:
-    def __init__(
-        self, settings: Settings, host: str, is_revoked: Callable[[Grant], bool] = lambda grant: False
-    ) -> None:
-        self._token, self._is_revoked = settings.token, is_revoked
+    def __init__(self, settings: Settings, host: str, revocations: Revocations | None = None) -> None:
+        """With no `revocations`, it lets no tenant in."""
+        self._token = settings.token
+        self._revocations = revocations
         self.tokens = Tokens(settings.token, settings.quota) if settings.token else None
         self._hosts = {name.lower() for name in settings.allowed_hosts}
         self._origins = {origin.lower().rstrip("/") for origin in settings.allowed_origins}
@@ -64,18 +63,25 @@ class Access:
             if any(token in headers.get(name, "") for token in filter(None, [self._token, *tenants])):
                 del headers[name]
         for grant in tenants.values():  # It wins over the cookie of an operator's browser.
-            self.require_current(grant)
+            self._require_current(grant, only_stops=path == "/api/cancel")
             return grant
         cookie = cookie_parser(headers.get("cookie", "")).get(COOKIE, "")
         if not (any(map(self.accepts, offered)) or _same(cookie, self.cookie)):
             raise self.refusal(page=path == "/")
         return OPERATOR
 
-    def require_current(self, grant: Grant, *, may_have_expired: bool = False) -> None:
-        if self._is_revoked(grant):
-            raise Refusal("unauthorized", "The token has been revoked.")
-        if grant.tenant and time.time() >= grant.expires and not may_have_expired:
-            raise Refusal("unauthorized", "The token has expired.")
+    def _require_current(self, grant: Grant, *, only_stops: bool) -> None:
+        """A stop is let through even while the store cannot be read."""
+        if not self._revocations:
+            raise self.refusal(page=False)
+        try:
+            if only_stops:
+                self._revocations.require_unrevoked(grant)
+                grant.require_unexpired()
+            else:
+                self._revocations.require_current(grant)
+        except TurnwardError as error:
+            raise Refusal(error.code, str(error)) from None
 
     def refusal(self, *, page: bool) -> Refusal:
         form = files("turnward.runtime.doors.gateway").joinpath("login.html").read_bytes() if page else None

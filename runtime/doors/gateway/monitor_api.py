@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from typing import Annotated
 
-import msgspec
 import trio
 from markdown_it import MarkdownIt
 from msgspec import Meta, Struct
@@ -13,12 +12,12 @@ from starlette import routing
 from starlette.requests import Request
 from starlette.responses import Response
 
-from turnward.protocol.calls import ListHits
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.records import HitRecord, SessionState
+from turnward.protocol.records import SessionState
 from turnward.protocol.settings import Settings
-from turnward.protocol.tenancy import bare, qualified, tenant_of
-from turnward.runtime.core.wiring import Node
+from turnward.protocol.tenancy import SessionKey
+from turnward.runtime.core.admin import Admin
+from turnward.runtime.core.sessions import Sessions
 from turnward.runtime.doors.gateway.listing import Query
 from turnward.runtime.doors.web import body_of, json_response, operators
 from turnward.runtime.observe.activity import MINUTES, Activity, Minute, Summary, TurnRecord
@@ -50,11 +49,10 @@ class _SessionRow(Struct):
 
 
 class MonitorApi:
-    def __init__(self, node: Node) -> None:
-        self._node, activity = node, Activity(node.engine.live, node.upstream)
-        node.observers.add(activity.note)
-        self._summaries = node.from_every_worker("summary", activity.summary)
-        self._turns = node.from_every_worker("turns", activity.turns)
+    def __init__(self, sessions: Sessions, admin: Admin) -> None:
+        self._sessions = sessions
+        self._admin = admin
+        self._activity = Activity(admin)
         self._renderer = trio.CapacityLimiter(1)
 
     def routes(self) -> list[routing.Route]:
@@ -68,17 +66,17 @@ class MonitorApi:
         ]
 
     async def overview(self, request: Request) -> Response:
-        node, hits = self._node, await self._hits()
-        summaries = [msgspec.json.decode(one, type=Summary) for one in await self._summaries(b"")]
+        settings, hits = self._admin.settings(), await self._sessions.hits()
+        summaries = await self._activity.summaries()
         unread = [hit for hit in hits if hit.alarm and not hit.acknowledged]
         return json_response(
             {
-                "settings": sources.shown(node.settings),
-                "problems": node.problems(),
-                "login": bool(node.settings.token),
+                "settings": sources.shown(settings),
+                "problems": self._admin.problems(),
+                "login": bool(settings.token),
                 "running": sum(summary.running for summary in summaries),
                 "minutes": _by_minute(summaries),
-                "routes": _routes(node.settings, summaries),
+                "routes": _routes(settings, summaries),
                 "unread": len(unread),
                 "card": unread[0] if unread else None,
                 "last_hit": max((hit.time for hit in hits), default=0),
@@ -87,24 +85,26 @@ class MonitorApi:
 
     async def hits(self, request: Request) -> Response:
         query = Query.of(request)
-        hits = query.found(await self._hits(), lambda hit: f"{hit.turn} {hit.rule} {hit.unit} {hit.summary}")
+        hits = query.found(
+            await self._sessions.hits(), lambda hit: f"{hit.turn} {hit.rule} {hit.unit} {hit.summary}"
+        )
         rules = dict(Counter(hit.rule for hit in hits).most_common())
         return json_response(query.page([hit for hit in hits if query.rule in (None, hit.rule)], rules=rules))
 
     async def sessions(self, request: Request) -> Response:
-        query, rows = Query.of(request), dict[str, _SessionRow]()
+        query, rows = Query.of(request), dict[SessionKey, _SessionRow]()
 
         def row(tenant: str | None, session: str, at: float) -> _SessionRow:
-            found = rows.setdefault(qualified(tenant, session), _SessionRow(session, tenant, at, at))
+            found = rows.setdefault(SessionKey(tenant, session), _SessionRow(session, tenant, at, at))
             found.time, found.last = min(found.time, at or found.time), max(found.last, at)
             return found
 
-        for record in await self._records():
+        for record in await self._activity.turns():
             row(record.tenant, record.session, record.time).turns += 1
-        for hit in await self._hits():
+        for hit in await self._sessions.hits():
             row(hit.tenant, hit.session, hit.time).hits += query.rule in (None, hit.rule)
-        for state in await self._node.peers.sessions(self._node.settings.limits.sessions, list(rows)):
-            row(tenant_of(state.session), bare(state.session), 0).state = state
+        for state in await self._sessions.states(self._admin.settings().limits.sessions, list(rows)):
+            row(state.tenant or None, state.session, 0).state = state
         active = [one for one in rows.values() if one.last >= query.since and (one.hits or not query.rule)]
         wanted = [one for one in active if not query.running or (one.state and one.state.running)]
         return json_response(query.page(replace(query, since=0).found(wanted, lambda one: "")))
@@ -114,23 +114,16 @@ class MonitorApi:
             return f"{record.turn} {record.outcome} {record.error or ''} {' '.join(record.tags.values())}"
 
         query = Query.of(request)
-        return json_response(query.page(query.found(await self._records(), words)))
+        return json_response(query.page(query.found(await self._activity.turns(), words)))
 
     async def turn(self, request: Request) -> Response:
-        for record in await self._records(request.path_params["id"]):
+        for record in await self._activity.turns(request.path_params["id"]):
             return json_response(record)
         raise TurnwardError("not_found", "That turn is no longer among the recent ones.")
 
     async def markdown(self, request: Request) -> Response:
         text = (await body_of(request, _Markdown)).text
         return json_response({"html": await trio.to_thread.run_sync(_rendered, text, limiter=self._renderer)})
-
-    async def _hits(self) -> list[HitRecord]:
-        return await self._node.crew.alarm.ask(ListHits(), None)
-
-    async def _records(self, only: str = "") -> list[TurnRecord]:
-        lists = await self._turns(only.encode())
-        return [record for one in lists for record in msgspec.json.decode(one, type=list[TurnRecord])]
 
 
 def _rendered(text: str) -> str:

@@ -4,12 +4,12 @@ import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
+from starlette.routing import Route
 
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import OPERATOR, Grant
-from turnward.runtime.core.wiring import Node
+from turnward.runtime.core.node import Node
 from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.doors.gateway.http import Refusal
 from turnward.runtime.doors.gateway.server import open_gateway
@@ -17,7 +17,6 @@ from turnward.runtime.doors.proxy.endpoints import Proxy
 from turnward.runtime.doors.proxy.paths import proxy_paths
 from turnward.runtime.doors.proxy.side_routes import SideRoutes
 from turnward.runtime.doors.proxy.vendors import OWN_URLS, Vendors
-from turnward.runtime.doors.web import application
 
 
 class _ByPath(Access):
@@ -38,13 +37,10 @@ async def open_private_proxy(node: Node, before: Mapping[str, str] | None) -> As
     """Yields the child's base URLs. They lead to our own server, or to where they led `before`."""
     prefix, vendors = f"/{secrets.token_hex(12)}", Vendors(before) if before else None
 
-    def build(node: Node, access: Access, proxy: Proxy) -> Starlette:
-        side = SideRoutes(node.upstream, node.overrides.settings)
-        return application(
-            [vendors.path(prefix, proxy, side)] if vendors else proxy_paths(proxy, side, prefix)
-        )
+    def routes(proxy: Proxy, side: SideRoutes) -> list[Route]:
+        return [vendors.path(prefix, proxy, side)] if vendors else proxy_paths(proxy, side, prefix)
 
-    async with open_gateway(node, "127.0.0.1", 0, build, _ByPath(prefix)) as gateway:
+    async with open_gateway(node, "127.0.0.1", 0, routes, _ByPath(prefix)) as gateway:
         root = gateway.url + prefix
         if vendors and before:
             yield {name: root + vendors.path_for(name) for name in before}

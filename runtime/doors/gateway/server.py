@@ -5,10 +5,11 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import h11
 import trio
-from starlette.types import ASGIApp
+from starlette.routing import BaseRoute
 from trio_websocket import ConnectionClosed, wrap_server_stream
 from wsproto.utilities import ProtocolError
 
@@ -16,15 +17,16 @@ from turnward.actors.kernel.tasks import background, leaves
 from turnward.protocol.codec import JSON_SUBPROTOCOL, MSGPACK_SUBPROTOCOL
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.tenancy import Grant
-from turnward.runtime.cluster.leases import Detached
-from turnward.runtime.cluster.shared import Shared
-from turnward.runtime.core.wiring import Node
+from turnward.runtime.core.node import Node
 from turnward.runtime.doors.gateway.access import Access
-from turnward.runtime.doors.gateway.api import build_app
+from turnward.runtime.doors.gateway.api import api_routes
 from turnward.runtime.doors.gateway.http import HttpConnection, Refusal
 from turnward.runtime.doors.gateway.websocket import Connection
 from turnward.runtime.doors.gateway.wire import Wire, open_wire
 from turnward.runtime.doors.proxy.endpoints import Proxy
+from turnward.runtime.doors.proxy.paths import proxy_paths
+from turnward.runtime.doors.proxy.side_routes import SideRoutes
+from turnward.runtime.doors.web import application
 
 log = logging.getLogger("turnward")
 
@@ -41,23 +43,31 @@ _PEER_FAULTS = (
 )
 
 
-Build = Callable[[Node, Access, Proxy], ASGIApp]
+Routes = Callable[[Proxy, SideRoutes], Sequence[BaseRoute]]
 
 
 class Gateway:
-    def __init__(self, node: Node, access: Access, detached: Detached, url: str, build: Build) -> None:
+    def __init__(self, node: Node, access: Access, url: str, routes: Routes | None) -> None:
+        """`routes` stand in for the usual ones."""
         self.url = url
-        self._node, self._access, self._limits = node, access, node.settings.limits
-        self._proxy = Proxy(node.engine, node.overrides.settings, node.require_room)
-        self._app = build(node, access, self._proxy)
-        self._detached = detached
+        self._access = access
+        self._limits = node.settings.limits
+        self._turns = node.turns
+        self._new_connection = partial(Connection, node.turns, node.sessions, node.admin.revocations)
+        self._proxy = Proxy(node.turns)
+        side = SideRoutes(node.upstream, node.admin.settings)
+        if routes:
+            self._app = application(routes(self._proxy, side))
+        else:
+            api = api_routes(node.turns, node.sessions, node.admin, access)
+            self._app = application([*proxy_paths(self._proxy, side), *api])
         self._open = 0
         self._descriptors = trio.Semaphore(self._limits.connections + BEING_REFUSED)
         self._connections: set[Connection] = set()
 
     async def drain(self, grace: float) -> None:
         """Let turns finish for `grace` seconds, end the rest, and deliver every `ended`."""
-        await self._node.engine.drain(grace)
+        await self._turns.drain(grace)
         for connection in self._connections:
             connection.close()
         with trio.move_on_after(max(grace, FLUSH)):
@@ -136,7 +146,7 @@ class Gateway:
             )
         known = (p for p in request.proposed_subprotocols if p in (MSGPACK_SUBPROTOCOL, JSON_SUBPROTOCOL))
         websocket = await request.accept(subprotocol=next(known, None))
-        connection = Connection(self._node, self._access, self._detached, grant, websocket)
+        connection = self._new_connection(grant, websocket)
         self._connections.add(connection)
         try:
             await connection.serve(nursery)
@@ -146,20 +156,14 @@ class Gateway:
             self._connections.discard(connection)
 
 
-def _detached(node: Node, nursery: trio.Nursery) -> Detached:
-    if not node.storage.reach:
-        return Detached(nursery, node.settings.limits)
-    return Shared(nursery, node.settings.limits, node.storage.reach, node.peers.cancel)
-
-
 @asynccontextmanager
 async def open_gateway(
-    node: Node, host: str, port: int, build: Build = build_app, access: Access | None = None
+    node: Node, host: str, port: int, routes: Routes | None = None, access: Access | None = None
 ) -> AsyncIterator[Gateway]:
     with ExitStack() as stack:
         listeners = [stack.enter_context(sock) for sock in await listen(host, port)]
         async with gateway_on(
-            node, listeners, access or Access(node.settings, host, node.is_revoked), build
+            node, listeners, access or Access(node.settings, host, node.admin.revocations), routes
         ) as gateway:
             yield gateway
 
@@ -178,10 +182,10 @@ def url_of(listeners: Sequence[trio.socket.SocketType]) -> str:
 
 @asynccontextmanager
 async def gateway_on(
-    node: Node, listeners: Sequence[trio.socket.SocketType], access: Access, build: Build = build_app
+    node: Node, listeners: Sequence[trio.socket.SocketType], access: Access, routes: Routes | None = None
 ) -> AsyncIterator[Gateway]:
     async with background() as nursery:
-        gateway = Gateway(node, access, _detached(node, nursery), url_of(listeners), build)
+        gateway = Gateway(node, access, url_of(listeners), routes)
         for listener in listeners:
             nursery.start_soon(gateway.listen, listener, nursery)
         yield gateway

@@ -3,22 +3,22 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
 from starlette import routing
 from starlette.requests import Request
 from starlette.responses import Response
 
 from turnward.protocol import codec
-from turnward.protocol.calls import Acknowledge, Clear, ListHits
 from turnward.protocol.commands import Name
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.chat.history import messages_of
 from turnward.protocol.message import MAX_MESSAGES, Message
-from turnward.protocol.tenancy import Grant, TenantName
-from turnward.runtime.core.wiring import Node
+from turnward.protocol.tenancy import Grant, NamedTenant, TurnKey
+from turnward.runtime.core.admin import Admin
+from turnward.runtime.core.sessions import Sessions
+from turnward.runtime.core.turns import Turns
 from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.doors.gateway.tokens import TokenRequest
 from turnward.runtime.doors.web import body_of, grant_of, json_response, operators
+from turnward.runtime.state.accounts import Account
 
 
 class _Which(Struct, forbid_unknown_fields=True):
@@ -35,31 +35,23 @@ class _Messages(Struct, forbid_unknown_fields=True):
     messages: Annotated[list[Message], Meta(max_length=MAX_MESSAGES)]
 
 
-class _Tenant(Struct, forbid_unknown_fields=True):
-    tenant: TenantName
-
-
 def acting_as(request: Request) -> Grant:
     """The operator may act for a tenant, with `?tenant=`."""
-    grant, named = grant_of(request), request.query_params.get("tenant")
-    if grant.tenant and named not in (None, grant.tenant):
-        raise TurnwardError("forbidden", "This token is another tenant's.")
-    return (
-        Grant(tenant=codec.validated({"tenant": named}, _Tenant).tenant)
-        if named and not grant.tenant
-        else grant
-    )
+    return grant_of(request).acting_for(request.query_params.get("tenant"))
 
 
-async def saved(node: Node, request: Request, **result: object) -> Response:
+async def saved(admin: Admin, request: Request, **result: object) -> Response:
     """A change is in force at once. `problems` tells the operator if it could not be stored."""
-    await node.flush()
-    return json_response({**result, "problems": [] if grant_of(request).tenant else node.problems()})
+    await admin.flush()
+    return json_response({**result, "problems": [] if grant_of(request).tenant else admin.problems()})
 
 
 class TenantsApi:
-    def __init__(self, node: Node, access: Access) -> None:
-        self._node, self._access = node, access
+    def __init__(self, turns: Turns, sessions: Sessions, admin: Admin, access: Access) -> None:
+        self._turns = turns
+        self._sessions = sessions
+        self._admin = admin
+        self._access = access
 
     def routes(self) -> list[routing.Route]:
         return [
@@ -84,37 +76,46 @@ class TenantsApi:
         return json_response({"token": token, "expires": grant.expires})
 
     async def revoke(self, request: Request) -> Response:
-        self._node.revoke((await body_of(request, _Tenant)).tenant)
-        return await saved(self._node, request)
+        await self._admin.revocations.revoke((await body_of(request, NamedTenant)).tenant)
+        return await saved(self._admin, request)
 
     async def usage(self, request: Request) -> Response:
-        accounts = await self._node.accounts.read(acting_as(request).tenant)
-        shown = {name: asdict(one) | {"running": len(one.running)} for name, one in accounts.items()}
-        return json_response({"tenants": shown})
+        accounts = await self._admin.usage(acting_as(request).tenant)
+        return json_response({"tenants": {name: _shown(account) for name, account in accounts.items()}})
 
     async def messages(self, request: Request) -> Response:
         named = codec.validated({"session": request.path_params["session"], "turn": "-"}, _Turn).session
-        session, conversations = acting_as(request).session_of(named), self._node.conversations
+        session = acting_as(request).session_of(named)
         if request.method == "PUT":
-            await conversations.replace(session, (await body_of(request, _Messages)).messages)
+            await self._sessions.replace(session, (await body_of(request, _Messages)).messages)
         elif request.method == "DELETE":
-            await self._node.delete_session(session)
-        return json_response({"messages": messages_of(await conversations.entries(session))})
+            await self._sessions.delete(session)
+        return json_response({"messages": await self._sessions.messages(session)})
 
     async def hits(self, request: Request) -> Response:
-        return json_response({"hits": await self._node.crew.alarm.ask(ListHits(acting_as(request)), None)})
+        return json_response({"hits": await self._sessions.hits(acting_as(request))})
 
     async def acknowledge(self, request: Request) -> Response:
-        call = Acknowledge((await body_of(request, _Which)).ids, acting_as(request))
-        await self._node.flush()  # They may be another node's, and newer than our copy.
-        return await saved(self._node, request, acknowledged=await self._node.crew.alarm.ask(call, None))
+        ids = (await body_of(request, _Which)).ids
+        await self._admin.flush()  # They may be another node's, and newer than our copy.
+        acknowledged = await self._sessions.acknowledge(ids, acting_as(request))
+        return await saved(self._admin, request, acknowledged=acknowledged)
 
     async def clear(self, request: Request) -> Response:
-        call = Clear((await body_of(request, _Which)).ids, acting_as(request))
-        await self._node.flush()
-        return await saved(self._node, request, cleared=await self._node.crew.alarm.ask(call, None))
+        ids = (await body_of(request, _Which)).ids
+        await self._admin.flush()
+        return await saved(self._admin, request, cleared=await self._sessions.clear(ids, acting_as(request)))
 
     async def cancel(self, request: Request) -> Response:
         which = await body_of(request, _Turn)
-        self._node.peers.cancel(acting_as(request).session_of(which.session), which.turn, which.keep)
-        return await saved(self._node, request)
+        self._turns.cancel(TurnKey(acting_as(request).session_of(which.session), which.turn), which.keep)
+        return await saved(self._admin, request)
+
+
+def _shown(account: Account) -> dict[str, object]:
+    return {
+        "period_ends": account.period_ends,
+        "period": account.period,
+        "total": account.total,
+        "running": len(account.running),
+    }

@@ -22,6 +22,7 @@ class TokenRequest(Struct, forbid_unknown_fields=True):
     ttl_s: Annotated[float, Meta(gt=0, le=MAX_TTL_SECONDS)] = 900
     session: Name | None = None
     routes: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=32)] | None = None
+    checks: Annotated[tuple[Name, ...], Meta(max_length=32)] | None = None
     quota: Patch | None = None
 
 
@@ -39,6 +40,7 @@ class Tokens:
             tenant=asked.tenant,
             session=asked.session,
             routes=asked.routes,
+            checks=asked.checks or (),
             quota=patched(self._quota, asked.quota) if asked.quota else None,
             issued=time.time(),
             expires=time.time() + asked.ttl_s,

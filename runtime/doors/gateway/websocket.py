@@ -10,17 +10,19 @@ import msgspec
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
+from turnward.actors.kernel.turn import failure_from
 from turnward.protocol import codec
 from turnward.protocol.bounds import require_few_values
 from turnward.protocol.commands import Cancel, Command, Name, Opening, Ping, Resume, Step, ToolResult
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, Pong, TurnEvent
-from turnward.protocol.tenancy import Grant
-from turnward.runtime.cluster.leases import Attached, Detached, Lease
+from turnward.protocol.tenancy import Grant, TurnKey
+from turnward.runtime.cluster.leases import Attached, Lease, without_values
+from turnward.runtime.cluster.revocations import Revocations
 from turnward.runtime.core.conversations import speaks
-from turnward.runtime.core.wiring import Node
-from turnward.runtime.doors.gateway.access import Access
-from turnward.runtime.flows.live import Caller, TurnKey
+from turnward.runtime.core.sessions import Sessions
+from turnward.runtime.core.turns import Turns
+from turnward.runtime.flows.live import Caller
 
 MAX_UNREAD_ANSWERS = 4_096
 _SURROGATES = re.compile(r"\\u(?:(?P<pair>d[89ab]\w\w\\ud[c-f]\w\w)|d[89a-f]\w\w)", re.IGNORECASE)
@@ -33,12 +35,20 @@ class _Address(msgspec.Struct):
 
 class Connection:
     def __init__(
-        self, node: Node, access: Access, detached: Detached, grant: Grant, socket: WebSocketConnection
+        self,
+        turns: Turns,
+        sessions: Sessions,
+        revocations: Revocations,
+        grant: Grant,
+        socket: WebSocketConnection,
     ) -> None:
-        self._engine, self._peers, self._conversations = node.engine, node.peers, node.conversations
-        self._access, self._grant, self._limits = access, grant, node.settings.limits
-        self._socket, self._detached = socket, detached
-        self._has_own_history, self._admit = False, node.require_room
+        self._turns = turns
+        self._sessions = sessions
+        self._revocations = revocations
+        self._grant = grant
+        self._socket = socket
+        self._limits = turns.settings().limits
+        self._has_own_history = False
         self._binary = socket.subprotocol == codec.MSGPACK_SUBPROTOCOL
         self._session = uuid.uuid4().hex[:12]
         self._leases: dict[Lease, TurnKey] = {}
@@ -58,7 +68,7 @@ class Connection:
             while self._leases:
                 self._leases.popitem()[0].release()
             if self._has_own_history:
-                self._conversations.forget(self._grant.session_of(None, self._session))
+                self._sessions.forget(self._grant.session_of(None, self._session))
 
     def close(self) -> None:
         """Send what is left, then say goodbye."""
@@ -84,10 +94,11 @@ class Connection:
             ):  # It may cross nodes.
                 command.content = codec.packed(command.content, msgspec.json.encode).decode()
             self._obey(command)
-        except TurnwardError as error:
+        except Exception as raised:  # One command, whatever it raises, must not end the connection's turns.
+            failure = failure_from(raised)
             address = self._address_in(frame)
             self._ring(
-                Error(error.code, str(error)[:1_000], address.turn, address.session, error.failure.wait)
+                Error(failure.code, failure.message[:1_000], address.turn, address.session, failure.wait)
             )
 
     def _address_in(self, frame: str | bytes) -> _Address:
@@ -100,38 +111,41 @@ class Connection:
         return _Address()
 
     def _obey(self, command: Command) -> None:
-        # Turns that are running may be seen to their end with a token that has since expired.
-        self._access.require_current(self._grant, may_have_expired=not isinstance(command, Opening | Resume))
+        if isinstance(command, Opening | Resume):
+            self._revocations.require_current(self._grant)
+        else:  # Turns that are running may be seen to their end with a token that has since expired.
+            self._revocations.require_unrevoked(self._grant)
         named = command.session or self._grant.session
-        engine, key = self._engine, (self._grant.session_of(named, self._session), command.turn)
+        turns = self._turns
+        key = TurnKey(self._grant.session_of(named, self._session), command.turn)
         most = self._limits.turns_per_connection
         if isinstance(command, Opening | Resume) and len(self._leases) >= most:
             raise TurnwardError("busy", f"This connection has {most} turns (limits.turns_per_connection).")
         match command:
             case Opening():
-                if (key[0], command.replaces) not in engine.live:
-                    self._admit()
-                outlet = engine.outlet_for(command, key[0])
-                live = engine.launch(command, key[0], Caller(grant=self._grant), outlet)
+                if TurnKey(key.session, command.replaces or "") not in turns.live:
+                    turns.require_room()
+                outlet = turns.outlet_for(command, key.session)
+                live = turns.launch(command, key.session, Caller(grant=self._grant), outlet)
                 self._has_own_history |= speaks(command) and not named
-                hold = self._detached.keep if command.detach else Attached
+                hold = turns.detached.keep if command.detach else Attached
                 self._leases[hold(live, outlet, self._ring)] = key
             case Resume(after=after):
-                resumed = self._detached.resume(key, after, self._ring)
+                resumed = turns.detached.resume(key, after, self._ring)
                 for earlier in [lease for lease, held in self._leases.items() if held == key]:
                     del self._leases[earlier]  # Our own: its `superseded` would end the new hold.
                     earlier.release()
                 self._leases[resumed] = key
-            case _ if key in engine.live:
-                engine.deliver(key[0], command)
+            case _ if key in turns.live:
+                turns.deliver(key.session, command)
             case Cancel() if named:
-                self._peers.cancel(*key, command.keep)
+                turns.cancel(key, command.keep)
             case Cancel() if command.keep is not None and self._has_own_history:
-                engine.deliver(key[0], command)
+                turns.deliver(key.session, command)
             case _ if lease := next((lease for lease, held in self._leases.items() if held == key), None):
                 lease.deliver(command)
             case _ if not named and any(
-                turn == command.turn and session != key[0] for session, turn in self._leases.values()
+                turn == command.turn and session != key.session for session, turn in self._leases.values()
             ):
                 raise TurnwardError(
                     "unknown_turn", "That turn was started in a named session: give `session`."
@@ -152,9 +166,15 @@ class Connection:
                     await self._writer.park()
                     continue
                 for message in self._messages(self._ready.popleft()):
-                    await self._socket.send_message(codec.encode(message, binary=self._binary))
+                    await self._socket.send_message(self._encoded(message))
             await self._socket.aclose(1001, "The gateway is shutting down.")
         connection.cancel()
+
+    def _encoded(self, message: TurnEvent | Error | Pong) -> str | bytes:
+        try:
+            return codec.encode(message, binary=self._binary)
+        except TurnwardError:
+            return codec.encode(without_values(message), binary=self._binary)
 
     def _messages(self, item: Lease | Error | Pong) -> Sequence[TurnEvent | Error | Pong]:
         if isinstance(item, Error | Pong):

@@ -11,6 +11,7 @@ from turnward.protocol.events import Ended, Hit
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.formats.base import NOTICE_MARK, Closing, present
 from turnward.protocol.settings import GuardSettings
+from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.doors.proxy.intake import Intake
 from turnward.runtime.flows.live import LiveTurn
 
@@ -29,7 +30,7 @@ _TRANSLATABLE = (None, "stop", "tool_calls", "length", "content_filter")
 
 class Endings:
     def __init__(self, sessions: int) -> None:
-        self._cut: TTLCache[str, str] = TTLCache(sessions, CONTINUED_WITHIN_SECONDS)
+        self._cut: TTLCache[SessionKey, str] = TTLCache(sessions, CONTINUED_WITHIN_SECONDS)
         """By session, the end of the text that last ended as a token limit."""
 
     def closing(self, intake: Intake, live: LiveTurn, last_hit: Hit | None) -> Closing:
@@ -52,7 +53,9 @@ class Endings:
             if reply.origin != intake.original.format and reply.finish not in _TRANSLATABLE:
                 reply.checked()
             return Closing(reply, ended.usage, report)
-        cause = stop.error or Failure("cancelled", "The turn was stopped.")
+        # The stop has the server's own words, but a turn can also fail as it ends.
+        own_error = stop.error if ended.error and stop.code == ended.error.code else ended.error
+        cause = own_error or Failure("cancelled", "The turn was stopped.")
         shortened = ended.outcome in ("guarded", "over_budget")
         tellable = intake.ending == "notice" or intake.original.format != "chat"
         if not (shortened or (tellable and cause.code in ("cancelled", "deadline"))):
@@ -75,7 +78,7 @@ class Endings:
         self._cut[session] = text.rstrip()[-_TAIL:]
         return True
 
-    def _continues_a_cut(self, reply: str | None, session: str, guard: GuardSettings) -> bool:
+    def _continues_a_cut(self, reply: str | None, session: SessionKey, guard: GuardSettings) -> bool:
         """Another process may have made that cut, so a reply that ends in a loop counts too."""
         if reply is None:
             return False

@@ -1,18 +1,18 @@
 """Completions through the proxy, in any format."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
+from turnward.actors.kernel.turn import failure_from
 from turnward.protocol.codec import patched
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS
-from turnward.protocol.settings import FormatName, Route, Settings
-from turnward.runtime.core.engine import Engine
+from turnward.protocol.settings import FormatName, Route
+from turnward.runtime.core.turns import Turns
 from turnward.runtime.doors.proxy.ending import Endings
 from turnward.runtime.doors.proxy.intake import Intake, original_of, take_in
 from turnward.runtime.doors.proxy.reply import ProxyReply, StreamedReply
@@ -25,17 +25,17 @@ KEEP_ALIVE_SECONDS = 2.0
 
 
 class Proxy:
-    def __init__(self, engine: Engine, settings: Callable[[], Settings], admit: Callable[[], None]) -> None:
-        """`admit` raises when there is no room for another turn."""
+    def __init__(self, turns: Turns) -> None:
         self.replying = 0
-        self._engine, self._settings, self._admit = engine, settings, admit
-        self._endings = Endings(settings().limits.sessions)
+        self._turns = turns
+        self._settings = turns.settings
+        self._endings = Endings(turns.settings().limits.sessions)
 
     async def complete(self, format: FormatName, request: Request, route: Route | None = None) -> Response:
         """`route` stands in for the top-level server."""
         proxy, grant = self._settings().proxy, grant_of(request)
         try:
-            self._admit()
+            self._turns.require_room()
             intake = take_in(original_of(format, await json_body(request), request, proxy), proxy, grant)
         except TurnwardError as error:
             return refusal_in(format, error.failure)
@@ -50,7 +50,7 @@ class Proxy:
                 intake.original, command.turn, command.model or settings.model or ""
             )
             sink = (StreamedReply if intake.streamed else ProxyReply)(writer, settings.limits, intake.let_go)
-            live = self._engine.launch(command, intake.session, caller, sink)
+            live = self._turns.launch(command, intake.session, caller, sink)
             guard = patched(live.settings.guard, switch(command.guard))
             sink.may_be_retried = guard.action == "retry" or bool(guard.reasoning_chars)
             try:
@@ -63,11 +63,14 @@ class Proxy:
                 await client.stream(writer.end(closing), last=True)
             else:
                 await client.whole(json_response(writer.whole(closing)))
-        except TurnwardError as error:
+        except (trio.BrokenResourceError, trio.TooSlowError):  # The client has gone, or does not read.
+            raise
+        except Exception as raised:
+            failure = failure_from(raised)
             if client.begun:
-                await client.stream(writer.fail(error.failure), last=True)
+                await client.stream(writer.fail(failure), last=True)
             else:
-                await client.whole(refusal_in(format, error.failure))
+                await client.whole(refusal_in(format, failure))
         finally:
             self.replying -= 1
 

@@ -20,7 +20,7 @@ from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
 from turnward.protocol.formats.base import converted, given, present
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import EndingName, FormatName, ProxySettings
-from turnward.protocol.tenancy import Grant
+from turnward.protocol.tenancy import Grant, SessionKey
 
 _SESSION_HEADERS = (
     "x-turnward-session",
@@ -48,8 +48,7 @@ _SUFFIX = re.compile(r"(.*)\+verify(\d*)")
 class Intake:
     command: Forward
     original: Original
-    session: str
-    """With its tenant."""
+    session: SessionKey
     streamed: bool
     ending: EndingName
     last_reply: str | None
@@ -79,10 +78,6 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
         model = suffix[1]
         options.setdefault("verify", {"n": int(suffix[2][:9])} if suffix[2] else True)
     ending = patched(proxy, present(ending=options.pop("ending", None))).ending
-    if grant.tenant and any(given(original, key, object) for key in ("previous_response_id", "conversation")):
-        raise TurnwardError(
-            "forbidden", "The server's stored responses are not by tenant. Send the whole `input`."
-        )
     ours, *theirs = (_as_utf_8(original.headers.get(name, "")) for name in _SESSION_HEADERS)
     session = ours or grant.session or next(filter(None, theirs), None) or _session_of(original)
     fields = {"turn": uuid.uuid4().hex[:12], "session": session, "model": model or None}

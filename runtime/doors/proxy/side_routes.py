@@ -43,7 +43,7 @@ class SideRoutes:
             models = [*map(_model, await self._all_models(Original(format, {}, dict(request.headers))))]
         except TurnwardError as error:
             return refusal_in(format, error.failure)
-        routing = Routing(self._settings(), allowed=grant_of(request).routes)
+        routing = Routing(self._settings(), grant=grant_of(request))
         models = [model for model in models if routing.allows(str(model["id"]))]
         if (wanted := request.path_params.get("name")) is None:
             return json_response({"object": "list", "data": models, "has_more": False})
@@ -59,6 +59,7 @@ class SideRoutes:
         try:
             original = original_of(format, await json_body(request), request, self._settings().proxy)
             FORMATS[format].admit(original)
+            grant_of(request).require_request(original)
             target = self._target(original, request)
             try:
                 if target.api == format and not (grant_of(request).tenant and format == "responses"):
@@ -102,7 +103,7 @@ class SideRoutes:
 
     def _target(self, original: Original, request: Request) -> Target:
         model = (given(original, "model", str) or self._settings().model or "any").partition("+verify")[0]
-        return Routing(self._settings(), original, grant_of(request).routes).generator(model)[0]
+        return Routing(self._settings(), original, grant_of(request)).generator(model)[0]
 
     async def _all_models(self, client: Original) -> list[Opaque]:
         settings = self._settings()

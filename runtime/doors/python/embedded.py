@@ -6,19 +6,18 @@ from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, Unpack
 
 from turnward.actors.kernel.bus import Subscription
-from turnward.protocol.calls import Acknowledge, ListHits
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Opening, Start
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.chat.history import messages_of
 from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice
-from turnward.runtime.core.wiring import Node, open_node
+from turnward.protocol.tenancy import SessionKey
+from turnward.runtime.core.node import Node
 from turnward.runtime.doors.python.interface import Api, TurnHandle
 from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions
 from turnward.runtime.doors.python.owner import owned
 from turnward.runtime.flows.live import Caller
-from turnward.runtime.observe.tracer import trace_turns
+from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.settings import sources
 
 _SCRIPTED = sources.Layer("transport", {"base_url": "http://scripted.invalid/v1", "model": "scripted"})
@@ -28,33 +27,35 @@ class Runtime(Api):
     """Made by `open_runtime`."""
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._turns = node.turns
+        self._sessions = node.sessions
+        self._admin = node.admin
         self._session = uuid.uuid4().hex[:12]
 
     async def hits(self) -> list[HitRecord]:
         """The guard's hits, oldest first."""
-        return await self._node.crew.alarm.ask(ListHits(), None)
+        return await self._sessions.hits()
 
     async def acknowledge(self, ids: Sequence[str] | None = None) -> int:
         """Mark hits as seen, by default all. Returns how many were not yet."""
-        return await self._node.crew.alarm.ask(Acknowledge(None if ids is None else list(ids)), None)
+        return await self._sessions.acknowledge(None if ids is None else list(ids))
 
     async def messages(self, session: str) -> list[Message]:
-        return messages_of(await self._node.conversations.entries(session))
+        return await self._sessions.messages(SessionKey(None, session))
 
     async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
-        await self._node.conversations.replace(session, validated(messages, list[Message]))
+        await self._sessions.replace(SessionKey(None, session), validated(messages, list[Message]))
 
     async def delete_messages(self, session: str) -> None:
-        await self._node.delete_session(session)
+        await self._sessions.delete(SessionKey(None, session))
 
     def configure(self, **patch: Unpack[SettingOptions]) -> None:
         """Change settings for the turns to come, as the gateway's `/api/config` does."""
-        self._node.configure(validated(patch, dict[str, Any], "bad_setting"))
+        self._admin.configure(validated(patch, dict[str, Any], "bad_setting"))
 
     def observe(self) -> AbstractContextManager[Subscription[Notice]]:
         """Notices about all turns. An observer that falls behind gets a `lagged` error."""
-        return self._node.observers.bus.subscribe()
+        return self._admin.observers.bus.subscribe()
 
     @asynccontextmanager
     async def _open(self, command: Opening, caller: Caller) -> AsyncIterator[TurnHandle]:
@@ -66,7 +67,7 @@ class Runtime(Api):
             raise TurnwardError(
                 "bad_message", "`message` needs a `session`, or all callers would share a history."
             )
-        async with owned(self._node.engine, command, command.session or self._session, caller) as handle:
+        async with owned(self._turns, command, command.session or self._session, caller) as handle:
             yield handle
 
 
@@ -75,6 +76,5 @@ async def open_runtime(**options: Unpack[RuntimeOptions]) -> AsyncIterator[Runti
     """Start the actors. Keyword arguments are settings, and win over the environment and files."""
     transport, providers = options.pop("transport", None), options.pop("providers", None)
     settings = sources.load({**options}, defaults=_SCRIPTED if transport else None).settings
-    async with open_node(settings, transport, providers) as node:
-        trace_turns(node.observers)
+    async with open_traced_node(settings, transport, providers) as node:
         yield Runtime(node)

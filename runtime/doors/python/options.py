@@ -246,6 +246,7 @@ class SettingOptions(_Serving, _Acting, total=False):
     routes: Mapping[str, RouteOptions]
     checks: Mapping[str, str]
     check_timeout_ms: int
+    check_variables: Sequence[str]
     approval_timeout_ms: int
     output_retries: int
     history: Literal["memory", "stored"]

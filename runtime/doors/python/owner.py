@@ -7,15 +7,16 @@ import trio
 
 from turnward.protocol.commands import Addressed, Opening
 from turnward.protocol.events import TurnEvent
-from turnward.runtime.core.engine import Engine
+from turnward.runtime.core.turns import Turns
 from turnward.runtime.doors.python.interface import TurnHandle
 from turnward.runtime.flows.live import Caller
 
 
 @asynccontextmanager
-async def owned(engine: Engine, command: Opening, session: str, caller: Caller) -> AsyncIterator[TurnHandle]:
+async def owned(turns: Turns, command: Opening, name: str, caller: Caller) -> AsyncIterator[TurnHandle]:
     """Own a turn for the length of a block. When the block ends, all its work has stopped."""
-    outlet, readers = engine.outlet_for(command, session), trio.lowlevel.ParkingLot()
+    session = caller.grant.session_of(name)
+    outlet, readers = turns.outlet_for(command, session), trio.lowlevel.ParkingLot()
     outlet.on_ready = readers.unpark_all
 
     async def receive() -> TurnEvent:
@@ -26,12 +27,12 @@ async def owned(engine: Engine, command: Opening, session: str, caller: Caller) 
 
     def deliver(told: Addressed) -> None:
         """A later turn may have this one's name."""
-        if engine.live.get(live.key, live) is live:
-            engine.deliver(session, told)
+        if turns.live.get(live.key, live) is live:
+            turns.deliver(session, told)
         else:
             live.deliver(told)
 
-    live = engine.launch(command, session, caller, outlet)
+    live = turns.launch(command, session, caller, outlet)
     handle = TurnHandle(command, receive, deliver)
     try:
         yield handle

@@ -8,7 +8,7 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import HANG, LOOP, chunk, gateway, model_env, served, socket, sse, tcp, web
-from turnward.runtime.core.wiring import open_node
+from turnward.runtime.core.node import open_node
 from turnward.runtime.doors.gateway.server import open_gateway
 from turnward.runtime.settings import sources
 from turnward.testing import Reply, ScriptedUpstream
@@ -117,7 +117,7 @@ async def test_muting_the_alarm_does_not_move_the_hit_of_a_running_stream():
         expected = (await ws.last())["hit"]["offset"]
         await ws.start("muted")
         await ws.until("delta")
-        door.node.configure({"guard": {"sound": False, "alarm": False}})
+        door.node.admin.configure({"guard": {"sound": False, "alarm": False}})
         assert (await ws.last())["hit"]["offset"] == expected
 
 

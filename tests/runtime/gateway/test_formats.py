@@ -208,7 +208,7 @@ async def test_a_stop_from_the_monitor_is_a_notice_and_a_client_that_leaves_stop
 
         async def stop():
             await upstream.until(lambda: upstream.open)
-            [(session, turn)] = ask.door.engine.live
+            [((_, session), turn)] = ask.door.turns.live
             await ask.http.post("/api/cancel", json={"session": session, "turn": turn})
 
         nursery.start_soon(stop)

@@ -99,7 +99,7 @@ async def test_rows_stay_under_the_pointer_and_show_what_is_in_force():
         page.mouse.down()
         page.mouse.up()
         expect(stop).to_be_disabled()
-        assert {session for session, _ in door.engine.live} == {"calling", "newcomer"}
+        assert {key.session.name for key in door.turns.live} == {"calling", "newcomer"}
         row(has_text="calling").get_by_role("button", name="Pause").click()
         expect(row(has_text="calling")).to_contain_text("Not watched")
         row(has_text="calling").get_by_role("button", name="Stop").click()

@@ -225,7 +225,7 @@ async def test_a_client_that_leaves_stops_all_work(stream, phase):
         async with await tcp(door.url) as client:
             await client.send_all((head + body).encode())
             await upstream.until(lambda: len(upstream.requests) > 3 * (phase == "verifier"))
-            [job] = door.engine.live.values()
+            [job] = door.turns.live.values()
         await job.finished.wait()
         await upstream.until(lambda: not upstream.open)
     assert job.ended.outcome == "cancelled"

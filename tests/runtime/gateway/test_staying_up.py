@@ -167,7 +167,7 @@ async def test_a_stalled_reader_is_stopped_and_delays_nobody():
     async with gateway(upstream, limits=limits) as door, await bare_socket(door.url) as stalled:
         await stalled.send_all(start(guard=False))
         await upstream.until(lambda: upstream.open)
-        [job] = door.engine.live.values()
+        [job] = door.turns.live.values()
         assert await still_serves(door)
         await job.finished.wait()
     assert job.ended.error.code == "stalled"

@@ -109,7 +109,7 @@ async def test_no_route_or_command_reaches_another_tenant():
                 assert (ended["outcome"], ended.get("verdict", {}).get("cached_calls", 0)) == ("completed", 0)
         assert await anns() == before
         assert not any(SECRET in str(r.body) or bo.token in str(r.headers) for r in upstream.requests[asked:])
-        [running] = door.engine.live.values()
+        [running] = door.turns.live.values()
         assert [span.kind for span in running.turn.timeline.spans if not span.end] == [
             "turn",
             "tool",

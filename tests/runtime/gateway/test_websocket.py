@@ -59,7 +59,7 @@ async def test_an_error_refuses_one_command_and_leaves_the_rest_alone(fields, co
         error = await ws.last()
         assert (error["code"], error["turn"]) == (code, fields.get("turn", "t"))
         await ws.start("next")
-        assert ((await ws.last())["text"], door.engine.live.keys() != set()) == ("fine", True)
+        assert ((await ws.last())["text"], door.turns.live.keys() != set()) == ("fine", True)
 
 
 async def test_a_cancel_that_forgets_its_session_is_told_so():

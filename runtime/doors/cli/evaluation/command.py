@@ -17,7 +17,7 @@ from turnward.runtime.doors.cli.evaluation.report import plotter, summarise, tab
 from turnward.runtime.doors.cli.evaluation.trial import METHODS, Played, Trial
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, spent
 from turnward.runtime.doors.python.embedded import Runtime
-from turnward.runtime.flows.checks import Examiner, named_check
+from turnward.runtime.flows.checks import Examiner, Examiners
 from turnward.runtime.settings.per_turn import drawing
 from turnward.runtime.settings.routing import Routing
 
@@ -60,7 +60,7 @@ async def run(shell: Shell) -> int:
         names = [*shell.checks, *filter(None, [question.check])]
         if question.answer is None and not names:
             raise TurnwardError("bad_input", "The row has no `answer` or `check`, and there is no --check.")
-        checks = [named_check(name, settings, {"ROW": row.data.decode()}) for name in names]
+        checks = [Examiners(settings).named(name, {"ROW": row.data.decode()}) for name in names]
         examiner = Examiner([] if args.dry_run else checks, settings.check_timeout_ms, None)
         trial = Trial(Runtime(node), options, question, examiner, args.dry_run, paid)
         played = await trial.run(methods)

@@ -1,0 +1,128 @@
+"""A limiter and a cache for many owners, in which none can take everything from the others."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+import trio
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+SPARE_PLACES = 32
+
+
+class FairLimiter:
+    """Owners share `places`. One that holds none may have a spare, so it need not wait for another's work."""
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._held: Counter[Hashable] = Counter()
+        self._waiting: dict[Hashable, deque[trio.Event]] = {}
+
+    @asynccontextmanager
+    async def place_for(self, owner: Hashable) -> AsyncIterator[None]:
+        granted = trio.Event()
+        self._waiting.setdefault(owner, deque()).append(granted)
+        self._grant()
+        try:
+            await granted.wait()
+            yield
+        finally:
+            if granted.is_set():
+                self._held -= Counter([owner])
+            else:
+                self._stop_waiting(owner, granted)
+            self._grant()
+
+    def _grant(self) -> None:
+        """To whoever holds fewest."""
+        while self._waiting:
+            owner = min(self._waiting, key=self._held.__getitem__)
+            most = self._places if self._held[owner] else self._places + SPARE_PLACES
+            if self._held.total() >= most:
+                return
+            granted = self._waiting[owner][0]
+            self._stop_waiting(owner, granted)
+            self._held[owner] += 1
+            granted.set()
+
+    def _stop_waiting(self, owner: Hashable, granted: trio.Event) -> None:
+        queue = self._waiting.pop(owner)
+        queue.remove(granted)
+        if queue:
+            self._waiting[owner] = queue  # At the back, so that equals take turns.
+
+
+def fair_limiter_per_run(name: str, places: int) -> Callable[[], FairLimiter]:
+    """One for each `trio.run`."""
+    held = trio.lowlevel.RunVar[FairLimiter | None](name, default=None)
+
+    def limiter() -> FairLimiter:
+        found = held.get() or FairLimiter(places)
+        held.set(found)
+        return found
+
+    return limiter
+
+
+class FairCache(Generic[K, V]):
+    """When it is full, the owner that holds most loses what it used least recently."""
+
+    def __init__(
+        self,
+        owner_of: Callable[[K], Hashable],
+        most: int,
+        most_size: float = float("inf"),
+        size_of: Callable[[V], int] = lambda value: 0,
+    ) -> None:
+        self._owner_of = owner_of
+        self._size_of = size_of
+        self._most = most
+        self._most_size = most_size
+        self._owned: OrderedDict[Hashable, OrderedDict[K, V]] = OrderedDict()
+        self._sizes: Counter[Hashable] = Counter()
+        self._count = 0
+        self._size = 0
+
+    def get(self, key: K) -> V | None:
+        owner = self._owner_of(key)
+        if key not in self._owned.get(owner, ()):
+            return None
+        self._owned.move_to_end(owner)
+        self._owned[owner].move_to_end(key)
+        return self._owned[owner][key]
+
+    def put(self, key: K, value: V) -> None:
+        self.discard(key)
+        owner = self._owner_of(key)
+        self._owned.setdefault(owner, OrderedDict())[key] = value
+        self._owned.move_to_end(owner)
+        self._sizes[owner] += self._size_of(value)
+        self._size += self._size_of(value)
+        self._count += 1
+        while self._count > self._most:
+            self._evict(lambda owner: len(self._owned[owner]))
+        while self._size > self._most_size:
+            self._evict(self._sizes.__getitem__)
+
+    def discard(self, key: K) -> None:
+        owner = self._owner_of(key)
+        if key not in self._owned.get(owner, ()):
+            return
+        size = self._size_of(self._owned[owner].pop(key))
+        self._sizes[owner] -= size
+        self._size -= size
+        self._count -= 1
+        if not self._owned[owner]:
+            del self._owned[owner]
+            del self._sizes[owner]
+
+    def items(self) -> Iterator[tuple[K, V]]:
+        for owned in self._owned.values():
+            yield from owned.items()
+
+    def _evict(self, holding: Callable[[Hashable], int]) -> None:
+        owner = max(self._owned, key=holding)
+        self.discard(next(iter(self._owned[owner])))

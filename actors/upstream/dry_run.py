@@ -1,0 +1,21 @@
+"""What a dry run has in place of the upstream. It counts each request, and makes none."""
+
+import trio
+
+from turnward.actors.turn.meter import JUDGEMENT_TOKENS
+from turnward.actors.turn.order import Order
+from turnward.protocol.conversation import Completion, Text
+from turnward.protocol.formats.base import Frame, Part
+from turnward.protocol.settings import Target
+
+
+class DryRun:
+    pretends = True
+
+    async def complete(self, route: list[Target], order: Order) -> None:
+        await trio.lowlevel.checkpoint()
+        request = order.request
+        reply_tokens = min(request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
+        order.meter.pretend(order.purpose, order.prompt_tokens, reply_tokens)
+        order.listener.begin(Completion(finish="stop"))
+        order.listener.take([Frame([Part(Text(), f"[Dry run: placeholder {request.sample}]")])])

@@ -1,0 +1,91 @@
+"""Stops a turn wherever it runs.
+
+A cancel goes straight to the other processes. It is stored as well, for one that cannot be reached just now,
+or that shares only our store.
+"""
+
+import logging
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from cachetools import LRUCache
+
+from turnward.actors.ledger import Ledger
+from turnward.protocol.asking import Ask
+from turnward.protocol.commands import Cancel
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.records import StoredCancel
+from turnward.protocol.tenancy import TurnKey
+from turnward.runtime.cluster.cluster import Cluster
+from turnward.runtime.flows.live import HOST, LiveTurn
+
+log = logging.getLogger("turnward")
+
+MAX_CANCELS = 1_000
+
+
+class _Cancelled(Ask[None]):
+    row: str
+    cancel: StoredCancel
+
+
+class Cancels:
+    def __init__(
+        self,
+        cluster: Cluster,
+        ledger: Ledger,
+        live: Mapping[TurnKey, LiveTurn],
+        cut_history: Callable[[TurnKey, int, float], None],
+    ) -> None:
+        self._cluster = cluster
+        self._ledger = ledger
+        self._live = live
+        self._cut_history = cut_history
+        self._obeyed: LRUCache[str, bool] = LRUCache(4 * MAX_CANCELS)
+        cluster.hear(_Cancelled, lambda told: self._obey_once(told.row, told.cancel))
+        ledger.when_adopted("cancels", self._obey_stored)
+
+    def cancel(self, key: TurnKey, keep: int | None = None) -> None:
+        """It never waits."""
+        cancel = StoredCancel(key.session.stored, key.name, time.time(), keep, HOST)
+        if running := self._live.get(key):
+            running.deliver(Cancel(turn=key.name, keep=keep))
+        else:
+            self._pass_on(cancel)
+        if keep is not None:
+            self._cut_history(key, keep, cancel.time)
+
+    def _pass_on(self, cancel: StoredCancel) -> None:
+        row = uuid.uuid4().hex
+        self._obeyed[row] = True
+        self._cluster.tell_others(_Cancelled(row, cancel))
+        self._make_room()
+        self._ledger.put("cancels", row, cancel)
+
+    def _make_room(self) -> None:
+        """From the tenant that has most, so that one cannot push out another's."""
+        rows = self._ledger.rows("cancels")
+        if len(rows) >= MAX_CANCELS:
+            tenants = {row: cancel.key.session.tenant for row, cancel in rows.items()}
+            held = Counter(tenants.values())
+            self._ledger.delete("cancels", min(rows, key=lambda row: (-held[tenants[row]], rows[row].time)))
+
+    def _obey_stored(self) -> None:
+        for row, cancel in list(self._ledger.rows("cancels").items()):
+            self._obey_once(row, cancel)
+
+    def _obey_once(self, row: str, cancel: StoredCancel) -> None:
+        """And not on a later turn that happens to have the same name."""
+        if self._obeyed.get(row):
+            return
+        self._obeyed[row] = True
+        running = self._live.get(cancel.key)
+        if running and running.began_by(cancel.time, cancel.host):
+            running.deliver(Cancel(turn=cancel.turn, keep=cancel.keep))
+        if cancel.keep is not None:
+            try:
+                self._cut_history(cancel.key, cancel.keep, cancel.time)
+            except TurnwardError as error:
+                log.error("a history could not be changed", extra={"cause": str(error)})

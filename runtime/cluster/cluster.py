@@ -1,0 +1,296 @@
+"""The other processes that serve the same sessions, behind one interface, however they are reached.
+
+Messages from one process arrive in the order in which it sent them. None goes by way of a disk.
+"""
+
+import logging
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import trio
+from msgspec import Raw, Struct
+
+from turnward.actors.kernel.tasks import background
+from turnward.actors.kernel.turn import failure_from
+from turnward.protocol import codec
+from turnward.protocol.asking import Ask
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.runtime.state.health import StoreError
+
+log = logging.getLogger("turnward")
+
+R = TypeVar("R")
+M = TypeVar("M", bound=Ask[Any])
+
+SILENCE_SECONDS = 3.0
+"""A process that has not answered by then is reported, and is not waited for again until it does."""
+ANSWER_SECONDS = 2.5
+"""One that needs longer says so, and is not taken for frozen."""
+PING_SECONDS = 2.0
+MAX_UNSENT = 10_000
+
+_TOO_SLOW = Failure("busy", "Another worker or node is still busy with this session. Try again.")
+
+
+class Connected(Ask[None]):
+    """From a link: it has been made anew, and whatever was kept at its other end may be lost."""
+
+
+class Left(Ask[None]):
+    """From a link: a process has gone."""
+
+    node: str
+
+
+class StoreChanged(Ask[None]):
+    """Another process has written to the store that we share."""
+
+
+Receive = Callable[[bytes | Connected | Left | StoreChanged], None]
+
+
+class Link(Protocol):
+    """A way to other processes: the workers' hub, the broker, or sockets on this machine."""
+
+    async def start(self, nursery: trio.Nursery, receive: Receive) -> None: ...
+
+    async def send(self, node: str, data: bytes) -> bool:
+        """False if that node is not listening. It may raise StoreError."""
+
+    async def broadcast(self, data: bytes) -> int:
+        """Returns to how many others it went. It may raise StoreError."""
+
+
+def new_node(family: str | None = None) -> str:
+    """The workers behind one port are a family, and any other process is one alone."""
+    return f"{family or uuid.uuid4().hex[:12]}-{uuid.uuid4().hex[:8]}"
+
+
+def family_of(node: str) -> str:
+    return node.partition("-")[0]
+
+
+class Answers(NamedTuple, Generic[R]):
+    values: list[R]
+    complete: bool
+    """False if some process could not be reached, or did not answer."""
+
+
+class _Letter(Struct, tag=True):
+    sender: str
+    kind: str
+    body: Raw
+    number: int | None = None
+    """Of a question, which gets a reply."""
+    to_all: bool = False
+
+
+class _Reply(Struct, tag=True):
+    sender: str
+    number: int
+    body: bytes | None = None
+    error: Failure | None = None
+
+
+class _Ping(Ask[None]):
+    pass
+
+
+@dataclass(eq=False)
+class _Poll:
+    """A question that is out on one link."""
+
+    expected: int | None = None
+    unreachable: bool = False
+    replies: dict[str, _Reply] = field(default_factory=dict)
+    settled: trio.Event = field(default_factory=trio.Event)
+
+    @property
+    def complete(self) -> bool:
+        return self.expected is not None and len(self.replies) >= self.expected
+
+
+class _Line:
+    """One link, with the messages that wait to go out on it and the questions that are open."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.polls: dict[int, _Poll] = {}
+        self.silent = 0
+        self._answering: set[str] = set()
+        """While some are silent, the others."""
+        self._outbox, self._unsent = trio.open_memory_channel[tuple[bytes, _Poll]](MAX_UNSENT)
+
+    def post(self, data: bytes, poll: _Poll) -> None:
+        try:
+            self._outbox.send_nowait((data, poll))
+        except trio.WouldBlock:
+            poll.unreachable = True
+            self._check(poll)
+
+    async def keep_sending(self) -> None:
+        while True:
+            data, poll = await self._unsent.receive()
+            try:
+                poll.expected = await self.link.broadcast(data)
+            except StoreError:  # The store reports the broker's outage.
+                poll.unreachable = True
+            self._check(poll)
+
+    def take(self, reply: _Reply) -> None:
+        if self.silent:
+            self._answering.add(reply.sender)
+        if poll := self.polls.get(reply.number):
+            poll.replies[reply.sender] = reply
+            self._check(poll)
+
+    def note_outcome(self, poll: _Poll) -> None:
+        if poll.complete and self.silent:
+            log.warning("every worker and node answers again")
+            self.silent = 0
+        elif poll.expected and not poll.settled.is_set():
+            if not self.silent:
+                log.error("a worker or node does not answer", extra={"answered": list(poll.replies)})
+            self.silent = poll.expected - len(poll.replies)
+            self._answering = set(poll.replies)
+        elif self.silent and poll.expected and len(self._answering) >= poll.expected:
+            self.silent = 0  # They have all been heard from, though not yet on this question.
+
+    def _check(self, poll: _Poll) -> None:
+        all_who_will = self.silent and poll.expected is not None and self._answering <= poll.replies.keys()
+        if poll.unreachable or poll.complete or all_who_will:
+            poll.settled.set()
+
+
+class Cluster:
+    def __init__(self, nursery: trio.Nursery, node: str, hub: Link | None, beyond: Link | None) -> None:
+        """`hub` reaches the other workers behind our port, and `beyond` reaches everyone else."""
+        self.node = node
+        self._nursery = nursery
+        self._family = [_Line(hub)] if hub else []
+        self._lines = [*self._family, *([_Line(beyond)] if beyond else [])]
+        self._listeners: dict[str, tuple[type, Callable[[Any], Any]]] = {}
+        self._answerers: dict[str, tuple[type, Callable[[Any], Awaitable[Any]]]] = {}
+        self._numbers = count()
+
+    @property
+    def problem(self) -> str | None:
+        silent = max((line.silent for line in self._lines), default=0)
+        return f"{silent} of the other workers and nodes did not answer." if silent else None
+
+    def hear(self, kind: type[M], listener: Callable[[M], object]) -> None:
+        """It is called as each message arrives, so in order. It must not wait."""
+        self._listeners[kind.__name__] = (kind, listener)
+
+    def answer(self, kind: type[M], answerer: Callable[[M], Awaitable[object]]) -> None:
+        """It runs in a task of its own. A TurnwardError from it is raised in whoever asked."""
+        self._answerers[kind.__name__] = (kind, answerer)
+
+    async def start(self) -> None:
+        for line in self._lines:
+            await line.link.start(self._nursery, partial(self._receive, line))
+            self._nursery.start_soon(line.keep_sending)
+        if self._lines:
+            self._nursery.start_soon(self._keep_pinging)
+
+    def tell_others(self, message: Ask[None], *, family_only: bool = False) -> None:
+        """It never waits."""
+        for line in self._family if family_only else self._lines:
+            line.post(self._letter(message, to_all=True), _Poll())
+
+    async def ask_others(self, question: Ask[R], *, family_only: bool = False) -> Answers[R]:
+        lines = self._family if family_only else self._lines
+        number = next(self._numbers)
+        polls = {line: _Poll() for line in lines}
+        try:
+            for line, poll in polls.items():
+                line.polls[number] = poll
+                line.post(self._letter(question, number, to_all=True), poll)
+            with trio.move_on_after(SILENCE_SECONDS):
+                for poll in polls.values():
+                    await poll.settled.wait()
+        finally:
+            for line in lines:
+                line.polls.pop(number, None)
+        for line, poll in polls.items():
+            line.note_outcome(poll)
+        values = []
+        for reply in (reply for poll in polls.values() for reply in poll.replies.values()):
+            if reply.error:
+                raise TurnwardError.of(reply.error)
+            if reply.body is not None:
+                values.append(codec.decode(reply.body, question.reply_type(), binary=True))
+        return Answers(values, all(poll.complete for poll in polls.values()))
+
+    async def ask_all(self, question: Ask[R], *, family_only: bool = False) -> Answers[R]:
+        """This process too. The others are asked whatever becomes of our own answer."""
+        _, answerer = self._answerers[type(question).__name__]
+        ours: list[R] = []
+
+        async def ask_ourselves() -> None:
+            ours.append(await answerer(question))
+
+        async with background(), trio.open_nursery() as nursery:
+            nursery.start_soon(ask_ourselves)
+            theirs = await self.ask_others(question, family_only=family_only)
+        return Answers([*ours, *theirs.values], theirs.complete)
+
+    async def send(self, node: str, message: Ask[None]) -> bool:
+        """To one process. False if it is not listening. It may raise StoreError."""
+        own_family = self._family and family_of(node) == family_of(self.node)
+        line = self._lines[0] if own_family else self._lines[-1]
+        return await line.link.send(node, self._letter(message))
+
+    def _letter(self, message: Ask[Any], number: int | None = None, *, to_all: bool = False) -> bytes:
+        body = Raw(codec.packed(message))
+        return codec.packed(_Letter(self.node, type(message).__name__, body, number, to_all))
+
+    async def _keep_pinging(self) -> None:
+        """So that health tells of a frozen process, and of its return, even with no turns."""
+        while True:
+            await trio.sleep(PING_SECONDS)
+            await self.ask_others(_Ping())
+
+    def _receive(self, line: _Line, received: bytes | Ask[None]) -> None:
+        """Whatever another process sends, this one goes on."""
+        try:
+            if isinstance(received, bytes):
+                self._open(line, codec.decode(received, _Letter | _Reply, binary=True))
+            elif known := self._listeners.get(type(received).__name__):
+                known[1](received)
+        except Exception:
+            log.exception("a message from another process could not be handled")
+
+    def _open(self, line: _Line, letter: _Letter | _Reply) -> None:
+        if isinstance(letter, _Reply):
+            return line.take(letter)
+        if letter.sender == self.node and letter.to_all:  # The broker sends to its sender too.
+            return None
+        came_by_the_hub_too = (
+            letter.to_all and line not in self._family and family_of(letter.sender) == family_of(self.node)
+        )
+        kind = None if came_by_the_hub_too else letter.kind
+        heard = None
+        if kind in self._listeners:
+            message_type, listener = self._listeners[kind]
+            heard = codec.packed(listener(codec.decode(bytes(letter.body), message_type, binary=True)))
+        if letter.number is not None:
+            self._nursery.start_soon(self._reply, line, letter, kind, _Reply(self.node, letter.number, heard))
+
+    async def _reply(self, line: _Line, letter: _Letter, kind: str | None, reply: _Reply) -> None:
+        if kind in self._answerers:
+            message_type, answerer = self._answerers[kind]
+            try:
+                with trio.move_on_after(ANSWER_SECONDS) as limit:
+                    question = codec.decode(bytes(letter.body), message_type, binary=True)
+                    reply.body = codec.packed(await answerer(question))
+                reply.error = _TOO_SLOW if limit.cancelled_caught else None
+            except Exception as raised:
+                reply.error = failure_from(raised)
+        with suppress(StoreError):  # The asker reports our silence.
+            await line.link.send(letter.sender, codec.packed(reply))

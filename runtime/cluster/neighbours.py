@@ -1,0 +1,117 @@
+"""The link between processes on one machine that keep their histories in the same home, with no broker.
+
+Each takes the first free one of a row of sockets that are named after the home, and connects to the rest.
+They are in Linux's abstract namespace, so they need no disk and vanish with their process.
+"""
+
+import hashlib
+import logging
+import os
+import socket
+import struct
+from contextlib import suppress
+
+import trio
+
+from turnward.runtime.cluster.cluster import Left, Receive, family_of
+from turnward.runtime.cluster.pipe import Joined, Letter, Note, Pipe
+
+log = logging.getLogger("turnward")
+
+MAX_NEIGHBOURS = 256
+GREETING_SECONDS = 1.0
+_CREDENTIALS = struct.Struct("3i")
+
+
+class Neighbours:
+    def __init__(self, home: str, node: str) -> None:
+        digest = hashlib.sha256(os.fsencode(os.path.realpath(os.path.expanduser(home)))).hexdigest()
+        self._addresses = [f"\0turnward-{digest[:32]}-{place}" for place in range(MAX_NEIGHBOURS)]
+        self._node = node
+        self._pipes: dict[str, Pipe] = {}
+
+    async def start(self, nursery: trio.Nursery, receive: Receive) -> None:
+        """It listens before it connects, so of two that start together at least one finds the other."""
+        listener = self._listen()
+        if listener:
+            nursery.start_soon(self._accept, listener, nursery, receive)
+        else:
+            log.error("too many processes share this home, so later ones will not find this one")
+        greetings = []
+        for address in self._addresses:
+            if connection := _connect(address):
+                greetings.append(trio.Event())
+                nursery.start_soon(self._talk, connection, receive, greetings[-1])
+        with trio.move_on_after(GREETING_SECONDS):
+            for greeted in greetings:
+                await greeted.wait()
+
+    async def send(self, node: str, data: bytes) -> bool:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if node in self._pipes:
+            self._pipes[node].send(Letter(node, data))
+        return node in self._pipes
+
+    async def broadcast(self, data: bytes) -> int:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        for pipe in self._pipes.values():
+            pipe.send(Letter(None, data))
+        return len(self._pipes)
+
+    def _listen(self) -> socket.socket | None:
+        listener = socket.socket(socket.AF_UNIX)
+        for address in self._addresses:
+            with suppress(OSError):  # Another process has it.
+                listener.bind(address)
+                listener.listen()
+                self._addresses.remove(address)
+                return listener
+        listener.close()
+        return None
+
+    async def _accept(self, listener: socket.socket, nursery: trio.Nursery, receive: Receive) -> None:
+        with listener:
+            listener.setblocking(False)
+            while True:
+                await trio.lowlevel.wait_readable(listener)
+                try:
+                    nursery.start_soon(self._talk, listener.accept()[0], receive, trio.Event())
+                except OSError:  # No descriptor is free.
+                    await trio.sleep(0.1)
+
+    async def _talk(self, connection: socket.socket, receive: Receive, greeted: trio.Event) -> None:
+        neighbour = None
+
+        async def take(note: Note) -> None:
+            nonlocal neighbour
+            if isinstance(note, Joined):
+                neighbour = note.node
+                if family_of(neighbour) != family_of(self._node):  # Our own family is reached by its hub.
+                    self._pipes.setdefault(neighbour, pipe)
+                greeted.set()
+            elif isinstance(note, Letter):
+                receive(note.data)
+
+        with connection:
+            if _user_of(connection) == os.geteuid():  # Any user can connect to such a socket, or make one.
+                pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
+                pipe.send(Joined(self._node))
+                await pipe.run(take)
+        greeted.set()
+        if neighbour and self._pipes.pop(neighbour, None):
+            receive(Left(neighbour))
+
+
+def _connect(address: str) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.setblocking(False)
+    if connection.connect_ex(address) == 0:
+        return connection
+    connection.close()
+    return None
+
+
+def _user_of(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
+    return int(user)

@@ -1,0 +1,142 @@
+"""Whether a turn may start. Every door's turns pass here: limits, clashes, the token's grant, and quotas."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+import trio
+
+from turnward.protocol.asking import Ask
+from turnward.protocol.bounds import require_shallow
+from turnward.protocol.codec import packed
+from turnward.protocol.commands import Forward, Opening, Start
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.message import Message
+from turnward.protocol.settings import Limits
+from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
+from turnward.runtime.cluster.cluster import Cluster
+from turnward.runtime.cluster.revocations import Revocations
+from turnward.runtime.core.conversations import Conversations, speaks
+from turnward.runtime.flows.live import HOST, LiveTurn
+from turnward.runtime.state.accounts import Accounts
+
+REPLACED = Stop.of(Failure("replaced", "A newer turn replaced this one."))
+
+
+class Earlier(NamedTuple):
+    """The turns of this process that must end before a new one starts."""
+
+    replaced: LiveTurn | None
+    speaker: LiveTurn | None
+
+    def make_way(self) -> list[LiveTurn]:
+        if self.replaced:
+            self.replaced.has_heir = True
+            self.replaced.stop(REPLACED)
+        return [live for live in self if live]
+
+
+class _Newcomer(Ask[None]):
+    """A turn that is starting in another process."""
+
+    key: TurnKey
+    replaces: str | None
+    speaks: bool
+    began: float
+    host: str
+
+
+class Admission:
+    def __init__(
+        self,
+        live: Mapping[TurnKey, LiveTurn],
+        limits: Limits,
+        conversations: Conversations,
+        revocations: Revocations,
+        accounts: Accounts,
+        cluster: Cluster,
+    ) -> None:
+        self.closed = False
+        self._live = live
+        self._limits = limits
+        self._conversations = conversations
+        self._revocations = revocations
+        self._accounts = accounts
+        self._cluster = cluster
+        cluster.answer(_Newcomer, self._make_way_for)
+
+    def admit(self, command: Opening, session: SessionKey, grant: Grant) -> Earlier:
+        """What this process can decide at once. It changes nothing."""
+        if self.closed:
+            raise TurnwardError("shutdown", "The runtime is shutting down, and takes no new turns.")
+        self._revocations.require_current(grant)
+        if isinstance(command, Start):
+            grant.require_params(command.params)
+            _require_storable(command.message)
+        if isinstance(command, Forward) and command.original:
+            grant.require_request(command.original)
+        earlier = Earlier(
+            self._live.get(TurnKey(session, command.replaces or "")),
+            self._conversations.speaking.get(session) if speaks(command) else None,
+        )
+        _require_no_clash(self._live.get(TurnKey(session, command.turn)), earlier)
+        inherits_a_place = earlier.replaced and not earlier.replaced.has_heir
+        if len(self._live) >= self._limits.turns and not inherits_a_place:
+            message = f"{self._limits.turns} turns are running (limits.turns). Try again later."
+            raise TurnwardError("busy", message)
+        return earlier
+
+    async def enter(self, live: LiveTurn) -> None:
+        """What takes the other processes or the store to decide. It runs inside the turn, and may fail it."""
+        command = live.command
+        # A proxied turn has a name of its own and no history, and an unnamed session is one connection's.
+        if not isinstance(command, Forward) and (command.session or live.grant.session):
+            await self._cluster.ask_others(
+                _Newcomer(live.key, command.replaces, speaks(command), live.began, HOST)
+            )
+        if tenant := live.grant.tenant:
+            await self._accounts.enter(tenant, live.id, live.quota)
+        live.admitted = True
+
+    def leave(self, live: LiveTurn) -> trio.Event | None:
+        """The event is set when the turn's usage has been stored."""
+        if not live.grant.tenant:
+            return None
+        counts = live.admitted and not live.turn.upstream.pretends
+        return self._accounts.leave(live.grant.tenant, live.id, live.quota, live.billed if counts else None)
+
+    async def _make_way_for(self, new: _Newcomer) -> None:
+        """Of two that start together each hears of the other, and the one that began later gives way."""
+
+        def if_earlier(live: LiveTurn | None) -> LiveTurn | None:
+            if live and (live.began_by(new.began, new.host) if live.admitted else live.began <= new.began):
+                return live
+            return None
+
+        session = new.key.session
+        earlier = Earlier(
+            if_earlier(self._live.get(TurnKey(session, new.replaces or ""))),
+            if_earlier(self._conversations.speaking.get(session)) if new.speaks else None,
+        )
+        _require_no_clash(if_earlier(self._live.get(new.key)), earlier)
+        for live in earlier.make_way():
+            await live.finished.wait()
+        if new.speaks:
+            await self._conversations.settled(session)
+
+
+def _require_no_clash(namesake: LiveTurn | None, earlier: Earlier) -> None:
+    speaker = earlier.speaker
+    if speaker and speaker is not earlier.replaced and not speaker.turn.stopped:
+        raise TurnwardError(
+            "session_busy", "Another turn is adding to this session's history. Use `replaces`."
+        )
+    if namesake and namesake is not earlier.replaced:
+        raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
+
+
+def _require_storable(message: str | Message | None) -> None:
+    """A history is JSON, and MessagePack can say more. It is refused before anything is paid for."""
+    if isinstance(message, Message):
+        require_shallow([message.content, message.reasoning_details], "message")
+        packed(message, msgspec.json.encode)

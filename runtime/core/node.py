@@ -1,0 +1,170 @@
+"""Puts the parts of one process together, starts them in order, and stops them in reverse."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+from turnward.actors.kernel.supervisor import TooManyCrashes, supervise
+from turnward.actors.kernel.tasks import background
+from turnward.actors.ledger import ROW_TYPES, Ledger
+from turnward.actors.upstream.completions import Upstream
+from turnward.actors.upstream.pool import Transport
+from turnward.protocol.calls import Reconsider
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.records import Notice
+from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import TurnKey
+from turnward.runtime.agent.candidates import Provider, require_provider
+from turnward.runtime.cluster.cancels import Cancels
+from turnward.runtime.cluster.cluster import Cluster, new_node
+from turnward.runtime.cluster.hub import HubClient
+from turnward.runtime.cluster.leases import Detached
+from turnward.runtime.cluster.presence import Peers
+from turnward.runtime.cluster.revocations import Revocations
+from turnward.runtime.cluster.shared import Shared
+from turnward.runtime.core.admin import Admin
+from turnward.runtime.core.admission import Admission
+from turnward.runtime.core.conversations import Conversations
+from turnward.runtime.core.crew import Crew
+from turnward.runtime.core.engine import Engine
+from turnward.runtime.core.observers import Observers
+from turnward.runtime.core.plan import Planner
+from turnward.runtime.core.sessions import Sessions
+from turnward.runtime.core.storage import Storage, places_for
+from turnward.runtime.core.turns import Turns
+from turnward.runtime.flows.live import LiveTurn
+from turnward.runtime.settings.overrides import Overrides
+
+
+@dataclass(frozen=True)
+class Node:
+    """A running process. Whoever opens it hands each door the parts that it needs."""
+
+    turns: Turns
+    sessions: Sessions
+    admin: Admin
+    upstream: Upstream
+    """For requests that are no turn's, such as for the list of models."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.admin.settings()
+
+
+class _Wiring:
+    """The only thing that knows every part."""
+
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        settings: Settings,
+        transport: Transport | None,
+        providers: Mapping[str, Provider],
+        hub: HubClient | None,
+    ) -> None:
+        self._nursery = nursery
+        limits = settings.limits
+        live: dict[TurnKey, LiveTurn] = {}
+        ledger = Ledger()
+        observers = Observers()
+        overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
+        upstream = Upstream(nursery, limits, transport)
+        crew = self._crew = Crew(overrides.settings, ledger, observers.announce)
+
+        name = hub.node if hub else new_node()
+        places = places_for(settings, name, hub)
+        cluster = Cluster(nursery, name, hub, places.link)
+        storage = self._storage = Storage(nursery, settings, places, ledger, cluster)
+        conversations = self._conversations = Conversations(nursery, storage.histories)
+        peers = self._peers = Peers(cluster, live, ledger, crew.guard)
+        cancels = Cancels(cluster, ledger, live, conversations.cut)
+        revocations = Revocations(cluster, ledger, storage.store, live)
+        if places.directory:
+            detached: Detached = Shared(nursery, limits, cluster, places.directory, cancels.cancel)
+        else:
+            detached = Detached(nursery, limits)
+
+        admission = Admission(live, limits, conversations, revocations, storage.accounts, cluster)
+        planner = Planner(overrides.settings, crew, upstream, conversations, providers)
+        engine = Engine(nursery, live, admission, conversations, observers)
+        self.node = Node(
+            Turns(
+                live,
+                detached,
+                overrides.settings,
+                admission,
+                planner,
+                engine,
+                cancels,
+                conversations,
+                upstream.pacer,
+            ),
+            Sessions(conversations, detached, crew, peers, cluster, storage.flush),
+            Admin(observers, revocations, cluster, overrides, storage, upstream, live),
+            upstream,
+        )
+
+        announce_a_change = partial(observers.announce, Notice("changed"))
+        ledger.when_changed(lambda table, key: announce_a_change())
+        for table in ROW_TYPES:
+            ledger.when_adopted(table, announce_a_change)
+        ledger.when_adopted("monitor", self._tell_the_guard)
+
+    async def start(self) -> None:
+        await self._nursery.start(self._supervise)
+        await self.node.admin.cluster.start()
+        await self._storage.start()
+        await self.node.admin.revocations.catch_up()
+        if self._storage.store:
+            self._nursery.start_soon(self._peers.keep_announcing)
+
+    async def stop(self) -> None:
+        """Each of these waits is bounded."""
+        await self.node.turns.drain(0)
+        await self._conversations.flush()
+        await self._storage.accounts.flush()
+        if self._storage.store:
+            with suppress(TurnwardError):  # The actors are gone if we are being cancelled.
+                await self._peers.announce()
+            await self._storage.flush()
+
+    async def _supervise(self, task_status: trio.TaskStatus[None]) -> None:
+        def restarted(actor: str) -> None:
+            self.node.admin.observers.announce(Notice("restarted", detail=actor))
+
+        try:
+            await supervise(self._crew.children, restarted, task_status=task_status)
+        except TooManyCrashes as error:
+            self.node.turns.stop_all(Stop.of(Failure("actor_stopped", f"Too many crashes. {error}.")))
+            raise
+
+    def _tell_the_guard(self) -> None:
+        async def tell() -> None:
+            with suppress(TurnwardError):  # It crashed, which its supervisor has reported.
+                await self._crew.guard.ask(Reconsider(), None)
+
+        self._nursery.start_soon(tell)
+
+
+@asynccontextmanager
+async def open_node(
+    settings: Settings,
+    transport: Transport | None = None,
+    providers: Mapping[str, Provider] | None = None,
+    hub: HubClient | None = None,
+) -> AsyncIterator[Node]:
+    async with background() as nursery:
+        wiring = _Wiring(nursery, settings, transport, dict(providers or {}), hub)
+        await wiring.start()
+        try:
+            yield wiring.node
+        finally:
+            with trio.CancelScope(shield=True):
+                await wiring.stop()
+
+
+def _check_provider(providers: Mapping[str, Provider], settings: Settings) -> None:
+    require_provider(settings.verify.subagent_provider, providers)
