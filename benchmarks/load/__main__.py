@@ -2,8 +2,8 @@
 
     uv run --group benchmarks python -m benchmarks.load [PART...]
 
-Parts: crowd delta large memory long stall embedded chaos scale stop soak fair. LITELLM_PYTHON may name a
-Python that has litellm[proxy], to compare with that too.
+Parts: crowd delta large memory long stall costly embedded chaos scale stop soak fair. LITELLM_PYTHON may
+name a Python that has litellm[proxy], to compare with that too.
 
 The server under test has a process of its own. The mock model and the clients share this one.
 """
@@ -19,6 +19,7 @@ from statistics import median, quantiles
 
 from benchmarks.load import team
 from benchmarks.load.clients import cancel, running, start, until
+from benchmarks.load.costly import costly
 from benchmarks.load.mock import Mock, deltas
 
 DELTAS, GAP = 80, 0.06
@@ -161,6 +162,7 @@ async def main(names):
                 team.memory,
                 team.long,
                 team.stall,
+                costly,
                 team.embedded,
                 team.chaos,
                 scale,
