@@ -3,6 +3,8 @@
 import time
 from collections.abc import Mapping
 
+import trio
+
 from turnward.actors.ledger import Ledger
 from turnward.protocol.asking import Ask
 from turnward.protocol.errors import Failure, Stop, TurnwardError
@@ -11,6 +13,7 @@ from turnward.runtime.cluster.cluster import Cluster
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.state.store import EVERY_TENANT, Store
 
+RETRY_SECONDS = 1.0
 REVOKED = Failure("unauthorized", "The token has been revoked.")
 
 
@@ -43,10 +46,19 @@ class Revocations:
         self._add(times)
         await self._cluster.ask_others(_Revoked(times))
 
-    async def catch_up(self) -> None:
-        """At the start, since the others may know of some that they could not store."""
-        for times in (await self._cluster.ask_others(_ListRevoked())).values:
+    async def catch_up(self, task_status: trio.TaskStatus[None]) -> None:
+        """The others may know of some that they could not store. Any that is silent is asked again."""
+        complete = await self._ask_the_others()
+        task_status.started()
+        while not complete:
+            await trio.sleep(RETRY_SECONDS)
+            complete = await self._ask_the_others()
+
+    async def _ask_the_others(self) -> bool:
+        answers = await self._cluster.ask_others(_ListRevoked())
+        for times in answers.values:
             self._add(times)
+        return answers.complete
 
     def require_current(self, grant: Grant) -> None:
         """For all but a stop. A token is refused unless it is known to be good."""

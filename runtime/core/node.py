@@ -117,7 +117,7 @@ class _Wiring:
         await self._nursery.start(self._supervise)
         await self.node.admin.cluster.start()
         await self._storage.start()
-        await self.node.admin.revocations.catch_up()
+        await self._nursery.start(self.node.admin.revocations.catch_up)
         if self._storage.store:
             self._nursery.start_soon(self._peers.keep_announcing)
 
