@@ -1,6 +1,9 @@
 import os
+from contextlib import ExitStack, closing
 
 import pytest
+
+from tests import rig
 
 _FOREIGN = ("TURNWARD_", "OPENAI_", "ANTHROPIC_", "DEEPSEEK_", "RESEARCH_VERIFIER_")
 
@@ -14,3 +17,19 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each command compiles us afresh.
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def model(stack):
+    return lambda handle=rig.answers: stack.enter_context(closing(rig.Model(handle)))
+
+
+@pytest.fixture
+def serve(stack, tmp_path):
+    return lambda model, **options: rig.Gateway(stack, tmp_path, model, **options)

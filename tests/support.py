@@ -26,6 +26,7 @@ ROOT = Path(__file__).parent.parent
 TURNWARD = str(Path(sys.executable).with_name("turnward"))
 LOOP = Reply("Let me think. ", forever="I should check the file again. ")
 HANG = Reply("Thinking", hang=True)
+MASTER = "the-master-token"
 LOOK = {"name": "look"}
 ASK = [{"role": "user", "content": "Why?"}]
 
@@ -294,3 +295,41 @@ def continued(api, response):
         return {"input": [*ASK, *reply["output"], more]}
     content = reply["content"] if api == "messages" else reply["choices"][0]["message"]["content"]
     return {"messages": [*ASK, {"role": "assistant", "content": content}, more]}
+
+
+def bearer(token):
+    return {"authorization": f"Bearer {token}"}
+
+
+async def mint(door, tenant, **fields):
+    async with web(door.url, headers=bearer(MASTER)) as http:
+        return (await http.post("/api/tokens", json={"tenant": tenant, **fields})).json()["token"]
+
+
+@asynccontextmanager
+async def tenant(door, name, **fields):
+    token = await mint(door, name, **fields)
+    async with (
+        web(door.url, headers=bearer(token)) as http,
+        socket(door.url, extra_headers=[*bearer(token).items()]) as client,
+    ):
+        client.http, client.token = http, token
+        yield client
+
+
+def messages_reply(*blocks, stop="end_turn", input_tokens=10):
+    """A stream in the format of Messages, of whole blocks. With no `stop` it stays open."""
+    events = [{"type": "message_start", "message": {"usage": {"input_tokens": input_tokens}}}]
+    for index, block in enumerate(blocks):
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events.append({"type": "content_block_stop", "index": index})
+    if stop:
+        events.append(
+            {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": 1}}
+        )
+        events.append({"type": "message_stop"})
+    return Reply(raw=sse(*events), hang=not stop)
+
+
+def server_error(message, status=400):
+    return Reply(json.dumps({"error": {"message": message}}), status=status)

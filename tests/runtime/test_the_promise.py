@@ -1,13 +1,28 @@
 """When a turn stops, all work for it stops."""
 
+import math
 import random
+import threading
 
 import pytest
 import trio
 
-from tests.support import LOOP, of, run, scripted
-from turnward import Ended
-from turnward.testing import Reply, grades
+from tests import rig
+from tests.support import HANG, LOOP, of, run, scripted
+from turnward import Ended, Started, TurnwardError
+from turnward.actors.turn.outlet import Outlet
+from turnward.protocol.commands import Start
+from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import Grant, SessionKey
+from turnward.runtime.agent.exchange import Exchange
+from turnward.runtime.core.node import open_node
+from turnward.runtime.doors.python.owner import owned
+from turnward.runtime.flows import live
+from turnward.runtime.flows.live import Caller
+from turnward.runtime.state.health import StoreError
+from turnward.runtime.state.history import Histories
+from turnward.runtime.state.vault import MemoryVault
+from turnward.testing import Reply, ScriptedUpstream, grades
 
 
 def tasks(task=None):
@@ -89,3 +104,127 @@ async def test_a_stop_at_any_moment_leaves_one_ended_and_nothing_else(autojump_c
         assert (late, tasks(), upstream.open) == ([], before, 0)
     assert (others[0].text, others[0].verdict.grading) == ("Calm.", "full")
     assert getattr(turn.ended.error, "code", None) not in ("internal", "actor_crashed")
+
+
+def break_the_ending(monkeypatch, rng):
+    """One of the steps after the victim's work raises."""
+    owner, name, is_victims = rng.choice(
+        [
+            (Exchange, "so_far", lambda flow, stop: flow._command.turn == "victim"),
+            (Histories, "append", lambda histories, session, exchange: session.tenant == "victim"),
+            (live, "messages_of", lambda entries: any(entry.text == "Mine?" for entry in entries)),
+            (Outlet, "put", lambda outlet, event: outlet._turn == "victim" and isinstance(event, Started)),
+        ]
+    )
+    sound = getattr(owner, name)
+    fault = rng.choice(
+        [ZeroDivisionError(), RecursionError(), TurnwardError("unsupported", "It cannot be said.")]
+    )
+
+    def broken(*arguments):
+        if is_victims(*arguments):
+            raise fault
+        return sound(*arguments)
+
+    monkeypatch.setattr(owner, name, broken)
+
+
+def break_the_store(monkeypatch, rng):
+    """For a while the victim's writes are slow, fail, or succeed and then report failure."""
+    swap, mended_at = MemoryVault.swap, trio.current_time() + 60
+
+    async def unreliable(vault, key, *rest):
+        if not key.startswith("victim") or trio.current_time() > mended_at:
+            return await swap(vault, key, *rest)
+        await trio.sleep(rng.choice([0, 0, 0.2, 5]))
+        swapped = rng.random() < 0.8 and await swap(vault, key, *rest)
+        if not swapped or rng.random() < 0.3:
+            raise StoreError("The disk is failing.")
+        return True
+
+    monkeypatch.setattr(MemoryVault, "swap", unreliable)
+
+
+@pytest.mark.parametrize("seed", range(150))
+async def test_faults_in_an_ending_or_the_store_leave_one_ended_and_hurt_no_other_tenant(
+    autojump_clock, monkeypatch, seed
+):
+    rng, endings = random.Random(seed), {"victim": [], "innocent": []}
+
+    def model(request):
+        if request.prompt != "Mine?":
+            return Reply("Calm.", delay=0.3)
+        return rng.choice(
+            [Reply("An answer.", delay=0.2)] * 3
+            + [LOOP, HANG, Reply(status=500), Reply(raw=[b"data: {\n\n"])]
+        )
+
+    async def converse(tenant, message, stop_after):
+        command = Start(turn=tenant, session="s", message=message)
+        caller = Caller(grant=Grant(tenant=tenant, issued=1, expires=math.inf))
+        for _ in range(4):
+            async with owned(node.turns, command, "s", caller) as turn:
+                events, stopped_at = [], math.inf
+                with trio.move_on_after(stop_after()):
+                    events += [await anext(turn)]
+                    while not turn.ended:
+                        events += [await anext(turn)]
+                if not turn.ended:
+                    stopped_at = trio.current_time()
+                    turn.cancel()
+                    events += [event async for event in turn]
+            assert trio.current_time() < stopped_at + 1
+            assert [event.seq for event in events] == list(range(len(events)))
+            assert of(Ended, events) == events[-1:]
+            endings[tenant].append(turn.ended)
+
+    for fault in rng.choice([[break_the_ending], [break_the_store], [break_the_ending, break_the_store]]):
+        fault(monkeypatch, rng)
+    settings = Settings(base_url="http://scripted.invalid/v1", model="m")
+    async with open_node(settings, upstream := ScriptedUpstream(model)) as node:
+        await trio.sleep(1)
+        before = tasks()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(converse, "victim", "Mine?", lambda: rng.choice([0, 0.1, 0.5, 1, 20]))
+            nursery.start_soon(converse, "innocent", "And mine?", lambda: math.inf)
+        await trio.sleep(120)
+        assert (tasks(), upstream.open, node.admin.problems()) == (before, 0, [])
+        assert len(await node.sessions.messages(SessionKey("innocent", "s"))) == 8
+        for tenant, ended in endings.items():
+            account = (await node.admin.usage(tenant))[tenant]
+            spent = sum(one.usage.input_tokens + one.usage.output_tokens for one in ended)
+            assert (account.total.tokens, account.running) == (spent, {})
+    assert [(ended.outcome, ended.warnings) for ended in endings["innocent"]] == [("completed", [])] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_worker_that_dies_or_freezes_at_any_moment_hurts_no_tenant_of_another(serve, model, seed):
+    rng, streaming = random.Random(seed), set()
+
+    def answers(sock, request):
+        streaming.add(sock)
+        try:
+            return rig.answers(sock, request)
+        finally:
+            streaming.discard(sock)
+
+    gateway = serve(model(answers), workers=2, history=rng.choice(["memory", "stored"]))
+    victim = gateway.on_worker(0, gateway.ws, gateway.mint("victim"))
+    innocent = gateway.on_worker(1, gateway.ws, token := gateway.mint("innocent"))
+    http = gateway.on_worker(1, gateway.http, token)
+    for name in "abc":
+        rig.send(victim, "start", name, message="slow 2000", session=name, detach=rng.random() < 0.5)
+    rig.soon(lambda: len(streaming) == 3)
+    fault = threading.Timer(
+        rng.uniform(0, 1), gateway.workers[0].kill if seed % 2 else gateway.workers[0].suspend
+    )
+    fault.start()
+    outcomes = []
+    while gateway.workers[0].is_running() or len(outcomes) < 10:
+        outcomes.append(rig.turn(innocent, message=f"slow {rng.randrange(6)}", session="s")["outcome"])
+    assert set(outcomes) == {"completed"}
+    assert len(http.get("/api/sessions/s/messages").json()["messages"]) == 2 * len(outcomes)
+    assert http.get("/api/usage").json()["tenants"]["innocent"]["total"]["tokens"] == 15 * len(outcomes)
+    rig.soon(lambda: not streaming and len(gateway.ps.children()) == 2)
+    rig.soon(lambda: rig.health(http)["status"] == "ok")

@@ -7,32 +7,11 @@ import pytest
 import trio
 
 import turnward
-from tests.support import ASK, HANG, LOOP, broker, ending, gateway, socket, web
+from tests.support import ASK, HANG, LOOP, MASTER, bearer, broker, ending, gateway, mint, tenant, web
 from turnward.protocol.commands import Command, Opening
 from turnward.testing import Reply, ScriptedUpstream
 
-MASTER = "the-master-token"
 SECRET = "My secret. "
-
-
-def bearer(token):
-    return {"authorization": f"Bearer {token}"}
-
-
-async def mint(door, tenant, **fields):
-    async with web(door.url, headers=bearer(MASTER)) as http:
-        return (await http.post("/api/tokens", json={"tenant": tenant, **fields})).json()["token"]
-
-
-@asynccontextmanager
-async def tenant(door, name, **fields):
-    token = await mint(door, name, **fields)
-    async with (
-        web(door.url, headers=bearer(token)) as http,
-        socket(door.url, extra_headers=[*bearer(token).items()]) as client,
-    ):
-        client.http, client.token = http, token
-        yield client
 
 
 ASKING = {"model": "m", "messages": ASK}
