@@ -155,3 +155,12 @@ async def test_a_mailbox_bounds_the_jobs_that_run_at_once(autojump_clock):
         await trio.sleep(5)
         assert log == ["began"] * 2
     assert round(trio.current_time()) == 40
+
+
+async def test_a_crash_in_a_turns_job_spends_no_restart_and_delays_nobody(autojump_clock):
+    async with worker(max_crashes=1, backoff=60, max_backoff=60) as (ref, _, restarts):
+        for _ in range(30):
+            with pytest.raises(TurnwardError, match="crashed"):
+                await ref.ask(Do("crash"), Turn())
+        assert await ref.ask(Do("work"), Turn()) == 1
+    assert (len(restarts), trio.current_time() < 1) == (30, True)

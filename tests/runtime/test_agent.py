@@ -274,3 +274,15 @@ async def test_a_hit_inside_verify_answer_is_not_blamed_on_a_candidate_of_the_tu
         blamed = [event.candidate async for event in turn if isinstance(event, turnward.Hit)]
     assert (turn.ended.verdict.index, turn.ended.verdict.dropped) == (0, [])
     assert 0 not in blamed
+
+
+async def test_a_provider_is_handed_no_tool_that_needs_approval():
+    async def provider(task):
+        return f"I have {len(task.tools)} tools."
+
+    verify = {"n": 1, "generation": "subagent", "subagent_provider": "mine"}
+    async with scripted(providers={"mine": provider}) as (rt, _):
+        with pytest.raises(turnward.TurnwardError, match="no approval"):
+            await run(rt, tools=[add], approve=[add], verify=verify)
+        ended = (await run(rt, tools=[add], approve=[add], verify=verify | {"subagent_tools": False}))[-1]
+    assert ended.text == "I have 0 tools."

@@ -1,16 +1,21 @@
+import gzip
 import json
 import os
 import pty
 import re
 import shutil
 import signal
+import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import trio
 
+from tests import rig
 from tests.support import LOOP, TURNWARD, cli, eventually, model_env, process, served, web
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -115,3 +120,68 @@ async def test_codex_does_a_tool_round_and_is_told_of_a_loop(server, tmp_path):
         True,
     ), out + err
     assert (len(upstream.requests), "42" in upstream.requests[1].messages[-1].text) == (2, True)
+
+
+@pytest.fixture
+def run(model, tmp_path):
+    """The command line's beginning, the options for subprocess, and the server that every variable names."""
+    server = model(rig.status(200))
+    env = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(tmp_path),
+        "TURNWARD_HOME": str(tmp_path),
+    }
+    env |= {f"{vendor}_BASE_URL": server.url for vendor in ("OPENAI", "ANTHROPIC", "DEEPSEEK")}
+    return [TURNWARD, "run", "--"], {"env": env, "cwd": tmp_path}, server
+
+
+def test_run_passes_on_inherited_descriptors(run):
+    prefix, options, _ = run
+    done = subprocess.run(
+        ["bash", "-c", '"$@" cat <(echo prompt)', "-", *prefix], capture_output=True, **options
+    )
+    assert done.stdout == b"prompt\n", done.stderr
+
+
+def test_run_keeps_the_exit_status_if_the_summary_cannot_be_written(run):
+    prefix, options, _ = run
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as nobody_reads:
+        assert subprocess.run([*prefix, "true"], stderr=nobody_reads, **options).returncode == 0
+
+
+@pytest.mark.slow
+def test_run_delivers_one_ctrl_c_once_when_standard_input_is_not_the_terminal(run):
+    prefix, options, _ = run
+    child = (
+        "import signal, time; n = []; signal.signal(2, lambda *_: n.append(1)); print('ready', flush=True)\n"
+    )
+    child += "time.sleep(3); print(f'got {len(n)}.', flush=True)"
+    keyboard, terminal = pty.openpty()
+    take_it = "import os, sys; os.open(os.ttyname(1), os.O_RDWR); os.execv(sys.argv[1], sys.argv[1:])"
+    command = [sys.executable, "-c", take_it, *prefix, sys.executable, "-c", child]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=terminal, start_new_session=True, **options
+    ) as process:
+        os.close(terminal)
+        assert b"ready" in os.read(keyboard, 999)
+        time.sleep(0.5)
+        (ours := psutil.Process(process.pid)).suspend()  # So that the kernel cannot merge the two signals.
+        os.write(keyboard, b"\x03")
+        time.sleep(0.5)
+        ours.resume()
+        shown = b""
+        while b"." not in shown:
+            shown += os.read(keyboard, 999)
+    os.close(keyboard)
+    assert b"got 1." in shown
+
+
+def test_run_keeps_the_content_encoding_of_a_request_that_passes_through(run):
+    prefix, options, server = run
+    child = "import gzip, httpx, os; httpx.post(os.environ['OPENAI_BASE_URL'] + '/embeddings',"
+    child += "content=gzip.compress(b'{}'), headers={'content-encoding': 'gzip'})"
+    subprocess.run([*prefix, sys.executable, "-c", child], check=True, **options)
+    [request] = server.requests
+    assert (gzip.decompress(request["body"]), request["headers"]["content-encoding"]) == (b"{}", "gzip")

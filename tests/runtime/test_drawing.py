@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shlex
+from pathlib import Path
 
 import pytest
 import trio
@@ -187,3 +188,12 @@ async def test_eval_compares_the_methods_on_shared_samples_and_resumes(tmp_path)
     assert [(row["accuracy"], row["samples"]) for row in again["methods"]] == [
         (1, n) for n in (1, 3, 1, 4, 4)
     ]
+
+
+async def test_eval_takes_no_part_of_an_expression_for_the_answer():
+    marks = {r"So \boxed{\frac{1}{2}}": 0, "1/2": 0, "3^2": 0, "So she has 2 apples": 1}
+    for reply, accuracy in marks.items():
+        Path("q.csv").write_text("question,answer\nWhat is 4 / 2?,2\n")
+        async with ScriptedUpstream(reply).serve() as url:
+            _, out, _ = await cli("eval", "q.csv", "-n", "1", "--json", **model_env(url))
+        assert json.loads(out)["methods"][0]["accuracy"] == accuracy, reply

@@ -119,3 +119,11 @@ async def test_sigterm_ends_it_while_stdin_is_open():
         await child.stdout.receive_some()
         child.send_signal(signal.SIGTERM)
         assert await child.wait() == 143
+
+
+async def test_verify_answer_takes_a_number_for_accept_and_keeps_a_paid_answer_at_a_deadline():
+    async with connected(ScriptedUpstream("Venus", "Mercury", HANG)) as client:
+        accepted = await client.call_tool("verify_answer", {"question": "Why?", "accept": 0.8})
+        late = await client.call_tool("verify_answer", {"question": "Why?", "n": 2, "deadline_ms": 1_500})
+    assert accepted.structured_content["stopped"] == "accepted"
+    assert (late.structured_content["best"], late.structured_content["stopped"]) == ("Mercury", "interrupted")

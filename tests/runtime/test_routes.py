@@ -129,3 +129,11 @@ def test_routes_from_a_file_variables_and_flags(monkeypatch):
     assert "sk-" not in f"{shown(load({}).settings)} {load({})}"
     with pytest.raises(turnward.TurnwardError, match="nowhere"):
         load({"fallbacks": ["nowhere"]})
+
+
+async def test_a_routes_name_chooses_that_route_when_the_verifier_has_a_server_of_its_own():
+    verifier = {"base_url": "http://judge.invalid/v1", "model": "small"}
+    routes = {"strong": {"base_url": "http://strong.invalid/v1", "model": "large"}}
+    async with scripted(verifier=verifier, routes=routes) as (rt, upstream):
+        await rt.select("Which?", ["a", "b"], model="strong")
+    assert {(r.headers["host"], r.body["model"]) for r in upstream.requests} == {("strong.invalid", "large")}

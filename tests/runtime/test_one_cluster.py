@@ -1,0 +1,168 @@
+"""Workers, nodes on a broker, and processes that share a home all act as one."""
+
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.rig import (
+    chat,
+    health,
+    locked,
+    send,
+    soon,
+    turn,
+    until,
+)
+from tests.support import (
+    ASK,
+    MASTER,
+    unavailable,
+)
+
+pytestmark = pytest.mark.slow
+HISTORY = "/api/sessions/s/messages"
+
+
+class Member:
+    """One worker or node. Each connection that it gives is to that process."""
+
+    def __init__(self, gateway, worker=None):
+        self.gateway, self.worker = gateway, worker
+        self.process = gateway.ps if worker is None else gateway.workers[worker]
+
+    def _open(self, door, token):
+        return door(token) if self.worker is None else self.gateway.on_worker(self.worker, door, token)
+
+    def ws(self, token=MASTER):
+        return self._open(self.gateway.ws, token)
+
+    def http(self, token=MASTER):
+        return self._open(self.gateway.http, token)
+
+
+@pytest.fixture
+def broker_url(stack):
+    program = shutil.which("valkey-server") or shutil.which("redis-server") or unavailable("no broker")
+    address = Path(stack.enter_context(tempfile.TemporaryDirectory()), "broker")
+    command = [program, "--port", "0", "--unixsocket", address, "--save", ""]
+    stack.callback(
+        stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=address.parent)).kill
+    )
+    soon(address.exists)
+    return f"unix://{address}"
+
+
+@pytest.fixture(params=["workers", "home", "broker", "workers on a broker"])
+def pair(request, serve, model):
+    settings = {"history": "stored"} if request.param in ("home", "broker") else {}
+    if "broker" in request.param:
+        settings["broker_url"] = request.getfixturevalue("broker_url")
+    if "workers" in request.param:
+        gateway = serve(model(), workers=2, **settings)
+        return Member(gateway, 0), Member(gateway, 1)
+    return Member(serve(model(), **settings)), Member(serve(model(), **settings))
+
+
+def speaking(ws, session, name="t", **fields):
+    send(ws, "start", name, message="slow 400 my secret", session=session, **fields)
+    until(ws, "delta")
+
+
+def said_in(http, session):
+    return [
+        message["content"] for message in http.get(f"/api/sessions/{session}/messages").json()["messages"]
+    ]
+
+
+def test_a_session_is_one_session_everywhere(pair):
+    first, second, http = pair[0].ws(), pair[1].ws(), pair[1].http()
+
+    speaking(first, "busy")
+    assert turn(second, "next", session="busy")["error"]["code"] == "session_busy"
+    send(second, "start", messages=ASK, session="busy")
+    assert until(second)["error"]["code"] == "duplicate_turn"
+    assert http.put("/api/sessions/busy/messages", json={"messages": []}).status_code == 409
+    assert http.get("/api/overview").json()["running"] == 1
+    assert turn(second, "next", session="busy", replaces="t")["outcome"] == "completed"
+    assert until(first)["error"]["code"] == "replaced"
+    assert said_in(http, "busy")[::2] == ["slow 400 my secret", "hi"]
+
+    for session in "abc":  # A barge-in: the start must not overtake the cancel.
+        speaking(first, session)
+        send(second, "cancel", session=session, keep=2)
+        assert turn(second, "next", session=session)["outcome"] == "completed"
+        assert (until(first)["outcome"], said_in(http, session)[1]) == ("cancelled", "He")
+
+    for session in "def":  # A cancel that comes too late spares the next turn of that name.
+        turn(first, session=session)
+        send(first, "cancel", session=session)
+        first.send('{"type": "ping"}')
+        until(first, "pong")
+        assert turn(second, message="slow 5", session=session)["outcome"] == "completed"
+
+
+def test_a_deleted_session_stays_deleted(pair):
+    ws, http = pair[0].ws(), pair[1].http()
+    speaking(ws, "s", detach=True)
+    assert http.delete(HISTORY).json() == {"messages": []}
+    assert until(ws)["outcome"] == "cancelled"
+    assert http.get(HISTORY).json() == {"messages": []}
+    send(ws, "resume", session="s")
+    assert until(ws)["code"] == "cannot_resume"
+
+
+def test_a_cancel_and_a_revocation_wait_for_no_disk(pair):
+    token = pair[0].gateway.mint("ann")
+    first, second, operator, ann = pair[0].ws(token), pair[1].ws(token), pair[1].http(), pair[0].http(token)
+    speaking(first, "cancelled")
+    speaking(first, "revoked")
+    pair[0].gateway.home.mkdir(exist_ok=True)
+    with locked(pair[0].gateway.home / "turnward.sqlite3", "IMMEDIATE"):
+        send(second, "cancel", session="cancelled")
+        assert until(first, seconds=10)["outcome"] == "cancelled"
+        assert operator.post("/api/tokens/revoke", json={"tenant": "ann"}).status_code == 200
+        assert chat(ann).status_code == 401
+        assert until(first, seconds=10)["error"]["code"] == "unauthorized"
+
+
+def test_one_that_is_frozen_is_reported_and_the_others_go_on(pair):
+    ws, http = pair[0].ws(), pair[0].http()
+    pair[1].process.suspend()
+    assert [turn(ws, session=session)["outcome"] for session in "abc"] == ["completed"] * 3
+    assert health(http)["status"] == "degraded"
+    assert http.delete(HISTORY).status_code == 503
+    pair[1].process.resume()
+    assert "does not answer" in str(pair[0].gateway.complaints())
+    soon(lambda: health(http)["status"] == "ok")
+
+
+def test_a_frozen_worker_is_replaced_and_its_heir_knows_who_was_revoked(serve, model):
+    gateway = serve(model(), workers=2)
+    token, operator = gateway.mint("ann"), gateway.on_worker(1, gateway.http)
+
+    def sum_of_a_constant():
+        return re.search(r"^process_max_fds (\S+)", operator.get("/metrics").text, re.M)[1]
+
+    of_two_workers = sum_of_a_constant()
+    with locked(gateway.home / "turnward.sqlite3", "IMMEDIATE"):
+        operator.post("/api/tokens/revoke", json={"tenant": "ann"})
+        gateway.workers[0].suspend()
+        soon(lambda: not gateway.workers[0].is_running())
+        assert "is frozen" in str(gateway.complaints())
+        soon(lambda: sum_of_a_constant() == of_two_workers)
+        [heir] = set(gateway.ps.children()) - set(gateway.workers)
+        gateway.workers[0] = heir
+        assert chat(gateway.on_worker(0, gateway.http, token)).status_code == 401
+
+
+def test_sigterm_ends_the_gateway_though_a_worker_is_frozen(serve, model):
+    gateway = serve(model(), workers=2, limits_drain_ms=500)
+    gateway.workers[0].suspend()
+    gateway.process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        gateway.process.wait(30)
+    assert gateway.process.returncode is not None
