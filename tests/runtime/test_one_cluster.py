@@ -1,5 +1,6 @@
 """Workers, nodes on a broker, and processes that share a home all act as one."""
 
+import re
 import shutil
 import subprocess
 import tempfile
