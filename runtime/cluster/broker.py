@@ -1,7 +1,9 @@
 """The connection to the broker. It is made anew after any failure, and nothing waits for it meanwhile."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
+from urllib.parse import parse_qs, urlsplit
 
 import coredis
 import trio
@@ -13,7 +15,7 @@ from turnward.runtime.cluster.mail import RECONNECT_SECONDS
 from turnward.runtime.state.health import StoreError
 
 Redis = coredis.Redis[bytes]
-
+T = TypeVar("T")
 CALL_SECONDS = 3.0
 PROBE_SECONDS = 2.0
 
@@ -23,6 +25,9 @@ class Broker:
         self.node = node
         self._receive: Receive = lambda received: None
         self._url, self._prefix = url, prefix
+        self._everyone = self.key("everyone", _database_of(url))
+        """Channels, unlike keys, are common to all of a server's databases."""
+        self._nursery: trio.Nursery | None = None
         self._redis: Redis | None = None
         self._trouble = "not connected yet"
         self._session = trio.CancelScope()
@@ -48,7 +53,34 @@ class Broker:
                     session.cancel()
             raise StoreError(f"The broker is unreachable: {self._trouble}.")
 
+    async def run(self, work: Callable[[Redis], Awaitable[T]]) -> T:
+        """A call that a cancel leaves at once. If it had begun, it is finished in a task of ours."""
+        sender, outcome = trio.open_memory_channel[T | StoreError](1)
+        wanted = trio.CancelScope()
+
+        async def job() -> None:
+            with wanted, sender:
+                try:
+                    async with self.call() as redis:
+                        result = await work(redis)
+                    sender.send_nowait(result)
+                except StoreError as error:
+                    sender.send_nowait(error)
+
+        assert self._nursery
+        self._nursery.start_soon(job)
+        try:
+            result = await outcome.receive()
+        except trio.EndOfChannel:
+            raise StoreError("The connection to the broker has been closed.") from None
+        finally:
+            wanted.cancel()
+        if isinstance(result, StoreError):
+            raise result
+        return result
+
     async def start(self, nursery: trio.Nursery, receive: Receive) -> None:
+        self._nursery = nursery
         self._receive = receive
         nursery.start_soon(self._keep_connected)
         await self._tried.wait()
@@ -60,11 +92,10 @@ class Broker:
 
     async def broadcast(self, data: bytes) -> int:
         """The count that publishing gives would include anyone who watches the broker with a pattern."""
-        everyone = self.key("everyone")
         async with self.call() as redis:
-            others = sum((await redis.pubsub_numsub(everyone)).values()) - 1
+            others = sum((await redis.pubsub_numsub(self._everyone)).values()) - 1
             if others > 0:
-                await redis.publish(everyone, data)
+                await redis.publish(self._everyone, data)
         return max(others, 0)
 
     async def _keep_connected(self) -> None:
@@ -84,7 +115,7 @@ class Broker:
         async with (
             Redis.from_url(self._url, decode_components=True, retry_policy=NoRetryPolicy()) as redis,
             redis.pubsub(
-                channels=[changes, mine, self.key("everyone")],
+                channels=[changes, mine, self._everyone],
                 ignore_subscribe_messages=True,
                 retry_policy=None,
             ) as inbox,
@@ -112,3 +143,9 @@ class Broker:
         if not isinstance(error, StoreError):
             self._trouble = str(error)[:200] or type(error).__name__
         self._redis = None
+
+
+def _database_of(url: str) -> str:
+    parts = urlsplit(url)
+    in_path = "" if parts.scheme == "unix" else parts.path.strip("/")
+    return parse_qs(parts.query).get("db", [in_path or "0"])[0]

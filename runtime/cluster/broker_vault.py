@@ -3,7 +3,7 @@
 import math
 import re
 
-from turnward.runtime.cluster.broker import Broker
+from turnward.runtime.cluster.broker import Broker, Redis
 
 _SWAP = """
 if (redis.call('get', KEYS[1]) or '') ~= ARGV[1] then return 0 end
@@ -17,14 +17,13 @@ class BrokerVault:
         self._broker, self._prefix = broker, broker.key(name, "")
 
     async def get(self, key: str) -> bytes | None:
-        async with self._broker.call() as redis:
-            value = await redis.get(self._prefix + key)
-        return value
+        return await self._broker.run(lambda redis: redis.get(self._prefix + key))
 
     async def swap(self, key: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
-        async with self._broker.call() as redis:
-            swapped = await redis.eval(_SWAP, [self._prefix + key], [old or b"", new or b"", math.ceil(ttl)])
-        return bool(swapped)
+        async def swap(redis: Redis) -> object:
+            return await redis.eval(_SWAP, [self._prefix + key], [old or b"", new or b"", math.ceil(ttl)])
+
+        return bool(await self._broker.run(swap))
 
     async def values(self) -> dict[str, bytes]:
         found: dict[str, bytes] = {}

@@ -1,15 +1,17 @@
 """The link between processes on one machine that keep their histories in the same home, with no broker.
 
 Each takes the first free one of a row of sockets that are named after the home, and connects to the rest.
-They are in Linux's abstract namespace, so they need no disk and vanish with their process.
+They are in Linux's abstract namespace, so they need no disk and vanish with their process. That namespace is
+the network's, so the home is named by its inode: containers may have different folders at one path.
 """
 
-import hashlib
 import logging
 import os
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import trio
 
@@ -25,13 +27,18 @@ _CREDENTIALS = struct.Struct("3i")
 
 class Neighbours:
     def __init__(self, home: str, node: str) -> None:
-        digest = hashlib.sha256(os.fsencode(os.path.realpath(os.path.expanduser(home)))).hexdigest()
-        self._addresses = [f"\0turnward-{digest[:32]}-{place}" for place in range(MAX_NEIGHBOURS)]
+        self._home = Path(os.path.expanduser(home))
+        self._addresses: list[str] = []
         self._node = node
         self._pipes: dict[str, Pipe] = {}
 
     async def start(self, nursery: trio.Nursery, receive: Receive) -> None:
         """It listens before it connects, so of two that start together at least one finds the other."""
+        try:
+            self._addresses = await trio.to_thread.run_sync(_addresses_of, self._home)
+        except OSError as error:  # Its histories cannot be used either, which health will show.
+            log.error("the processes that share this home cannot be found", extra={"cause": error.strerror})
+            return
         listener = self._listen()
         if listener:
             nursery.start_soon(self._accept, listener, nursery, receive)
@@ -70,7 +77,7 @@ class Neighbours:
         return None
 
     async def _accept(self, listener: socket.socket, nursery: trio.Nursery, receive: Receive) -> None:
-        with listener:
+        with _shut_afterwards(listener):
             listener.setblocking(False)
             while True:
                 await trio.lowlevel.wait_readable(listener)
@@ -92,7 +99,7 @@ class Neighbours:
             elif isinstance(note, Letter):
                 receive(note.data)
 
-        with connection:
+        with _shut_afterwards(connection):
             if _user_of(connection) == os.geteuid():  # Any user can connect to such a socket, or make one.
                 pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
                 pipe.send(Joined(self._node))
@@ -100,6 +107,23 @@ class Neighbours:
         greeted.set()
         if neighbour and self._pipes.pop(neighbour, None):
             receive(Left(neighbour))
+
+
+def _addresses_of(home: Path) -> list[str]:
+    home.mkdir(parents=True, exist_ok=True, mode=0o700)
+    folder = home.stat()
+    return [f"\0turnward-{folder.st_dev}-{folder.st_ino}-{place}" for place in range(MAX_NEIGHBOURS)]
+
+
+@contextmanager
+def _shut_afterwards(sock: socket.socket) -> Iterator[None]:
+    """Closing is not enough, since a fork of ours may hold a copy."""
+    with sock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
 
 
 def _connect(address: str) -> socket.socket | None:
