@@ -44,7 +44,7 @@ class Grader:
         case = call.case.value
         images = [block.url for block in case.attachments if isinstance(block, Image)]
         size = sum(map(sys.getsizeof, [case.problem, case.context, *call.slots.value, *images]))
-        async with self._budget.holding(size):
+        async with self._budget.holding(size, turn.context.grant.tenant):
             return await self._answer(call, turn)
 
     async def _answer(self, call: Judge, turn: ModelTurn) -> Judgement:

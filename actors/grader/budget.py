@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from turnward.actors.kernel.shares import FairLimiter
+
 SMALL = 64 * 2**10
 """These never wait behind large ones. `limits.requests` bounds them."""
 
@@ -12,14 +14,16 @@ SMALL = 64 * 2**10
 class ByteBudget:
     def __init__(self, most: int) -> None:
         self._most, self._used = most, 0
+        self._one_each = FairLimiter(1)
+        """A tenant has one place in the queue, so the others wait behind no more than that."""
         self._queue, self._freed = trio.StrictFIFOLock(), trio.lowlevel.ParkingLot()
 
     @asynccontextmanager
-    async def holding(self, size: int) -> AsyncIterator[None]:
+    async def holding(self, size: int, tenant: str | None) -> AsyncIterator[None]:
         """One that is over the whole budget runs alone."""
         size = 0 if size < SMALL else min(size, self._most)
         if size:
-            async with self._queue:
+            async with self._one_each.place_for(tenant), self._queue:
                 while self._used + size > self._most:
                     await self._freed.park()
         self._used += size

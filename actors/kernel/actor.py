@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import msgspec
 import trio
 
+from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.turn import Turn
 from turnward.protocol.asking import Ask, ByRef
 from turnward.protocol.codec import packed
@@ -60,8 +61,10 @@ class Envelope:
 class Ref(Generic[T]):
     """What callers hold. It and its mailbox outlive the actor's restarts."""
 
-    def __init__(self, name: str, capacity: int) -> None:
+    def __init__(self, name: str, capacity: int, gate: FairLimiter | None = None) -> None:
+        """A turn that has an owner waits at the `gate`, since a mailbox serves whoever came first."""
         self.name = name
+        self._gate = gate
         self._send, self.mailbox = trio.open_memory_channel[Envelope](capacity)
 
     @property
@@ -70,6 +73,12 @@ class Ref(Generic[T]):
 
     async def ask(self, message: Ask[R], turn: T) -> R:
         """Wait for the reply. However this returns, the job is no longer running and never will be."""
+        if self._gate and turn and turn.owner:
+            async with self._gate.place_for(turn.owner):
+                return await self._ask(message, turn)
+        return await self._ask(message, turn)
+
+    async def _ask(self, message: Ask[R], turn: T) -> R:
         envelope = Envelope(Parcel(message), turn)
         with envelope.turn.linked(envelope.scope) if envelope.turn else nullcontext():
             try:

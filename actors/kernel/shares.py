@@ -11,15 +11,32 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 SPARE_PLACES = 32
+SMALL_SHARE = 1 / 32
+"""An owner with no more than this of a cache is no hog."""
+
+
+def count_down(counts: Counter[K], key: K) -> None:
+    """A count of nothing is dropped, so that owners who have gone take no memory."""
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
 
 
 class FairLimiter:
     """Owners share `places`. One that holds none may have a spare, so it need not wait for another's work."""
 
-    def __init__(self, places: int) -> None:
+    def __init__(self, places: int, spare: int = SPARE_PLACES) -> None:
         self._places = places
+        self._spare = spare
+        self._taken = 0
         self._held: Counter[Hashable] = Counter()
         self._waiting: dict[Hashable, deque[trio.Event]] = {}
+
+    @classmethod
+    def within(cls, most: int) -> "FairLimiter":
+        """Its spare places are part of `most`."""
+        spare = min(max(most // 8, 1), most - 1)
+        return cls(most - spare, spare)
 
     @asynccontextmanager
     async def place_for(self, owner: Hashable) -> AsyncIterator[None]:
@@ -31,7 +48,8 @@ class FairLimiter:
             yield
         finally:
             if granted.is_set():
-                self._held -= Counter([owner])
+                count_down(self._held, owner)
+                self._taken -= 1
             else:
                 self._stop_waiting(owner, granted)
             self._grant()
@@ -40,12 +58,13 @@ class FairLimiter:
         """To whoever holds fewest."""
         while self._waiting:
             owner = min(self._waiting, key=self._held.__getitem__)
-            most = self._places if self._held[owner] else self._places + SPARE_PLACES
-            if self._held.total() >= most:
+            most = self._places if self._held[owner] else self._places + self._spare
+            if self._taken >= most:
                 return
             granted = self._waiting[owner][0]
             self._stop_waiting(owner, granted)
             self._held[owner] += 1
+            self._taken += 1
             granted.set()
 
     def _stop_waiting(self, owner: Hashable, granted: trio.Event) -> None:
@@ -68,7 +87,10 @@ def fair_limiter_per_run(name: str, places: int) -> Callable[[], FairLimiter]:
 
 
 class FairCache(Generic[K, V]):
-    """When it is full, the owner that holds most loses what it used least recently."""
+    """When it is full, the owner that holds most loses what it used least recently.
+
+    If none holds much, the owner that has been away longest does, or those who have gone would fill it.
+    """
 
     def __init__(
         self,
@@ -103,9 +125,9 @@ class FairCache(Generic[K, V]):
         self._size += self._size_of(value)
         self._count += 1
         while self._count > self._most:
-            self._evict(lambda owner: len(self._owned[owner]))
+            self._evict(lambda owner: len(self._owned[owner]), self._most)
         while self._size > self._most_size:
-            self._evict(self._sizes.__getitem__)
+            self._evict(self._sizes.__getitem__, self._most_size)
 
     def discard(self, key: K) -> None:
         owner = self._owner_of(key)
@@ -123,6 +145,8 @@ class FairCache(Generic[K, V]):
         for owned in self._owned.values():
             yield from owned.items()
 
-    def _evict(self, holding: Callable[[Hashable], int]) -> None:
+    def _evict(self, holding: Callable[[Hashable], int], most: float) -> None:
         owner = max(self._owned, key=holding)
+        if holding(owner) <= most * SMALL_SHARE:
+            owner = next(iter(self._owned))
         self.discard(next(iter(self._owned[owner])))

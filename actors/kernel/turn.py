@@ -27,7 +27,9 @@ def failure_from(raised: Exception) -> Failure:
 class Turn:
     """A cancel scope, the calls and child turns outstanding in it, and a write-once outcome."""
 
-    def __init__(self, parent: "Turn | None" = None) -> None:
+    def __init__(self, parent: "Turn | None" = None, owner: str | None = None) -> None:
+        self.owner = owner
+        """Whose share of the actors it uses, if it is held to one."""
         self.stopped: Stop | None = None
         self.stopped_at = 0.0
         self._parent = parent

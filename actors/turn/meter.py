@@ -83,6 +83,10 @@ class Meter:
         self._tokens += reply_tokens
         return prompt_tokens + reply_tokens
 
+    def allow_another_call(self) -> None:
+        """The last was refused for how we asked. It is in `usage`, but does not use up `max_calls`."""
+        self._calls -= 1
+
     def charge(self, tokens: int) -> None:
         if self._max_tokens is not None and self._tokens + tokens > self._max_tokens:
             hint = _MEANT_OUTPUT if self._calls <= 1 and self._max_tokens <= _SMALL_BUDGET else ""

@@ -38,7 +38,7 @@ class ModelTurn(Turn):
         upstream: Completer,
         parent: "ModelTurn | None" = None,
     ) -> None:
-        super().__init__(parent)
+        super().__init__(parent, context.grant.tenant)
         self.context, self.sink, self.meter, self.timeline = context, sink, meter, timeline
         self.upstream = upstream
         self.root: ModelTurn = parent.root if parent else self

@@ -6,11 +6,12 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from itertools import count
+from typing import NamedTuple
 
 import trio
-from cachetools import LRUCache
 from msgspec.structs import replace
 
+from turnward.actors.kernel.shares import FairCache
 from turnward.actors.turn.order import Order
 from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
@@ -22,7 +23,7 @@ from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import body_for
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER, without_key
 from turnward.protocol.formats.quirks import suggested_by
-from turnward.protocol.settings import Limits, Target
+from turnward.protocol.settings import Settings, Target
 
 log = logging.getLogger("turnward")
 
@@ -30,14 +31,27 @@ MAX_SERVERS = 256
 _NO_TEMPERATURE = "The server refused `temperature` or `top_p`, so the request was sent without them."
 
 
+class _Server(NamedTuple):
+    route: str
+    base_url: str
+    model: str
+    secrets: tuple[str, ...]
+    """One client's bad key says nothing of another's."""
+
+
 class Upstream:
     pretends = False
 
-    def __init__(self, nursery: trio.Nursery, limits: Limits, transport: Transport | None = None) -> None:
-        self.servers: LRUCache[tuple[str, ...], ServerHealth] = LRUCache(MAX_SERVERS)
+    def __init__(self, nursery: trio.Nursery, settings: Settings, transport: Transport | None = None) -> None:
+        routes = [settings, settings.verifier, *settings.routes.values()]
+        configured = {*settings.routes, *(route.model for route in routes)}
+        # Callers can invent models without end, which must not push out the records of the real ones.
+        self._servers = FairCache[_Server, ServerHealth](
+            lambda key: (key.route, key.model in configured), MAX_SERVERS
+        )
         self._pool = Pool(nursery, transport)
         self.pacer = Pacer(nursery)
-        self._slots = trio.Semaphore(limits.requests)
+        self._slots = trio.Semaphore(settings.limits.requests)
         self.contexts = Contexts(self._pool, self.pacer)
 
     async def complete(self, route: list[Target], order: Order) -> None:
@@ -92,33 +106,52 @@ class Upstream:
         return failure
 
     async def _ask(self, target: Target, health: ServerHealth, order: Order) -> None:
-        """A refusal is met with one quirk at a time, so that the one which mends it is known."""
-        on_trial = next(iter(order.quirks), None)
+        """A refusal is met with one quirk at a time, so that those which mend it are known."""
+        tried = set(order.quirks)
         asked = replace(target, quirks=health.quirks_for(order) | order.quirks)
-        while True:
-            try:
-                async with self._slots:
-                    reply = await Attempt(asked, order).run(self._pool, self.pacer)
-                    await self.contexts.check(asked, order, reply)
-                break
-            except TurnwardError as error:
-                on_trial = None if order.published else _quirk_to_try(error.failure, asked, order)
-                if not on_trial:
-                    error.failure = _as_told(error, target)
-                    raise
-                asked = replace(asked, quirks=asked.quirks | {on_trial})
-        if on_trial:
-            health.learn(on_trial, order)
-        order.quirks = asked.quirks
-        if "no_temperature" in asked.quirks and order.purpose == "generator":
-            order.meter.warnings[_NO_TEMPERATURE] = None
+        answered = False
+        try:
+            while not answered:
+                try:
+                    async with self._slots:
+                        reply = await Attempt(asked, order).run(self._pool, self.pacer)
+                        await self.contexts.check(asked, order, reply)
+                    answered = True
+                except TurnwardError as error:
+                    suggested = (
+                        []
+                        if order.published
+                        else suggested_by(error.failure, grading=order.purpose == "verifier")
+                    )
+                    quirk = _first_that_matters(suggested, asked, order)
+                    if not quirk:
+                        error.failure = _as_told(error, target)
+                        raise
+                    tried = (tried - set(suggested)) | {quirk}  # One that is suggested again mended nothing.
+                    asked = replace(asked, quirks=asked.quirks | {quirk})
+                    order.meter.allow_another_call()
+        finally:
+            if answered or order.published:  # A reply that was cut shows as much as a whole one.
+                _note_quirks(health, order, asked.quirks, tried)
+
+    def health(self) -> list[ServerHealth]:
+        return [health for _, health in self._servers.items()]
 
     def _health(self, target: Target) -> ServerHealth:
-        """One client's bad key says nothing of another's."""
-        key = (target.name, target.base_url, target.model, *target.secrets)
-        if key not in self.servers:
-            self.servers[key] = ServerHealth(target.name)
-        return self.servers[key]
+        key = _Server(target.name, target.base_url, target.model, tuple(target.secrets))
+        health = self._servers.get(key)
+        if not health:
+            health = ServerHealth(target.name)
+            self._servers.put(key, health)
+        return health
+
+
+def _note_quirks(health: ServerHealth, order: Order, in_force: frozenset[str], new: set[str]) -> None:
+    for quirk in new:
+        health.learn(quirk, order)
+    order.quirks = in_force
+    if "no_temperature" in in_force and order.purpose == "generator":
+        order.meter.warnings[_NO_TEMPERATURE] = None
 
 
 def _breaker(health: ServerHealth, order: Order) -> AbstractAsyncContextManager[None]:
@@ -128,9 +161,9 @@ def _breaker(health: ServerHealth, order: Order) -> AbstractAsyncContextManager[
     return nullcontext()
 
 
-def _quirk_to_try(failure: Failure, asked: Target, order: Order) -> str | None:
-    """The first that the refusal suggests and that would change the request."""
-    for quirk in suggested_by(failure, grading=order.purpose == "verifier"):
+def _first_that_matters(quirks: list[str], asked: Target, order: Order) -> str | None:
+    """The first that would change the request."""
+    for quirk in quirks:
         changed = replace(asked, quirks=asked.quirks | {quirk})
         if quirk not in asked.quirks and body_for(order.request, changed) != body_for(order.request, asked):
             return quirk

@@ -29,7 +29,16 @@ _OF_ANY_REQUEST = {
 _LOGPROBS = r"(?=.*(logprob|can handle the requested parameters))"
 """The second is OpenRouter's answer when none of a model's providers gives logprobs."""
 _NO_IMAGES = r"(?=.*(image|vision|multi-?modal))(?=.*(support|not a |unknown variant))"
-_THINKING_FIELDS = ("thinking", "reasoning", "reasoning_effort", "output_config")
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "logprobs",
+    "thinking",
+    "reasoning",
+    "reasoning_effort",
+    "output_config",
+)
 _READ_CHARS = 2_000
 
 
@@ -80,8 +89,9 @@ def occasion_of(quirk: str, request: ModelRequest, tenant: str | None, session: 
 
 def _sampling_of(request: ModelRequest) -> object:
     fields = request.original.fields if request.original else {}
-    theirs = [bytes(fields.get(name, b"")) for name in ("temperature", "top_p", *_THINKING_FIELDS)]
-    return request.temperature, request.params, request.brief, theirs
+    theirs = [bytes(fields.get(name, b"")) for name in _SAMPLING]
+    params = [request.params.get(name) for name in _SAMPLING]
+    return request.temperature, params, request.brief, theirs
 
 
 def _without_images(entry: Entry) -> Entry:

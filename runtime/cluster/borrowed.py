@@ -3,6 +3,7 @@
 import uuid
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 
@@ -36,13 +37,11 @@ _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and
 class Borrowed:
     def __init__(self, cluster: Cluster, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
         self.id, self.finished = uuid.uuid4().hex, False
-        self._cluster, self._key, self._after, self._ring, self._patience = (
-            cluster,
-            key,
-            after,
-            ring,
-            patience,
-        )
+        self._cluster = cluster
+        self._key = key
+        self._after = after
+        self._ring = ring
+        self._patience = patience
         self._node: str | None = None
         self._unread: list[TurnEvent | Error] = []
         self._unsent: deque[Deliver] = deque()
@@ -78,7 +77,8 @@ class Borrowed:
             except TurnwardError as error:
                 self._offer([refusal(error, self._key)], last=True)
             except TimeoutError:
-                cancel(self._key)  # If the node was only slow, this makes our word true.
+                with suppress(TurnwardError):  # Its tenant is over its allowance. The turn's grace ends it.
+                    cancel(self._key)  # If the node was only slow, this makes our word true.
                 session, turn = self._key
                 usage = Usage(estimated=True)
                 lost = Ended(

@@ -5,8 +5,8 @@ Messages from one process arrive in the order in which it sent them. None goes b
 
 import logging
 import uuid
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -116,54 +116,89 @@ class _Poll:
 
 
 class _Line:
-    """One link, with the messages that wait to go out on it and the questions that are open."""
+    """One link, with the messages that wait to go out on it and the questions that are open.
+
+    A question normally waits for everyone that it went to. Once one has timed out, `_silent` counts those
+    who did not answer and `_answering` names the rest, and later questions wait only for the rest. Whoever
+    answers anything joins them, and when that is everyone, the line is well again.
+    """
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self.polls: dict[int, _Poll] = {}
-        self.silent = 0
+        self._silent = 0
         self._answering: set[str] = set()
-        """While some are silent, the others."""
-        self._outbox, self._unsent = trio.open_memory_channel[tuple[bytes, _Poll]](MAX_UNSENT)
+        self._congested = False
+        self._outbox, self._unsent = trio.open_memory_channel[tuple[_Letter, _Poll]](MAX_UNSENT)
 
-    def post(self, data: bytes, poll: _Poll) -> None:
+    @property
+    def problem(self) -> str | None:
+        if self._congested:
+            return "Messages to the other workers and nodes are not getting out in time."
+        return f"{self._silent} of the other workers and nodes did not answer." if self._silent else None
+
+    def post(self, letter: _Letter, poll: _Poll) -> None:
         try:
-            self._outbox.send_nowait((data, poll))
+            self._outbox.send_nowait((letter, poll))
         except trio.WouldBlock:
+            self._note_congestion()
             poll.unreachable = True
             self._check(poll)
 
     async def keep_sending(self) -> None:
+        """All that are waiting go out together, so a burst costs one round trip."""
         while True:
-            data, poll = await self._unsent.receive()
+            batch = [await self._unsent.receive()]
+            batch += [
+                self._unsent.receive_nowait() for _ in range(self._unsent.statistics().current_buffer_used)
+            ]
             try:
-                poll.expected = await self.link.broadcast(data)
+                reached = await self.link.broadcast(codec.packed([letter for letter, _ in batch]))
             except StoreError:  # The store reports the broker's outage.
-                poll.unreachable = True
-            self._check(poll)
+                reached = None
+            for _, poll in batch:
+                poll.expected = reached
+                poll.unreachable = reached is None
+                self._check(poll)
 
     def take(self, reply: _Reply) -> None:
-        if self.silent:
+        if self._silent:
             self._answering.add(reply.sender)
         if poll := self.polls.get(reply.number):
             poll.replies[reply.sender] = reply
             self._check(poll)
 
+    def note_gone(self, node: str) -> None:
+        self._answering.discard(node)
+        for poll in self.polls.values():
+            if poll.expected and node not in poll.replies:
+                poll.expected -= 1
+                self._check(poll)
+
     def note_outcome(self, poll: _Poll) -> None:
-        if poll.complete and self.silent:
-            log.warning("every worker and node answers again")
-            self.silent = 0
-        elif poll.expected and not poll.settled.is_set():
-            if not self.silent:
+        if poll.expected is None:
+            if not poll.unreachable:
+                self._note_congestion()
+            return
+        self._congested = False
+        if not poll.settled.is_set():
+            if not self._silent:
                 log.error("a worker or node does not answer", extra={"answered": list(poll.replies)})
-            self.silent = poll.expected - len(poll.replies)
+            self._silent = poll.expected - len(poll.replies)
             self._answering = set(poll.replies)
-        elif self.silent and poll.expected and len(self._answering) >= poll.expected:
-            self.silent = 0  # They have all been heard from, though not yet on this question.
+        elif self._silent and (poll.complete or len(self._answering) >= poll.expected):
+            log.warning("every worker and node answers again")
+            self._silent = 0
+
+    def _note_congestion(self) -> None:
+        if not self._congested:
+            log.error("messages to the other workers and nodes are not getting out")
+        self._congested = True
 
     def _check(self, poll: _Poll) -> None:
-        all_who_will = self.silent and poll.expected is not None and self._answering <= poll.replies.keys()
-        if poll.unreachable or poll.complete or all_who_will:
+        went_out = poll.expected is not None
+        the_rest_answered = self._silent and went_out and self._answering <= poll.replies.keys()
+        if poll.unreachable or poll.complete or the_rest_answered:
             poll.settled.set()
 
 
@@ -180,8 +215,7 @@ class Cluster:
 
     @property
     def problem(self) -> str | None:
-        silent = max((line.silent for line in self._lines), default=0)
-        return f"{silent} of the other workers and nodes did not answer." if silent else None
+        return next((line.problem for line in self._lines if line.problem), None)
 
     def hear(self, kind: type[M], listener: Callable[[M], object]) -> None:
         """It is called as each message arrives, so in order. It must not wait."""
@@ -244,11 +278,10 @@ class Cluster:
         """To one process. False if it is not listening. It may raise StoreError."""
         own_family = self._family and family_of(node) == family_of(self.node)
         line = self._lines[0] if own_family else self._lines[-1]
-        return await line.link.send(node, self._letter(message))
+        return await line.link.send(node, codec.packed([self._letter(message)]))
 
-    def _letter(self, message: Ask[Any], number: int | None = None, *, to_all: bool = False) -> bytes:
-        body = Raw(codec.packed(message))
-        return codec.packed(_Letter(self.node, type(message).__name__, body, number, to_all))
+    def _letter(self, message: Ask[Any], number: int | None = None, *, to_all: bool = False) -> _Letter:
+        return _Letter(self.node, type(message).__name__, Raw(codec.packed(message)), number, to_all)
 
     async def _keep_pinging(self) -> None:
         """So that health tells of a frozen process, and of its return, even with no turns."""
@@ -257,34 +290,40 @@ class Cluster:
             await self.ask_others(_Ping())
 
     def _receive(self, line: _Line, received: bytes | Ask[None]) -> None:
-        """Whatever another process sends, this one goes on."""
-        try:
+        if isinstance(received, Left):
+            line.note_gone(received.node)
+        with _logging_faults():
             if isinstance(received, bytes):
-                self._open(line, codec.decode(received, _Letter | _Reply, binary=True))
-            elif known := self._listeners.get(type(received).__name__):
-                known[1](received)
-        except Exception:
-            log.exception("a message from another process could not be handled")
+                for letter in codec.decode(received, list[_Letter | _Reply], binary=True):
+                    with _logging_faults():
+                        self._open(line, letter)
+            elif type(received).__name__ in self._listeners:
+                _, listener = self._listeners[type(received).__name__]
+                listener(received)
 
     def _open(self, line: _Line, letter: _Letter | _Reply) -> None:
         if isinstance(letter, _Reply):
-            return line.take(letter)
-        if letter.sender == self.node and letter.to_all:  # The broker sends to its sender too.
-            return None
-        came_by_the_hub_too = (
-            letter.to_all and line not in self._family and family_of(letter.sender) == family_of(self.node)
-        )
-        kind = None if came_by_the_hub_too else letter.kind
-        heard = None
-        if kind in self._listeners:
-            message_type, listener = self._listeners[kind]
-            heard = codec.packed(listener(codec.decode(bytes(letter.body), message_type, binary=True)))
+            line.take(letter)
+            return
+        if letter.to_all and letter.sender == self.node:  # The broker sends to its sender too.
+            return
+        from_the_family = family_of(letter.sender) == family_of(self.node)
+        is_a_copy = letter.to_all and from_the_family and line not in self._family  # The hub brings it too.
+        heard = None if is_a_copy else self._hear(letter)
         if letter.number is not None:
-            self._nursery.start_soon(self._reply, line, letter, kind, _Reply(self.node, letter.number, heard))
+            reply = _Reply(self.node, letter.number, heard)
+            self._nursery.start_soon(self._reply, line, letter, reply, is_a_copy)
 
-    async def _reply(self, line: _Line, letter: _Letter, kind: str | None, reply: _Reply) -> None:
-        if kind in self._answerers:
-            message_type, answerer = self._answerers[kind]
+    def _hear(self, letter: _Letter) -> bytes | None:
+        if letter.kind not in self._listeners:
+            return None
+        message_type, listener = self._listeners[letter.kind]
+        return codec.packed(listener(codec.decode(bytes(letter.body), message_type, binary=True)))
+
+    async def _reply(self, line: _Line, letter: _Letter, reply: _Reply, is_a_copy: bool) -> None:
+        """Even with nothing to say, since the asker counts its replies."""
+        if letter.kind in self._answerers and not is_a_copy:
+            message_type, answerer = self._answerers[letter.kind]
             try:
                 with trio.move_on_after(ANSWER_SECONDS) as limit:
                     question = codec.decode(bytes(letter.body), message_type, binary=True)
@@ -292,5 +331,14 @@ class Cluster:
                 reply.error = _TOO_SLOW if limit.cancelled_caught else None
             except Exception as raised:
                 reply.error = failure_from(raised)
-        with suppress(StoreError):  # The asker reports our silence.
-            await line.link.send(letter.sender, codec.packed(reply))
+        with _logging_faults(), suppress(StoreError):  # The asker reports our silence.
+            await line.link.send(letter.sender, codec.packed([reply]))
+
+
+@contextmanager
+def _logging_faults() -> Iterator[None]:
+    """Whatever another process sends, this one goes on."""
+    try:
+        yield
+    except Exception:
+        log.exception("a message from another process could not be handled")

@@ -52,7 +52,7 @@ class Admin:
         return [live.summary() for live in self._live.values()]
 
     def routes(self) -> list[RouteHealth]:
-        return [RouteHealth(server.name, server.failure) for server in self._upstream.servers.values()]
+        return [RouteHealth(server.name, server.failure) for server in self._upstream.health()]
 
     def lag(self) -> float:
         return self._upstream.pacer.lag

@@ -9,6 +9,7 @@ from functools import partial
 
 import trio
 
+from turnward.actors.kernel.shares import FairLimiter, count_down
 from turnward.actors.kernel.turn import failure_from
 from turnward.protocol.commands import Opening, Start
 from turnward.protocol.conversation import Entry
@@ -23,6 +24,8 @@ log = logging.getLogger("turnward")
 
 MAX_PENDING = 4_096
 """For each tenant."""
+CHANGES_AT_ONCE = 4
+"""So that one tenant's queue of them does not stand before another's exchange in the vault."""
 WRITE_SECONDS = 30.0
 
 
@@ -46,6 +49,7 @@ class Conversations:
         self._histories = histories
         self._unwritten: dict[SessionKey, list[trio.Event]] = {}
         self._pending: Counter[str | None] = Counter()
+        self._changing = FairLimiter(CHANGES_AT_ONCE)
 
     async def entries(self, session: SessionKey) -> list[Entry]:
         await self.settled(session)
@@ -111,7 +115,12 @@ class Conversations:
         before = self._unwritten.get(session, [])[-1:]
         if (speaker := self.speaking.get(session)) and speaker.turn.stopped:
             before.append(speaker.stored)
-        self._start(session, change, before, trio.Event())
+
+        async def in_turn() -> None:
+            async with self._changing.place_for(session.tenant):
+                await change()
+
+        self._start(session, in_turn, before, trio.Event())
 
     def _start(
         self,
@@ -135,7 +144,7 @@ class Conversations:
                 log.error("a history could not be changed", extra=facts)
             finally:
                 done.set()
-                self._pending -= Counter([session.tenant])
+                count_down(self._pending, session.tenant)
                 self._unwritten[session].remove(done)
                 if not self._unwritten[session]:
                     del self._unwritten[session]

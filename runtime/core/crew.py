@@ -11,6 +11,7 @@ from turnward.actors.grader import actor as grader
 from turnward.actors.grader.budget import ByteBudget
 from turnward.actors.guard import actor as guard
 from turnward.actors.kernel.actor import Ref
+from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.supervisor import Child
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
@@ -36,10 +37,11 @@ class Crew:
         # These two are told, and a tell cannot wait: there is room for every stream to speak at once.
         self.alarm = Ref[None]("Alarm", 4 * limits.requests + limits.turns)
         self.guard = Ref[Turn | None]("StreamGuard", limits.requests + limits.turns)
-        self.generator = Ref[ModelTurn]("Generator", MAILBOX)
-        self.grader = Ref[ModelTurn]("Grader", MAILBOX)
-        self.selector = Ref[ModelTurn]("Selector", MAILBOX)
-        self.tracker = Ref[ModelTurn]("Tracker", MAILBOX)
+        requests = FairLimiter.within(limits.requests)
+        self.generator = Ref[ModelTurn]("Generator", MAILBOX, requests)
+        self.grader = Ref[ModelTurn]("Grader", MAILBOX, requests)
+        self.selector = Ref[ModelTurn]("Selector", MAILBOX, FairLimiter.within(limits.turns))
+        self.tracker = Ref[ModelTurn]("Tracker", MAILBOX, FairLimiter.within(limits.turns))
         new_alarm = partial(alarm.Alarm, ledger, announce, limits.hits)
         new_guard = partial(guard.StreamGuard, settings, ledger, postings, announce)
         new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)

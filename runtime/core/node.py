@@ -71,7 +71,7 @@ class _Wiring:
         ledger = Ledger()
         observers = Observers()
         overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
-        upstream = Upstream(nursery, limits, transport)
+        upstream = Upstream(nursery, settings, transport)
         crew = self._crew = Crew(overrides.settings, ledger, observers.announce)
 
         name = hub.node if hub else new_node()
