@@ -1,5 +1,6 @@
 """A command and all that it starts, as one thing that ends with its block."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -11,11 +12,14 @@ from typing import NamedTuple
 
 import trio
 
+from turnward.runtime.processes.warden import PREFIX
+
 END_SECONDS = 5.0
 """Longer than the warden tries to kill for."""
 DRAIN_SECONDS = 0.2
 """To read what is still in the pipe, which a process that could not be killed may hold open."""
 
+_TO_START_PYTHON = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _WARDEN = str(Path(__file__).with_name("warden.py"))
 
 
@@ -26,29 +30,42 @@ class ProcessTree:
         self.stdout = warden.stdout
         self._warden = warden
         self._lifeline = lifeline
+        self._status: int | None = None
 
     async def wait(self) -> int:
         """The command's status, once it has exited and all that it started is gone. A signal is negative."""
         await self._warden.wait()
-        with suppress(BlockingIOError, ValueError):
-            return int(self._lifeline.recv(16, socket.MSG_DONTWAIT))
-        return self._warden.returncode or -signal.SIGKILL  # Someone killed the warden.
+        return self._settle()
 
     async def end(self) -> None:
-        with suppress(OSError):
-            self._lifeline.shutdown(
-                socket.SHUT_RDWR
-            )  # Not only closed, since a fork of ours may hold a copy.
+        with suppress(OSError):  # Not only closed, since a fork of ours may hold a copy.
+            self._lifeline.shutdown(socket.SHUT_WR)
         with trio.move_on_after(END_SECONDS, shield=True):
             await self._warden.wait()
         self._warden.kill()
+        self._settle()
+
+    def _settle(self) -> int:
+        """If the warden was killed before it could finish, we can still kill the command's own group."""
+        if self._status is None:
+            told = []
+            with suppress(OSError):
+                told = [int(number) for number in self._lifeline.recv(64, socket.MSG_DONTWAIT).split()]
+            if len(told) == 1:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(told[0], signal.SIGKILL)
+            self._status = told[1] if len(told) == 2 else self._warden.returncode or -signal.SIGKILL
+        return self._status
 
 
 @asynccontextmanager
 async def open_tree(
     command: Sequence[str], *, environment: Mapping[str, str] | None = None, stderr: int = subprocess.STDOUT
 ) -> AsyncIterator[ProcessTree]:
-    """Raises OSError or ValueError if no process can be started."""
+    """`command` begins with a path. Raises OSError or ValueError if no process can be started."""
+    given = os.environ if environment is None else environment
+    variables = {PREFIX + name: value for name, value in given.items()}
+    variables |= {name: os.environ[name] for name in _TO_START_PYTHON if name in os.environ}
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -57,7 +74,7 @@ async def open_tree(
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=environment,
+                env=variables,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # What kills our whole group must leave it to tidy up.
             )

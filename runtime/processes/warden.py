@@ -4,6 +4,9 @@ This is a script, started by `tree.py` with the number of a socket and the comma
 orphans, so a new group or session hides nothing from it. When the command exits, or the socket closes, it
 kills them all. The socket also closes when turnward is killed. It imports little, since each check waits
 for it to start.
+
+On the socket it writes the command's process id, and later its status. The command's variables come with
+a prefix, so that they and those that Python needs to start are apart.
 """
 
 import ctypes
@@ -17,15 +20,17 @@ PR_SET_CHILD_SUBREAPER = 36
 KILL_SECONDS = 3.0
 """After this it gives up on a process that it may not kill, such as one that has become another user."""
 CANNOT_START = 127
+PREFIX = "FOR_THE_COMMAND_"
 
 
 class Warden:
     def __init__(self, command: list[str]) -> None:
         self.status: int | None = None
         ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        self._command = os.posix_spawnp(
-            command[0], command, os.environ, setsid=True, setsigdef=ignored_by_python
-        )
+        environment = {
+            name.removeprefix(PREFIX): value for name, value in os.environ.items() if name.startswith(PREFIX)
+        }
+        self.pid = os.posix_spawn(command[0], command, environment, setsid=True, setsigdef=ignored_by_python)
 
     def wait(self, lifeline: int, signals: int) -> None:
         """Until the command exits, turnward lets go, or a signal says to stop."""
@@ -39,7 +44,7 @@ class Warden:
 
     def kill_all(self) -> None:
         """A generation at a time, since the children of each that dies become ours."""
-        _kill_group(self._command)
+        _kill_group(self.pid)
         give_up_at = time.monotonic() + KILL_SECONDS
         while self._reap() and time.monotonic() < give_up_at:
             for group in _groups_of_children():
@@ -55,7 +60,7 @@ class Warden:
                 return False
             if not child:
                 return True
-            if child == self._command:
+            if child == self.pid:
                 self.status = os.waitstatus_to_exitcode(status)
 
 
@@ -91,7 +96,14 @@ def _signals_as_bytes() -> int:
     return reader
 
 
-def main(lifeline: int, command: list[str]) -> int | None:
+def _tell(lifeline: int, number: int) -> None:
+    try:
+        os.write(lifeline, b"%d " % number)
+    except OSError:  # turnward has gone.
+        return
+
+
+def main(lifeline: int, command: list[str]) -> None:
     os.set_inheritable(lifeline, False)
     signals = _signals_as_bytes()
     if sys.platform == "linux":
@@ -100,16 +112,15 @@ def main(lifeline: int, command: list[str]) -> int | None:
         warden = Warden(command)
     except OSError as error:
         print(f"{command[0]} could not start: {error.strerror}", file=sys.stderr)
-        return CANNOT_START
+        sys.exit(CANNOT_START)
     try:
+        _tell(lifeline, warden.pid)
         warden.wait(lifeline, signals)
     finally:
         warden.kill_all()
-    return warden.status
+    if warden.status is not None:  # Not as our own exit status, which cannot tell of a signal.
+        _tell(lifeline, warden.status)
 
 
 if __name__ == "__main__":
-    status = main(int(sys.argv[1]), sys.argv[2:])
-    if status is not None:  # Not as our own exit status, which cannot tell of a signal.
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        os.write(int(sys.argv[1]), b"%d" % status)
+    main(int(sys.argv[1]), sys.argv[2:])
