@@ -17,7 +17,8 @@ CHECK_VARIABLES = ("PATH", "HOME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
 """All that a check which runs for a tenant gets, unless the operator adds more."""
 
 _BETWEEN = "\x1f"
-_STORED_BY_THE_SERVER = ("previous_response_id", "conversation")
+_STORED_BY_THE_SERVER = ("previous_response_id", "conversation", "input")
+"""`input` as it is usually spelt is read, and may hold anything but a reference."""
 _OTHER_MODELS = ("model", "models", "fallbacks")
 """Fields with which a router such as OpenRouter or LiteLLM is told to use another model."""
 
@@ -125,7 +126,7 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """For a proxy client's request. Its `model` is ours to read, and is bound by `routes`."""
         if not self.tenant:
             return
-        for name in original.fields.keys() - {"model"}:
+        for name in original.fields.keys() - {"model", "input"}:
             if self._is_forbidden(name) and given(original, name):
                 raise _forbidden_field(name)
         items = given(original, "input", str | list[_InputItem]) if original.format == "responses" else None

@@ -55,7 +55,8 @@ class Attempt:
 
     async def _run(self, pool: Pool, pacer: Pacer, span: Span) -> Completion:
         order, reader, reply = self._order, self._reader, self._reader.reply
-        opening = open_body(pool, self._target, self._http_request(pool), self._count_again)
+        request = self._http_request(pool)
+        opening = open_body(pool, self._target, request, self._count_again)
         await trio.lowlevel.checkpoint_if_cancelled()
         if order.deadlines.timeout_ms:  # From the first attempt. Our own queue does not count.
             order.deadline = min(order.deadline, trio.current_time() + order.deadlines.timeout_ms / 1000)
@@ -78,7 +79,8 @@ class Attempt:
             if not (hung_up and reply.finish):
                 raise
         finally:
-            span.spend = Spend(1) if refused else self._spend().priced(self._target.prices)
+            taken = accepted or (request.content.has_gone_out and not refused)
+            span.spend = self._spend().priced(self._target.prices) if taken else Spend(1)
             order.meter.settle(order.purpose, self._charged, span.spend)
         if scope.cancelled_caught and not (reply.finish or reader.done):
             raise self._timeout()

@@ -35,6 +35,8 @@ class Payload(httpx.AsyncByteStream):
     """It can be sent again until it is let go. httpx's own is a generator, which a cancel would abandon."""
 
     def __init__(self, pieces: list[_Piece]) -> None:
+        self.has_gone_out = False
+        """At least in part."""
         self._pieces = pieces
         self._unsent: Iterator[bytes] = iter(())
 
@@ -51,6 +53,7 @@ class Payload(httpx.AsyncByteStream):
         self._unsent = iter(())
 
     def __aiter__(self) -> Self:
+        self.has_gone_out = True
         self._unsent = self._slices()
         return self
 

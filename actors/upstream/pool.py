@@ -86,9 +86,10 @@ class Pool:
         response = None
         try:
             try:
-                response = await (
-                    _send_reusing(client, request, count_again) if reused else _send(client, request)
-                )
+                if reused:
+                    response = await _send_reusing(client, request, count_again)
+                else:
+                    response = await client.send(request, stream=True)
             except _BROKEN as error:
                 raise NoResponse(str(error) or type(error).__name__) from None
             yield response
@@ -124,23 +125,19 @@ class Pool:
                 await _close(client)
 
 
-async def _send(client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-    return await client.send(request, stream=True)
-
-
 async def _send_reusing(
     client: httpx.AsyncClient, request: httpx.Request, count_again: Callable[[], None]
 ) -> httpx.Response:
     """A server may close an idle connection just as we take it. llama.cpp does, after a stream."""
     sent_at = trio.current_time()
     try:
-        return await _send(client, request)
+        return await client.send(request, stream=True)
     except _BROKEN as error:
         if trio.current_time() > sent_at + STALE_SECONDS:
             raise
         if isinstance(error, httpx.RemoteProtocolError):  # The others are resets, so it went unread.
             count_again()
-    return await _send(client, request)
+    return await client.send(request, stream=True)
 
 
 async def _close(client: httpx.AsyncClient, response: httpx.Response | None = None) -> None:

@@ -95,7 +95,7 @@ class Admission:
                 _Newcomer(live.key, command.replaces, speaks(command), live.began, HOST)
             )
         if tenant := live.grant.tenant:
-            await self._accounts.enter(tenant, live.id, live.quota)
+            await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.pretends)
         live.admitted = True
 
     def leave(self, live: LiveTurn) -> trio.Event | None:
@@ -109,9 +109,11 @@ class Admission:
         """Of two that start together each hears of the other, and the one that began later gives way."""
 
         def if_earlier(live: LiveTurn | None) -> LiveTurn | None:
-            if live and (live.began_by(new.began, new.host) if live.admitted else live.began <= new.began):
-                return live
-            return None
+            if not live:
+                return None
+            if live.admitted:  # It can no longer give way, so the clocks need not agree exactly.
+                return live if live.began_by(new.began, new.host) else None
+            return live if live.began <= new.began else None
 
         session = new.key.session
         earlier = Earlier(

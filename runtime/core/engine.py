@@ -105,14 +105,14 @@ class Engine:
         if self._conversations.speaking.get(live.key.session) is live:
             del self._conversations.speaking[live.key.session]
         live.finished.set()
-        timeline = live.turn.timeline
-        timeline.span.spend = live.billed
-        timeline.close(None if ended.outcome == "completed" else Stop(ended.outcome, ended.error).code)
         try:
+            timeline = live.turn.timeline
+            timeline.span.spend = live.billed
+            timeline.close(None if ended.outcome == "completed" else Stop(ended.outcome, ended.error).code)
             live.turn.sink.put(ended)
+            self._observers.announce(_notice("ended", live, ended.outcome), live.summary())
         except Exception:
-            log.exception("a turn's owner could not be told of its end")
-        self._observers.announce(_notice("ended", live, ended.outcome), live.summary())
+            log.exception("a turn's end could not be announced")
 
 
 def _exchange_of(live: LiveTurn, conclusion: Conclusion) -> list[Entry]:

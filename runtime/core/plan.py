@@ -81,7 +81,7 @@ class Planner:
             Timeline.begin(kind_of_command(command)),
             parts.upstream,
         )
-        live = LiveTurn(command, settings_for(self.settings(), command, caller.route), turn)
+        live = LiveTurn(command, settings_for(self.settings(), command, caller.route, caller.grant), turn)
         return live, self._flow(live, caller, parts)
 
     def _flow(self, live: LiveTurn, caller: Caller, parts: _Parts) -> Flow:

@@ -24,6 +24,8 @@ from turnward.runtime.state.vault import ListedVault, MemoryVault, Vault
 
 SWEEP_SECONDS = 5.0
 RETRY_SECONDS = 0.5
+QUIET_SECONDS = 0.9
+"""A sweep cannot see one damaged value, so the calls too must have stopped failing."""
 TENANTS_IN_MEMORY = 100_000
 
 
@@ -134,7 +136,8 @@ async def _keep_sweeping(vault: Vault, health: StoreHealth) -> None:
         with suppress(StoreError):
             with health.watching():
                 await vault.sweep()
-            health.recovered()
+            if trio.current_time() > health.failed_at + QUIET_SECONDS:
+                health.recovered()
         due = trio.current_time() + SWEEP_SECONDS
         await trio.sleep(RETRY_SECONDS)
         while not health.error and trio.current_time() < due:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from turnward.protocol.codec import patched
 from turnward.protocol.commands import Assessing, Generating, Invoke, Opening, Start
 from turnward.protocol.settings import Patch, Route, Settings, VerifierSettings, VerifySettings
+from turnward.protocol.tenancy import Grant
 from turnward.runtime.settings.routing import given_in
 
 _NO_SERVER = {name: getattr(Route(), name) for name in Route.__struct_fields__ if name != "model"}
@@ -17,7 +18,7 @@ def switch(option: Patch | bool | None) -> Patch:
     return {"enabled": option} if isinstance(option, bool) else option or {}
 
 
-def settings_for(base: Settings, command: Opening, route: Route | None) -> Settings:
+def settings_for(base: Settings, command: Opening, route: Route | None, grant: Grant) -> Settings:
     """The turn's own options, laid over the runtime's settings."""
     own = _given(command, "model", "timeout_ms", "max_output_tokens")
     if route and route.base_url:  # Nothing that we hold was given for that server.
@@ -38,7 +39,7 @@ def settings_for(base: Settings, command: Opening, route: Route | None) -> Setti
     if not isinstance(command, Generating):  # Here the verifier is the only model, so the options are its.
         if route and route.base_url:
             own.setdefault("model", base.verifier.model or base.model)
-        elif command.model in base.routes:  # A route has its own server, whichever the verifier has.
+        elif _leaves_the_verifiers_server(command.model, base, grant):
             base = replace(base, verifier=replace(base.verifier, **_NO_SERVER))
         return replace(base, verifier=patched(base.verifier, own))
     patched(base.guard, switch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
@@ -49,6 +50,14 @@ def settings_for(base: Settings, command: Opening, route: Route | None) -> Setti
         track = patched(track, {"enabled": True} | switch(command.track))
     own |= _given(command, "temperature", "auto_verify", "builtin_tools", "max_steps", "tool_timeout_ms")
     return replace(base, **own, verify=verify, verifier=verifier, track=track)
+
+
+def _leaves_the_verifiers_server(model: str | None, base: Settings, grant: Grant) -> bool:
+    """A route has its own server. So has a model that a token lists, since `routes` name none on this one."""
+    if model in base.routes:
+        return True
+    has_its_own = base.verifier.base_url not in (None, base.base_url)
+    return has_its_own and grant.routes is not None and model not in (None, base.verifier.model)
 
 
 def _for_another_server(verifier: VerifierSettings, command: Opening) -> VerifierSettings:

@@ -84,13 +84,14 @@ class Accounts:
             return None
         return f"The usage of {sum(map(len, self._bills.values()))} turns is waiting to be written."
 
-    async def enter(self, tenant: str, turn: str, quota: Quota) -> None:
+    async def enter(self, tenant: str, turn: str, quota: Quota, *, spends: bool) -> None:
         """Raises if the tenant is at its quota. Call `leave` either way."""
         lease = f"{self._name}:{turn}"
 
         def admit(account: Account) -> None:
             account.running.pop(lease, None)  # It is there if another process made us try again.
-            _begin_period(account, quota)
+            if spends:
+                _begin_period(account, quota)
             _require_room(account, quota)
             account.running[lease] = time.time() + LEASE_SECONDS
             self._running.setdefault(tenant, set()).add(lease)

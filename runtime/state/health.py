@@ -1,8 +1,11 @@
 """The one error of every store, and the record of it that health and the log show."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import trio
 
 from turnward.protocol.errors import TurnwardError
 
@@ -23,6 +26,7 @@ class StoreHealth:
     def __init__(self, name: str) -> None:
         self.name = name
         self.error: StoreError | None = None
+        self.failed_at = -math.inf
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -43,6 +47,7 @@ class StoreHealth:
     def _failed(self, error: StoreError) -> None:
         if not self.error:
             log.error("the store failed", extra={"store": self.name, "cause": str(error)})
+        self.failed_at = trio.current_time()
         self.error = StoreError(str(error), damaged=error.damaged)  # A copy, which holds no frames.
 
     def recovered(self) -> None:
