@@ -110,6 +110,7 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
             if self.tenant and name not in self.checks:
                 listed = ", ".join(self.checks) or "none"
                 message = f"This token may not ask for the check {name!r}. Its `checks` are: {listed}."
+                message += " A turn that sets `checks` to [] runs none."
                 raise TurnwardError("forbidden", message)
 
     def variables_for_checks(self, environment: Mapping[str, str], added: Iterable[str]) -> dict[str, str]:

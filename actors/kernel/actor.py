@@ -73,7 +73,7 @@ class Ref(Generic[T]):
 
     async def ask(self, message: Ask[R], turn: T) -> R:
         """Wait for the reply. However this returns, the job is no longer running and never will be."""
-        if self._gate and turn and turn.owner:
+        if self._gate and isinstance(turn, Turn) and turn.owner:
             async with self._gate.place_for(turn.owner):
                 return await self._ask(message, turn)
         return await self._ask(message, turn)

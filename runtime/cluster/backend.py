@@ -1,5 +1,6 @@
 """The store, in the broker: a hash for each table, one for their revisions, and when each was written."""
 
+import logging
 import math
 import time
 import uuid
@@ -11,6 +12,8 @@ from coredis import PureToken
 from turnward.actors.ledger import ROW_TYPES, Table
 from turnward.runtime.cluster.broker import Broker
 from turnward.runtime.state.store import Changes, Snapshot
+
+log = logging.getLogger("turnward")
 
 KEEP_SECONDS = 30 * 86_400
 """After the last node has gone. Running nodes renew it."""
@@ -45,6 +48,8 @@ class BrokerBackend:
                 elif now.get(table) != known[table]:
                     rows = await redis.hgetall(self.broker.key("rows", table))
                     found[table] = Snapshot(now.get(table), {key.decode(): row for key, row in rows.items()})
+        if any(written[table] < self._written[table] for table in known):
+            log.error("the broker has lost writes, so histories and usage may be missing")
         self._written |= written
         return found
 

@@ -108,6 +108,7 @@ class HubClient:
         self._receive: Receive = lambda received: None
         self._others: set[str] = set()
         self._joined = trio.Event()
+        self._hub_has_gone = False
         self._ids = count()
         self._calls: dict[int, trio.MemorySendChannel[Result]] = {}
 
@@ -129,6 +130,8 @@ class HubClient:
         async with background() as nursery:
             nursery.start_soon(self._keep_beating)
             await self._pipe.run(take)
+        self._hub_has_gone = True
+        self._update_members(set())
 
     async def start(self, nursery: trio.Nursery, receive: Receive) -> None:
         self._receive = receive
@@ -153,6 +156,8 @@ class HubClient:
         return HubVault(self, name)
 
     async def call(self, call: Get) -> Result:
+        if self._hub_has_gone:
+            raise StoreError("The process that started this worker has gone.")
         call.id = next(self._ids)
         self._calls[call.id], results = trio.open_memory_channel[Result](1)
         try:

@@ -53,7 +53,14 @@ class Conversations:
 
     async def entries(self, session: SessionKey) -> list[Entry]:
         await self.settled(session)
-        return await self._histories.read(session)
+        entries, _ = await self._histories.read(session)
+        return entries
+
+    async def entries_before(self, live: LiveTurn) -> list[Entry]:
+        """The turn's exchange will be added only if it still follows these."""
+        await self.settled(live.key.session)
+        entries, live.follows = await self._histories.read(live.key.session)
+        return entries
 
     async def require_quiet(self, session: SessionKey) -> None:
         """Returns when no turn of this process will write to it."""
@@ -94,7 +101,7 @@ class Conversations:
         async def append() -> None:
             try:
                 remembered = Remembered(exchange, live.key.name, live.began)
-                addition.kept = await self._histories.append(live.key.session, remembered)
+                addition.kept = await self._histories.append(live.key.session, remembered, live.follows)
             except Exception as raised:
                 addition.failure = failure_from(raised)
                 raise

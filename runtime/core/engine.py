@@ -136,7 +136,7 @@ async def _wait_for_the_store(
     if not addition:
         return
     if not live.stored.is_set():
-        ended.warnings.append("The store is slow, and the exchange is not in the history yet.")
+        ended.warnings.append("The store is slow, so the exchange may not reach the history.")
     elif failure := addition.failure:
         ended.outcome = "failed"
         ended.error = Failure(failure.code, f"The exchange is not in the history. {failure.message}")

@@ -129,7 +129,7 @@ class _Wiring:
         if self._storage.store:
             with suppress(TurnwardError):  # The actors are gone if we are being cancelled.
                 await self._peers.announce()
-            await self._storage.flush()
+            await self._storage.store.close()
 
     async def _supervise(self, task_status: trio.TaskStatus[None]) -> None:
         def restarted(actor: str) -> None:

@@ -120,7 +120,7 @@ class Planner:
         match command:
             case Start():
                 subagents = Subagents(parts.providers, caller.tools)
-                earlier = partial(self.conversations.entries, live.turn.context.session)
+                earlier = partial(self.conversations.entries_before, live)
                 return Exchange(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():
                 return Forwarding(generation, verification, command)

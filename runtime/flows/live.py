@@ -25,6 +25,7 @@ from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.state.history import Mark
 
 STOPPED_STORE_SECONDS = 0.25
 """How long the `ended` of a stopped turn waits for the store. The writes then go on without it."""
@@ -69,6 +70,8 @@ class LiveTurn:
     """The one that `ended` tells of."""
     began: float = field(default_factory=time.time)
     began_at: float = field(default_factory=trio.current_time)
+    follows: Mark = None
+    """The end of the history that it read."""
     admitted: bool = False
     """The other processes have made way for it, and its tenant had room."""
     has_heir: bool = False

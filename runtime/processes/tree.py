@@ -1,5 +1,6 @@
 """A command and all that it starts, as one thing that ends with its block."""
 
+import logging
 import os
 import signal
 import socket
@@ -13,6 +14,8 @@ from typing import NamedTuple
 import trio
 
 from turnward.runtime.processes.warden import PREFIX
+
+log = logging.getLogger("turnward")
 
 END_SECONDS = 5.0
 """Longer than the warden tries to kill for."""
@@ -51,7 +54,8 @@ class ProcessTree:
             told = []
             with suppress(OSError):
                 told = [int(number) for number in self._lifeline.recv(64, socket.MSG_DONTWAIT).split()]
-            if len(told) == 1:
+            if len(told) == 1 and self._warden.returncode != 0:
+                log.error("a command's warden was killed, so only the command's own group is ended")
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(told[0], signal.SIGKILL)
             self._status = told[1] if len(told) == 2 else self._warden.returncode or -signal.SIGKILL

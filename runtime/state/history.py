@@ -1,6 +1,7 @@
 """What each session remembers, for clients that send only their new message."""
 
 import logging
+import time
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -29,6 +30,10 @@ class Remembered(Struct):
     began: float = 0
 
 
+Mark = tuple[str | None, float] | None
+"""Tells the last exchange of a history from any other. None is an empty history."""
+
+
 class Histories:
     """Only whole exchanges are dropped, so no tool's output is orphaned."""
 
@@ -36,12 +41,12 @@ class Histories:
         self._health = health
         self._vault, self._most, self._ttl = vault, settings.limits.history_chars, settings.history_ttl_s
 
-    async def read(self, session: SessionKey) -> list[Entry]:
+    async def read(self, session: SessionKey) -> tuple[list[Entry], Mark]:
         with self._health.watching():
             exchanges = _decoded(await self._vault.get(session.stored))
-        return [entry for kept in exchanges for entry in kept.entries]
+        return [entry for kept in exchanges for entry in kept.entries], _mark_of(exchanges)
 
-    async def append(self, session: SessionKey, exchange: Remembered) -> bool:
+    async def append(self, session: SessionKey, exchange: Remembered, follows: Mark) -> bool:
         """False if it is too large to keep."""
         if _size(exchange) > self._most:  # Keep the question and the answer, if the steps between do not fit.
             exchange.entries = [exchange.entries[0], Entry.of("assistant", exchange.entries[-1].text)]
@@ -50,6 +55,8 @@ class Histories:
             return False
 
         def appended(kept: list[Remembered]) -> list[Remembered]:
+            if kept and _mark_of(kept) != follows:  # The others went on while this process did not answer.
+                raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
             sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
             return [*kept, exchange][-sum(size <= self._most for size in sizes) :]
 
@@ -70,7 +77,7 @@ class Histories:
         exchanges: list[Remembered] = []
         for entry in entries:
             if not exchanges or (entry.role == "user" and not entry.outputs):
-                exchanges.append(Remembered([]))
+                exchanges.append(Remembered([], began=time.time()))
             exchanges[-1].entries.append(entry)
         if sum(map(_size, exchanges)) > self._most:
             raise TurnwardError(
@@ -91,6 +98,10 @@ def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
     if keep >= len(answer) or answer == UNANSWERED:
         return exchange
     return [*exchange[:-1], Entry.of("assistant", answer[:keep] or UNANSWERED)]
+
+
+def _mark_of(exchanges: list[Remembered]) -> Mark:
+    return (exchanges[-1].turn, exchanges[-1].began) if exchanges else None
 
 
 def _decoded(value: bytes | None) -> list[Remembered]:

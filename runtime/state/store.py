@@ -1,5 +1,6 @@
 """Keeps the ledger and a backend alike. Turns use only the ledger, so no backend can delay them."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,6 +11,8 @@ import trio
 
 from turnward.actors.ledger import ROW_TYPES, Ledger, Table
 from turnward.runtime.state.health import StoreError, StoreHealth
+
+log = logging.getLogger("turnward")
 
 Changes = Mapping[tuple[Table, str], bytes | None]
 """None deletes a row."""
@@ -74,6 +77,15 @@ class Store:
         """Try now to write what is pending, and to read what others have written."""
         with trio.move_on_after(FLUSH_SECONDS):
             await self._sync()
+
+    async def close(self) -> None:
+        """At shutdown. What still cannot be written goes to the log, so that it is not lost unseen."""
+        await self.flush()
+        lost = [(table, key) for table, key in self._pending if table not in ("presence", "cancels")]
+        if lost:
+            revoked = [key for table, key in lost if table == "revoked" and key in self._ledger.rows(table)]
+            tables = sorted({table for table, _ in lost})
+            log.error("changes could not be stored", extra={"tables": tables, "revoked": revoked})
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         await self.flush()

@@ -4,6 +4,7 @@ import pytest
 
 import turnward
 from tests.support import (
+    LOOP,
     MASTER,
     ending,
     gateway,
@@ -127,3 +128,14 @@ async def test_one_tenants_failure_sends_no_other_to_the_fallback():
             async with turnward.connect(door.url, token=await mint(door, name)) as client:
                 routes.append((await ending(client, prompt)).route)
     assert routes == ["spare", "spare", "default"]
+
+
+async def test_two_quirks_are_learnt_at_once_even_by_a_turn_of_one_call_that_is_cut():
+    def server(request):
+        if "max_tokens" in request.body:
+            return server_error("'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
+        return server_error("Unsupported parameter: temperature") if "temperature" in request.body else LOOP
+
+    async with scripted(server, temperature=0.2, max_output_tokens=999) as (rt, _):
+        endings = [await ending(rt, "Why?", max_calls=1, params={"seed": seed}) for seed in range(2)]
+    assert [(ended.outcome, ended.usage.calls) for ended in endings] == [("guarded", 3), ("guarded", 1)]

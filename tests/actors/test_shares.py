@@ -60,3 +60,12 @@ def test_a_cache_keeps_its_bounds_and_the_entry_of_a_quiet_owner(seed):
         assert len(values) <= 10
         assert sum(map(len, values)) <= 100
     assert cache.get(("quiet", 0)) == "kept"
+
+
+def test_a_cache_that_is_full_of_owners_who_have_gone_makes_room_from_them():
+    cache = FairCache(lambda key: key[0], 128)
+    for gone in range(128):
+        cache.put((gone, 0), "old")
+    for n in range(3):
+        cache.put(("active", n), "new")
+    assert [cache.get(key) for key in [("active", 0), (0, 0), (127, 0)]] == ["new", None, "old"]

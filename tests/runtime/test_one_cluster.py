@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.rig import (
@@ -167,3 +168,35 @@ def test_sigterm_ends_the_gateway_though_a_worker_is_frozen(serve, model):
     with suppress(subprocess.TimeoutExpired):
         gateway.process.wait(30)
     assert gateway.process.returncode is not None
+
+
+def test_a_turn_that_was_frozen_adds_nothing_to_a_history_that_has_moved_on(serve, model):
+    frozen, other = (serve(model(), history="stored") for _ in range(2))
+    ws, http = frozen.ws(), other.http()
+    send(ws, "start", message="slow 10", session="s")
+    until(ws, "delta")
+    frozen.ps.suspend()
+    assert http.put(HISTORY, json={"messages": ASK}).status_code == 200
+    frozen.ps.resume()
+    assert until(ws)["error"]["code"] == "session_busy"
+    assert http.get(HISTORY).json() == {"messages": ASK}
+
+
+def test_deployments_in_two_databases_of_one_broker_are_apart(serve, model, broker_url):
+    ours, theirs = (serve(model(), history="stored", broker_url=f"{broker_url}?db={db}") for db in (0, 1))
+    token = ours.mint("ann")
+    turn(ours.ws(), session="s")
+    theirs.http().delete(HISTORY)
+    theirs.http().post("/api/tokens/revoke", json={"tenant": "ann"})
+    assert (len(said_in(ours.http(), "s")), chat(ours.http(token)).status_code) == (2, 200)
+
+
+def test_a_stop_does_not_wait_for_a_frozen_broker(serve, model, broker_url):
+    gateway = serve(model(), broker_url=broker_url)
+    ws = gateway.ws(gateway.mint("ann"))
+    [broker] = [child for child in psutil.Process().children() if child.name().endswith("-server")]
+    broker.suspend()
+    send(ws, "start", message="hi")
+    until(ws, "started")
+    send(ws, "cancel")
+    assert until(ws, seconds=2)["outcome"] == "cancelled"  # A call to the broker gives up after 3 s.

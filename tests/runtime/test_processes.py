@@ -156,3 +156,14 @@ async def test_a_check_gets_no_key_of_ours(monkeypatch, key, route):
     settings = {"api_key_env": "MY_KEY", "headers": {"X-Api-Key": "made-up-header-123"}}
     async with scripted(checks={"show": 'echo "[$MY_KEY$MY_HEADER]"; exit 1'}, **settings) as (rt, _):
         assert "[]" in (await rt.verify("Why?", 1, checks=["show"], route=route)).reason
+
+
+async def test_a_check_that_kills_its_warden_still_loses_its_group(check):
+    command, running = check
+
+    async def gone():
+        return not running()
+
+    async with scripted(checks={"c": f"{command} & sleep 0.3; kill -9 $PPID; sleep 60"}) as (rt, _):
+        assert (await rt.verify("Why?", 1, checks=["c"])).passed == [False]
+    assert Path("pids").read_text() and await eventually(gone)

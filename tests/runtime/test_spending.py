@@ -74,6 +74,7 @@ async def test_a_dry_run_counts_in_no_metric_chart_or_quota(stream):
     assert (upstream.requests, re.findall(r"^turnward_(?:tokens|turns)_total", metrics, re.M)) == ([], [])
     assert sum(minute["turns"] + minute["tokens"] for minute in minutes) == 0
     assert (usage["total"], usage["running"]) == ({"turns": 0, "tokens": 0, "cost": 0}, 0)
+    assert usage["period_ends"] == 0
 
 
 @pytest.mark.parametrize(

@@ -119,3 +119,13 @@ async def test_every_file_is_private_even_one_that_was_not(tmp_path):
         assert [stat.S_IMODE(path.stat().st_mode) for path in home.iterdir()] == [0o600] * 2
         for path in home.iterdir():
             path.chmod(0o644)
+
+
+@pytest.mark.slow
+def test_a_revocation_that_was_never_stored_is_logged_at_shutdown(serve, model):
+    gateway = serve(model())
+    with locked(gateway.home / "turnward.sqlite3", "IMMEDIATE"):
+        assert gateway.http().post("/api/tokens/revoke", json={"tenant": "ann"}).json()["problems"]
+        gateway.process.terminate()
+        gateway.process.wait()
+    assert '"revoked": ["ann"]' in gateway.complaints()[-1]

@@ -111,7 +111,7 @@ def break_the_ending(monkeypatch, rng):
     owner, name, is_victims = rng.choice(
         [
             (Exchange, "so_far", lambda flow, stop: flow._command.turn == "victim"),
-            (Histories, "append", lambda histories, session, exchange: session.tenant == "victim"),
+            (Histories, "append", lambda histories, session, *rest: session.tenant == "victim"),
             (live, "messages_of", lambda entries: any(entry.text == "Mine?" for entry in entries)),
             (Outlet, "put", lambda outlet, event: outlet._turn == "victim" and isinstance(event, Started)),
         ]

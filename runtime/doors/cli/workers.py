@@ -108,7 +108,8 @@ async def _work(host: str, to_the_hub: int, listening: list[int]) -> None:
 
     async def hear(task_status: trio.TaskStatus[Settings]) -> None:
         await hub.run(task_status)
-        os.kill(os.getpid(), signal.SIGTERM)  # The hub has gone, and no worker may outlive it.
+        log.error("the first process has gone, so this worker is stopping")
+        os.kill(os.getpid(), signal.SIGTERM)
 
     with trio.open_signal_receiver(signal.SIGTERM) as signals:
         async with background() as nursery:

@@ -89,9 +89,8 @@ class Connection:
             command = codec.decode(frame, Command | Ping, binary=self._binary)
             if isinstance(command, Ping):
                 return self._ring(Pong())
-            if isinstance(command, ToolResult) and not isinstance(
-                command.content, str
-            ):  # It may cross nodes.
+            if isinstance(command, ToolResult) and not isinstance(command.content, str):
+                # As text, since it may cross nodes.
                 command.content = codec.packed(command.content, msgspec.json.encode).decode()
             self._obey(command)
         except Exception as raised:  # One command, whatever it raises, must not end the connection's turns.

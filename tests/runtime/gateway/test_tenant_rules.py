@@ -7,6 +7,7 @@ import pytest
 import turnward
 from tests.support import (
     ASK,
+    HANG,
     MASTER,
     bearer,
     ending,
@@ -190,3 +191,40 @@ async def test_deleted_text_cannot_be_resumed():
         await http.delete("/api/sessions/s/messages")
         await ws.send("resume", session="s")
         assert (await ws.last())["code"] == "cannot_resume"
+
+
+async def test_a_flood_of_cancels_is_refused_but_not_a_running_turns_or_another_tenants():
+    async with gateway(ScriptedUpstream(HANG), token=MASTER) as door, tenant(door, "ann") as ann:
+        await ann.start(session="s")
+        await ann.until("delta")
+        for n in range(600):
+            await ann.send("cancel", f"absent {n}", session="s")
+        assert (await ann.last("error"))["code"] == "busy"
+        await ann.send("cancel", session="s")
+        assert (await ann.last("ended"))["outcome"] == "cancelled"
+        async with tenant(door, "bo") as bo:
+            assert (await bo.http.post("/api/cancel", json={"session": "s", "turn": "t"})).status_code == 200
+
+
+async def test_one_tenants_candidates_leave_room_for_anothers_request():
+    upstream = ScriptedUpstream(lambda request: HANG if request.prompt == "Why?" else "Fine")
+    async with gateway(upstream, token=MASTER, limits={"requests": 8}) as door, tenant(door, "ann") as ann:
+        await ann.start(verify={"n": 64})
+        await upstream.until(lambda: upstream.open == 7)
+        async with connected(door, await mint(door, "bo")) as bo:
+            assert (await ending(bo, "And mine?")).text == "Fine"
+
+
+async def test_a_token_cannot_choose_the_model_on_the_verifiers_own_server():
+    judge, upstream = ScriptedUpstream(), ScriptedUpstream()
+    async with (
+        judge.serve() as url,
+        gateway(upstream, token=MASTER, verifier={"base_url": url, "model": "judge"}) as door,
+        connected(door, await mint(door, "ann", routes=["default", "verifier"])) as ann,
+    ):
+        await ann.select("Which?", ["a"])
+        await ann.select("Which?", ["a"], model="dearest")
+    assert [{request.body["model"] for request in server.requests} for server in (judge, upstream)] == [
+        {"judge"},
+        {"dearest"},
+    ]
