@@ -101,7 +101,7 @@ class Neighbours:
 
         with _shut_afterwards(connection):
             if _user_of(connection) == os.geteuid():  # Any user can connect to such a socket, or make one.
-                pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
+                pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection.dup())))
                 pipe.send(Joined(self._node))
                 await pipe.run(take)
         greeted.set()

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -200,3 +201,19 @@ def test_a_stop_does_not_wait_for_a_frozen_broker(serve, model, broker_url):
     until(ws, "started")
     send(ws, "cancel")
     assert until(ws, seconds=2)["outcome"] == "cancelled"  # A call to the broker gives up after 3 s.
+
+
+def test_a_neighbour_that_closes_is_gone_even_if_it_has_forked(serve, model, stack):
+    gateway = serve(model(), history="stored")
+    program = f"""
+import os, time, turnward
+with turnward.open_sync_runtime(home={str(gateway.home)!r}, history="stored"):
+    if not (child := os.fork()):
+        os.close(1)
+        time.sleep(60)
+        os._exit(0)
+print(child)
+"""
+    child = psutil.Process(int(subprocess.check_output([sys.executable, "-c", program])))
+    stack.callback(child.kill)
+    assert gateway.http().delete(HISTORY).status_code == 200
