@@ -48,7 +48,7 @@ async def local_model(model: str) -> AsyncIterator[Patch]:
         yield {"base_url": f"{said}/v1", "model": model, "api_key": key, "dialect": "llamacpp"}
     finally:
         process.kill()
-        with trio.CancelScope(shield=True):
+        await trio.aclose_forcefully(process.stdin)
+        await trio.aclose_forcefully(process.stdout)
+        with trio.move_on_after(5, shield=True):
             await process.wait()
-            await process.stdin.aclose()
-            await process.stdout.aclose()
