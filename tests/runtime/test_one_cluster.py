@@ -126,10 +126,10 @@ def test_a_cancel_and_a_revocation_wait_for_no_disk(pair):
     pair[0].gateway.home.mkdir(exist_ok=True)
     with locked(pair[0].gateway.home / "turnward.sqlite3", "IMMEDIATE"):
         send(second, "cancel", session="cancelled")
-        assert until(first, seconds=10)["outcome"] == "cancelled"
+        assert until(first, seconds=5)["outcome"] == "cancelled"
         assert operator.post("/api/tokens/revoke", json={"tenant": "ann"}).status_code == 200
         assert chat(ann).status_code == 401
-        assert until(first, seconds=10)["error"]["code"] == "unauthorized"
+        assert until(first, seconds=5)["error"]["code"] == "unauthorized"
 
 
 def test_one_that_is_frozen_is_reported_and_the_others_go_on(pair):
@@ -167,7 +167,7 @@ def test_sigterm_ends_the_gateway_though_a_worker_is_frozen(serve, model):
     gateway.workers[0].suspend()
     gateway.process.terminate()
     with suppress(subprocess.TimeoutExpired):
-        gateway.process.wait(30)
+        gateway.process.wait(15)
     assert gateway.process.returncode is not None
 
 

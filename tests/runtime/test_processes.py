@@ -19,7 +19,6 @@ from tests.rig import (
     says,
     send,
     soon,
-    turn,
     until,
 )
 from tests.support import (
@@ -102,10 +101,11 @@ def test_a_second_sigterm_leaves_no_check_running_under_workers(serve, model, ch
     command, running = check
     gateway = serve(model(), workers=2, toml=f"checks.c = '{command}'", limits_drain_ms=60_000)
     start_checking(gateway.ws(), running)
-    while gateway.process.poll() is None:
+    for _ in range(2):
         gateway.process.terminate()
-        time.sleep(0.2)
-    assert soon(lambda: not running())
+        time.sleep(0.5)
+    gateway.process.wait(10)
+    assert soon(lambda: not running(), seconds=0.5)
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ def test_the_checks_of_a_worker_that_is_killed_end(serve, model, check):
     gateway = serve(model(), workers=2, toml=f"checks.c = 'setsid {command} & sleep 60'")
     start_checking(gateway.on_worker(0, gateway.ws), running)
     os.killpg(gateway.workers[0].pid, signal.SIGKILL)
-    assert soon(lambda: not running())
+    assert soon(lambda: not running(), seconds=4)
 
 
 @pytest.mark.slow
@@ -125,7 +125,8 @@ def test_a_slow_output_pattern_holds_up_no_other_tenant_and_dies_with_the_gatewa
         send(slow, "start", str(n), messages=ASK, guard=False, output={"pattern": "^(a+)+$"})
     soon(lambda: sum(child.cpu_times().user > 2 for child in gateway.ps.children()) == os.cpu_count())
     stack.callback(kill_all, matching := gateway.ps.children())
-    assert turn(other, output={"type": "string"}, guard=False)["outcome"] == "completed"
+    send(other, "start", message="hi", output={"type": "string"}, guard=False)
+    assert until(other, seconds=8)["outcome"] == "completed"
     assert until(slow, seconds=0) is None
     gateway.process.kill()
     assert soon(lambda: all(not child.is_running() or child.status() == "zombie" for child in matching))

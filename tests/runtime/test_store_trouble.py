@@ -1,6 +1,7 @@
 """A store that is damaged, locked or unread is reported, lets nobody in wrongly, and loses no usage."""
 
 import stat
+import time
 
 import pytest
 
@@ -62,7 +63,9 @@ def test_stopped_turns_end_while_a_vault_is_locked_and_what_they_owe_is_written_
         send(ws, "start", "d", message="slow 400", session="d")  # This one is still waiting to start.
         for name in "abcd":
             send(ws, "cancel", name, session=name)
+        began = time.monotonic()
         endings = [until(ws, seconds=4) for _ in "abcd"]  # Less than one wait for the lock.
+        assert time.monotonic() - began < 8
     assert [ended["outcome"] for ended in endings] == ["cancelled"] * 4
     spent = sum(ended["usage"]["input_tokens"] + ended["usage"]["output_tokens"] for ended in endings)
     assert len(http.get("/api/sessions/a/messages?tenant=ann").json()["messages"]) == 2
