@@ -99,11 +99,14 @@ class Neighbours:
             elif isinstance(note, Letter):
                 receive(note.data)
 
-        with _shut_afterwards(connection):
-            if _user_of(connection) == os.geteuid():  # Any user can connect to such a socket, or make one.
-                pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection.dup())))
-                pipe.send(Joined(self._node))
-                await pipe.run(take)
+        try:
+            with _shut_afterwards(connection):
+                if _user_of(connection) == os.geteuid():  # Any user can reach such a socket, or make one.
+                    pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection.dup())))
+                    pipe.send(Joined(self._node))
+                    await pipe.run(take)
+        except OSError as error:  # Such as when no descriptor is free.
+            log.error("a process that shares this home could not be linked", extra={"cause": error.strerror})
         greeted.set()
         if neighbour and self._pipes.pop(neighbour, None):
             receive(Left(neighbour))

@@ -92,9 +92,8 @@ class Engine:
             if addition or usage_written is not None:
                 await _wait_for_the_store(live, ended, addition, usage_written)
         except Exception as raised:
-            ended = live.conclude(
-                Stop.of(failure_from(raised)), Conclusion(text=conclusion.text if conclusion else "")
-            )
+            text = conclusion.text if conclusion else ""
+            ended = live.conclude(Stop.of(failure_from(raised)), Conclusion(text=text))
         if not addition:
             live.stored.set()
         self._send(live, ended)
@@ -106,10 +105,10 @@ class Engine:
             del self._conversations.speaking[live.key.session]
         live.finished.set()
         try:
+            live.turn.sink.put(ended)
             timeline = live.turn.timeline
             timeline.span.spend = live.billed
             timeline.close(None if ended.outcome == "completed" else Stop(ended.outcome, ended.error).code)
-            live.turn.sink.put(ended)
             self._observers.announce(_notice("ended", live, ended.outcome), live.summary())
         except Exception:
             log.exception("a turn's end could not be announced")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import trio
 
-from turnward.runtime.processes.warden import PREFIX
+from turnward.runtime.processes.warden import LEFT_RUNNING, PREFIX
 
 log = logging.getLogger("turnward")
 
@@ -49,17 +49,28 @@ class ProcessTree:
         self._settle()
 
     def _settle(self) -> int:
-        """If the warden was killed before it could finish, we can still kill the command's own group."""
-        if self._status is None:
-            told = []
-            with suppress(OSError):
-                told = [int(number) for number in self._lifeline.recv(64, socket.MSG_DONTWAIT).split()]
-            if len(told) == 1 and self._warden.returncode != 0:
-                log.error("a command's warden was killed, so only the command's own group is ended")
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(told[0], signal.SIGKILL)
-            self._status = told[1] if len(told) == 2 else self._warden.returncode or -signal.SIGKILL
-        return self._status
+        """The command's status, from what the warden wrote before it exited."""
+        if self._status is not None:
+            return self._status
+        pid, status = self._read_report()
+        if self._warden.returncode == LEFT_RUNNING:
+            log.error("a command has left processes that could not be killed", extra={"pid": pid})
+        elif pid and self._warden.returncode != 0:
+            log.error("a command's warden was killed, so only the command's own group is ended")
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
+        if status is None:
+            status = self._warden.returncode or -signal.SIGKILL
+        self._status = status
+        return status
+
+    def _read_report(self) -> tuple[int | None, int | None]:
+        """The command's process id and its status, as far as the warden got."""
+        try:
+            numbers = map(int, self._lifeline.recv(64, socket.MSG_DONTWAIT).split())
+        except OSError:
+            return None, None
+        return next(numbers, None), next(numbers, None)
 
 
 @asynccontextmanager

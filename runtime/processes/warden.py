@@ -20,6 +20,8 @@ PR_SET_CHILD_SUBREAPER = 36
 KILL_SECONDS = 3.0
 """After this it gives up on a process that it may not kill, such as one that has become another user."""
 CANNOT_START = 127
+LEFT_RUNNING = 75
+"""Its own exit status, if it had to give up."""
 PREFIX = "FOR_THE_COMMAND_"
 
 
@@ -42,14 +44,17 @@ class Warden:
                 return
             self._reap()
 
-    def kill_all(self) -> None:
-        """A generation at a time, since the children of each that dies become ours."""
+    def kill_all(self) -> bool:
+        """A generation at a time, since the children of each that dies become ours. False if some are left."""
         _kill_group(self.pid)
         give_up_at = time.monotonic() + KILL_SECONDS
-        while self._reap() and time.monotonic() < give_up_at:
+        while self._reap():
+            if time.monotonic() > give_up_at:
+                return False
             for group in _groups_of_children():
                 _kill_group(group)
             time.sleep(0.001)
+        return True
 
     def _reap(self) -> bool:
         """Whether any child is left."""
@@ -117,9 +122,11 @@ def main(lifeline: int, command: list[str]) -> None:
         _tell(lifeline, warden.pid)
         warden.wait(lifeline, signals)
     finally:
-        warden.kill_all()
+        none_left = warden.kill_all()
     if warden.status is not None:  # Not as our own exit status, which cannot tell of a signal.
         _tell(lifeline, warden.status)
+    if not none_left:
+        sys.exit(LEFT_RUNNING)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Whatever a client or a server sends, its turn has one `ended` and everyone else goes on."""
 
+import errno
 import json
 from contextlib import suppress
 
@@ -137,3 +138,14 @@ def test_a_deeply_nested_reply_does_not_end_the_gateway(serve, model):
         response = http.post("/v1/messages", json=body | {"max_tokens": depth})
         assert "message_stop" in response.text or '"error"' in response.text
     assert "turnward_restarts_total{" not in http.get("/metrics").text
+
+
+async def test_a_neighbour_that_cannot_be_linked_is_logged_and_ends_neither(monkeypatch, caplog, tmp_path):
+    def no_descriptor(sock):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("socket.socket.dup", no_descriptor)
+    settings = {"history": "stored", "home": tmp_path}
+    async with scripted("One", **settings) as (first, _), scripted("Two", **settings) as (second, _):
+        assert [(await ending(rt, "Why?")).text for rt in (first, second)] == ["One", "Two"]
+    assert "could not be linked" in caplog.text
