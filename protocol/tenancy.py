@@ -10,7 +10,7 @@ from turnward.protocol import codec
 from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import given
-from turnward.protocol.settings import Quota
+from turnward.protocol.settings import FormatName, Quota
 
 MAX_TTL_SECONDS = 30 * 86_400
 CHECK_VARIABLES = ("PATH", "HOME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
@@ -133,6 +133,10 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         items = given(original, "input", str | list[_InputItem]) if original.format == "responses" else None
         if isinstance(items, list) and any(item.is_a_reference for item in items):
             raise _forbidden_field("item_reference")
+
+    def may_ask_directly(self, api: FormatName) -> bool:
+        """Outside a turn, as for a count of tokens. A server of Responses stores every tenant's replies."""
+        return not self.tenant or api != "responses"
 
     def _is_forbidden(self, field: str) -> bool:
         name = field.lower()  # Some servers read a field in any case.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.kernel.shares import FairCache
+from turnward.actors.kernel.shares import FairCache, FairLimiter
 from turnward.actors.turn.order import Order
 from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
@@ -52,6 +52,8 @@ class Upstream:
         self._pool = Pool(nursery, transport)
         self.pacer = Pacer(nursery)
         self._slots = trio.Semaphore(settings.limits.requests)
+        self.shares = FairLimiter.within(settings.limits.requests)
+        """A tenant's request holds a place here before it takes a slot, whichever door it came by."""
         self.contexts = Contexts(self._pool, self.pacer)
 
     async def complete(self, route: list[Target], order: Order) -> None:
@@ -69,10 +71,13 @@ class Upstream:
             await trio.sleep(wait)
 
     @asynccontextmanager
-    async def call(self, target: Target, request: HttpRequest) -> AsyncIterator[Body]:
+    async def call(
+        self, target: Target, request: HttpRequest, tenant: str | None = None
+    ) -> AsyncIterator[Body]:
         """A request that is no completion, such as for the list of models."""
+        share = self.shares.place_for(tenant) if tenant else nullcontext()
         try:
-            async with self._slots, open_body(self._pool, target, request) as body:
+            async with share, self._slots, open_body(self._pool, target, request) as body:
                 yield body
         except TurnwardError as error:
             raise TurnwardError.of(_as_told(error, target)) from None
@@ -118,11 +123,7 @@ class Upstream:
                         await self.contexts.check(asked, order, reply)
                     answered = True
                 except TurnwardError as error:
-                    suggested = (
-                        []
-                        if order.published
-                        else suggested_by(error.failure, grading=order.purpose == "verifier")
-                    )
+                    suggested = _suggested_quirks(error.failure, order)
                     quirk = _first_that_matters(suggested, asked, order)
                     if not quirk:
                         error.failure = _as_told(error, target)
@@ -159,6 +160,12 @@ def _breaker(health: ServerHealth, order: Order) -> AbstractAsyncContextManager[
     if order.purpose == "verifier":
         return health.breaker_for(order.session).attempt(order.session)
     return nullcontext()
+
+
+def _suggested_quirks(failure: Failure, order: Order) -> list[str]:
+    if order.published:  # Asking again would repeat it.
+        return []
+    return suggested_by(failure, grading=order.purpose == "verifier")
 
 
 def _first_that_matters(quirks: list[str], asked: Target, order: Order) -> str | None:

@@ -30,6 +30,7 @@ class Crew:
     def __init__(
         self,
         settings: Callable[[], Settings],
+        requests: FairLimiter,
         ledger: Ledger,
         announce: Callable[[Notice], None],
     ) -> None:
@@ -37,7 +38,6 @@ class Crew:
         # These two are told, and a tell cannot wait: there is room for every stream to speak at once.
         self.alarm = Ref[None]("Alarm", 4 * limits.requests + limits.turns)
         self.guard = Ref[Turn | None]("StreamGuard", limits.requests + limits.turns)
-        requests = FairLimiter.within(limits.requests)
         self.generator = Ref[ModelTurn]("Generator", MAILBOX, requests)
         self.grader = Ref[ModelTurn]("Grader", MAILBOX, requests)
         self.selector = Ref[ModelTurn]("Selector", MAILBOX, FairLimiter.within(limits.turns))

@@ -72,7 +72,7 @@ class _Wiring:
         observers = Observers()
         overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
         upstream = Upstream(nursery, settings, transport)
-        crew = self._crew = Crew(overrides.settings, ledger, observers.announce)
+        crew = self._crew = Crew(overrides.settings, upstream.shares, ledger, observers.announce)
 
         name = hub.node if hub else new_node()
         places = places_for(settings, name, hub)

@@ -21,6 +21,7 @@ from turnward.protocol.formats.base import given, untranslatable, without
 from turnward.protocol.formats.failures import passed_on
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
+from turnward.protocol.tenancy import Grant
 from turnward.runtime.doors.proxy.intake import original_of
 from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_body, json_response, refusal_in
 from turnward.runtime.settings.routing import Routing
@@ -39,12 +40,13 @@ class SideRoutes:
     async def models(self, request: Request) -> Response:
         """In a shape that the clients of all three formats read."""
         format: FormatName = "messages" if "anthropic-version" in request.headers else "chat"
+        grant = grant_of(request)
         try:
-            models = [*map(_model, await self._all_models(Original(format, {}, dict(request.headers))))]
+            listed = await self._all_models(Original(format, {}, dict(request.headers)), grant)
         except TurnwardError as error:
             return refusal_in(format, error.failure)
-        routing = Routing(self._settings(), grant=grant_of(request))
-        models = [model for model in models if routing.allows(str(model["id"]))]
+        routing = Routing(self._settings(), grant=grant)
+        models = [model for model in map(_model, listed) if routing.allows(str(model["id"]))]
         if (wanted := request.path_params.get("name")) is None:
             return json_response({"object": "list", "data": models, "has_more": False})
         found = next((model for model in models if model["id"] == wanted), None)
@@ -59,14 +61,13 @@ class SideRoutes:
         try:
             original = original_of(format, await json_body(request), request, self._settings().proxy)
             FORMATS[format].admit(original)
-            grant_of(request).require_request(original)
+            grant = grant_of(request)
+            grant.require_request(original)
             target = self._target(original, request)
             try:
-                if target.api == format and not (grant_of(request).tenant and format == "responses"):
-                    return Response(
-                        await self._fetch(target, _as_asked(request, original, target)),
-                        media_type="application/json",
-                    )
+                if target.api == format and grant.may_ask_directly(format):
+                    counted = await self._fetch(target, _as_asked(request, original, target), grant)
+                    return Response(counted, media_type="application/json")
             except TurnwardError as error:
                 if error.failure.status not in (404, 405, 501):
                     raise
@@ -105,7 +106,7 @@ class SideRoutes:
         model = (given(original, "model", str) or self._settings().model or "any").partition("+verify")[0]
         return Routing(self._settings(), original, grant_of(request)).generator(model)[0]
 
-    async def _all_models(self, client: Original) -> list[Opaque]:
+    async def _all_models(self, client: Original, grant: Grant) -> list[Opaque]:
         settings = self._settings()
         named: list[Opaque] = [{"id": name} for name in settings.routes]
         try:
@@ -113,7 +114,7 @@ class SideRoutes:
                 replace(settings, routes={}, fallbacks=(), verifier=VerifierSettings()), client
             ).generator("any")[0]
             listing = await self._fetch(
-                target, HttpRequest("GET", "/models", headers_for(ModelRequest(), target))
+                target, HttpRequest("GET", "/models", headers_for(ModelRequest(), target)), grant
             )
             return named + [
                 model
@@ -125,9 +126,9 @@ class SideRoutes:
                 return named
             raise
 
-    async def _fetch(self, target: Target, request: HttpRequest) -> bytes:
+    async def _fetch(self, target: Target, request: HttpRequest, grant: Grant) -> bytes:
         with trio.move_on_after(LISTING_SECONDS):
-            async with self._upstream.call(target, request) as body:
+            async with self._upstream.call(target, request, grant.tenant) as body:
                 return await read_body(body.chunks, MAX_BODY_BYTES)
         raise TurnwardError("timeout", f"The server did not answer within {LISTING_SECONDS} s.")
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import trio
 
 import turnward
 from tests.support import (
@@ -13,11 +14,13 @@ from tests.support import (
     ending,
     eventually,
     gateway,
+    listening,
     mint,
     socket,
     tenant,
     web,
 )
+from turnward.actors.kernel.tasks import background
 from turnward.testing import Reply, ScriptedUpstream
 
 
@@ -228,3 +231,31 @@ async def test_a_token_cannot_choose_the_model_on_the_verifiers_own_server():
         {"judge"},
         {"dearest"},
     ]
+
+
+async def test_one_tenants_lists_of_models_leave_room_for_anothers_turn():
+    held, full = [], trio.Event()
+
+    async def never_answers(stream):
+        held.append(stream)
+        if len(held) == 3:
+            full.set()
+        await trio.sleep_forever()
+
+    async with listening(never_answers) as silent, ScriptedUpstream("Fine").serve() as working:
+        settings = {
+            "base_url": silent,
+            "routes": {"working": {"base_url": working}},
+            "limits": {"requests": 4},
+        }
+        async with (
+            gateway(ScriptedUpstream(), token=MASTER, **settings) as door,
+            tenant(door, "ann") as ann,
+            background() as nursery,
+        ):
+            for _ in range(8):
+                nursery.start_soon(ann.http.get, "/v1/models")
+            await full.wait()
+            async with connected(door, await mint(door, "bo")) as bo:
+                ended = await ending(bo, "Why?", model="working", deadline_ms=5_000)
+            assert (ended.text, len(held)) == ("Fine", 3)
