@@ -74,18 +74,6 @@ class FairLimiter:
             self._waiting[owner] = queue  # At the back, so that equals take turns.
 
 
-def fair_limiter_per_run(name: str, places: int) -> Callable[[], FairLimiter]:
-    """One for each `trio.run`."""
-    held = trio.lowlevel.RunVar[FairLimiter | None](name, default=None)
-
-    def limiter() -> FairLimiter:
-        found = held.get() or FairLimiter(places)
-        held.set(found)
-        return found
-
-    return limiter
-
-
 class FairCache(Generic[K, V]):
     """When it is full, the owner that holds most loses what it used least recently.
 

@@ -1,11 +1,14 @@
-"""Small additions to Trio: nurseries that raise plain exceptions, and limiters of our own."""
+"""Small additions to Trio: nurseries that raise plain exceptions, and things made once a run."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import trio
 
 from turnward.protocol.errors import TurnwardError
+
+T = TypeVar("T")
 
 
 def leaves(error: BaseException) -> list[BaseException]:
@@ -33,15 +36,15 @@ async def background() -> AsyncIterator[trio.Nursery]:
         raise error from error.__cause__
 
 
-def limiter_per_run(name: str, tokens: int) -> Callable[[], trio.CapacityLimiter]:
-    """Like Trio's limiter of threads, there is one for each `trio.run`."""
-    held = trio.lowlevel.RunVar[trio.CapacityLimiter](name)
+def one_per_run(name: str, make: Callable[[], T]) -> Callable[[], T]:
+    """Like Trio's limiter of threads, it is made once for each `trio.run`."""
+    held = trio.lowlevel.RunVar[T](name)
 
-    def limiter() -> trio.CapacityLimiter:
+    def get() -> T:
         try:
             return held.get()
         except LookupError:
-            held.set(trio.CapacityLimiter(tokens))
+            held.set(make())
             return held.get()
 
-    return limiter
+    return get

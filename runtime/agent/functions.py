@@ -11,14 +11,14 @@ from typing import Any, cast, get_type_hints
 import msgspec
 import trio
 
-from turnward.actors.kernel.tasks import limiter_per_run, worst_leaf
+from turnward.actors.kernel.tasks import one_per_run, worst_leaf
 from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import ToolSpec
 from turnward.runtime.agent.shapes import record_of, shape_of
 
 MAX_THREADS = 256
-_threads = limiter_per_run("tool threads", MAX_THREADS)
+_threads = one_per_run("tool threads", lambda: trio.CapacityLimiter(MAX_THREADS))
 """Not Trio's own: abandoned tools would use that up, and DNS and the store need it."""
 
 

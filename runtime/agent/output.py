@@ -9,7 +9,8 @@ import anyio.to_process
 import msgspec
 import trio
 
-from turnward.actors.kernel.shares import fair_limiter_per_run
+from turnward.actors.kernel.shares import FairLimiter
+from turnward.actors.kernel.tasks import one_per_run
 from turnward.protocol import codec
 from turnward.protocol.bounds import require_shallow
 from turnward.protocol.conversation import Entry, Schema
@@ -22,7 +23,7 @@ _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL | re.IGNORECASE
 MAX_SCHEMA_BYTES = 256 * 2**10
 CHECK_SECONDS = 20
 
-_processes = fair_limiter_per_run("schema processes", os.cpu_count() or 1)
+_processes = one_per_run("schema processes", lambda: FairLimiter(os.cpu_count() or 1))
 
 
 def unfenced(text: str) -> str:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import trio
 
-from turnward.actors.kernel.shares import fair_limiter_per_run
+from turnward.actors.kernel.shares import FairLimiter
+from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.answers import final_answer
 from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.calls import Entrant
@@ -19,7 +20,7 @@ from turnward.runtime.processes.tree import run_tree
 
 AT_ONCE = 16
 FAULT_CHARS = 2_000
-_places = fair_limiter_per_run("checks", AT_ONCE)
+_places = one_per_run("checks", lambda: FairLimiter(AT_ONCE))
 
 
 Finder = Callable[[str], Awaitable[str | None]]

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 import trio
 
-from turnward.actors.kernel.shares import fair_limiter_per_run
+from turnward.actors.kernel.shares import FairLimiter
+from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.tally import best_first
 from turnward.actors.tracker import advise
 from turnward.actors.turn.model_turn import ModelTurn
@@ -24,7 +25,7 @@ from turnward.runtime.processes.tree import run_tree
 
 MAX_PROCESSES = 16
 MAX_PRINTED_BYTES = 2**20
-_processes = fair_limiter_per_run("llm-verifier processes", MAX_PROCESSES)
+_processes = one_per_run("llm-verifier processes", lambda: FairLimiter(MAX_PROCESSES))
 _CAVEAT = Failure("official_engine", "llm-verifier turns some failures into ties, and does not report them.")
 
 

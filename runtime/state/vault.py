@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 import trio
 
 from turnward.actors.kernel.shares import FairCache
+from turnward.actors.kernel.tasks import one_per_run
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.tenancy import SessionKey
 
-_Locks = WeakValueDictionary[tuple[int, str], trio.Lock]
-_locks = trio.lowlevel.RunVar[_Locks | None]("vault locks", default=None)
+_locks = one_per_run("vault locks", WeakValueDictionary[tuple[int, str], trio.Lock])
 
 
 class Vault(Protocol):
@@ -35,11 +35,7 @@ class ListedVault(Vault, Protocol):
 
 async def update(vault: Vault, key: str, change: Callable[[bytes | None], bytes | None], ttl: float) -> None:
     """`change` is run again if another process wrote first. Our own tasks take turns instead."""
-    locks = _locks.get()
-    if locks is None:
-        locks = _Locks()
-        _locks.set(locks)
-    async with locks.setdefault((id(vault), key), trio.Lock()):
+    async with _locks().setdefault((id(vault), key), trio.Lock()):
         while True:
             old = await vault.get(key)
             if (new := change(old)) == old or await vault.swap(key, old, new, ttl):
