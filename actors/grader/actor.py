@@ -58,7 +58,7 @@ class Grader:
             judgement = self._cache.get(key) or await self._judge(call, prompt, turn, judging)
             scores = [score for score in judgement.scores if score is not None]
             judging.span.facts |= {"scores": scores, "cached": judgement.cached}
-        if not (judgement.sampled or turn.upstream.pretends):
+        if not (judgement.sampled or turn.upstream.is_dry_run):
             self._cache.put(key, replace(judgement, cached=True))
         return judgement
 
@@ -84,7 +84,7 @@ class Grader:
             return listener.assembler.reply().checked(), order.quirks
 
         reply, quirks = await ask()
-        if turn.upstream.pretends:
+        if turn.upstream.is_dry_run:
             return placeholder(call, prompt)
         only_thought = reply.finish == "length" and not reply.text and not prompt.prefill
         if only_thought and request.terse and "thinks_first" not in quirks:

@@ -68,7 +68,7 @@ class Batch:
             cached_calls=self.cached,
             error=error,
             over_budget=self._over_budget,
-            dry_run=self._turn.upstream.pretends,
+            dry_run=self._turn.upstream.is_dry_run,
             letter_mass=fmean(self._masses) if self._masses else None,
             one_hot=self._one_hot,
         )

@@ -77,7 +77,7 @@ class Selector:
         tally = Tally(len(pool.texts), len(criteria))
         strategy = kind(tally, Random(options.seed), options.n_evaluations, options.pivots)
         planned = strategy.most() if kind.mode == "grade" else 0
-        sampled = turn.upstream.pretends and planned > MOST_PLAYED_DRY
+        sampled = turn.upstream.is_dry_run and planned > MOST_PLAYED_DRY
         if sampled:
             strategy = (Alone if kind is Alone else Race)(tally, Random(options.seed), 1, None)
         elif min(planned, turn.meter.calls_left) > MAX_JUDGEMENTS:

@@ -45,7 +45,7 @@ class Order:
 
 
 class Completer(Protocol):
-    pretends: bool
+    is_dry_run: bool
     """It asks no model, so what it meters was not spent and what it says means nothing."""
 
     async def complete(self, route: list[Target], order: Order) -> None: ...

@@ -40,7 +40,7 @@ class _Server(NamedTuple):
 
 
 class Upstream:
-    pretends = False
+    is_dry_run = False
 
     def __init__(self, nursery: trio.Nursery, settings: Settings, transport: Transport | None = None) -> None:
         routes = [settings, settings.verifier, *settings.routes.values()]

@@ -10,7 +10,7 @@ from turnward.protocol.settings import Target
 
 
 class DryRun:
-    pretends = True
+    is_dry_run = True
 
     async def complete(self, route: list[Target], order: Order) -> None:
         await trio.lowlevel.checkpoint()

@@ -115,7 +115,7 @@ class _Poll:
         return self.expected is not None and len(self.replies) >= self.expected
 
 
-class _Line:
+class _LinkState:
     """One link, with the messages that wait to go out on it and the questions that are open.
 
     A question normally waits for everyone that it went to. Once one has timed out, `_silent` counts those
@@ -207,8 +207,8 @@ class Cluster:
         """`hub` reaches the other workers behind our port, and `beyond` reaches everyone else."""
         self.node = node
         self._nursery = nursery
-        self._family = [_Line(hub)] if hub else []
-        self._lines = [*self._family, *([_Line(beyond)] if beyond else [])]
+        self._family = [_LinkState(hub)] if hub else []
+        self._lines = [*self._family, *([_LinkState(beyond)] if beyond else [])]
         self._listeners: dict[str, tuple[type, Callable[[Any], Any]]] = {}
         self._answerers: dict[str, tuple[type, Callable[[Any], Awaitable[Any]]]] = {}
         self._numbers = count()
@@ -289,7 +289,7 @@ class Cluster:
             await trio.sleep(PING_SECONDS)
             await self.ask_others(_Ping())
 
-    def _receive(self, line: _Line, received: bytes | Ask[None]) -> None:
+    def _receive(self, line: _LinkState, received: bytes | Ask[None]) -> None:
         if isinstance(received, Left):
             line.note_gone(received.node)
         with _logging_faults():
@@ -301,7 +301,7 @@ class Cluster:
                 _, listener = self._listeners[type(received).__name__]
                 listener(received)
 
-    def _open(self, line: _Line, letter: _Letter | _Reply) -> None:
+    def _open(self, line: _LinkState, letter: _Letter | _Reply) -> None:
         if isinstance(letter, _Reply):
             line.take(letter)
             return
@@ -320,7 +320,7 @@ class Cluster:
         message_type, listener = self._listeners[letter.kind]
         return codec.packed(listener(codec.decode(bytes(letter.body), message_type, binary=True)))
 
-    async def _reply(self, line: _Line, letter: _Letter, reply: _Reply, is_a_copy: bool) -> None:
+    async def _reply(self, line: _LinkState, letter: _Letter, reply: _Reply, is_a_copy: bool) -> None:
         """Even with nothing to say, since the asker counts its replies."""
         if letter.kind in self._answerers and not is_a_copy:
             message_type, answerer = self._answerers[letter.kind]

@@ -31,7 +31,7 @@ class Earlier(NamedTuple):
 
     def make_way(self) -> list[LiveTurn]:
         if self.replaced:
-            self.replaced.has_heir = True
+            self.replaced.is_replaced = True
             self.replaced.stop(REPLACED)
         return [live for live in self if live]
 
@@ -80,7 +80,7 @@ class Admission:
             self._conversations.speaking.get(session) if speaks(command) else None,
         )
         _require_no_clash(self._live.get(TurnKey(session, command.turn)), earlier)
-        inherits_a_place = earlier.replaced and not earlier.replaced.has_heir
+        inherits_a_place = earlier.replaced and not earlier.replaced.is_replaced
         if len(self._live) >= self._limits.turns and not inherits_a_place:
             message = f"{self._limits.turns} turns are running (limits.turns). Try again later."
             raise TurnwardError("busy", message)
@@ -95,14 +95,14 @@ class Admission:
                 _Newcomer(live.key, command.replaces, speaks(command), live.began, HOST)
             )
         if tenant := live.grant.tenant:
-            await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.pretends)
+            await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.is_dry_run)
         live.admitted = True
 
     def leave(self, live: LiveTurn) -> trio.Event | None:
         """The event is set when the turn's usage has been stored."""
         if not live.grant.tenant:
             return None
-        counts = live.admitted and not live.turn.upstream.pretends
+        counts = live.admitted and not live.turn.upstream.is_dry_run
         return self._accounts.leave(live.grant.tenant, live.id, live.quota, live.billed if counts else None)
 
     async def _make_way_for(self, new: _Newcomer) -> None:

@@ -115,7 +115,7 @@ class Engine:
 
 
 def _exchange_of(live: LiveTurn, conclusion: Conclusion) -> list[Entry]:
-    if live.turn.upstream.pretends or not conclusion.exchange:
+    if live.turn.upstream.is_dry_run or not conclusion.exchange:
         return []
     return conclusion.exchange if live.keep is None else as_heard(conclusion.exchange, live.keep)
 
@@ -124,7 +124,7 @@ async def _wait_for_the_store(
     live: LiveTurn, ended: Ended, addition: Addition | None, usage_written: trio.Event | None
 ) -> None:
     """So that what `ended` tells of is stored. If the store is slow, the writes go on after it."""
-    was_stopped = live.hurried or ended.outcome != "completed"
+    was_stopped = live.told_to_stop or ended.outcome != "completed"
     live.store_wait.deadline = trio.current_time() + (STOPPED_STORE_SECONDS if was_stopped else STORE_SECONDS)
     with live.store_wait:
         if usage_written is not None:

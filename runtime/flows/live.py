@@ -25,7 +25,7 @@ from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.inbox import Inbox
-from turnward.runtime.state.history import Mark
+from turnward.runtime.state.history import HistoryEnd
 
 STOPPED_STORE_SECONDS = 0.25
 """How long the `ended` of a stopped turn waits for the store. The writes then go on without it."""
@@ -70,18 +70,19 @@ class LiveTurn:
     """The one that `ended` tells of."""
     began: float = field(default_factory=time.time)
     began_at: float = field(default_factory=trio.current_time)
-    follows: Mark = None
+    follows: HistoryEnd = None
     """The end of the history that it read."""
     admitted: bool = False
     """The other processes have made way for it, and its tenant had room."""
-    has_heir: bool = False
+    is_replaced: bool = False
     """A turn that replaces it has taken its place under `limits.turns`."""
     finished: trio.Event = field(default_factory=trio.Event)
     stored: trio.Event = field(default_factory=trio.Event)
     """Set when it will write no more history, which may be after `finished`."""
     store_wait: trio.CancelScope = field(default_factory=lambda: trio.CancelScope(shield=True))
     """Its ending waits for the store in this."""
-    hurried: bool = False
+    told_to_stop: bool = False
+    """Even after its work was done. Its ending then waits only briefly for the store."""
 
     @property
     def key(self) -> TurnKey:
@@ -115,7 +116,7 @@ class LiveTurn:
     def stop(self, reason: Stop) -> None:
         """Stop its work. If that is done already, its ending waits no longer for the store."""
         self.turn.stop(reason)
-        self.hurried = True
+        self.told_to_stop = True
         if self.ended:
             soon = trio.current_time() + STOPPED_STORE_SECONDS
             self.store_wait.deadline = min(self.store_wait.deadline, soon)
@@ -141,7 +142,7 @@ class LiveTurn:
             tags=self.command.tags,
             traceparent=self.command.traceparent,
             spans=turn.timeline.spans,
-            dry_run=turn.upstream.pretends,
+            dry_run=turn.upstream.is_dry_run,
             billed=self.billed,
             first_token_seconds=first_token - self.began_at if first_token else None,
             stop_seconds=trio.current_time() - turn.stopped_at if was_stopped else None,
@@ -150,7 +151,7 @@ class LiveTurn:
 
     @property
     def billed(self) -> Usage:
-        return Usage() if self.turn.upstream.pretends else self.turn.meter.usage
+        return Usage() if self.turn.upstream.is_dry_run else self.turn.meter.usage
 
     def _conversation(self) -> list[Message] | None:
         if not self.ended:

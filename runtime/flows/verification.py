@@ -65,5 +65,5 @@ class Verification:
     ) -> Verdict:
         await self.selector.ask(Choose(ByRef(case), ByRef(entrants), options, ByRef(standings)), turn)
         assert standings.verdict
-        standings.verdict.dry_run = turn.upstream.pretends
+        standings.verdict.dry_run = turn.upstream.is_dry_run
         return annotated(standings.verdict, entrants)

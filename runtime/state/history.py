@@ -30,7 +30,7 @@ class Remembered(Struct):
     began: float = 0
 
 
-Mark = tuple[str | None, float] | None
+HistoryEnd = tuple[str | None, float] | None
 """Tells the last exchange of a history from any other. None is an empty history."""
 
 
@@ -41,12 +41,12 @@ class Histories:
         self._health = health
         self._vault, self._most, self._ttl = vault, settings.limits.history_chars, settings.history_ttl_s
 
-    async def read(self, session: SessionKey) -> tuple[list[Entry], Mark]:
+    async def read(self, session: SessionKey) -> tuple[list[Entry], HistoryEnd]:
         with self._health.watching():
             exchanges = _decoded(await self._vault.get(session.stored))
-        return [entry for kept in exchanges for entry in kept.entries], _mark_of(exchanges)
+        return [entry for kept in exchanges for entry in kept.entries], _end_of(exchanges)
 
-    async def append(self, session: SessionKey, exchange: Remembered, follows: Mark) -> bool:
+    async def append(self, session: SessionKey, exchange: Remembered, follows: HistoryEnd) -> bool:
         """False if it is too large to keep."""
         if _size(exchange) > self._most:  # Keep the question and the answer, if the steps between do not fit.
             exchange.entries = [exchange.entries[0], Entry.of("assistant", exchange.entries[-1].text)]
@@ -55,7 +55,7 @@ class Histories:
             return False
 
         def appended(kept: list[Remembered]) -> list[Remembered]:
-            if kept and _mark_of(kept) != follows:  # The others went on while this process did not answer.
+            if kept and _end_of(kept) != follows:  # The others went on while this process did not answer.
                 raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
             sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
             return [*kept, exchange][-sum(size <= self._most for size in sizes) :]
@@ -100,7 +100,7 @@ def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
     return [*exchange[:-1], Entry.of("assistant", answer[:keep] or UNANSWERED)]
 
 
-def _mark_of(exchanges: list[Remembered]) -> Mark:
+def _end_of(exchanges: list[Remembered]) -> HistoryEnd:
     return (exchanges[-1].turn, exchanges[-1].began) if exchanges else None
 
 
