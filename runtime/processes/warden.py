@@ -45,7 +45,7 @@ class Warden:
             self._reap()
 
     def kill_all(self) -> bool:
-        """A generation at a time, since the children of each that dies become ours. False if some are left."""
+        """A generation at a time, since the children of the dead become ours. False if some are left."""
         _kill_group(self.pid)
         give_up_at = time.monotonic() + KILL_SECONDS
         while self._reap():
