@@ -16,7 +16,7 @@ from turnward.actors.turn.order import Order
 from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
 from turnward.actors.upstream.contexts import Contexts
-from turnward.actors.upstream.health import ServerHealth, is_servers_fault
+from turnward.actors.upstream.health import ServerHealth, is_for_everyone, is_servers_fault
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool, Transport
 from turnward.protocol.errors import Failure, TurnwardError
@@ -128,7 +128,7 @@ class Upstream:
                     if not quirk:
                         error.failure = _as_told(error, target)
                         raise
-                    tried = (tried - set(suggested)) | {quirk}  # One that is suggested again mended nothing.
+                    tried = _still_worth_learning(tried, suggested, order) | {quirk}
                     asked = replace(asked, quirks=asked.quirks | {quirk})
                     order.meter.allow_another_call()
         finally:
@@ -145,6 +145,14 @@ class Upstream:
             health = ServerHealth(target.name)
             self._servers.put(key, health)
         return health
+
+
+def _still_worth_learning(tried: set[str], suggested: list[str], order: Order) -> set[str]:
+    """After another refusal. One that is suggested again mended nothing.
+
+    One that is not may only have changed what the refusal quotes, which is too little to hold everyone to.
+    """
+    return {quirk for quirk in tried if quirk not in suggested and not is_for_everyone(quirk, order)}
 
 
 def _note_quirks(health: ServerHealth, order: Order, in_force: frozenset[str], new: set[str]) -> None:

@@ -136,5 +136,9 @@ class ServerHealth:
         self._quirks.setdefault(quirk, LRUCache(MAX_QUIRKS))[_occasion(quirk, order)] = True
 
 
+def is_for_everyone(quirk: str, order: Order) -> bool:
+    return not _occasion(quirk, order)
+
+
 def _occasion(quirk: str, order: Order) -> bytes:
     return occasion_of(quirk, order.request, order.session.tenant, order.session.name)

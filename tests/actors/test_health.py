@@ -130,12 +130,24 @@ async def test_one_tenants_failure_sends_no_other_to_the_fallback():
     assert routes == ["spare", "spare", "default"]
 
 
-async def test_two_quirks_are_learnt_at_once_even_by_a_turn_of_one_call_that_is_cut():
+async def test_quirks_are_learnt_even_by_turns_of_one_call_that_are_cut():
     def server(request):
         if "max_tokens" in request.body:
             return server_error("'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
         return server_error("Unsupported parameter: temperature") if "temperature" in request.body else LOOP
 
     async with scripted(server, temperature=0.2, max_output_tokens=999) as (rt, _):
-        endings = [await ending(rt, "Why?", max_calls=1, params={"seed": seed}) for seed in range(2)]
-    assert [(ended.outcome, ended.usage.calls) for ended in endings] == [("guarded", 3), ("guarded", 1)]
+        endings = [await ending(rt, "Why?", max_calls=1, params={"seed": seed}) for seed in range(3)]
+    assert {ended.outcome for ended in endings} == {"guarded"}
+    assert [ended.usage.calls for ended in endings] == [3, 2, 1]
+
+
+async def test_a_refusal_that_quotes_one_callers_prompt_changes_nothing_for_another():
+    def server(request):
+        too_hot = request.body.get("temperature", 0) > 1.5
+        return server_error(f"Unsupported value of temperature in {request.body}") if too_hot else "Fine"
+
+    async with scripted(server, max_output_tokens=9) as (rt, upstream):
+        await ending(rt, "What is max_completion_tokens for?", session="ann", temperature=1.9)
+        await ending(rt, "Why?", session="bo")
+    assert upstream.requests[-1].body.get("max_tokens") == 9
