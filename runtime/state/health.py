@@ -34,17 +34,17 @@ class StoreHealth:
         try:
             yield
         except StoreError as error:
-            self._failed(error)
+            self.failed(error)
             raise
         except TurnwardError:
             raise
         except Exception as raised:
             log.exception("a store crashed", extra={"store": self.name})
             crash = StoreError(f"The store of {self.name} crashed: {type(raised).__name__}.")
-            self._failed(crash)
+            self.failed(crash)
             raise crash from None
 
-    def _failed(self, error: StoreError) -> None:
+    def failed(self, error: StoreError) -> None:
         if not self.error:
             log.error("the store failed", extra={"store": self.name, "cause": str(error)})
         self.failed_at = trio.current_time()

@@ -52,6 +52,7 @@ class Store:
         self._read_at: float | None = None
         self._known: dict[Table, str | None] = dict.fromkeys(ROW_TYPES)
         self._pending: dict[tuple[Table, str], None] = {}
+        self._being_written: dict[tuple[Table, str], None] = {}
         self._wake = trio.Event()
         self._lock = trio.Lock()
         ledger.when_changed(self._changed)
@@ -75,17 +76,23 @@ class Store:
 
     async def flush(self) -> None:
         """Try now to write what is pending, and to read what others have written."""
-        with trio.move_on_after(FLUSH_SECONDS):
+        with trio.move_on_after(FLUSH_SECONDS) as limit:
             await self._sync()
+        if limit.cancelled_caught and self._unwritten() and not self.health.error:
+            self.health.failed(StoreError(f"{self.backend.name} is slow, so changes are not stored yet."))
 
     async def close(self) -> None:
         """At shutdown. What still cannot be written goes to the log, so that it is not lost unseen."""
         await self.flush()
-        lost = [(table, key) for table, key in self._pending if table not in ("presence", "cancels")]
-        if lost:
+        if lost := self._unwritten():
             revoked = [key for table, key in lost if table == "revoked" and key in self._ledger.rows(table)]
             tables = sorted({table for table, _ in lost})
             log.error("changes could not be stored", extra={"tables": tables, "revoked": revoked})
+
+    def _unwritten(self) -> list[tuple[Table, str]]:
+        """The changes that are meant to last."""
+        changes = self._being_written | self._pending
+        return [(table, key) for table, key in changes if table not in ("presence", "cancels")]
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         await self.flush()
@@ -119,8 +126,9 @@ class Store:
         self._read_at = trio.current_time()
 
     async def _write(self) -> None:
-        sent, self._pending = self._pending, {}
-        rows = {(table, key): self._ledger.rows(table).get(key) for table, key in sent}
+        self._being_written = self._pending
+        self._pending = {}
+        rows = {(table, key): self._ledger.rows(table).get(key) for table, key in self._being_written}
         try:
             if rows:
                 encoded = {
@@ -129,8 +137,10 @@ class Store:
                 await self.backend.write(encoded)
                 self._on_written()
         except BaseException:
-            self._pending = sent | self._pending
+            self._pending = self._being_written | self._pending
             raise
+        finally:
+            self._being_written = {}
 
     def _adopt(self, table: Table, snapshot: Snapshot) -> None:
         self._known[table], mine = snapshot.revision, self._ledger.rows(table)

@@ -4,6 +4,7 @@ import stat
 import time
 
 import pytest
+import trio
 
 from tests.rig import (
     chat,
@@ -17,9 +18,14 @@ from tests.rig import (
 from tests.support import (
     LOOP,
     MASTER,
+    bearer,
     ending,
+    gateway,
     scripted,
+    web,
 )
+from turnward.runtime.state.sqlite import SqliteBackend
+from turnward.testing import ScriptedUpstream
 
 
 def tokens_of(http, name="ann"):
@@ -132,3 +138,17 @@ def test_a_revocation_that_was_never_stored_is_logged_at_shutdown(serve, model):
         gateway.process.terminate()
         gateway.process.wait()
     assert '"revoked": ["ann"]' in gateway.complaints()[-1]
+
+
+async def test_a_write_that_hangs_is_told_in_the_reply_and_logged_at_shutdown(monkeypatch, tmp_path, caplog):
+    async def hang(backend, changes):
+        await trio.sleep_forever()
+
+    async with (
+        gateway(ScriptedUpstream(), token=MASTER, home=str(tmp_path)) as door,
+        web(door.url, headers=bearer(MASTER)) as http,
+    ):
+        monkeypatch.setattr(SqliteBackend, "write", hang)
+        answer = await http.post("/api/tokens/revoke", json={"tenant": "ann"})
+    assert "not stored yet" in str(answer.json()["problems"])
+    assert [record.revoked for record in caplog.records if "could not be stored" in record.msg] == [["ann"]]
