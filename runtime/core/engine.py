@@ -106,6 +106,9 @@ class Engine:
         live.finished.set()
         try:
             live.turn.sink.put(ended)
+        except Exception:
+            log.exception("a turn's end could not be sent")
+        try:
             timeline = live.turn.timeline
             timeline.span.spend = live.billed
             timeline.close(None if ended.outcome == "completed" else Stop(ended.outcome, ended.error).code)

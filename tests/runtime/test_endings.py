@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 from contextlib import suppress
 
 import msgspec
@@ -24,7 +25,9 @@ from tests.support import (
     messages_reply,
     scripted,
     socket,
+    web,
 )
+from turnward.actors.turn.outlet import Outlet
 from turnward.testing import ScriptedUpstream
 
 
@@ -149,3 +152,18 @@ async def test_a_neighbour_that_cannot_be_linked_is_logged_and_ends_neither(monk
     async with scripted("One", **settings) as (first, _), scripted("Two", **settings) as (second, _):
         assert [(await ending(rt, "Why?")).text for rt in (first, second)] == ["One", "Two"]
     assert "could not be linked" in caplog.text
+
+
+async def test_a_turn_whose_owner_fails_to_take_its_end_is_still_counted(monkeypatch):
+    put = Outlet.put
+
+    def put_and_fail(outlet, event):
+        put(outlet, event)
+        if isinstance(event, turnward.Ended):
+            raise RuntimeError
+
+    monkeypatch.setattr(Outlet, "put", put_and_fail)
+    async with gateway(ScriptedUpstream("Fine")) as door, socket(door.url) as ws, web(door.url) as http:
+        await ws.start()
+        await ws.last()
+        assert re.search(r'^turnward_turns_total.*"completed".* 1', (await http.get("/metrics")).text, re.M)
