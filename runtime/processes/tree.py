@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import trio
 
-from turnward.runtime.processes.warden import LEFT_RUNNING, PREFIX
+from turnward.runtime.processes.warden import CANNOT_START, LEFT_RUNNING, PREFIX
 
 log = logging.getLogger("turnward")
 
@@ -59,6 +59,8 @@ class ProcessTree:
             log.error("a command's warden was killed, so only the command's own group is ended")
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
+        elif self._warden.returncode not in (0, CANNOT_START):
+            log.error("a command's warden was killed as it began, so the command may be left running")
         if status is None:
             status = self._warden.returncode or -signal.SIGKILL
         self._status = status

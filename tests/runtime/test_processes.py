@@ -171,6 +171,14 @@ async def test_a_check_that_kills_its_warden_still_loses_its_group(check):
     assert Path("pids").read_text() and await eventually(gone)
 
 
+async def test_a_warden_that_is_killed_before_it_names_its_command_is_logged(monkeypatch, tmp_path, caplog):
+    (tmp_path / "killed.py").write_text("import os\nos.kill(os.getpid(), 9)")
+    monkeypatch.setattr(tree, "_WARDEN", str(tmp_path / "killed.py"))
+    async with scripted(checks={"c": "true"}) as (rt, _):
+        assert (await rt.verify("Why?", 1, checks=["c"])).passed == [False]
+    assert "warden was killed" in caplog.text
+
+
 async def test_a_process_that_cannot_be_killed_is_logged(check, monkeypatch, caplog):
     """Tests may run as root, who can kill anything, so this warden's signals are made to do nothing."""
     command, running = check
