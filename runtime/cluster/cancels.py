@@ -19,7 +19,7 @@ from turnward.protocol.asking import Ask
 from turnward.protocol.commands import Cancel
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.records import StoredCancel
-from turnward.protocol.tenancy import TurnKey
+from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.cluster.cluster import Cluster
 from turnward.runtime.flows.live import HOST, LiveTurn
 
@@ -27,7 +27,10 @@ log = logging.getLogger("turnward")
 
 MAX_CANCELS = 1_000
 MAX_PASSED_ON = 256
-"""For each tenant in a window. Such a cancel costs every process work, even if no such turn is running."""
+"""In a window, for each tenant, or each session that a token is bound to.
+
+Such a cancel costs every process work, even if no such turn is running.
+"""
 WINDOW_SECONDS = 5.0
 
 
@@ -49,32 +52,32 @@ class Cancels:
         self._live = live
         self._cut_history = cut_history
         self._obeyed: LRUCache[str, bool] = LRUCache(4 * MAX_CANCELS)
-        self._passed_on: Counter[str] = Counter()
+        self._passed_on: Counter[tuple[str, str | None]] = Counter()
         self._window_ends = -math.inf
         cluster.hear(_Cancelled, lambda told: self._obey_once(told.row, told.cancel))
         ledger.when_adopted("cancels", self._obey_stored)
 
-    def cancel(self, key: TurnKey, keep: int | None = None) -> None:
+    def cancel(self, key: TurnKey, keep: int | None = None, grant: Grant = OPERATOR) -> None:
         """It never waits."""
         cancel = StoredCancel(key.session.stored, key.name, time.time(), keep, HOST)
         if running := self._live.get(key):
             running.deliver(Cancel(turn=key.name, keep=keep))
         else:
-            self._require_allowance(key.session.tenant)
+            self._require_allowance(key.session.tenant, grant.session)
             self._pass_on(cancel)
         if keep is not None:
             self._cut_history(key, keep, cancel.time)
 
-    def _require_allowance(self, tenant: str | None) -> None:
+    def _require_allowance(self, tenant: str | None, bound_to: str | None) -> None:
         now = trio.current_time()
         if now >= self._window_ends:
             self._passed_on.clear()
             self._window_ends = now + WINDOW_SECONDS
         if not tenant:
             return
-        self._passed_on[tenant] += 1
-        if self._passed_on[tenant] > MAX_PASSED_ON:
-            message = f"This tenant has sent {MAX_PASSED_ON} cancels for turns that are not running here."
+        self._passed_on[tenant, bound_to] += 1
+        if self._passed_on[tenant, bound_to] > MAX_PASSED_ON:
+            message = f"This caller has sent {MAX_PASSED_ON} cancels for turns that are not running here."
             raise TurnwardError.of(Failure("busy", message, retry_after=math.ceil(self._window_ends - now)))
 
     def _pass_on(self, cancel: StoredCancel) -> None:

@@ -12,7 +12,7 @@ from turnward.actors.upstream.pacer import Pacer
 from turnward.protocol.commands import Addressed, Cancel, Opening
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.settings import Settings
-from turnward.protocol.tenancy import SessionKey, TurnKey
+from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cancels import Cancels
 from turnward.runtime.cluster.leases import Detached
 from turnward.runtime.core.admission import Admission
@@ -66,9 +66,9 @@ class Turns:
         if isinstance(command, Cancel) and command.keep is not None:
             self._conversations.cut(key, command.keep)
 
-    def cancel(self, key: TurnKey, keep: int | None = None) -> None:
+    def cancel(self, key: TurnKey, keep: int | None, grant: Grant) -> None:
         """Wherever it runs."""
-        self._cancels.cancel(key, keep)
+        self._cancels.cancel(key, keep, grant)
 
     def stop_all(self, reason: Stop) -> None:
         for live in self.live.values():

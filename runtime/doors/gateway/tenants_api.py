@@ -108,7 +108,8 @@ class TenantsApi:
 
     async def cancel(self, request: Request) -> Response:
         which = await body_of(request, _Turn)
-        self._turns.cancel(TurnKey(acting_as(request).session_of(which.session), which.turn), which.keep)
+        grant = acting_as(request)
+        self._turns.cancel(TurnKey(grant.session_of(which.session), which.turn), which.keep, grant)
         return await saved(self._admin, request)
 
 

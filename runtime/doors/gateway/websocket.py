@@ -138,7 +138,7 @@ class Connection:
             case _ if key in turns.live:
                 turns.deliver(key.session, command)
             case Cancel() if named:
-                turns.cancel(key, command.keep)
+                turns.cancel(key, command.keep, self._grant)
             case Cancel() if command.keep is not None and self._has_own_history:
                 turns.deliver(key.session, command)
             case _ if lease := next((lease for lease, held in self._leases.items() if held == key), None):

@@ -209,6 +209,19 @@ async def test_a_flood_of_cancels_is_refused_but_not_a_running_turns_or_another_
             assert (await bo.http.post("/api/cancel", json={"session": "s", "turn": "t"})).status_code == 200
 
 
+async def test_one_users_flood_of_cancels_refuses_no_other_user_of_the_tenant():
+    async with (
+        gateway(ScriptedUpstream(), token=MASTER) as door,
+        tenant(door, "acme", session="ann") as ann,
+        tenant(door, "acme", session="bo") as bo,
+    ):
+        for n in range(600):
+            await ann.send("cancel", f"absent {n}")
+        assert (await ann.last("error"))["code"] == "busy"
+        answer = await bo.http.post("/api/cancel", json={"session": "bo", "turn": "t"})
+    assert answer.status_code == 200
+
+
 async def test_one_tenants_candidates_leave_room_for_anothers_request():
     upstream = ScriptedUpstream(lambda request: HANG if request.prompt == "Why?" else "Fine")
     async with gateway(upstream, token=MASTER, limits={"requests": 8}) as door, tenant(door, "ann") as ann:
