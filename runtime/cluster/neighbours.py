@@ -2,9 +2,10 @@
 
 Each takes the first free one of a row of sockets that are named after the home, and connects to the rest.
 They are in Linux's abstract namespace, so they need no disk and vanish with their process. That namespace is
-the network's, so the home is named by its inode: containers may have different folders at one path.
+the network's, and containers may have different folders at one path, so two that meet compare their folders.
 """
 
+import hashlib
 import logging
 import os
 import socket
@@ -16,7 +17,7 @@ from pathlib import Path
 import trio
 
 from turnward.runtime.cluster.cluster import Left, Receive, family_of
-from turnward.runtime.cluster.pipe import Joined, Letter, Note, Pipe
+from turnward.runtime.cluster.pipe import Greeting, Letter, Note, Pipe
 
 log = logging.getLogger("turnward")
 
@@ -91,9 +92,10 @@ class Neighbours:
 
         async def take(note: Note) -> None:
             nonlocal neighbour
-            if isinstance(note, Joined):
-                neighbour = note.node
-                if family_of(neighbour) != family_of(self._node):  # Our own family is reached by its hub.
+            if isinstance(note, Greeting):
+                is_family = family_of(note.node) == family_of(self._node)  # Those are reached by their hub.
+                if note.folder == folder and not is_family:
+                    neighbour = note.node
                     self._pipes.setdefault(neighbour, pipe)
                 greeted.set()
             elif isinstance(note, Letter):
@@ -102,8 +104,9 @@ class Neighbours:
         try:
             with _shut_afterwards(connection):
                 if _user_of(connection) == os.geteuid():  # Any user can reach such a socket, or make one.
+                    folder = await trio.to_thread.run_sync(_folder_at, self._home, abandon_on_cancel=True)
                     pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection.dup())))
-                    pipe.send(Joined(self._node))
+                    pipe.send(Greeting(self._node, folder))
                     await pipe.run(take)
         except OSError as error:  # Such as when no descriptor is free.
             log.error("a process that shares this home could not be linked", extra={"cause": error.strerror})
@@ -114,8 +117,14 @@ class Neighbours:
 
 def _addresses_of(home: Path) -> list[str]:
     home.mkdir(parents=True, exist_ok=True, mode=0o700)
+    name = hashlib.sha256(bytes(home.resolve())).hexdigest()
+    return [f"\0turnward-{name}-{place}" for place in range(MAX_NEIGHBOURS)]
+
+
+def _folder_at(home: Path) -> tuple[int, int]:
+    """Asked anew at each meeting, since the folder may have been restored from a copy while we ran."""
     folder = home.stat()
-    return [f"\0turnward-{folder.st_dev}-{folder.st_ino}-{place}" for place in range(MAX_NEIGHBOURS)]
+    return folder.st_dev, folder.st_ino
 
 
 @contextmanager

@@ -29,6 +29,14 @@ class Joined(_Note):
     node: str
 
 
+class Greeting(_Note):
+    """From a process whose home has the same path as ours."""
+
+    node: str
+    folder: tuple[int, int]
+    """The device and inode that it finds there."""
+
+
 class Ready(_Note):
     """The worker accepts connections."""
 
@@ -67,7 +75,7 @@ class Result(_Note):
     error: Failure | None = None
 
 
-Note = Hello | Joined | Ready | Alive | Members | Letter | Get | Swap | Result
+Note = Hello | Joined | Greeting | Ready | Alive | Members | Letter | Get | Swap | Result
 
 
 class Pipe:

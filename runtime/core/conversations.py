@@ -57,7 +57,7 @@ class Conversations:
         return entries
 
     async def entries_before(self, live: LiveTurn) -> list[Entry]:
-        """The turn's exchange will be added only if it still follows these."""
+        """The turn's exchange will be added only if nothing newer than the turn has followed these."""
         await self.settled(live.key.session)
         entries, live.follows = await self._histories.read(live.key.session)
         return entries

@@ -9,7 +9,7 @@ from turnward.protocol.formats.chat.history import messages_of
 from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, SessionState
 from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey
-from turnward.runtime.cluster.cluster import Cluster
+from turnward.runtime.cluster.cluster import Answers, Cluster
 from turnward.runtime.cluster.leases import Detached
 from turnward.runtime.cluster.presence import SHOWN_SESSIONS, Peers
 from turnward.runtime.core.conversations import Conversations
@@ -50,8 +50,10 @@ class Sessions:
 
     async def replace(self, session: SessionKey, messages: Sequence[Message]) -> None:
         """Refused while a turn is adding to it, in any process."""
-        await self._cluster.ask_others(_RequireQuiet(session))
+        theirs = await self._cluster.ask_others(_RequireQuiet(session))
         await self._conversations.replace(session, messages)
+        if not messages:  # Nothing is left to show a silent process's turn that it has been overtaken.
+            _require_gone_everywhere(theirs)
 
     async def delete(self, session: SessionKey) -> None:
         """Every process stops the turn that would write the text back, and erases what it holds of it."""
@@ -59,9 +61,7 @@ class Sessions:
         await self._flush()  # A process that only shares the store may have recorded hits too.
         await self._clear_hits_of(session)
         await self._flush()
-        if not theirs.complete:
-            message = "It is deleted here, but a worker or node that may hold it did not answer. Try again."
-            raise TurnwardError("busy", message)
+        _require_gone_everywhere(theirs)
 
     def forget(self, session: SessionKey) -> None:
         """The history of a connection's own session. It does not wait."""
@@ -90,3 +90,9 @@ class Sessions:
 
     async def _clear_hits_of(self, session: SessionKey) -> None:
         await self.clear([hit.id for hit in await self.hits() if (hit.tenant, hit.session) == session])
+
+
+def _require_gone_everywhere(theirs: Answers[None]) -> None:
+    if not theirs.complete:
+        message = "It is deleted here, but a worker or node that may hold it did not answer. Try again."
+        raise TurnwardError("busy", message)

@@ -55,7 +55,8 @@ class Histories:
             return False
 
         def appended(kept: list[Remembered]) -> list[Remembered]:
-            if kept and _end_of(kept) != follows:  # The others went on while this process did not answer.
+            was_overtaken = kept and _end_of(kept) != follows and kept[-1].began > exchange.began
+            if was_overtaken:  # The others went on while this process did not answer.
                 raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
             sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
             return [*kept, exchange][-sum(size <= self._most for size in sizes) :]

@@ -183,6 +183,49 @@ def test_a_turn_that_was_frozen_adds_nothing_to_a_history_that_has_moved_on(serv
     assert http.get(HISTORY).json() == {"messages": ASK}
 
 
+def test_emptying_a_history_is_not_confirmed_while_a_process_is_frozen(serve, model):
+    frozen, other = (serve(model(), history="stored") for _ in range(2))
+    http = other.http()
+    turn(frozen.ws(), session="s")
+    frozen.ps.suspend()
+    assert http.put(HISTORY, json={"messages": []}).status_code == 503
+    assert said_in(http, "s") == []
+    frozen.ps.resume()
+
+
+def test_a_barge_in_on_a_frozen_process_completes_though_that_one_thaws_and_writes_first(serve, model):
+    frozen, other = (serve(model(), history="stored") for _ in range(2))
+    old, new = frozen.ws(), other.ws()
+    send(old, "start", message="slow 400", session="s")
+    until(old, "delta")
+    frozen.ps.suspend()
+    send(new, "start", "next", message="slow 40", session="s", replaces="t")
+    until(new, "delta")
+    frozen.ps.resume()
+    assert [until(ws)["outcome"] for ws in (old, new)] == ["cancelled", "completed"]
+    assert said_in(other.http(), "s")[::2] == ["slow 400", "slow 40"]
+
+
+def test_a_home_that_is_restored_from_a_copy_still_makes_one_cluster(serve, model, tmp_path):
+    first = serve(model(), history="stored")
+    first.ps.suspend()
+    shutil.copytree(first.home.rename(tmp_path / "old"), first.home)
+    first.ps.resume()
+    ws, http = first.ws(), serve(model(), history="stored").http()
+    send(ws, "start", message="slow 400", session="s")
+    until(ws, "delta")
+    assert http.delete(HISTORY).status_code == 200
+    assert (until(ws)["outcome"], said_in(http, "s")) == ("cancelled", [])
+
+
+def test_a_home_that_is_moved_makes_no_cluster_with_the_place_it_left(serve, model, tmp_path):
+    ours = serve(model(), history="stored")
+    token = ours.mint("ann")
+    theirs = serve(model(), history="stored", home=ours.home.rename(tmp_path / "moved"))
+    theirs.http().post("/api/tokens/revoke", json={"tenant": "ann"})
+    assert chat(ours.http(token)).status_code == 200
+
+
 def test_deployments_in_two_databases_of_one_broker_are_apart(serve, model, broker_url):
     ours, theirs = (serve(model(), history="stored", broker_url=f"{broker_url}?db={db}") for db in (0, 1))
     token = ours.mint("ann")
