@@ -1,7 +1,9 @@
 """On the real SmolLM2-135M-Instruct. Its text differs between builds, so these assert behaviour only."""
 
+import contextlib
 import json
 import os
+import threading
 
 import httpx
 import pytest
@@ -26,6 +28,13 @@ def model_file():
         unavailable(f"{MODEL} cannot be downloaded: {error}")
 
 
+def pin(cores):
+    """Pin every thread: Trio starts a child from any cached thread, whose cores the child inherits."""
+    for thread in threading.enumerate():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.native_id, cores)
+
+
 @pytest.fixture(autouse=True)
 def _one_core():
     """llama.cpp's threads spin as they wait for each other, so beside other tests two are slower than one."""
@@ -33,9 +42,9 @@ def _one_core():
         yield
         return
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
+    pin([min(cores)])
     yield
-    os.sched_setaffinity(0, cores)
+    pin(cores)
 
 
 async def test_a_real_loop_is_cut_and_the_server_stops_generating(model_file):
