@@ -62,11 +62,20 @@ async def test_a_child_reaches_its_server_keeps_its_streams_and_status_and_shows
     assert all(("childs-key" in str(request.headers)) != own_server for request in upstream.requests)
 
 
-WAITS = (
-    "import signal, sys, time\nfor s in (2, 15): signal.signal(s, lambda n, f: print('got', n, "
-    "flush=True) or n == 15 and sys.exit(7))\nprint('up', sys.stdin.isatty(), "
-    "flush=True)\ntime.sleep(60)"
-)
+WAITS = """
+import os, signal, sys, time
+
+def report(number, frame):
+    os.write(1, f"got {number}\\n".encode())  # print() raises if the signal has interrupted another print().
+    if number == signal.SIGTERM:
+        sys.exit(7)
+
+signal.signal(signal.SIGINT, report)
+signal.signal(signal.SIGTERM, report)
+os.write(1, f"up {sys.stdin.isatty()}\\n".encode())
+for _ in range(600):  # A signal that comes just before a sleep is handled only after it.
+    time.sleep(0.1)
+"""
 
 
 async def test_signals_reach_the_child_and_only_it_decides():
@@ -84,18 +93,26 @@ async def test_signals_reach_the_child_and_only_it_decides():
 async def test_the_child_has_the_terminal_and_gets_one_ctrl_c():
     ours, theirs = pty.openpty()
     command = ["setsid", "--ctty", TURNWARD, "run", "--", sys.executable, "-c", WAITS]
-    child, screen = await trio.lowlevel.open_process(command, stdin=theirs, stdout=theirs, stderr=theirs), b""
-    os.close(theirs)
-    async with trio.lowlevel.FdStream(ours) as terminal:
-        for shown, act in [
-            (b"up True", partial(os.write, ours, b"\x03")),
-            (b"got 2", child.terminate),
-            (b"got 15", int),
-        ]:
-            while shown not in screen:
+    screen = b""
+
+    async def until(shown):
+        nonlocal screen
+        while shown not in screen:
+            try:
                 screen += await terminal.receive_some()
-            act()
-        assert (await child.wait(), screen.count(b"got 2")) == (7, 1)
+            except trio.BrokenResourceError:
+                pytest.fail(f"The terminal closed before {shown}: {screen.decode()}")
+
+    async with trio.lowlevel.FdStream(ours) as terminal, trio.open_nursery() as nursery:
+        start = partial(trio.run_process, command, check=False, stdin=theirs, stdout=theirs, stderr=theirs)
+        child = await nursery.start(start)
+        os.close(theirs)
+        await until(b"up True")
+        await terminal.send_all(b"\x03")
+        await until(b"got 2")
+        child.terminate()
+        await until(b"got 15")
+    assert (child.returncode, screen.count(b"got 2")) == (7, 1)
 
 
 @pytest.mark.skipif(not shutil.which("codex"), reason="on request: see docs/integrations.md")
