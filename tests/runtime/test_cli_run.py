@@ -160,6 +160,35 @@ def test_run_passes_on_inherited_descriptors(run):
     assert done.stdout == b"prompt\n", done.stderr
 
 
+@pytest.mark.parametrize("name", ["TERM", "HUP"])
+def test_run_passes_on_a_signal_that_comes_as_the_child_starts(run, name):
+    prefix, options, _ = run
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]  # So that the child tends to run first.
+    child = f"trap 'exit 7' {name}; kill -{name} $PPID; for _ in $(seq 100); do sleep 0.1; done"
+    assert subprocess.run([*one_core, *prefix, "sh", "-c", child], **options).returncode == 7
+
+
+def test_run_under_nohup_leaves_its_child_deaf_to_a_hangup(run):
+    prefix, options, _ = run
+    done = subprocess.run(
+        ["nohup", *prefix, "sh", "-c", "kill -HUP $PPID $$; echo alive"], capture_output=True, **options
+    )
+    assert (done.returncode, done.stdout) == (0, b"alive\n")
+
+
+def test_run_passes_on_an_ignored_signal_to_a_child_that_listens_for_it(run):
+    prefix, options, _ = run
+    child = """
+import os, signal, time
+signal.signal(signal.SIGHUP, lambda *_: os._exit(7))
+for _ in range(100):
+    os.kill(os.getppid(), signal.SIGHUP)
+    time.sleep(0.1)
+"""
+    done = subprocess.run(["nohup", *prefix, sys.executable, "-c", child], capture_output=True, **options)
+    assert done.returncode == 7, done.stderr
+
+
 def test_run_keeps_the_exit_status_if_the_summary_cannot_be_written(run):
     prefix, options, _ = run
     reader, writer = os.pipe()

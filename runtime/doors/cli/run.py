@@ -23,6 +23,7 @@ from turnward.runtime.settings.sources import BORROWED, Layer
 
 _DEFAULTS = Layer("turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry"})
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEEPSEEK_API_KEY")
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
@@ -93,28 +94,29 @@ def _without_a_proxy_for_loopback() -> dict[str, str]:
 
 async def _wait_for(command: list[str], env: dict[str, str]) -> int:
     """The child has our process group, and the descriptors that we were started with."""
-    try:
-        child = await trio.lowlevel.open_process(command, env=env, close_fds=False)
-    except OSError as error:
-        warn(f"Cannot run {command[0]}: {error.strerror}.")
-        return 127 if isinstance(error, FileNotFoundError) else 126
-    passed = [
-        getattr(signal, name)
-        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-        if hasattr(signal, name)
-    ]
-
-    async def pass_on(signals: AsyncIterator[int]) -> None:
-        async for number in signals:
-            from_the_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_the_foreground()
-            if not from_the_keyboard:  # The terminal has sent those to the child already.
-                child.send_signal(number)
-
-    with trio.open_signal_receiver(*passed) as signals:
-        async with background() as nursery:
-            nursery.start_soon(pass_on, signals)
-            status = await child.wait()
+    passed = [number for number in signal.Signals if number.name in _PASSED_ON]
+    # We listen before the child starts, or a signal could end us and leave it running. Those that are
+    # ignored, as under nohup, wait until the child has inherited that.
+    not_ignored = [number for number in passed if signal.getsignal(number) != signal.SIG_IGN]
+    with trio.open_signal_receiver(*not_ignored) as early_signals:
+        try:
+            child = await trio.lowlevel.open_process(command, env=env, close_fds=False)
+        except OSError as error:
+            warn(f"Cannot run {command[0]}: {error.strerror}.")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        with trio.open_signal_receiver(*passed) as signals:
+            async with background() as nursery:
+                nursery.start_soon(_pass_on, early_signals, child)
+                nursery.start_soon(_pass_on, signals, child)
+                status = await child.wait()
     return 128 - status if status < 0 else status
+
+
+async def _pass_on(signals: AsyncIterator[int], child: trio.Process) -> None:
+    async for number in signals:
+        from_the_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_the_foreground()
+        if not from_the_keyboard:  # The terminal has sent those to the child already.
+            child.send_signal(number)
 
 
 def _in_the_foreground() -> bool:
