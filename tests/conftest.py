@@ -16,6 +16,7 @@ def _isolated(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each command compiles us afresh.
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # It would hide what buffering does to a command.
     monkeypatch.chdir(tmp_path)
 
 
