@@ -30,7 +30,12 @@ def tasks(task=None):
     return 1 + sum(tasks(child) for nursery in task.child_nurseries for child in nursery.child_tasks)
 
 
-@pytest.mark.parametrize("seed", range(200))
+def seeds(count):
+    """The first 30 are always run, and the rest with the slow tests."""
+    return [pytest.param(seed, marks=pytest.mark.slow if seed >= 30 else ()) for seed in range(count)]
+
+
+@pytest.mark.parametrize("seed", seeds(200))
 async def test_a_stop_at_any_moment_leaves_one_ended_and_nothing_else(autojump_clock, seed):
     rng, late, working = random.Random(seed), [], set()
 
@@ -145,7 +150,7 @@ def break_the_store(monkeypatch, rng):
     monkeypatch.setattr(MemoryVault, "swap", unreliable)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", seeds(150))
 async def test_faults_in_an_ending_or_the_store_leave_one_ended_and_hurt_no_other_tenant(
     autojump_clock, monkeypatch, seed
 ):
