@@ -145,7 +145,12 @@ def model_env(base_url):
 @asynccontextmanager
 async def process(*args, stdout=subprocess.PIPE, stderr=None, **env):
     child = await trio.lowlevel.open_process(
-        [TURNWARD, *args], stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, env={**os.environ, **env}
+        [TURNWARD, *args],
+        stdin=subprocess.PIPE,
+        stdout=stdout,
+        stderr=stderr,
+        env={**os.environ, **env},
+        start_new_session=True,  # Away from the terminal that the tests may be run in.
     )
     try:
         yield child

@@ -33,6 +33,7 @@ print(post("OPENAI_BASE_URL", "/chat/completions", **ask)["choices"][0]["message
 print(post("ANTHROPIC_BASE_URL", "/v1/messages/count_tokens", **ask)["input_tokens"] > 0, input())
 sys.exit(3)
 """
+DEFAULT_SIGNALS = ["env", "--default-signal"]  # The tests themselves may be run under nohup.
 
 
 def everywhere(url):
@@ -165,7 +166,26 @@ def test_run_passes_on_a_signal_that_comes_as_the_child_starts(run, name):
     prefix, options, _ = run
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]  # So that the child tends to run first.
     child = f"trap 'exit 7' {name}; kill -{name} $PPID; for _ in $(seq 100); do sleep 0.1; done"
-    assert subprocess.run([*one_core, *prefix, "sh", "-c", child], **options).returncode == 7
+    command = [*DEFAULT_SIGNALS, *one_core, *prefix, "sh", "-c", child]
+    assert subprocess.run(command, **options).returncode == 7
+
+
+@pytest.mark.parametrize("name", ["INT", "QUIT", "HUP"])
+def test_run_keeps_the_status_and_summary_when_its_whole_group_is_signalled(run, name):
+    prefix, options, _ = run
+    command = [*DEFAULT_SIGNALS, *prefix, "sh", "-c", f"trap 'exit 7' {name}; echo up; read line"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, start_new_session=True, **pipes, **options) as process:
+        assert process.stdout.readline() == b"up\n"
+        ours = psutil.Process(process.pid)
+        [child] = ours.children()
+        ours.suspend()  # So that the child has ended before we hear of the signal.
+        os.killpg(process.pid, signal.Signals[f"SIG{name}"])
+        process.stdin.close()
+        assert rig.soon(lambda: child.status() == psutil.STATUS_ZOMBIE)
+        ours.resume()
+        assert b"no request came through" in process.stderr.read()
+    assert process.returncode == 7
 
 
 def test_run_under_nohup_leaves_its_child_deaf_to_a_hangup(run):

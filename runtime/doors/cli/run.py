@@ -3,27 +3,23 @@
 import argparse
 import logging
 import os
-import signal
 import tomllib
 from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import trio
-
-from turnward.actors.kernel.tasks import background
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Notice, TurnSummary
 from turnward.protocol.results import Spend
+from turnward.runtime.doors.cli.child import open_child
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, spent, warn
 from turnward.runtime.settings.sources import BORROWED, Layer
 
 _DEFAULTS = Layer("turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry"})
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEEPSEEK_API_KEY")
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
@@ -45,7 +41,7 @@ async def run(shell: Shell) -> int:
     codex = _codex_setting(command)
     if codex and codex.url:
         before["CODEX"] = codex.url
-    async with shell.node(stored=True, defaults=_DEFAULTS) as node:
+    async with open_child() as child, shell.node(stored=True, defaults=_DEFAULTS) as node:
         ours = node.settings.base_url and shell.sources.get("base_url") not in BORROWED
         tally = _Tally()
         node.admin.observers.add(tally.note)
@@ -60,7 +56,7 @@ async def run(shell: Shell) -> int:
                     "-c",
                     "features.enable_request_compression=false",
                 ]
-            status = await _wait_for(command, env)
+            status = await child.run(command, env)
     warn(tally.summary())
     return status
 
@@ -90,40 +86,6 @@ def _without_a_proxy_for_loopback() -> dict[str, str]:
     return dict.fromkeys(
         ("no_proxy", "NO_PROXY"), exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
     )
-
-
-async def _wait_for(command: list[str], env: dict[str, str]) -> int:
-    """The child has our process group, and the descriptors that we were started with."""
-    passed = [number for number in signal.Signals if number.name in _PASSED_ON]
-    # We listen before the child starts, or a signal could end us and leave it running. Those that are
-    # ignored, as under nohup, wait until the child has inherited that.
-    not_ignored = [number for number in passed if signal.getsignal(number) != signal.SIG_IGN]
-    with trio.open_signal_receiver(*not_ignored) as early_signals:
-        try:
-            child = await trio.lowlevel.open_process(command, env=env, close_fds=False)
-        except OSError as error:
-            warn(f"Cannot run {command[0]}: {error.strerror}.")
-            return 127 if isinstance(error, FileNotFoundError) else 126
-        with trio.open_signal_receiver(*passed) as signals:
-            async with background() as nursery:
-                nursery.start_soon(_pass_on, early_signals, child)
-                nursery.start_soon(_pass_on, signals, child)
-                status = await child.wait()
-    return 128 - status if status < 0 else status
-
-
-async def _pass_on(signals: AsyncIterator[int], child: trio.Process) -> None:
-    async for number in signals:
-        from_the_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_the_foreground()
-        if not from_the_keyboard:  # The terminal has sent those to the child already.
-            child.send_signal(number)
-
-
-def _in_the_foreground() -> bool:
-    """Asked of the terminal itself, since our standard input may be a pipe."""
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
 
 
 class _Tally:
