@@ -137,7 +137,8 @@ class ServerHealth:
 
 
 def is_for_everyone(quirk: str, order: Order) -> bool:
-    return not _occasion(quirk, order)
+    """An output limit sets no caller apart, since most use the operator's."""
+    return quirk == "max_completion_tokens" or not _occasion(quirk, order)
 
 
 def _occasion(quirk: str, order: Order) -> bytes:

@@ -82,6 +82,8 @@ def occasion_of(quirk: str, request: ModelRequest, tenant: str | None, session: 
             cause = (tenant, session)
         case "thinks_first":
             cause = tenant
+        case "max_completion_tokens":
+            cause = request.max_output_tokens
         case _:
             return b""
     return hashlib.sha256(repr(cause).encode()).digest()

@@ -151,3 +151,14 @@ async def test_a_refusal_that_quotes_one_callers_prompt_changes_nothing_for_anot
         await ending(rt, "What is max_completion_tokens for?", session="ann", temperature=1.9)
         await ending(rt, "Why?", session="bo")
     assert upstream.requests[-1].body.get("max_tokens") == 9
+
+
+async def test_one_callers_refused_output_limit_does_not_rename_that_of_another():
+    def server(request):
+        too_long = request.body.get("max_tokens", 0) > 4096
+        return server_error(f"Unsupported value of max_tokens in {request.body}") if too_long else "Fine"
+
+    async with scripted(server, max_output_tokens=9) as (rt, upstream):
+        await ending(rt, "What is max_completion_tokens for?", session="ann", max_output_tokens=99999)
+        await ending(rt, "Why?", session="bo")
+    assert upstream.requests[-1].body.get("max_tokens") == 9
