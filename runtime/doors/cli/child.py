@@ -15,7 +15,7 @@ _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _ON_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
 
 
-class Child:
+class ChildCommand:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._process: trio.Process | None = None
@@ -52,13 +52,13 @@ class Child:
 
 
 @asynccontextmanager
-async def open_child() -> AsyncIterator[Child]:
+async def open_child() -> AsyncIterator[ChildCommand]:
     """Signals are taken until the block ends, even after the command has.
 
     One that is sent to the whole group can end the command before our own copy is read.
     """
     async with background() as nursery:
-        yield Child(nursery)
+        yield ChildCommand(nursery)
 
 
 def _sent_by_the_terminal(number: int) -> bool:
