@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from turnward.actors.turn.order import Order
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER
-from turnward.protocol.formats.quirks import occasion_of
+from turnward.protocol.formats.quirks import may_be_quoted, occasion_of
 from turnward.protocol.tenancy import SessionKey
 
 SUSPECT_AFTER = 5
@@ -133,12 +133,13 @@ class ServerHealth:
 
     def learn(self, quirk: str, order: Order) -> None:
         """The request failed without it, and succeeded with it."""
+        if may_be_quoted(quirk, order.request):
+            return
         self._quirks.setdefault(quirk, LRUCache(MAX_QUIRKS))[_occasion(quirk, order)] = True
 
 
 def is_for_everyone(quirk: str, order: Order) -> bool:
-    """An output limit sets no caller apart, since most use the operator's."""
-    return quirk == "max_completion_tokens" or not _occasion(quirk, order)
+    return not _occasion(quirk, order)
 
 
 def _occasion(quirk: str, order: Order) -> bytes:

@@ -58,6 +58,11 @@ def suggested_by(failure: Failure, *, grading: bool) -> list[str]:
     return quirks
 
 
+def may_be_quoted(quirk: str, request: ModelRequest) -> bool:
+    """Whether the refusal may have named the quirk only because it quoted what the caller wrote."""
+    return quirk in repr(request).lower()
+
+
 def adapted(request: ModelRequest, quirks: frozenset[str]) -> ModelRequest:
     """By the quirks that are the same in every format. Each format applies the others itself."""
     if "five_logprobs" in quirks:
@@ -82,8 +87,6 @@ def occasion_of(quirk: str, request: ModelRequest, tenant: str | None, session: 
             cause = (tenant, session)
         case "thinks_first":
             cause = tenant
-        case "max_completion_tokens":
-            cause = request.max_output_tokens
         case _:
             return b""
     return hashlib.sha256(repr(cause).encode()).digest()

@@ -153,12 +153,26 @@ async def test_a_refusal_that_quotes_one_callers_prompt_changes_nothing_for_anot
     assert upstream.requests[-1].body.get("max_tokens") == 9
 
 
-async def test_one_callers_refused_output_limit_does_not_rename_that_of_another():
+@pytest.mark.parametrize(("padding", "limit"), [(0, 99999), (5000, 9)])
+async def test_a_quoted_name_for_the_output_limit_does_not_rename_that_of_another(padding, limit):
     def server(request):
-        too_long = request.body.get("max_tokens", 0) > 4096
-        return server_error(f"Unsupported value of max_tokens in {request.body}") if too_long else "Fine"
+        if "max_tokens" in request.body and len(str(request.body)) + request.body["max_tokens"] > 4096:
+            return server_error(f"Unsupported value of max_tokens in {request.body}")
+        return "Fine"
 
+    question = "What is MAX_COMPLETION_TOKENS for?" + "?" * padding
     async with scripted(server, max_output_tokens=9) as (rt, upstream):
-        await ending(rt, "What is max_completion_tokens for?", session="ann", max_output_tokens=99999)
+        ann = await ending(rt, question, session="ann", max_output_tokens=limit)
         await ending(rt, "Why?", session="bo")
+    assert ann.usage.calls == 2
     assert upstream.requests[-1].body.get("max_tokens") == 9
+
+
+async def test_the_name_of_the_output_limit_is_learnt_once_for_all_limits():
+    def server(request):
+        refusal = server_error("'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
+        return refusal if "max_tokens" in request.body else "Fine"
+
+    async with scripted(server) as (rt, _):
+        endings = [await ending(rt, "Why?", max_output_tokens=limit) for limit in (900, 899, 898)]
+    assert [ended.usage.calls for ended in endings] == [2, 1, 1]
