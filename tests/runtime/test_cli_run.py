@@ -209,6 +209,18 @@ for _ in range(100):
     assert done.returncode == 7, done.stderr
 
 
+def test_run_says_only_why_a_command_could_not_start(run):
+    prefix, options, _ = run
+    done = subprocess.run([*prefix, "no-such-command"], capture_output=True, **options)
+    assert done.stderr == b"turnward: Cannot run no-such-command: No such file or directory.\n"
+
+
+def test_run_keeps_its_summary_out_of_the_output_if_standard_error_is_closed(run):
+    prefix, options, _ = run
+    done = subprocess.run(["sh", "-c", '"$@" echo done 2>&-', "-", *prefix], capture_output=True, **options)
+    assert (done.returncode, done.stdout) == (0, b"done\n")
+
+
 def test_run_keeps_the_exit_status_if_the_summary_cannot_be_written(run):
     prefix, options, _ = run
     reader, writer = os.pipe()

@@ -21,6 +21,10 @@ class ChildCommand:
         self._process: trio.Process | None = None
         self._early_signals: set[int] = set()
 
+    @property
+    def was_started(self) -> bool:
+        return self._process is not None
+
     async def run(self, command: list[str], env: dict[str, str]) -> int:
         """Returns its status as a shell would. It has our process group, and the descriptors that we got."""
         passed = {number for number in signal.Signals if number.name in _PASSED_ON}

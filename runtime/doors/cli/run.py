@@ -57,7 +57,8 @@ async def run(shell: Shell) -> int:
                     "features.enable_request_compression=false",
                 ]
             status = await child.run(command, env)
-    warn(tally.summary())
+    if child.was_started:
+        warn(tally.summary())
     return status
 
 

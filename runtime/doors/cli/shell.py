@@ -32,6 +32,8 @@ def inert(text: str) -> str:
 
 def warn(text: str) -> None:
     """If nobody reads it, that changes neither what the command does nor its exit status."""
+    if sys.stderr is None:  # It was closed, and print() would write to standard output.
+        return
     try:
         print(f"turnward: {inert(text)}", file=sys.stderr)
     except OSError:
