@@ -7,7 +7,8 @@ from turnward.actors.grader.prompts import PROGRESS
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Assess, Judge, Judgement
+from turnward.protocol.calls import Assess, Assessment, Judge, Judgement
+from turnward.protocol.errors import Failure
 from turnward.protocol.events import Progress
 from turnward.protocol.results import Advice, Curve
 from turnward.protocol.settings import VERIFIED, TrackSettings
@@ -36,43 +37,57 @@ class Tracker:
     def __init__(self, grader: Ref[ModelTurn]) -> None:
         self._grader = grader
 
-    async def handle(self, call: Assess, turn: ModelTurn) -> Curve:
-        batch, repeats = Batch(self._grader, turn, call.case.value), range(call.n_evaluations)
-        grades: dict[int, list[Judgement]] = {step: [] for step in call.checkpoints}
-
-        def ask(item: tuple[int, int]) -> Judge:
-            step, repeat = item
-            so_far = "\n\n".join(f"Step {n}:\n{text}" for n, text in enumerate(call.steps.value[:step], 1))
-            return Judge(
-                case=call.case, mode="progress", slots=ByRef([so_far]), criteria=[PROGRESS], repeat=repeat
-            )
-
-        await batch.buy(
-            [(step, repeat) for step in grades for repeat in repeats],
-            ask,
-            lambda item, judgement: grades[item[0]].append(judgement),
-            lambda item: f"The prompt with steps 1 to {item[0]}",
-        )
-        summary, scores = batch.summary(), list(call.earlier)
+    async def handle(self, call: Assess, turn: ModelTurn) -> Assessment:
+        batch = Batch(self._grader, turn, call.case.value)
+        grades = await _grades_by_step(call, batch)
+        summary = batch.summary()
+        scores = list(call.earlier)
         for step in call.checkpoints:
             values = [judgement.scores[0] or 0.0 for judgement in grades[step]]
             scores.append(sum(values) / len(values) if values else None)
-            turn.emit(
-                Progress(
-                    step=step,
-                    candidate=call.candidate,
-                    score=scores[-1],
-                    advice=advise(scores, call.settings),
-                    reason=grades[step][0].reasons[0] if values else "",
-                    error=None if values else summary.error,
-                )
+            progress = Progress(
+                step=step,
+                candidate=call.candidate,
+                score=scores[-1],
+                advice=advise(scores, call.settings),
+                reason=grades[step][0].reasons[0] if values else "",
+                error=None if values else summary.error,
             )
+            turn.emit(progress)
         advice = advise(scores, call.settings)
-        mine = scores[len(call.earlier) :]
-        return Curve(
+        curve = Curve(
             checkpoint_steps=call.checkpoints,
-            scores=mine,
+            scores=scores[len(call.earlier) :],
             done=advice == "done",
             advice=advice,
             **summary.grading_fields(),
         )
+        return Assessment(curve, _reason_to_give_up(scores, call.settings))
+
+
+async def _grades_by_step(call: Assess, batch: Batch) -> dict[int, list[Judgement]]:
+    grades: dict[int, list[Judgement]] = {step: [] for step in call.checkpoints}
+
+    def ask(item: tuple[int, int]) -> Judge:
+        step, repeat = item
+        so_far = "\n\n".join(f"Step {n}:\n{text}" for n, text in enumerate(call.steps.value[:step], 1))
+        return Judge(
+            case=call.case, mode="progress", slots=ByRef([so_far]), criteria=[PROGRESS], repeat=repeat
+        )
+
+    await batch.buy(
+        wanted=[(step, repeat) for step in grades for repeat in range(call.n_evaluations)],
+        call=ask,
+        done=lambda item, judgement: grades[item[0]].append(judgement),
+        too_long=lambda item: f"The prompt with steps 1 to {item[0]}",
+    )
+    return grades
+
+
+def _reason_to_give_up(scores: Sequence[float | None], settings: TrackSettings) -> Failure | None:
+    """A fall only advises stopping. Work is cut only when it has stalled."""
+    if not stalled(scores, settings):
+        return None
+    return Failure(
+        "no_progress", f"Progress stayed under {settings.low:g} for {settings.patience} checkpoints."
+    )

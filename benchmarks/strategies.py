@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from turnward.actors.selector.drawing import decide, votes
 from turnward.actors.selector.strategies import STRATEGIES
 from turnward.actors.selector.tally import Tally
+from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Entrant
 from turnward.protocol.settings import VerifySettings
 
@@ -109,7 +110,7 @@ def drawn(answers, scores, options):
     while not (decision := decide(entrants, options)).stopped:
         for i in range(len(entrants), len(entrants) + decision.draw):
             grade = SimpleNamespace(score=scores[i], over_budget=False, error=None) if options.bar else None
-            entrants.append(Entrant(text=answers[i], answer=answers[i], grade=grade))
+            entrants.append(Entrant(body=ByRef(answers[i]), answer=answers[i], grade=grade))
     best = (
         max(entrants, key=lambda entrant: entrant.score).answer
         if options.bar

@@ -17,7 +17,7 @@ class Ask(Struct, Generic[R], tag=True):
 
 
 class ByRef(Generic[T]):
-    """Goes beside an encoded message, uncopied: a large body, or what its holder must see change."""
+    """Goes beside an encoded message, uncopied. It is only for a large body or the live draft."""
 
     __slots__ = ("value",)
 

@@ -1,5 +1,6 @@
 """The messages that actors answer."""
 
+from enum import IntEnum
 from typing import Literal
 
 from msgspec import Struct
@@ -7,11 +8,10 @@ from msgspec import Struct
 from turnward.protocol.asking import Ask, ByRef
 from turnward.protocol.conversation import Foreign, Image, ModelRequest, Stream
 from turnward.protocol.draft import Draft
-from turnward.protocol.errors import Stop
+from turnward.protocol.errors import Failure, Stop
 from turnward.protocol.records import HitRecord, Reading, SessionState
 from turnward.protocol.results import Criterion, Curve, Rubric, StopReason, Verdict
 from turnward.protocol.settings import (
-    GuardSettings,
     Patch,
     Settings,
     Target,
@@ -20,13 +20,6 @@ from turnward.protocol.settings import (
     VerifySettings,
 )
 from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey
-
-
-class Posting:
-    """The guard's settings for one stream. StreamGuard keeps them current for as long as it is held."""
-
-    def __init__(self, session: SessionKey, overrides: Patch, settings: GuardSettings) -> None:
-        self.session, self.overrides, self.settings = session, overrides, settings
 
 
 class Deadlines(Struct, frozen=True, kw_only=True):
@@ -47,20 +40,20 @@ class Deadlines(Struct, frozen=True, kw_only=True):
 
 
 class Generate(Ask[None], kw_only=True):
-    """The reply is written into `draft`, so that the caller has what there was even after a stop."""
+    """To the Generator: stream one reply into `draft`, which has been armed."""
 
-    route: ByRef[list[Target]]
+    route: list[Target]
     request: ByRef[ModelRequest]
     deadlines: Deadlines
-    guard: ByRef[Posting]
     draft: ByRef[Draft]
 
 
-class Arm(Ask[ByRef[Posting]]):
-    """How is the next stream of this session to be watched?"""
+class Arm(Ask[None]):
+    """To StreamGuard: set the `guard` of the draft's next stream, and keep it current while that runs."""
 
     session: SessionKey
     overrides: Patch
+    draft: ByRef[Draft]
 
 
 class Reconsider(Ask[None]):
@@ -141,21 +134,24 @@ class Judge(Ask[Judgement], kw_only=True):
     repeat: int = 0
 
 
-class Standings:
-    """The verdict so far. The caller holds it, so that a deadline does not lose what was paid for."""
+class Standing(IntEnum):
+    """A candidate of a lower standing cannot win, whatever a judge or a vote would say."""
 
-    verdict: Verdict | None = None
+    NO_TEXT = 0
+    CUT_SHORT = 1
+    FAILED_A_CHECK = 2
+    SOUND = 3
 
 
 class Entrant(Struct, kw_only=True):
     """A candidate, as the Selector sees it."""
 
     state: Literal["running", "late", "over"] = "over"
-    text: str | None = None
-    """None unless it came through."""
+    body: ByRef[str] | None = None
+    """Its text. None unless it came through."""
     whole: bool = True
     stop: Stop | None = None
-    """Why it did not."""
+    """Why it did not come through."""
     answer: str | None = None
     """Its vote."""
     passed: bool | None = None
@@ -163,20 +159,27 @@ class Entrant(Struct, kw_only=True):
     """It passed a check of more than its shape."""
     fault: str = ""
     grade: Verdict | None = None
-    """Its own, if it was judged as it arrived."""
+    """Its own verdict, if it was judged as it arrived."""
     placeholder: bool = False
     """It is a dry run's, where a real one might have been turned down. So the drawing goes on."""
 
     @property
-    def standing(self) -> int:
-        """One of a lower standing cannot win, whatever a judge or a vote would say."""
-        if self.text is None:
-            return 0
-        return 1 if not self.whole else 2 if self.passed is False else 3
+    def text(self) -> str | None:
+        return self.body.value if self.body else None
+
+    @property
+    def standing(self) -> Standing:
+        if self.body is None:
+            return Standing.NO_TEXT
+        if not self.whole:
+            return Standing.CUT_SHORT
+        if self.passed is False:
+            return Standing.FAILED_A_CHECK
+        return Standing.SOUND
 
     @property
     def sound(self) -> bool:
-        return self.standing == 3
+        return self.standing is Standing.SOUND
 
     @property
     def score(self) -> float | None:
@@ -184,27 +187,40 @@ class Entrant(Struct, kw_only=True):
 
 
 class Decision(Struct):
+    """The Selector's word on a drawing: how many more candidates to `draw`, or why it has `stopped`."""
+
     draw: int = 0
     stopped: StopReason | None = None
+    grades: dict[int, Verdict] = {}
+    """By candidate, the grades that were bought for this decision."""
 
 
 class Consider(Ask[Decision]):
-    """Some have arrived. Are more needed?"""
+    """To the Selector: grade the candidates that have arrived, and say whether more are needed."""
 
     case: ByRef[Case]
-    entrants: ByRef[list[Entrant]]
+    entrants: list[Entrant]
     options: VerifySettings
 
 
-class Choose(Ask[None]):
+class Choose(Ask[Verdict]):
+    """To the Selector: pick the winner. The verdict comes without the texts, which the caller has."""
+
     case: ByRef[Case]
-    entrants: ByRef[list[Entrant]]
+    entrants: list[Entrant]
     options: VerifySettings
-    standings: ByRef[Standings]
 
 
-class Assess(Ask[Curve]):
-    """Score `checkpoints`. The advice also weighs the `earlier` scores of the same task."""
+class Assessment(Struct):
+    """The Tracker's scores, and its advice."""
+
+    curve: Curve
+    give_up: Failure | None = None
+    """Why a turn under the stop-loss must end now."""
+
+
+class Assess(Ask[Assessment]):
+    """To the Tracker: score `checkpoints`. The advice also weighs the `earlier` scores of the same task."""
 
     case: ByRef[Case]
     steps: ByRef[list[str]]

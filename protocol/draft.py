@@ -9,6 +9,7 @@ from turnward.protocol.conversation import Completion, Entry, Text, ToolUse
 from turnward.protocol.events import Hit
 from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.base import Part
+from turnward.protocol.settings import GuardSettings
 
 
 class Brief(NamedTuple):
@@ -22,7 +23,14 @@ AS_ASKED = Brief()
 
 
 class Draft:
-    """A flow holds it, and the Generator writes it."""
+    """One answer as it is being written, and the one thing that actors change in place.
+
+    A flow holds it, so that after a stop it has what was paid for. The Generator writes its text, and
+    StreamGuard keeps its `guard` current.
+    """
+
+    guard: GuardSettings
+    """The settings by which its stream is watched. They are set by `Arm`, before anything is generated."""
 
     def __init__(self, candidate: int | None = None, step: int = 0, brief: Brief = AS_ASKED) -> None:
         self.candidate, self.brief = candidate, brief

@@ -24,23 +24,29 @@ ANSWER_NOW = (
 
 class Generator:
     def __init__(self, guard: Ref[Turn | None], alarm: Ref[None], max_chars: int) -> None:
-        self._guard, self._alarm, self._max_chars = guard, alarm, max_chars
+        self._watchers = Watchers(guard, alarm, max_chars)
 
     async def handle(self, call: Generate, turn: ModelTurn) -> None:
-        request, draft, posting = call.request.value, call.draft.value, call.guard.value
-        watchers, retried = Watchers(posting, self._guard, self._alarm, self._max_chars), Counter[str]()
+        request = call.request.value
+        draft = call.draft.value
+        retried = Counter[str]()
         while True:
-            stream = GuardedStream(turn, draft, request, watchers, retried)
+            stream = GuardedStream(turn, draft, request, self._watchers, retried)
             try:
-                session = turn.context.session
                 order = Order(
-                    request, call.deadlines, "generator", session, turn.meter, turn.timeline, stream
+                    request,
+                    call.deadlines,
+                    "generator",
+                    turn.context.session,
+                    turn.meter,
+                    turn.timeline,
+                    stream,
                 )
-                await turn.upstream.complete(call.route.value, order)
+                await turn.upstream.complete(call.route, order)
                 return stream.finish()
             except Resample as resample:
                 retried[resample.kind] += 1
-                request = _again(call.request.value, draft.kept, resample, posting.settings)
+                request = _again(call.request.value, draft.kept, resample, draft.guard)
             finally:
                 stream.report()
 

@@ -15,7 +15,7 @@ from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Posting, Report
+from turnward.protocol.calls import Report
 from turnward.protocol.conversation import Completion, ModelRequest, Stream, Thought, ToolUse
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop
@@ -38,7 +38,6 @@ class Resample(Exception):
 
 
 class Watchers(NamedTuple):
-    posting: Posting
     guard: Ref[Turn | None]
     alarm: Ref[None]
     max_chars: int
@@ -54,8 +53,10 @@ class GuardedStream:
         retried: Mapping[str, int],
     ) -> None:
         self._turn, self._draft, self._request, self._retried = turn, draft, request, retried
-        self._posting, self._guard, self._alarm, self._max_chars = watchers
-        self._settings = self._posting.settings
+        self._guard = watchers.guard
+        self._alarm = watchers.alarm
+        self._max_chars = watchers.max_chars
+        self._settings = self._draft.guard
         self._blocks = 0
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
@@ -70,8 +71,8 @@ class GuardedStream:
         turn = self._turn
         if turn.stopped:  # This read was already done when the stop came.
             return False
-        if self._posting.settings is not self._settings:
-            self._follow(self._posting.settings)
+        if self._draft.guard is not self._settings:
+            self._follow(self._draft.guard)
         passed: list[Frame] = []
         for frame in frames:
             for place, (block, text) in enumerate(frame.parts):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from itertools import chain, islice
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 from msgspec import UNSET
@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Arm, ListSessions, Monitor, Posting, Reconsider, Report
+from turnward.protocol.calls import Arm, ListSessions, Monitor, Reconsider, Report
 from turnward.protocol.codec import patched
 from turnward.protocol.conversation import Stream
+from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Notice, Reading, SessionState
 from turnward.protocol.settings import GuardSettings, Patch, Settings
@@ -25,6 +25,10 @@ log = logging.getLogger("turnward")
 Accepts = Arm | Reconsider | Report | Monitor | ListSessions
 
 
+Armed = WeakKeyDictionary[Draft, tuple[SessionKey, Patch]]
+"""For each draft that is still held, its session and its turn's own guard options."""
+
+
 class StreamGuard:
     """It never sees a delta. A mailbox on that path would let text out after a hit."""
 
@@ -32,29 +36,28 @@ class StreamGuard:
         self,
         settings: Callable[[], Settings],
         ledger: Ledger,
-        postings: WeakSet[Posting],
+        armed: Armed,
         announce: Callable[[Notice], None],
     ) -> None:
-        """The ledger and the `postings` of running streams outlive a restart."""
-        self._settings, self._ledger, self._postings, self._announce = settings, ledger, postings, announce
+        """The ledger and `armed` outlive a restart."""
+        self._settings, self._ledger, self._armed, self._announce = settings, ledger, armed, announce
         self._readings: LRUCache[SessionKey, dict[Stream, Reading]] = LRUCache(settings().limits.sessions)
 
     async def handle(self, message: Accepts, turn: Turn | None) -> object:
         match message:
-            case Arm(session, overrides):
+            case Arm(session, overrides, draft):
                 self._readings.pop(session, None)  # They were of an earlier reply.
                 self._note(session, {})
-                posting = Posting(session, overrides, self._settings_of(session, overrides))
-                self._postings.add(posting)
-                return ByRef(posting)
+                draft.value.guard = self._settings_of(session, overrides)
+                self._armed[draft.value] = (session, overrides)
             case Reconsider():
-                self._repost()
+                self._rearm()
             case Report(session, readings):
                 self._note(session, readings)
                 self._announce(Notice("reading", session.name, tenant=session.tenant))
             case Monitor(session, watched):
                 self._choose(session, watched)
-                self._repost()
+                self._rearm()
             case ListSessions(most, also):
                 chosen = map(SessionKey.from_stored, self._ledger.rows("monitor"))
                 known = chain(reversed(list(self._readings)), chosen)
@@ -73,10 +76,10 @@ class StreamGuard:
         general = self._settings().guard
         return patched(general if self._watched(session) else replace(general, enabled=False), overrides)
 
-    def _repost(self) -> None:
-        for posting in self._postings:
+    def _rearm(self) -> None:
+        for draft, (session, overrides) in self._armed.items():
             try:
-                posting.settings = self._settings_of(posting.session, posting.overrides)
+                draft.guard = self._settings_of(session, overrides)
             except TurnwardError:
                 log.warning("a running stream keeps its guard: the change conflicts with its own options")
 

@@ -1,6 +1,8 @@
 """An actor's mailbox, and the reference through which callers reach it."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -56,6 +58,17 @@ class Envelope:
     done: trio.Event = field(default_factory=trio.Event)
     started: bool = False
     reply: Parcel | Failure | None = None
+    so_far: Parcel | None = None
+    """What the job had to show before it replied, was stopped or failed."""
+
+
+current_envelope = ContextVar[Envelope]("envelope")
+"""The envelope of the job that is running."""
+
+
+def reply_so_far(reply: object) -> None:
+    """Leave the caller a reply that reaches it even if this job is then stopped, or fails."""
+    current_envelope.get().so_far = Parcel(reply, "bad_response")
 
 
 class Ref(Generic[T]):
@@ -71,14 +84,17 @@ class Ref(Generic[T]):
     def stopped(self) -> Failure:
         return Failure("actor_stopped", f"The {self.name} has stopped.")
 
-    async def ask(self, message: Ask[R], turn: T) -> R:
-        """Wait for the reply. However this returns, the job is no longer running and never will be."""
+    async def ask(self, message: Ask[R], turn: T, keep: Callable[[R], None] | None = None) -> R:
+        """Wait for the reply. However this returns, the job is no longer running and never will be.
+
+        `keep` is given the job's `reply_so_far`, if it left one, even when this raises.
+        """
         if self._gate and isinstance(turn, Turn) and turn.owner:
             async with self._gate.place_for(turn.owner):
-                return await self._ask(message, turn)
-        return await self._ask(message, turn)
+                return await self._ask(message, turn, keep)
+        return await self._ask(message, turn, keep)
 
-    async def _ask(self, message: Ask[R], turn: T) -> R:
+    async def _ask(self, message: Ask[R], turn: T, keep: Callable[[R], None] | None) -> R:
         envelope = Envelope(Parcel(message), turn)
         with envelope.turn.linked(envelope.scope) if envelope.turn else nullcontext():
             try:
@@ -91,6 +107,8 @@ class Ref(Generic[T]):
                 if envelope.started and not envelope.done.is_set():
                     with trio.CancelScope(shield=True):
                         await envelope.done.wait()
+                if keep and envelope.so_far:
+                    keep(envelope.so_far.open(message.reply_type()))
         # A reply that raced with a stop must not carry the caller on to its next step.
         await trio.lowlevel.checkpoint_if_cancelled()
         if not isinstance(envelope.reply, Parcel):

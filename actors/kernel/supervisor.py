@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 import trio
 
-from turnward.actors.kernel.actor import Actor, Envelope, Parcel, Ref, T
+from turnward.actors.kernel.actor import Actor, Envelope, Parcel, Ref, T, current_envelope
 from turnward.actors.kernel.tasks import background, worst_leaf
 from turnward.protocol.errors import Failure, TurnwardError
 
@@ -87,6 +87,7 @@ class _Keeper:
 
     async def _job(self, envelope: Envelope) -> None:
         envelope.started = True
+        current_envelope.set(envelope)
         actor = None
         try:
             with envelope.scope:

@@ -6,20 +6,22 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.grader.batch import Batch
-from turnward.actors.kernel.actor import Ref
+from turnward.actors.kernel.actor import Ref, reply_so_far
 from turnward.actors.selector.drawing import decide, eligible_texts
-from turnward.actors.selector.settling import without_judge
+from turnward.actors.selector.settling import annotated, without_judge
 from turnward.actors.selector.strategies import STRATEGIES
 from turnward.actors.selector.strategies.alone import Alone
+from turnward.actors.selector.strategies.base import Strategy
 from turnward.actors.selector.strategies.race import Race
 from turnward.actors.selector.tally import Match, Tally
-from turnward.actors.selector.verdict import Distinct, not_graded, ungraded, verdict_of
+from turnward.actors.selector.verdict import Distinct, not_graded, strategy_name, ungraded, verdict_of
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Case, Choose, Consider, Decision, Entrant, Judge, Judgement, Standings
+from turnward.protocol.calls import Case, Choose, Consider, Decision, Judge, Judgement
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Scores
-from turnward.protocol.settings import StrategyName, VerifySettings
+from turnward.protocol.results import Verdict
+from turnward.protocol.settings import VerifySettings
 
 Accepts = Consider | Choose
 MAX_SCORE_EVENTS = 64
@@ -28,90 +30,137 @@ MOST_PLAYED_DRY = 2_000
 """A dry run of more plays one ring, and the rest is arithmetic."""
 
 
-def strategy_name(options: VerifySettings, candidates: int) -> StrategyName:
-    return options.strategy or ("pivot" if options.pivots and candidates > 6 else "race")
-
-
 class Selector:
+    """It keeps nothing between messages: each one brings all that is known of the candidates."""
+
     def __init__(self, grader: Ref[ModelTurn]) -> None:
         self._grader = grader
 
-    async def handle(self, call: Accepts, turn: ModelTurn) -> Decision | None:
-        case, entrants, options = call.case.value, call.entrants.value, call.options
+    async def handle(self, call: Accepts, turn: ModelTurn) -> Decision | Verdict:
         if isinstance(call, Consider):
-            async with trio.open_nursery() as nursery:
-                for place, entrant in enumerate(entrants):
-                    if options.bar and entrant.sound and not entrant.grade:
-                        nursery.start_soon(self._grade, turn, case, entrants, place, options)
-            return decide(entrants, options)
-        standings = call.standings.value
-        if verdict := without_judge(entrants, options):
-            standings.verdict = verdict
-        else:
-            pool = Distinct(eligible_texts(entrants))
-            await self._compare(turn, case, pool, options, standings)
-        return None
+            return await self._consider(call, turn)
+        return await self._choose(call, turn)
 
-    async def _grade(
-        self, turn: ModelTurn, case: Case, entrants: list[Entrant], place: int, options: VerifySettings
-    ) -> None:
-        own, pool = Standings(), Distinct([*[None] * place, entrants[place].text])
+    async def _consider(self, call: Consider, turn: ModelTurn) -> Decision:
+        entrants = call.entrants
+        grades: dict[int, Verdict] = {}
+
+        async def grade(place: int) -> None:
+            grades[place] = await self._grade_alone(call, place, turn)
+            reply_so_far(Decision(grades=grades))
+            entrants[place].grade = grades[place]
+            calls = sum(entrant.grade.calls for entrant in entrants if entrant.grade)
+            turn.emit(Scores(scores=[entrant.score for entrant in entrants], calls=calls))
+
+        async with trio.open_nursery() as nursery:
+            for place, entrant in enumerate(entrants):
+                if call.options.bar and entrant.sound and not entrant.grade:
+                    nursery.start_soon(grade, place)
+        return replace(decide(entrants, call.options), grades=grades)
+
+    async def _grade_alone(self, call: Consider, place: int, turn: ModelTurn) -> Verdict:
+        pool = Distinct([*[None] * place, call.entrants[place].text])
         try:
-            await self._compare(turn, case, pool, replace(options, strategy="race"), own)
+            judging = _Judging(
+                self._grader, turn, call.case.value, pool, replace(call.options, strategy="race")
+            )
+            await judging.buy()
         except TurnwardError as error:
-            own.verdict = ungraded(pool.candidates, "race", not_graded(error.failure))
-        entrants[place].grade = own.verdict
-        calls = sum(entrant.grade.calls for entrant in entrants if entrant.grade)
-        turn.emit(Scores(scores=[entrant.score for entrant in entrants], calls=calls))
+            return ungraded(pool.candidates, "race", not_graded(error.failure))
+        return judging.verdict()
 
-    async def _compare(
-        self, turn: ModelTurn, case: Case, pool: Distinct, options: VerifySettings, standings: Standings
+    async def _choose(self, call: Choose, turn: ModelTurn) -> Verdict:
+        verdict = without_judge(call.entrants, call.options)
+        if verdict:
+            reply_so_far(verdict)
+        else:
+            verdict = await self._compare(call, turn)
+        verdict.dry_run = turn.upstream.is_dry_run
+        return annotated(verdict, call.entrants)
+
+    async def _compare(self, call: Choose, turn: ModelTurn) -> Verdict:
+        pool = Distinct(eligible_texts(call.entrants))
+        judging = _Judging(self._grader, turn, call.case.value, pool, call.options)
+        try:
+            await judging.buy()
+        finally:
+            if judging.has_begun:  # So that a deadline does not lose what was paid for.
+                reply_so_far(judging.verdict())
+        return judging.verdict()
+
+
+class _Judging:
+    """The judgements of one pool: a strategy says which to buy, and a tally keeps what they said."""
+
+    def __init__(
+        self, grader: Ref[ModelTurn], turn: ModelTurn, case: Case, pool: Distinct, options: VerifySettings
     ) -> None:
-        name = strategy_name(options, len(pool.candidates))
-        kind = STRATEGIES[name]
-        if kind.mode != "pick" and (
-            len(pool.texts) == 1 or (kind.mode, case.verifier.form) == ("grade", "single")
-        ):
-            kind = Alone
-        criteria = case.rubric.criteria
-        tally = Tally(len(pool.texts), len(criteria))
-        strategy = kind(tally, Random(options.seed), options.n_evaluations, options.pivots)
-        planned = strategy.most() if kind.mode == "grade" else 0
-        sampled = turn.upstream.is_dry_run and planned > MOST_PLAYED_DRY
-        if sampled:
-            strategy = (Alone if kind is Alone else Race)(tally, Random(options.seed), 1, None)
-        elif min(planned, turn.meter.calls_left) > MAX_JUDGEMENTS:
+        self._turn = turn
+        self._case = case
+        self._pool = pool
+        self._options = options
+        self._name = strategy_name(options, len(pool.candidates))
+        self._tally = Tally(len(pool.texts), len(case.rubric.criteria))
+        kind = self._kind_of_strategy()
+        self._strategy = kind(self._tally, Random(options.seed), options.n_evaluations, options.pivots)
+        self._batch = Batch(grader, turn, case)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._batch.succeeded or self._batch.error)
+
+    async def buy(self) -> None:
+        meter = self._turn.meter
+        planned = self._strategy.most() if self._strategy.mode == "grade" else 0
+        if self._turn.upstream.is_dry_run and planned > MOST_PLAYED_DRY:
+            kind = Alone if isinstance(self._strategy, Alone) else Race
+            self._strategy = kind(self._tally, Random(self._options.seed), 1, None)
+            await self._play()
+            if not self._batch.given_up:
+                self._batch.succeeded += meter.pretend_more("verifier", planned - self._batch.succeeded)
+        elif min(planned, meter.calls_left) > MAX_JUDGEMENTS:
             message = f"That could take {planned} judgements, and the limit is {MAX_JUDGEMENTS}. Try `race`."
             raise TurnwardError("too_large", message)
-        batch = Batch(self._grader, turn, case)
+        else:
+            await self._play()
 
-        def ask(match: Match) -> Judge:
-            return Judge(
-                case=ByRef(case),
-                mode=strategy.mode,
-                slots=ByRef([pool.texts[i] for i in match.slots]),
-                criteria=criteria if match.criterion is None else [criteria[match.criterion]],
-                repeat=match.repeat,
-            )
+    def verdict(self) -> Verdict:
+        """By the judgements bought so far."""
+        criteria = self._case.rubric.criteria
+        verdict = verdict_of(self._pool, self._strategy, self._name, criteria, self._batch.summary())
+        if self._batch.blind:
+            verdict.verified = False
+        return verdict
 
-        def note(match: Match, judgement: Judgement) -> None:
-            tally.add(match, judgement.scores, judgement.reasons)
-            if strategy.mode == "grade" and options.bar is None and batch.succeeded <= MAX_SCORE_EVENTS:
-                turn.emit(Scores(scores=pool.spread(tally.score), calls=batch.succeeded))
+    def _kind_of_strategy(self) -> type[Strategy]:
+        kind = STRATEGIES[self._name]
+        if kind.mode == "pick":
+            return kind
+        one_a_prompt = kind.mode == "grade" and self._case.verifier.form == "single"
+        return Alone if one_a_prompt or len(self._pool.texts) == 1 else kind
 
-        def too_long(match: Match) -> str:
-            longest = max((pool.texts[i] for i in match.slots), key=len)
-            return f"The prompt with candidate {pool.candidates.index(longest)} ({len(longest)} characters)"
+    async def _play(self) -> None:
+        for matches in self._strategy.rounds():
+            await self._batch.buy(matches, self._call_for, self._note, self._too_long)
+            if self._batch.given_up or not self._batch.succeeded:
+                return
 
-        try:
-            for matches in strategy.rounds():
-                await batch.buy(matches, ask, note, too_long)
-                if batch.given_up or not batch.succeeded:
-                    break
-            if sampled and not batch.given_up:
-                batch.succeeded += turn.meter.pretend_more("verifier", planned - batch.succeeded)
-        finally:
-            if batch.succeeded or batch.error:
-                verdict = verdict_of(pool, strategy, name, criteria, batch.summary())
-                verdict.verified &= not batch.blind
-                standings.verdict = verdict
+    def _call_for(self, match: Match) -> Judge:
+        criteria = self._case.rubric.criteria
+        return Judge(
+            case=ByRef(self._case),
+            mode=self._strategy.mode,
+            slots=ByRef([self._pool.texts[i] for i in match.slots]),
+            criteria=criteria if match.criterion is None else [criteria[match.criterion]],
+            repeat=match.repeat,
+        )
+
+    def _note(self, match: Match, judgement: Judgement) -> None:
+        self._tally.add(match, judgement.scores, judgement.reasons)
+        calls = self._batch.succeeded
+        if self._strategy.mode == "grade" and self._options.bar is None and calls <= MAX_SCORE_EVENTS:
+            self._turn.emit(Scores(scores=self._pool.spread(self._tally.score), calls=calls))
+
+    def _too_long(self, match: Match) -> str:
+        longest = max((self._pool.texts[i] for i in match.slots), key=len)
+        return f"The prompt with candidate {self._pool.candidates.index(longest)} ({len(longest)} characters)"

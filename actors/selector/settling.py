@@ -6,7 +6,7 @@ from statistics import fmean
 from turnward.actors.selector.answers import ballots
 from turnward.actors.selector.drawing import accepted, count_of, eligible, eligible_texts, votes
 from turnward.actors.selector.tally import best_first
-from turnward.actors.selector.verdict import not_graded, ungraded
+from turnward.actors.selector.verdict import not_graded, strategy_name, ungraded, with_texts
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import Failure
 from turnward.protocol.results import Dropped, Graded, Verdict
@@ -39,11 +39,23 @@ def best_graded(entrants: Sequence[Entrant], options: VerifySettings) -> Verdict
     return _verdict(entrants, options, graded[best_first([entrants[i].score for i in graded])[0]], "")
 
 
+def salvaged(
+    entrants: Sequence[Entrant], options: VerifySettings, so_far: Verdict | None, cause: Failure
+) -> Verdict:
+    """The best that can be said with nothing more bought. It is for a turn that can no longer ask."""
+    verdict = so_far or without_judge(entrants, options) or best_graded(entrants, options)
+    if not verdict:
+        verdict = ungraded(eligible_texts(entrants), strategy_name(options, len(entrants)), not_graded(cause))
+    elif not verdict.error:
+        verdict.grading = "partial"
+        verdict.error = cause.brief()
+    return with_texts(annotated(verdict, entrants), entrants)
+
+
 def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
     """With what is known of the candidates themselves, however the winner was found."""
     winner = entrants[verdict.index]
     verdict.drawn = len(entrants)
-    verdict.candidates = [entrant.text or "" for entrant in entrants]
     verdict.truncated = [i for i, entrant in enumerate(entrants) if entrant.text and not entrant.whole]
     verdict.dropped = [
         Dropped(i, stop.outcome, stop.error and stop.error.brief())
@@ -78,7 +90,7 @@ def _verdict(entrants: Sequence[Entrant], options: VerifySettings, index: int, r
     winner, grades = entrants[index], [entrant.grade for entrant in entrants if entrant.grade]
     verdict = Verdict(
         index=index,
-        best=winner.text or "",
+        best="",
         score=winner.score,
         verified=bool(winner.grade and winner.grade.verified),
         reason=winner.grade.reason if winner.grade else reason,

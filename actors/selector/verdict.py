@@ -1,12 +1,19 @@
 """From a tally to a verdict. Pure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from turnward.actors.selector.strategies.base import Strategy
+from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import Failure
 from turnward.protocol.results import Criterion, Graded, Verdict
-from turnward.protocol.settings import VERIFIED
+from turnward.protocol.settings import VERIFIED, StrategyName, VerifySettings
+
+
+def strategy_name(options: VerifySettings, candidates: int) -> StrategyName:
+    if options.strategy:
+        return options.strategy
+    return "pivot" if options.pivots and candidates > 6 else "race"
 
 
 class Distinct:
@@ -27,18 +34,23 @@ class Distinct:
 def ungraded(candidates: list[str | None], strategy: str, summary: Graded) -> Verdict:
     """The first candidate there is, and why nothing can be said for it."""
     assert summary.error
-    index = next(i for i, text in enumerate(candidates) if text is not None)
-    texts = [text or "" for text in candidates]
     return Verdict(
-        index=index,
-        best=texts[index],
+        index=next(i for i, text in enumerate(candidates) if text is not None),
+        best="",
         score=None,
         verified=False,
         reason=f"Not graded: {summary.error.message}",
         strategy=strategy,
-        candidates=texts,
+        candidates=[],
         **summary.grading_fields(),
     )
+
+
+def with_texts(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
+    """A verdict is made without its `best` and `candidates`, so that they cross no mailbox."""
+    verdict.candidates = [entrant.text or "" for entrant in entrants]
+    verdict.best = verdict.candidates[verdict.index]
+    return verdict
 
 
 def not_graded(cause: Failure) -> Graded:
@@ -72,12 +84,12 @@ def verdict_of(
         reason = f"Candidate {places[0]} was preferred, and the verifier gave no reason."
     return Verdict(
         index=places[0],
-        best=pool.texts[winner],
+        best="",
         score=score,
         verified=score is not None and score >= VERIFIED and whole and not summary.dry_run,
         reason=reason,
         strategy=name,
-        candidates=[text or "" for text in pool.candidates],
+        candidates=[],
         ranking=places if measured else None,
         scores=pool.spread(tally.score) if measured else None,
         breakdown=breakdown if measured else None,

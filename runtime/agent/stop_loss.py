@@ -4,14 +4,12 @@ from collections.abc import Iterable
 
 import trio
 
-from turnward.actors.tracker import stalled
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Assess
+from turnward.protocol.calls import Assess, Assessment
 from turnward.protocol.conversation import Entry, transcript
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Progress
-from turnward.protocol.settings import TrackSettings
 from turnward.runtime.flows.verification import Verification
 
 
@@ -30,28 +28,37 @@ class StopLoss:
 
     def abandon(self) -> None:
         """The agent has answered, and nobody waits for a score that can no longer change anything."""
-        unscored = range(len(self._scores) + 1, len(self._steps) + 1)
-        self._no_score(unscored, Failure("settled", "The turn ended before this step was scored."))
+        self._no_score(self._unscored(), Failure("settled", "The turn ended before this step was scored."))
 
     async def watch(self) -> None:
-        settings = self._verification.settings.track
-        while not stalled(self._scores, settings):
+        while True:
             while len(self._scores) == len(self._steps):
                 await self._watcher.park()
-            due = range(len(self._scores) + 1, len(self._steps) + 1)  # Several, if the agent is faster.
-            self._scores += await self._assess(list(due), settings)
-        why = f"Progress stayed under {settings.low:g} for {settings.patience} checkpoints."
-        self._turn.stop(Stop.of(Failure("no_progress", why)))
+            due = list(self._unscored())  # Several, if the agent is faster.
+            try:
+                assessment = await self._assess(due)
+            except TurnwardError as error:
+                self._no_score(due, error.failure.brief())
+                self._scores += [None] * len(due)
+                continue
+            self._scores += assessment.curve.scores
+            if assessment.give_up:
+                self._turn.stop(Stop.of(assessment.give_up))
+                return
 
-    async def _assess(self, due: list[int], settings: TrackSettings) -> list[float | None]:
-        turn, candidate = self._turn, self._turn.context.candidate
-        try:
-            case = ByRef(self._verification.case(self._problem))
-            call = Assess(case, ByRef(self._steps), due, self._scores, settings, candidate=candidate)
-            return (await self._verification.tracker.ask(call, turn)).scores
-        except TurnwardError as error:
-            self._no_score(due, error.failure.brief())
-            return [None] * len(due)
+    def _unscored(self) -> range:
+        return range(len(self._scores) + 1, len(self._steps) + 1)
+
+    async def _assess(self, due: list[int]) -> Assessment:
+        call = Assess(
+            case=ByRef(self._verification.case(self._problem)),
+            steps=ByRef(self._steps),
+            checkpoints=due,
+            earlier=self._scores,
+            settings=self._verification.settings.track,
+            candidate=self._turn.context.candidate,
+        )
+        return await self._verification.tracker.ask(call, self._turn)
 
     def _no_score(self, steps: Iterable[int], why: Failure) -> None:
         candidate = self._turn.context.candidate

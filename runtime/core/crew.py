@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from turnward.actors import alarm, tracker
 from turnward.actors.generator import actor as generator
@@ -17,7 +16,6 @@ from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.actors.selector import actor as selector
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Posting
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Settings
 
@@ -34,7 +32,7 @@ class Crew:
         ledger: Ledger,
         announce: Callable[[Notice], None],
     ) -> None:
-        limits, postings = settings().limits, WeakSet[Posting]()
+        limits = settings().limits
         # These two are told, and a tell cannot wait: there is room for every stream to speak at once.
         self.alarm = Ref[None]("Alarm", 4 * limits.requests + limits.turns)
         self.guard = Ref[Turn | None]("StreamGuard", limits.requests + limits.turns)
@@ -43,7 +41,7 @@ class Crew:
         self.selector = Ref[ModelTurn]("Selector", MAILBOX, FairLimiter.within(limits.turns))
         self.tracker = Ref[ModelTurn]("Tracker", MAILBOX, FairLimiter.within(limits.turns))
         new_alarm = partial(alarm.Alarm, ledger, announce, limits.hits)
-        new_guard = partial(guard.StreamGuard, settings, ledger, postings, announce)
+        new_guard = partial(guard.StreamGuard, settings, ledger, guard.Armed(), announce)
         new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)
         judgements = grader.Judgements(lambda key: key[0], limits.cached_judgements)
         new_grader = partial(

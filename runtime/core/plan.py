@@ -109,7 +109,7 @@ class Planner:
         )
         generation = Generation(
             generator=crew.generator,
-            guard=crew.guard,
+            stream_guard=crew.guard,
             alarm=crew.alarm,
             routing=routing,
             guard_overrides=switch(command.guard) if isinstance(command, Generating) else {},

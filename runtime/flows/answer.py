@@ -3,8 +3,9 @@
 from functools import partial
 from typing import NamedTuple
 
-from turnward.actors.selector.actor import strategy_name
-from turnward.actors.selector.verdict import not_graded, ungraded
+from msgspec.structs import replace
+
+from turnward.actors.selector.verdict import not_graded, strategy_name, ungraded
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Generating
 from turnward.protocol.conversation import Completion, Entry, ModelRequest, attachments, transcript
@@ -84,7 +85,7 @@ class Answer:
 
     def unverified(self, reply: Completion, cause: Failure) -> Conclusion:
         verdict = ungraded([reply.text], strategy_name(self._options, 1), not_graded(cause))
-        verdict.drawn, verdict.stopped = 1, "interrupted"
+        verdict = replace(verdict, best=reply.text, candidates=[reply.text], drawn=1, stopped="interrupted")
         return Conclusion(text=reply.text, reply=reply, result=verdict)
 
     async def _challenge(self, turn: ModelTurn, authors: Authors, reply: Completion) -> Conclusion:

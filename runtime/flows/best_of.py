@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import trio
 
 from turnward.actors.kernel.tasks import background
-from turnward.actors.selector.actor import strategy_name
-from turnward.actors.selector.drawing import eligible, eligible_texts
-from turnward.actors.selector.settling import annotated, best_graded, without_judge
-from turnward.actors.selector.verdict import not_graded, ungraded
+from turnward.actors.selector.drawing import eligible
+from turnward.actors.selector.settling import salvaged
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Case, Entrant, Standings
+from turnward.protocol.calls import Case, Entrant
 from turnward.protocol.conversation import Completion, Entry
 from turnward.protocol.draft import Brief, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
@@ -20,7 +18,7 @@ from turnward.protocol.events import CandidateEnded
 from turnward.protocol.results import StopReason, Verdict
 from turnward.protocol.settings import VerifySettings
 from turnward.runtime.flows.base import Conclusion
-from turnward.runtime.flows.verification import Verification
+from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.routing import DEFAULT
 
 Source = Callable[[ModelTurn, Draft], Awaitable[Completion]]
@@ -51,11 +49,11 @@ class BestOf:
         options: VerifySettings,
         step: int = 0,
     ) -> None:
-        self._verification, self._case, self._options, self._step = verification, case, options, step
+        self._options, self._step = options, step
         self._first, self._rival, self._examiner = first, rival, verification.examiners.of_answers(options)
         self._candidates: list[_Candidate] = []
-        self._entrants: list[Entrant] = []
-        self._standings = Standings()
+        self._selection = Selection(verification, case, options)
+        self._entrants = self._selection.entrants
         self._stopped: StopReason = "interrupted"
         self._arrival = trio.Event()
         self._slowest: float | None = None
@@ -64,8 +62,8 @@ class BestOf:
         async with background() as timers, trio.open_nursery() as nursery:
             while True:
                 self._arrival = trio.Event()
-                decision = await self._verification.consider(turn, self._case, self._entrants, self._options)
-                if decision.stopped:
+                decision = await self._selection.consider(turn)
+                if decision.stopped == "accepted" or (decision.stopped and not self._arrival.is_set()):
                     break
                 if not self._arrival.is_set():  # Otherwise the decision is already out of date.
                     for _ in range(decision.draw):
@@ -80,9 +78,7 @@ class BestOf:
                 (stop and stop.error) or Failure("guarded", "No candidate survived the guard.")
             )
         try:
-            verdict = await self._verification.choose(
-                turn, self._case, self._entrants, self._options, self._standings
-            )
+            verdict = await self._selection.choose(turn)
         except TurnwardError as error:  # The candidates are paid for, so one of them is still the answer.
             verdict = self._salvaged(error.failure)
         return self._conclude(verdict)
@@ -140,7 +136,8 @@ class BestOf:
 
         stop = await candidate.turn.run(work)
         candidate.turn.timeline.close(None if candidate.reply else stop.code)
-        entrant.stop = None if candidate.reply else stop
+        if not candidate.reply:
+            entrant.stop = Stop(stop.outcome, stop.error and stop.error.brief())
         self._entrants[index] = entrant
         self._arrival.set()
         if not parent.stopped:
@@ -166,17 +163,7 @@ class BestOf:
             candidate.turn.stop(_STRAGGLER)
 
     def _salvaged(self, cause: Failure) -> Verdict:
-        """The best that can be said with nothing more bought."""
-        entrants, options = self._entrants, self._options
-        verdict = (
-            self._standings.verdict or without_judge(entrants, options) or best_graded(entrants, options)
-        )
-        if not verdict:
-            texts = eligible_texts(entrants)
-            verdict = ungraded(texts, strategy_name(options, len(entrants)), not_graded(cause))
-        elif not verdict.error:
-            verdict.grading, verdict.error = "partial", cause.brief()
-        return annotated(verdict, entrants)
+        return salvaged(self._entrants, self._options, self._selection.so_far, cause)
 
     def _conclude(self, verdict: Verdict) -> Conclusion:
         verdict.stopped = self._stopped

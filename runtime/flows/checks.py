@@ -12,6 +12,7 @@ from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.answers import final_answer
 from turnward.actors.turn.timeline import Timeline
+from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Route, Settings, VerifySettings, secrets_in
@@ -48,10 +49,8 @@ class Examiner:
 
     async def examine(self, text: str, timeline: Timeline, whole: bool = True) -> Entrant:
         """One that was cut short is not checked: half a program is not run."""
-        entrant = Entrant(
-            text=text, whole=whole, answer=await self.answer_in(text) if self.answer_in else None
-        )
-        entrant.placeholder = self.placeholders
+        answer = await self.answer_in(text) if self.answer_in else None
+        entrant = Entrant(body=ByRef(text), whole=whole, answer=answer, placeholder=self.placeholders)
         for check in self.checks if whole else ():
             with timeline.during("check", check.name) as checking:
                 fault = await self._fault(check, text)

@@ -11,13 +11,13 @@ from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Arm, Deadlines, Generate, Posting
+from turnward.protocol.calls import Arm, Deadlines, Generate
 from turnward.protocol.conversation import Completion, Entry, ModelRequest
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.message import Opaque
-from turnward.protocol.settings import GuardSettings, Patch, Settings
+from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.settings.routing import Routing
 
 STUCK = (
@@ -29,7 +29,7 @@ STUCK = (
 @dataclass(frozen=True)
 class Generation:
     generator: Ref[ModelTurn]
-    guard: Ref[Turn | None]
+    stream_guard: Ref[Turn | None]
     alarm: Ref[None]
     routing: Routing
     guard_overrides: Patch
@@ -40,37 +40,62 @@ class Generation:
     def settings(self) -> Settings:
         return self.routing.settings
 
-    async def step(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
-        """The model's next reply, unless the steps before it are a loop that must end."""
-        posting = await self._arm(turn)
-        if posting.settings.enabled:
-            request = self._checked_for_loops(request, posting.settings, turn, draft)
-        return await self._generate(request, posting, turn, draft)
+    async def guard(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> ModelRequest:
+        """Arm the watch on the next stream, and stop an agent whose steps so far are a loop.
 
-    def _checked_for_loops(
-        self, request: ModelRequest, guard: GuardSettings, turn: ModelTurn, draft: Draft
-    ) -> ModelRequest:
+        Returns the request to send, which may now tell the agent that it is repeating itself.
+        """
+        await self._arm(turn, draft)
+        guard = draft.guard
+        if not guard.enabled:
+            return request
         trail = trail_of(request, guard)
-        request, loop = replace(request, repeats_wanted=trail.wish.things), step_loop(trail, guard)
-        if loop and not (guard.action == "report" and loop.earlier):
-            retry = guard.action == "retry" and loop.earlier < guard.retries
-            raise_hit(turn, draft, self.alarm, guard, "tool", loop.finding, retry=retry)
-            if retry:
-                told = Entry.of("user", STUCK.format(loop.finding.summary))
-                request = replace(request, entries=[*request.entries, told])
-        return request
+        request = replace(request, repeats_wanted=trail.wish.things)
+        loop = step_loop(trail, guard)
+        if not loop or (guard.action == "report" and loop.earlier):
+            return request
+        retry = guard.action == "retry" and loop.earlier < guard.retries
+        raise_hit(turn, draft, self.alarm, guard, "tool", loop.finding, retry=retry)
+        if not retry:
+            return request
+        told = Entry.of("user", STUCK.format(loop.finding.summary))
+        return replace(request, entries=[*request.entries, told])
+
+    async def step(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
+        return await self.generate(await self.guard(request, turn, draft), turn, draft)
+
+    async def generate(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
+        """Stream one reply into a draft that is armed. The watch stops the turn the moment that it loops."""
+        settings = self.settings
+        request = replace(
+            request,
+            entries=[*request.entries, *draft.brief.feedback],
+            temperature=settings.temperature,
+            max_output_tokens=settings.max_output_tokens,
+            params=self.params,
+        )
+        call = Generate(
+            route=self.routing.generator(draft.brief.model),
+            request=ByRef(request),
+            deadlines=Deadlines.of(settings, settings.timeout_ms, self.retries),
+            draft=ByRef(draft),
+        )
+        await self.generator.ask(call, turn)
+        return draft.reply()
 
     async def final(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """A candidate, which may not call tools."""
         request = replace(request, tool_choice="none", sample=draft.candidate or 0)
-        reply = await self._generate(request, await self._arm(turn), turn, draft)
+        await self._arm(turn, draft)
+        reply = await self.generate(request, turn, draft)
         if reply.calls:
             raise TurnwardError("no_answer", "The candidate called a tool instead of answering.")
         return reply
 
     async def adopt(self, text: str, turn: ModelTurn, draft: Draft) -> Completion:
         """Text that was written elsewhere comes whole, so it is guarded whole."""
-        guard = (await self._arm(turn)).settings
+        await self._arm(turn, draft)
+        guard = draft.guard
         watch = Watch(guard, "answer")
         finding = watch.feed(text) or watch.finish()
         if finding and guard.action != "report":
@@ -81,26 +106,5 @@ class Generation:
             raise_hit(turn, draft, self.alarm, guard, "answer", finding)
         return draft.reply()
 
-    async def _arm(self, turn: ModelTurn) -> Posting:
-        return (await self.guard.ask(Arm(turn.context.session, self.guard_overrides), turn)).value
-
-    async def _generate(
-        self, request: ModelRequest, posting: Posting, turn: ModelTurn, draft: Draft
-    ) -> Completion:
-        settings = self.settings
-        request = replace(
-            request,
-            entries=[*request.entries, *draft.brief.feedback],
-            temperature=settings.temperature,
-            max_output_tokens=settings.max_output_tokens,
-            params=self.params,
-        )
-        call = Generate(
-            route=ByRef(self.routing.generator(draft.brief.model)),
-            request=ByRef(request),
-            deadlines=Deadlines.of(settings, settings.timeout_ms, self.retries),
-            guard=ByRef(posting),
-            draft=ByRef(draft),
-        )
-        await self.generator.ask(call, turn)
-        return draft.reply()
+    async def _arm(self, turn: ModelTurn, draft: Draft) -> None:
+        await self.stream_guard.ask(Arm(turn.context.session, self.guard_overrides, ByRef(draft)), turn)

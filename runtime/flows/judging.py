@@ -4,19 +4,20 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.selector.settling import annotated
+from turnward.actors.selector.verdict import with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.criteria.parser import parse_markdown
 from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Assess, Entrant, Standings
+from turnward.protocol.calls import Assess, Case, Entrant
 from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, winner_of
-from turnward.protocol.settings import MAX_STEPS
+from turnward.protocol.settings import MAX_STEPS, VerifySettings
 from turnward.runtime.flows import official
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.inbox import Inbox
-from turnward.runtime.flows.verification import Verification
+from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.per_turn import options_of
 
 
@@ -27,9 +28,8 @@ class Judging:
         self._options = options_of(self._settings, command)
         self._rubric = None if isinstance(command, Track) else verification.rubric(command.criteria)
         self._official = command.engine == "official"
-        self._standings = Standings()
+        self._selection: Selection | None = None
         self._curve: Curve | None = None
-        self._entrants: list[Entrant] = []
         self._examiner = (
             verification.examiners.of_given_texts(self._options) if isinstance(command, Select) else None
         )
@@ -46,15 +46,17 @@ class Judging:
         return Conclusion(result=await self._track(turn, command))
 
     def so_far(self, stop: Stop) -> Conclusion:
-        verdict = self._standings.verdict
-        if not (stop.outcome == "timed_out" and verdict and verdict.grading != "none"):
+        selection = self._selection
+        verdict = selection and selection.so_far
+        if not (stop.outcome == "timed_out" and selection and verdict and verdict.grading != "none"):
             return Conclusion(result=self._curve)
         if isinstance(self._command, Compare):
             return Conclusion(result=_comparison(verdict))
-        return Conclusion(text=verdict.best, result=annotated(verdict, self._entrants))
+        verdict = with_texts(annotated(verdict, selection.entrants), selection.entrants)
+        return Conclusion(text=verdict.best, result=verdict)
 
     async def _select(self, turn: ModelTurn, command: Select) -> Verdict:
-        options, entrants = self._options, self._entrants
+        options = self._options
         case = self._verification.case(command.problem, self._rubric, options.context, judged=options.judged)
         if self._official:
             return await official.select(turn, case, command)
@@ -67,8 +69,7 @@ class Judging:
         async with trio.open_nursery() as nursery:
             for text in set(command.candidates):
                 nursery.start_soon(examine, text)
-        entrants += (examined[text] for text in command.candidates)
-        return await self._verification.choose(turn, case, entrants, options, self._standings)
+        return await self._choose(turn, case, [examined[text] for text in command.candidates], options)
 
     async def _compare(self, turn: ModelTurn, command: Compare) -> Comparison:
         """A round robin of two, with each evaluation made in both orders."""
@@ -80,8 +81,15 @@ class Judging:
         options = replace(
             self._options, strategy="round_robin", n_evaluations=(command.n_evaluations or 1) * orders
         )
-        entrants = [Entrant(text=text) for text in pair]
-        return _comparison(await self._verification.choose(turn, case, entrants, options, self._standings))
+        entrants = [Entrant(body=ByRef(text)) for text in pair]
+        return _comparison(await self._choose(turn, case, entrants, options))
+
+    async def _choose(
+        self, turn: ModelTurn, case: Case, entrants: list[Entrant], options: VerifySettings
+    ) -> Verdict:
+        self._selection = Selection(self._verification, case, options)
+        self._selection.entrants += entrants
+        return await self._selection.choose(turn)
 
     async def _track(self, turn: ModelTurn, command: Track) -> Curve:
         case, steps = (
@@ -101,7 +109,8 @@ class Judging:
                 self._settings.track,
                 command.n_evaluations or 1,
             )
-            return await self._verification.tracker.ask(call, turn)
+            assessment = await self._verification.tracker.ask(call, turn)
+            return assessment.curve
 
         curve = self._curve = await assess(checkpoints, [])
         while command.online and not curve.over_budget:

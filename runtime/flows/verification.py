@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.selector.settling import annotated
+from turnward.actors.selector.verdict import with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Case, Choose, Consider, Deadlines, Decision, Entrant, Standings
+from turnward.protocol.calls import Case, Choose, Consider, Deadlines, Decision, Entrant
 from turnward.protocol.results import Rubric, Verdict
 from turnward.protocol.settings import CriteriaSpec, Settings, VerifySettings
 from turnward.runtime.flows.checks import Examiners
@@ -50,20 +50,30 @@ class Verification:
         examiners = replace(self.examiners, own_checks=(), own_finder=None)
         return replace(self, may_read_files=False, examiners=examiners)
 
-    async def consider(
-        self, turn: ModelTurn, case: Case, entrants: list[Entrant], options: VerifySettings
-    ) -> Decision:
-        return await self.selector.ask(Consider(ByRef(case), ByRef(entrants), options), turn)
 
-    async def choose(
-        self,
-        turn: ModelTurn,
-        case: Case,
-        entrants: list[Entrant],
-        options: VerifySettings,
-        standings: Standings,
-    ) -> Verdict:
-        await self.selector.ask(Choose(ByRef(case), ByRef(entrants), options, ByRef(standings)), turn)
-        assert standings.verdict
-        standings.verdict.dry_run = turn.upstream.is_dry_run
-        return annotated(standings.verdict, entrants)
+class Selection:
+    """One pool of candidates, and what the Selector has said of them."""
+
+    def __init__(self, verification: Verification, case: Case, options: VerifySettings) -> None:
+        self.entrants: list[Entrant] = []
+        self.so_far: Verdict | None = None
+        """The Selector's verdict by the judgements that it had bought when `choose` ended."""
+        self._selector = verification.selector
+        self._case = ByRef(case)
+        self._options = options
+
+    async def consider(self, turn: ModelTurn) -> Decision:
+        return await self._selector.ask(
+            Consider(self._case, self.entrants, self._options), turn, self._keep_grades
+        )
+
+    async def choose(self, turn: ModelTurn) -> Verdict:
+        verdict = await self._selector.ask(Choose(self._case, self.entrants, self._options), turn, self._keep)
+        return with_texts(verdict, self.entrants)
+
+    def _keep_grades(self, decision: Decision) -> None:
+        for place, grade in decision.grades.items():
+            self.entrants[place].grade = grade
+
+    def _keep(self, verdict: Verdict) -> None:
+        self.so_far = verdict

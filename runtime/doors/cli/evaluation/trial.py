@@ -13,6 +13,7 @@ from turnward.actors.selector.answers import final_answer
 from turnward.actors.selector.drawing import accepted, decide, eligible
 from turnward.actors.selector.settling import without_judge
 from turnward.actors.turn.timeline import Timeline
+from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend, Verdict
@@ -107,7 +108,9 @@ class Trial:
         answer = final_answer(text, self.options.answer_after)
         right = bool(marked.passed) or not self.examiner.checks
         right &= self.question.answer is None or self.question.is_answered_by(answer)
-        self.samples[index] = _Sample(Entrant(text=text, whole=marked.whole, answer=answer), right, bill)
+        self.samples[index] = _Sample(
+            Entrant(body=ByRef(text), whole=marked.whole, answer=answer), right, bill
+        )
 
     async def _judge(self, samples: list[_Sample], bill: Bill) -> Played:
         standing = eligible([sample.entrant for sample in samples])
