@@ -71,6 +71,9 @@ class Meter:
     def calls_left(self) -> int:
         return (self._max_calls or sys.maxsize) - self._calls
 
+    def warn(self, warning: str) -> None:
+        self.warnings[warning] = None
+
     def admit(self, prompt_tokens: int, reply_tokens: int = 0) -> int:
         """Returns what was charged. `reply_tokens` are set aside, as far as the budget goes, so that
         many requests at once do not spend it all on prompts and have their replies cut."""

@@ -51,9 +51,10 @@ class ModelTurn(Turn):
         if not self.context.tool:
             self.sink.stream(frames, draft)
 
-    def for_candidate(self, candidate: int, *, deeper: int = 0) -> "ModelTurn":
+    def for_candidate(self, candidate: int, *, is_subagent: bool) -> "ModelTurn":
         """A turn that can be stopped alone, and that stops when this one does."""
-        context = dataclasses.replace(self.context, candidate=candidate, depth=self.context.depth + deeper)
+        depth = self.context.depth + 1 if is_subagent else self.context.depth
+        context = dataclasses.replace(self.context, candidate=candidate, depth=depth)
         return self._child(context, self.timeline.open("candidate", str(candidate)))
 
     def for_tool(self, name: str, timeline: Timeline) -> "ModelTurn":

@@ -160,7 +160,7 @@ def _note_quirks(health: ServerHealth, order: Order, in_force: frozenset[str], n
         health.learn(quirk, order)
     order.quirks = in_force
     if "no_temperature" in in_force and order.purpose == "generator":
-        order.meter.warnings[_NO_TEMPERATURE] = None
+        order.meter.warn(_NO_TEMPERATURE)
 
 
 def _breaker(health: ServerHealth, order: Order) -> AbstractAsyncContextManager[None]:

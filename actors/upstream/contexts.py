@@ -78,7 +78,7 @@ class Contexts:
         if order.purpose == "verifier" and await self._was_cut(target, order, reply.spend, length, sent):
             raise TurnwardError("context_overflow", cure)
         if order.purpose == "generator" and length and max(sent, reply.spend.input_tokens + 1) >= length:
-            order.meter.warnings[f"The model may not have seen the start of the conversation. {cure}"] = None
+            order.meter.warn(f"The model may not have seen the start of the conversation. {cure}")
 
     async def _was_cut(
         self, target: Target, order: Order, spend: Spend, length: int | None, sent: int

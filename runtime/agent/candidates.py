@@ -35,8 +35,8 @@ class Subtask:
 
 
 Provider = Callable[[Subtask], Awaitable[str]]
-Rivals = Callable[[Agent, int, list[Entry]], Source]
-"""Given the parent, its depth and the conversation. It raises if no candidate can be had that way."""
+SubagentFor = Callable[[Agent, int, list[Entry]], Source | None]
+"""Given the parent, its depth and the conversation. None means that candidates are plain completions."""
 
 
 def require_provider(name: str, providers: Collection[str]) -> None:
@@ -47,23 +47,25 @@ def require_provider(name: str, providers: Collection[str]) -> None:
         )
 
 
-def completions_only(parent: Agent, depth: int, entries: list[Entry]) -> Source:
+def no_subagent(parent: Agent, depth: int, entries: list[Entry]) -> None:
+    """For an agent outside turnward, whose tools we cannot run."""
     if parent.generation.settings.verify.generation == "subagent":
         raise TurnwardError.of(NO_PARENT_TURN)
-    return partial(parent.generation.final, parent.request(entries))
 
 
 @dataclass(frozen=True)
 class Subagents:
+    """The sub-agents that a turn may have write its candidates."""
+
     providers: Mapping[str, Provider | None]
     """None stands for `spawn`."""
     functions: Sequence[Callable[..., Any]]
 
-    def __call__(self, parent: Agent, depth: int, entries: list[Entry]) -> Source:
+    def __call__(self, parent: Agent, depth: int, entries: list[Entry]) -> Source | None:
         settings, options = parent.generation.settings, parent.generation.settings.verify
         require_provider(options.subagent_provider, self.providers)
         if options.generation == "raw":
-            return completions_only(parent, depth, entries)
+            return None
         if depth >= settings.limits.depth:
             raise TurnwardError(
                 "too_deep", f"Sub-agents may nest {settings.limits.depth} deep (limits.depth)."
@@ -71,7 +73,7 @@ class Subagents:
         agent = dataclasses.replace(parent, toolbox=parent.toolbox.only(lambda tool: options.subagent_tools))
         provider = self.providers.get(options.subagent_provider)
         if options.subagent_provider == "spawn" or provider is None:
-            return lambda turn, draft: agent.run([ROLE, *entries], turn, draft)
+            return lambda turn, draft: agent.run_as_subagent([ROLE, *entries], turn, draft)
         held_back = [
             function.__name__
             for function in self._tools_of(agent)
@@ -94,9 +96,8 @@ class Subagents:
         tools = self._tools_of(agent)
         try:
             with no_exit():
-                answer = await provider(
-                    Subtask(messages_of([ROLE, *entries, *draft.brief.feedback]), tools, draft.candidate or 0)
-                )
+                messages = messages_of([ROLE, *entries, *draft.brief.feedback])
+                answer = await provider(Subtask(messages, tools, draft.candidate or 0))
                 text = as_text(answer or "")
         except Exception as raised:
             error = worst_leaf(raised)

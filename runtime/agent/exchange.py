@@ -11,7 +11,7 @@ from turnward.protocol.conversation import AnyBlock, Entry, Text, Thought
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
-from turnward.protocol.settings import BuiltinName
+from turnward.protocol.settings import BuiltinName, Settings
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
 from turnward.runtime.agent.candidates import Subagents
 from turnward.runtime.agent.functions import FunctionTool
@@ -19,7 +19,7 @@ from turnward.runtime.agent.invocation import Invocation
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.toolbox import Tool, Toolbox
-from turnward.runtime.flows.answer import Answer, Authors
+from turnward.runtime.flows.answer import Answer, terms_of
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.inbox import Inbox
@@ -28,6 +28,8 @@ from turnward.runtime.state.history import UNANSWERED
 
 
 class Exchange:
+    """A `start` command: an answer, after any tools, in a conversation that it may add to."""
+
     def __init__(
         self,
         generation: Generation,
@@ -41,49 +43,46 @@ class Exchange:
         """`earlier` gives the session's history."""
         self._command, self._subagents, self._earlier = command, subagents, earlier
         self._output, self._retries = output, generation.settings.output_retries
-        builtins = BUILTINS if command.preset else dict.fromkeys(generation.settings.builtin_tools)
-        tools = [Tool(spec, None) for spec in command.tool_specs()]
-        tools += [_own(FunctionTool(function)) for function in subagents.functions]
-        tools += [Tool(SPECS[name], partial(self._invoke, name), builtin=True) for name in builtins]
-        if unknown := set(command.approve) - {tool.spec.name for tool in tools}:
-            raise TurnwardError(
-                "bad_tool", f"`approve` names {min(unknown)!r}, which is not a tool of this turn."
-            )
-        tools = [tool._replace(needs_approval=tool.spec.name in command.approve) for tool in tools]
-        toolbox = Toolbox(tools, generation.settings, inbox)
+        toolbox = Toolbox(self._tools(generation.settings), generation.settings, inbox)
         self._agent = Agent(generation, verification, toolbox, output.schema if output else None)
-        self._answer = Answer(generation, verification, command)
         prompts = (DEEP_VERIFIER if command.preset else None, command.system)
         self._entries = [Entry.of("system", text) for text in prompts if text]
+        """The conversation. The request holds this very list, so it sees whatever is added."""
         self._added_from: int | None = None
-        first = partial(self._agent.run, self._entries)
-        rival = subagents(self._agent, 0, self._entries) if self._answer.verified else first
-        self._authors = Authors(self._agent.request(self._entries), first, rival)
+        terms = terms_of(command, verification)
+        subagent = subagents(self._agent, 0, self._entries) if terms else None
+        request = self._agent.request(self._entries)
+        self._answer = Answer(generation, verification, request, terms, agent=self._agent, subagent=subagent)
 
     async def run(self, turn: ModelTurn) -> Conclusion:
-        message = self._command.message
-        self._entries += (
-            map(entry_of, self._command.messages) if self._command.messages else await self._earlier()
-        )
+        if self._command.messages:
+            self._entries += map(entry_of, self._command.messages)
+        else:
+            self._entries += await self._earlier()
         self._added_from = len(self._entries)
+        message = self._command.message
+        if isinstance(message, str):
+            message = Message("user", message)
         if message is not None:
-            self._entries.append(entry_of(Message("user", message) if isinstance(message, str) else message))
+            self._entries.append(entry_of(message))
         if self._output:
-            return self._with_exchange(await self._shaped(turn, self._output))
-        return self._with_exchange(await self._answer.run(turn, self._authors))
+            conclusion = await self._shaped(turn, self._output)
+        else:
+            conclusion = await self._answer.run(turn)
+        return self._with_exchange(conclusion)
 
     async def _shaped(self, turn: ModelTurn, output: Output) -> Conclusion:
         """Among candidates the shape is a check. A lone answer is asked for again, with its fault."""
         await output.require_a_schema()
         tried = 0
         while True:
-            conclusion = await self._answer.run(turn, self._authors)
+            conclusion = await self._answer.run(turn)
             try:
                 return replace(conclusion, output=await output.value_of(conclusion.text))
             except TurnwardError as error:
                 if conclusion.reply and not conclusion.reply.whole:
                     raise TurnwardError("bad_output", "The output limit cut the answer short.") from None
-                if self._answer.verified or tried >= self._retries:
+                if self._answer.terms or tried >= self._retries:
                     raise
                 self._answer.take_back(turn, output.feedback(conclusion.text, error))
                 tried += 1
@@ -93,6 +92,19 @@ class Exchange:
         if stop.outcome == "failed" or (stop.outcome == "timed_out" and not saved.text):
             return saved  # It adds nothing, so that the same message can be sent again.
         return self._with_exchange(saved)
+
+    def _tools(self, settings: Settings) -> list[Tool]:
+        """Those that the owner runs, the caller's functions, and the built-in ones."""
+        command = self._command
+        builtins = BUILTINS if command.preset else dict.fromkeys(settings.builtin_tools)
+        tools = [Tool(spec, None) for spec in command.tool_specs()]
+        tools += [_own(FunctionTool(function)) for function in self._subagents.functions]
+        tools += [Tool(SPECS[name], partial(self._invoke, name), builtin=True) for name in builtins]
+        if unknown := set(command.approve) - {tool.spec.name for tool in tools}:
+            raise TurnwardError(
+                "bad_tool", f"`approve` names {min(unknown)!r}, which is not a tool of this turn."
+            )
+        return [tool._replace(needs_approval=tool.spec.name in command.approve) for tool in tools]
 
     def _with_exchange(self, conclusion: Conclusion) -> Conclusion:
         if self._added_from is None:

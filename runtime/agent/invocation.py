@@ -14,11 +14,11 @@ from turnward.protocol.formats.base import without
 from turnward.protocol.results import Graded
 from turnward.protocol.settings import BuiltinName
 from turnward.runtime.agent.builtins import BUILTINS, Arguments, BestAnswer, Choice, Lookup, Pair, Question
-from turnward.runtime.agent.candidates import Rivals
+from turnward.runtime.agent.candidates import SubagentFor
 from turnward.runtime.agent.functions import as_text
 from turnward.runtime.agent.loop import Agent
+from turnward.runtime.flows.answer import Answer, Terms
 from turnward.runtime.flows.base import Conclusion, Flow
-from turnward.runtime.flows.best_of import BestOf
 from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.judging import Judging, Listing
 from turnward.runtime.flows.verification import Verification
@@ -28,8 +28,8 @@ from turnward.runtime.settings.per_turn import drawing
 class Invocation:
     """Its text is the tool's result, as JSON."""
 
-    def __init__(self, agent: Agent, rivals: Rivals, name: BuiltinName, arguments: str) -> None:
-        self._agent, self._rivals, self._name, self._arguments = agent, rivals, name, arguments
+    def __init__(self, agent: Agent, subagent_for: SubagentFor, name: BuiltinName, arguments: str) -> None:
+        self._agent, self._subagent_for, self._name, self._arguments = agent, subagent_for, name, arguments
         self._inner: Flow | None = None
         self._turn: ModelTurn | None = None
 
@@ -75,7 +75,7 @@ class Invocation:
         fields = {"turn": turn.context.turn, **msgspec.to_builtins(given)}
         match given:
             case Question():
-                return self._best_of(verification, given, turn.context.depth)
+                return self._best_answer(verification, given, turn.context.depth)
             case Lookup(template=template):
                 named = template if isinstance(template, str) and template else None
                 return Listing(Criteria(turn=turn.context.turn, name=named, template=template is True), False)
@@ -85,14 +85,14 @@ class Invocation:
                 return Judging(verification, codec.validated(fields, Compare), Inbox())
         return Judging(verification, codec.validated(fields, Track), Inbox())
 
-    def _best_of(self, verification: Verification, asked: Question, depth: int) -> BestOf:
-        options = drawing(verification.settings.verify, without(msgspec.to_builtins(asked), "question"))
+    def _best_answer(self, verification: Verification, asked: Question, depth: int) -> Answer:
+        own = without(msgspec.to_builtins(asked), "question") | {"context": asked.context}
+        options = drawing(verification.settings.verify, own)
         # Its candidates get no built-in tool, so it cannot recurse.
         toolbox = self._agent.toolbox.only(lambda tool: options.generation == "subagent" and not tool.builtin)
-        question = Entry.of("user", "\n\n".join(filter(None, [asked.context, asked.question])))
-        source = self._rivals(
-            dataclasses.replace(self._agent, toolbox=toolbox, output=None), depth, [question]
-        )
+        agent = dataclasses.replace(self._agent, toolbox=toolbox, output=None)
+        entries = [Entry.of("user", "\n\n".join(filter(None, [asked.context, asked.question])))]
+        subagent = self._subagent_for(agent, depth, entries)
         rubric = verification.rubric(options.criteria if asked.criteria else None)
-        case = verification.case(asked.question, rubric, asked.context, judged=options.judged)
-        return BestOf(verification, source, source, case, options)
+        terms = Terms(options, rubric, problem=asked.question)
+        return Answer(agent.generation, verification, agent.request(entries), terms, subagent=subagent)

@@ -1,6 +1,7 @@
-"""The agent loop: generate, run the tools that were called, and go again."""
+"""An agent's steps: the tools that it calls between one reply and the next, under the stop-loss."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from turnward.actors.kernel.tasks import background
@@ -25,6 +26,8 @@ from turnward.runtime.flows.verification import Verification
 
 @dataclass(frozen=True)
 class Agent:
+    """A model with the tools of one turn."""
+
     generation: Generation
     verification: Verification
     toolbox: Toolbox
@@ -33,39 +36,63 @@ class Agent:
     def request(self, entries: list[Entry]) -> ModelRequest:
         return ModelRequest(entries=entries, tools=self.toolbox.specs, output=self.output)
 
-    async def run(self, entries: list[Entry], turn: ModelTurn, draft: Draft) -> Completion:
-        """Until the model answers. Its steps are added to `entries`, but not that answer."""
+    @asynccontextmanager
+    async def steps(
+        self, request: ModelRequest, turn: ModelTurn, draft: Draft
+    ) -> AsyncIterator["AgentSteps"]:
+        """The stop-loss watches for as long as this block runs."""
+        draft.begin_step(0)
         if not (self.generation.settings.track.enabled and self.toolbox.tools):
-            return await self._loop(entries, turn, draft, lambda step: None)
-        stop_loss = StopLoss(self.verification, turn, transcript(entries))
+            yield AgentSteps(self, request.entries, turn, draft)
+            return
+        stop_loss = StopLoss(self.verification, turn, transcript(request.entries))
         async with background() as nursery:
             nursery.start_soon(stop_loss.watch)
-            reply = await self._loop(entries, turn, draft, stop_loss.add)
+            yield AgentSteps(self, request.entries, turn, draft, stop_loss)
         stop_loss.abandon()
+
+    async def run_as_subagent(self, entries: list[Entry], turn: ModelTurn, draft: Draft) -> Completion:
+        """Until the model answers. Nothing verifies that answer here, since it is a candidate."""
+        request = self.request(entries)
+        request.sample = turn.context.candidate or 0
+        async with self.steps(request, turn, draft) as steps:
+            while True:
+                guarded = await self.generation.guard(request, turn, draft)
+                reply = await self.generation.generate(guarded, turn, draft)
+                if not await steps.run_tools(reply):
+                    break
         return reply
 
-    async def _loop(
-        self, entries: list[Entry], turn: ModelTurn, draft: Draft, on_step: Callable[[list[Entry]], None]
-    ) -> Completion:
-        most, request = self.generation.settings.max_steps, self.request(entries)
-        request.sample = turn.context.candidate or 0
-        for step in range(most):
-            draft.begin_step(step)
-            reply = (await self.generation.step(request, turn, draft)).checked()
-            if not (reply.calls and self.toolbox.tools):
-                return reply
-            if draft.candidate != turn.context.candidate and reply.text:  # It was no preview after all.
-                turn.emit(Delta(stream="answer", text=reply.text, step=step))
-            draft.begin_again("")
-            if step + 1 < most:  # Otherwise nothing would read the results.
-                outputs = [
-                    ToolOutput(call_id=call.id, blocks=[Text(text=UNRETURNED)], error=True)
-                    for call in reply.calls
-                ]
-                entries += [
-                    Entry("assistant", reply.blocks),
-                    Entry("user", [*outputs]),
-                ]  # Valid even after a stop.
-                await self.toolbox.run(turn, step, reply.calls, outputs)
-                on_step(entries[-2:])
-        raise TurnwardError("over_budget", f"The turn reached max_steps ({most}).")
+
+@dataclass(frozen=True)
+class AgentSteps:
+    """The steps of one draft. Each is added to `entries`, but the final answer is not."""
+
+    agent: Agent
+    entries: list[Entry]
+    turn: ModelTurn
+    draft: Draft
+    stop_loss: StopLoss | None = None
+
+    async def run_tools(self, reply: Completion) -> bool:
+        reply.checked()
+        if not (reply.calls and self.agent.toolbox.tools):
+            return False
+        step = self.draft.step
+        if self.draft.candidate != self.turn.context.candidate and reply.text:  # It was no preview after all.
+            self.turn.emit(Delta(stream="answer", text=reply.text, step=step))
+        self.draft.begin_again("")
+        most = self.agent.generation.settings.max_steps
+        if step + 1 >= most:  # Nothing would read the results, so the calls are not run.
+            raise TurnwardError("over_budget", f"The turn reached max_steps ({most}).")
+        # Each call has an output from the start, so that the conversation is valid even after a stop.
+        outputs = [
+            ToolOutput(call_id=call.id, blocks=[Text(text=UNRETURNED)], error=True) for call in reply.calls
+        ]
+        self.entries.append(Entry("assistant", reply.blocks))
+        self.entries.append(Entry("user", [*outputs]))
+        await self.agent.toolbox.run(self.turn, step, reply.calls, outputs)
+        if self.stop_loss:
+            self.stop_loss.add(self.entries[-2:])
+        self.draft.begin_step(step + 1)
+        return True

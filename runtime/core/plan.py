@@ -29,7 +29,7 @@ from turnward.protocol.commands import (
 )
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import SessionKey
-from turnward.runtime.agent.candidates import Provider, Subagents, completions_only
+from turnward.runtime.agent.candidates import Provider, Subagents, no_subagent
 from turnward.runtime.agent.exchange import Exchange
 from turnward.runtime.agent.invocation import Invocation
 from turnward.runtime.agent.loop import Agent
@@ -126,7 +126,7 @@ class Planner:
                 return Forwarding(generation, verification, command)
             case Invoke():
                 agent = Agent(generation, verification, Toolbox((), settings, live.inbox))
-                return Invocation(agent, completions_only, command.tool, command.arguments)
+                return Invocation(agent, no_subagent, command.tool, command.arguments)
             case Select() | Compare() | Track():
                 return Judging(verification, command, live.inbox)
         assert isinstance(command, Criteria)

@@ -1,7 +1,7 @@
-"""One answer: a guarded stream, or the best of several."""
+"""What a turn does to answer: generate, guard, grade, select, end. `Answer.run` is the whole of it."""
 
-from functools import partial
-from typing import NamedTuple
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -14,109 +14,200 @@ from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Discard
 from turnward.protocol.formats import entries_of
 from turnward.protocol.formats.base import has_tools
-from turnward.protocol.results import Verdict
-from turnward.protocol.settings import Settings
+from turnward.protocol.results import Rubric, Verdict
+from turnward.protocol.settings import Settings, VerifySettings
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.best_of import BestOf, Source
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.verification import Verification
 
 
-class Authors(NamedTuple):
-    request: ModelRequest
-    """The conversation. `first` may add its steps to it."""
-    first: Source
-    """It may call tools."""
-    rival: Source
-    """Writes each of the other candidates."""
+class Steps(Protocol):
+    """The steps that an agent takes on its way to one answer."""
+
+    async def run_tools(self, reply: Completion) -> bool:
+        """Run the reply's calls and add them to the conversation. False if the reply is the answer."""
+
+
+class ToolUser(Protocol):
+    """An agent whose tools run inside the turn. A proxy's client runs its own, and has none of these."""
+
+    def steps(
+        self, request: ModelRequest, turn: ModelTurn, draft: Draft
+    ) -> AbstractAsyncContextManager[Steps]: ...
+
+
+class Terms(NamedTuple):
+    """The terms on which an answer is verified."""
+
+    options: VerifySettings
+    rubric: Rubric
+    automatic: bool = False
+    """It is verified by `auto_verify`, so the model's own first answer is among the candidates."""
+    problem: str | None = None
+    """What the verifier is told was asked. By default it is the conversation."""
 
 
 def is_verified(settings: Settings, command: Generating) -> bool:
-    return settings.auto_verify if command.verify is None else command.verify is not False
+    if command.verify is None:
+        return settings.auto_verify
+    return command.verify is not False
+
+
+def terms_of(command: Generating, verification: Verification) -> Terms | None:
+    """None for an answer that is not verified. It refuses a bad rubric or check before anything is paid for."""
+    settings = verification.settings
+    if not is_verified(settings, command):
+        return None
+    named = command.verify.get("criteria") if isinstance(command.verify, dict) else None
+    rubric = verification.rubric(named)
+    verification.examiners.of_answers(settings.verify)
+    return Terms(settings.verify, rubric, automatic=settings.auto_verify)
 
 
 class Answer:
-    def __init__(self, generation: Generation, verification: Verification, command: Generating) -> None:
-        settings = generation.settings
-        self._generation, self._verification, self._options = generation, verification, settings.verify
-        self._auto = settings.auto_verify and command.verify is not False
-        self.verified = is_verified(settings, command)
-        named = command.verify.get("criteria") if isinstance(command.verify, dict) else None
-        self._rubric = verification.rubric(named) if self.verified else None
-        brief = Brief()
-        if self.verified:
-            verification.examiners.of_answers(self._options)  # Refuses a check before anything is paid for.
-            brief = Brief(self._options.model_for(0) if self._options.include_draft else None)
-        # One that may yet be replaced streams as candidate 0, which is only a preview.
-        self._draft = Draft(0 if self.verified else None, 0, brief)
-        self._challenged: Completion | None = None
+    """One answer to a request: a single guarded reply or, if it has `terms`, the best of several."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        verification: Verification,
+        request: ModelRequest,
+        terms: Terms | None,
+        *,
+        agent: ToolUser | None = None,
+        subagent: Source | None = None,
+    ) -> None:
+        """Candidates are written by `subagent` if there is one, and are otherwise plain completions."""
+        self.terms = terms
+        self._generation = generation
+        self._verification = verification
+        self._request = request
+        self._agent = agent
+        self._subagent = subagent
+        self._draft = _first_draft(terms)
+        self._first_reply: Completion | None = None
         self._best_of: BestOf | None = None
 
-    async def run(self, turn: ModelTurn, authors: Authors) -> Conclusion:
-        by_subagents = self._options.generation == "subagent" and not self._auto
-        if self.verified and (by_subagents or not has_tools(authors.request)):
-            # With no tool to wait for, the draft is simply the first of the candidates.
-            own = partial(self._generation.final, authors.request)
-            return await self._compete(
-                turn, authors, own if self._auto and self._options.include_draft else None
-            )
-        reply = await authors.first(turn, self._draft)
-        if self.verified and not reply.calls:
-            return await self._challenge(turn, authors, reply)
-        if reply.finish == "length" and not reply.text:
-            turn.meter.warnings["The answer is empty: the output limit went on thinking."] = None
-        return Conclusion(text=reply.text, reply=reply)
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        """Generate, guard, grade, select, end. A stop can come at any `await`, and then `so_far` is called."""
+        # Generate under guard, a step at a time, until the model answers.
+        if self._begins_alone():
+            async with self._steps(turn) as steps:
+                while True:
+                    request = await self._generation.guard(self._request, turn, self._draft)
+                    reply = await self._generation.generate(request, turn, self._draft)
+                    if not await steps.run_tools(reply):
+                        break
+            if reply.calls or not self.terms:
+                return self._end_alone(turn, reply)
+            self._challenge(turn, reply)
+
+        # Generate candidates, each under guard, and grade them as they arrive until there are enough.
+        try:
+            async with self._candidates() as candidates:
+                while not (decision := await candidates.grade(turn)).stopped:
+                    await candidates.generate(turn, decision.draw)
+            verdict = await candidates.select(turn)
+        except TurnwardError as error:
+            if not self._first_reply:
+                raise
+            return self.unverified(self._first_reply, error.failure)
+
+        return self._end(candidates.conclude(verdict))
 
     def so_far(self, stop: Stop) -> Conclusion:
         saved = self._best_of.so_far(stop) if self._best_of else Conclusion()
-        if self._challenged and stop.error and stop.outcome != "cancelled":
-            return (
-                saved if self._may_replace_the_draft(saved) else self.unverified(self._challenged, stop.error)
-            )
-        if self._best_of or (self.verified and not self._draft.hit):  # A preview is not the answer.
+        if self._first_reply and stop.error and stop.outcome != "cancelled":
+            if self._may_replace_the_first_reply(saved):
+                return saved
+            return self.unverified(self._first_reply, stop.error)
+        if self._best_of or (self.terms and not self._draft.hit):  # A preview is not the answer.
             return saved
         return Conclusion.of(self._draft)
 
     def take_back(self, turn: ModelTurn, feedback: list[Entry]) -> None:
-        """So that the next `run` writes another answer."""
+        """Discard the answer, so that the next `run` writes another."""
         for stream in ("answer", "reasoning"):
             turn.emit(Discard(stream=stream, keep=0, step=self._draft.step))
         self._draft = Draft(brief=Brief(feedback=feedback))
 
     def unverified(self, reply: Completion, cause: Failure) -> Conclusion:
-        verdict = ungraded([reply.text], strategy_name(self._options, 1), not_graded(cause))
+        """End with a reply that should have been verified, and a verdict that says why it was not."""
+        strategy = strategy_name(self._generation.settings.verify, 1)
+        verdict = ungraded([reply.text], strategy, not_graded(cause))
         verdict = replace(verdict, best=reply.text, candidates=[reply.text], drawn=1, stopped="interrupted")
         return Conclusion(text=reply.text, reply=reply, result=verdict)
 
-    async def _challenge(self, turn: ModelTurn, authors: Authors, reply: Completion) -> Conclusion:
-        """Set other answers against the draft. If that fails, the draft stands."""
+    def _begins_alone(self) -> bool:
+        """With no tool to wait for, a verified answer begins with all its candidates at once."""
+        if not self.terms:
+            return True
+        by_subagents = self.terms.options.generation == "subagent" and not self.terms.automatic
+        return has_tools(self._request) and not by_subagents
 
-        async def as_it_is(turn: ModelTurn, draft: Draft) -> Completion:
-            return reply
+    def _steps(self, turn: ModelTurn) -> AbstractAsyncContextManager[Steps]:
+        if self._agent:
+            return self._agent.steps(self._request, turn, self._draft)
+        return nullcontext(_OneStep())
 
-        self._challenged = reply
-        if not self._options.include_draft:
+    def _challenge(self, turn: ModelTurn, reply: Completion) -> None:
+        """Other answers will be set against this one. If that fails, it stands."""
+        assert self.terms
+        self._first_reply = reply
+        if not self.terms.options.include_draft:
             turn.emit(Discard(stream="answer", keep=0, candidate=0, step=self._draft.step))
-        try:
-            best = await self._compete(turn, authors, as_it_is if self._options.include_draft else None)
-        except TurnwardError as error:
-            return self.unverified(reply, error.failure)
+
+    def _candidates(self) -> AbstractAsyncContextManager[BestOf]:
+        assert self.terms
+        options = self.terms.options
+        entries = entries_of(self._request)
+        problem = self.terms.problem or transcript(entries)
+        case = self._verification.case(problem, self.terms.rubric, options.context, judged=options.judged)
+        case.attachments = attachments(entries)
+        has_own = options.include_draft and (self.terms.automatic or self._first_reply is not None)
+        own = self._write_own if has_own else None
+        self._best_of = BestOf(
+            self._verification, case, options, self._write_candidate, own, self._draft.step
+        )
+        return self._best_of.drawing()
+
+    async def _write_own(self, turn: ModelTurn, draft: Draft) -> Completion:
+        """The model's own answer, which is candidate 0."""
+        return self._first_reply or await self._generation.final(self._request, turn, draft)
+
+    async def _write_candidate(self, turn: ModelTurn, draft: Draft) -> Completion:
+        if self._subagent:
+            return await self._subagent(turn, draft)
+        return await self._generation.final(self._request, turn, draft)
+
+    def _end_alone(self, turn: ModelTurn, reply: Completion) -> Conclusion:
+        if reply.finish == "length" and not reply.text:
+            turn.meter.warn("The answer is empty: the output limit went on thinking.")
+        return Conclusion(text=reply.text, reply=reply)
+
+    def _end(self, best: Conclusion) -> Conclusion:
         assert isinstance(best.result, Verdict)
-        if best.result.error and not self._may_replace_the_draft(best):
-            return self.unverified(reply, best.result.error)
+        if self._first_reply and best.result.error and not self._may_replace_the_first_reply(best):
+            return self.unverified(self._first_reply, best.result.error)
         return best
 
-    def _may_replace_the_draft(self, best: Conclusion) -> bool:
-        return isinstance(best.result, Verdict) and (
-            self._options.include_draft or best.result.grading != "none"
-        )
+    def _may_replace_the_first_reply(self, best: Conclusion) -> bool:
+        if not (self.terms and isinstance(best.result, Verdict)):
+            return False
+        return self.terms.options.include_draft or best.result.grading != "none"
 
-    async def _compete(self, turn: ModelTurn, authors: Authors, draft: Source | None) -> Conclusion:
-        entries, options = entries_of(authors.request), self._options
-        case = self._verification.case(
-            transcript(entries), self._rubric, options.context, judged=options.judged
-        )
-        case.attachments = attachments(entries)
-        first = draft or authors.rival
-        self._best_of = BestOf(self._verification, first, authors.rival, case, options, self._draft.step)
-        return await self._best_of.run(turn)
+
+class _OneStep:
+    """The steps of an answer whose tool calls go back to the caller."""
+
+    async def run_tools(self, reply: Completion) -> bool:
+        return False
+
+
+def _first_draft(terms: Terms | None) -> Draft:
+    """One that may yet be replaced streams as candidate 0, which is only a preview."""
+    if not terms:
+        return Draft()
+    model = terms.options.model_for(0) if terms.options.include_draft else None
+    return Draft(candidate=0, brief=Brief(model))

@@ -1,8 +1,10 @@
-"""Best-of-N: draw, guard, check and grade, until the Selector has enough."""
+"""The candidates of one answer. Each is a turn of its own, and the Selector says how many to draw."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Self
 
 import trio
 
@@ -10,7 +12,7 @@ from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.drawing import eligible
 from turnward.actors.selector.settling import salvaged
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Case, Entrant
+from turnward.protocol.calls import Case, Decision, Entrant
 from turnward.protocol.conversation import Completion, Entry
 from turnward.protocol.draft import Brief, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
@@ -40,62 +42,83 @@ class _Candidate:
 
 
 class BestOf:
+    """Best-of-N, as the steps that `Answer.run` takes: `grade` and `generate` while `drawing`, then `select`."""
+
     def __init__(
         self,
         verification: Verification,
-        first: Source,
-        rival: Source,
         case: Case,
         options: VerifySettings,
-        step: int = 0,
+        source: Source,
+        first_source: Source | None,
+        step: int,
     ) -> None:
-        self._options, self._step = options, step
-        self._first, self._rival, self._examiner = first, rival, verification.examiners.of_answers(options)
-        self._candidates: list[_Candidate] = []
+        """`source` writes each candidate, but for candidate 0 if there is a `first_source`."""
+        self._options = options
+        self._source = source
+        self._first_source = first_source
+        self._step = step
+        self._examiner = verification.examiners.of_answers(options)
         self._selection = Selection(verification, case, options)
         self._entrants = self._selection.entrants
+        self._candidates: list[_Candidate] = []
         self._stopped: StopReason = "interrupted"
         self._arrival = trio.Event()
         self._slowest: float | None = None
 
-    async def run(self, turn: ModelTurn) -> Conclusion:
-        async with background() as timers, trio.open_nursery() as nursery:
-            while True:
-                self._arrival = trio.Event()
-                decision = await self._selection.consider(turn)
-                if decision.stopped == "accepted" or (decision.stopped and not self._arrival.is_set()):
-                    break
-                if not self._arrival.is_set():  # Otherwise the decision is already out of date.
-                    for _ in range(decision.draw):
-                        nursery.start_soon(self._write, turn, self._enter(turn), timers)
-                    await self._next_change()
-            self._stopped = decision.stopped
+    @asynccontextmanager
+    async def drawing(self) -> AsyncIterator[Self]:
+        """Candidates run within this block. Those that are unfinished at its end are stopped."""
+        async with background() as self._timers, trio.open_nursery() as self._writers:
+            yield self
             for candidate in self._candidates:
                 candidate.turn.stop(_SETTLED)
+
+    async def grade(self, turn: ModelTurn) -> Decision:
+        """Have the Selector look at those that have arrived. It is asked again if more arrive meanwhile."""
+        while True:
+            self._arrival = trio.Event()
+            decision = await self._selection.consider(turn)
+            if decision.stopped == "accepted" or not self._arrival.is_set():
+                self._stopped = decision.stopped or "interrupted"
+                return decision
+
+    async def generate(self, turn: ModelTurn, count: int) -> None:
+        """Start so many more, and wait until there is something new to grade."""
+        for _ in range(count):
+            self._writers.start_soon(self._write, turn, self._enter(turn))
+        await self._next_change()
+
+    async def select(self, turn: ModelTurn) -> Verdict:
         if not any(eligible(self._entrants)):
             stop = self._most_telling().turn.stopped
-            raise TurnwardError.of(
-                (stop and stop.error) or Failure("guarded", "No candidate survived the guard.")
-            )
+            cause = stop and stop.error
+            raise TurnwardError.of(cause or Failure("guarded", "No candidate survived the guard."))
         try:
-            verdict = await self._selection.choose(turn)
+            return await self._selection.choose(turn)
         except TurnwardError as error:  # The candidates are paid for, so one of them is still the answer.
-            verdict = self._salvaged(error.failure)
-        return self._conclude(verdict)
+            return self._salvaged(error.failure)
+
+    def conclude(self, verdict: Verdict) -> Conclusion:
+        verdict.stopped = self._stopped
+        if self._options.models:
+            verdict.models = [_author(candidate) for candidate in self._candidates]
+        return Conclusion(text=verdict.best, reply=self._candidates[verdict.index].reply, result=verdict)
 
     def so_far(self, stop: Stop) -> Conclusion:
         if not self._candidates or stop.outcome == "cancelled":
             return Conclusion()
         for entrant in self._entrants:
-            entrant.stop = entrant.stop or (stop if entrant.text is None else None)
+            if entrant.text is None and not entrant.stop:
+                entrant.stop = stop
         if stop.error and any(eligible(self._entrants)):
-            return self._conclude(self._salvaged(stop.error))
+            return self.conclude(self._salvaged(stop.error))
         lost = self._most_telling()
         return Conclusion() if lost.turn.stopped is stop else Conclusion.of(lost.draft)
 
     def _enter(self, parent: ModelTurn) -> int:
         index, options = len(self._candidates), self._options
-        turn = parent.for_candidate(index, deeper=int(options.generation == "subagent"))
+        turn = parent.for_candidate(index, is_subagent=options.generation == "subagent")
         brief = Brief(options.model_for(index), self._feedback() if options.refine else ())
         self._candidates.append(_Candidate(turn, Draft(index, self._step, brief), trio.current_time()))
         self._entrants.append(Entrant(state="running"))
@@ -120,41 +143,42 @@ class BestOf:
         if not self._arrival.is_set():
             self._entrants[running[0]].state = "late"
 
-    async def _write(self, parent: ModelTurn, index: int, timers: trio.Nursery) -> None:
-        candidate, entrant = self._candidates[index], Entrant()
+    async def _write(self, parent: ModelTurn, index: int) -> None:
+        candidate = self._candidates[index]
+        first_source = self._first_source if index == 0 else None
+        source = first_source or self._source
+        entrant = Entrant()
 
         async def work() -> None:
             nonlocal entrant
-            reply = (await (self._rival if index else self._first)(candidate.turn, candidate.draft)).checked()
-            if not reply.text.strip():
-                why = ": the output limit went on thinking" if reply.finish == "length" else ""
-                raise TurnwardError("empty_candidate", f"The candidate returned no text{why}.")
+            reply = await source(candidate.turn, candidate.draft)
+            _require_an_answer(reply)
             entrant = await self._examiner.examine(reply.text, candidate.turn.timeline, reply.whole)
             candidate.reply = reply
-            if index or self._first is self._rival:  # A draft may have been written beforehand.
+            if not first_source:  # That one may have been written beforehand.
                 self._slowest = max(self._slowest or 0, trio.current_time() - candidate.began)
 
         stop = await candidate.turn.run(work)
+        error = stop.error and stop.error.brief()
         candidate.turn.timeline.close(None if candidate.reply else stop.code)
         if not candidate.reply:
-            entrant.stop = Stop(stop.outcome, stop.error and stop.error.brief())
+            entrant.stop = Stop(stop.outcome, error)
         self._entrants[index] = entrant
         self._arrival.set()
         if not parent.stopped:
-            parent.emit(
-                CandidateEnded(
-                    candidate=index,
-                    outcome=stop.outcome,
-                    error=stop.error and stop.error.brief(),
-                    model=_author(candidate),
-                    passed=entrant.passed,
-                    fault=entrant.fault,
-                    truncated=not entrant.whole,
-                )
+            ended = CandidateEnded(
+                candidate=index,
+                outcome=stop.outcome,
+                error=error,
+                model=_author(candidate),
+                passed=entrant.passed,
+                fault=entrant.fault,
+                truncated=not entrant.whole,
             )
-        half_done = 2 * sum(bool(other.reply) for other in self._candidates) >= len(self._candidates)
-        if half_done and self._options.straggler_grace is not None:
-            timers.start_soon(self._stop_stragglers, self._options.straggler_grace)
+            parent.emit(ended)
+        answered = [other for other in self._candidates if other.reply]
+        if 2 * len(answered) >= len(self._candidates) and self._options.straggler_grace is not None:
+            self._timers.start_soon(self._stop_stragglers, self._options.straggler_grace)
 
     async def _stop_stragglers(self, grace: float) -> None:
         drawn = list(self._candidates)
@@ -165,15 +189,16 @@ class BestOf:
     def _salvaged(self, cause: Failure) -> Verdict:
         return salvaged(self._entrants, self._options, self._selection.so_far, cause)
 
-    def _conclude(self, verdict: Verdict) -> Conclusion:
-        verdict.stopped = self._stopped
-        if self._options.models:
-            verdict.models = [_author(candidate) for candidate in self._candidates]
-        return Conclusion(text=verdict.best, reply=self._candidates[verdict.index].reply, result=verdict)
-
     def _most_telling(self) -> _Candidate:
         """A loop is the most useful thing to report, if there was one."""
         return next((candidate for candidate in self._candidates if candidate.draft.hit), self._candidates[0])
+
+
+def _require_an_answer(reply: Completion) -> None:
+    reply.checked()
+    if not reply.text.strip():
+        why = ": the output limit went on thinking" if reply.finish == "length" else ""
+        raise TurnwardError("empty_candidate", f"The candidate returned no text{why}.")
 
 
 def _author(candidate: _Candidate) -> str | None:

@@ -61,9 +61,6 @@ class Generation:
         told = Entry.of("user", STUCK.format(loop.finding.summary))
         return replace(request, entries=[*request.entries, told])
 
-    async def step(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
-        return await self.generate(await self.guard(request, turn, draft), turn, draft)
-
     async def generate(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """Stream one reply into a draft that is armed. The watch stops the turn the moment that it loops."""
         settings = self.settings
