@@ -16,6 +16,7 @@ from turnward.protocol.events import Ended, Error, TurnEvent
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.flows.live import LiveTurn
+from turnward.runtime.flows.states import TurnState
 
 NO_SUCH_TURN = "No such detached turn: it never was one, or its grace ran out."
 _GONE = Stop.of(Failure("disconnected", "The turn's connection closed."))
@@ -184,7 +185,7 @@ class Detached:
         leaving = next((key for key, kept in self.turns.items() if kept.outlet.drained), None)
         if leaving is None:
             held = Counter(key.session.tenant for key in self.turns)
-            ended = (key for key, kept in self.turns.items() if kept.live.finished.is_set())
+            ended = (key for key, kept in self.turns.items() if kept.live.life.state is TurnState.ENDED)
             leaving = max(ended, key=lambda key: held[key.session.tenant], default=None)
         if leaving:
             self.turns.pop(leaving).expiry.cancel()

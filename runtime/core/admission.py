@@ -96,13 +96,12 @@ class Admission:
             )
         if tenant := live.grant.tenant:
             await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.is_dry_run)
-        live.admitted = True
 
     def leave(self, live: LiveTurn) -> trio.Event | None:
         """The event is set when the turn's usage has been stored."""
         if not live.grant.tenant:
             return None
-        counts = live.admitted and not live.turn.upstream.is_dry_run
+        counts = live.life.was_admitted and not live.turn.upstream.is_dry_run
         return self._accounts.leave(live.grant.tenant, live.id, live.quota, live.billed if counts else None)
 
     async def _make_way_for(self, new: _Newcomer) -> None:
@@ -111,7 +110,7 @@ class Admission:
         def if_earlier(live: LiveTurn | None) -> LiveTurn | None:
             if not live:
                 return None
-            if live.admitted:  # It can no longer give way, so the clocks need not agree exactly.
+            if live.life.was_admitted:  # It can no longer give way, so the clocks need not agree exactly.
                 return live if live.began_by(new.began, new.host) else None
             return live if live.began <= new.began else None
 
@@ -122,7 +121,7 @@ class Admission:
         )
         _require_no_clash(if_earlier(self._live.get(new.key)), earlier)
         for live in earlier.make_way():
-            await live.finished.wait()
+            await live.life.wait_for_the_end()
         if new.speaks:
             await self._conversations.settled(session)
 

@@ -68,7 +68,7 @@ class Conversations:
             if not speaker.turn.stopped:
                 message = "A turn is adding to this session's history. Cancel it first."
                 raise TurnwardError("session_busy", message)
-            await speaker.finished.wait()
+            await speaker.life.wait_for_the_end()
         await self.settled(session)
 
     async def replace(self, session: SessionKey, messages: Sequence[Message]) -> None:

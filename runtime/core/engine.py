@@ -1,6 +1,7 @@
 """Runs a turn that has been admitted to its one `ended`, whatever raises and at whatever point."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import trio
@@ -19,6 +20,7 @@ from turnward.runtime.core.conversations import Addition, Conversations, speaks
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.flows.base import Conclusion, Flow
 from turnward.runtime.flows.live import STOPPED_STORE_SECONDS, LiveTurn
+from turnward.runtime.flows.states import TurnState
 from turnward.runtime.state.accounts import OVERDUE_SECONDS
 from turnward.runtime.state.history import as_heard
 
@@ -30,6 +32,10 @@ STORE_SECONDS = 10.0
 
 
 class Engine:
+    """Takes each turn through the states of `flows/states.py`. What it does while RUNNING is its flow's
+    affair.
+    """
+
     def __init__(
         self,
         nursery: trio.Nursery,
@@ -58,6 +64,7 @@ class Engine:
         async def work() -> None:
             nonlocal conclusion
             await self._admission.enter(live)
+            live.life.move_to(TurnState.RUNNING)
             conclusion = await flow.run(turn)
             if isinstance(conclusion.result, Graded) and conclusion.result.over_budget:
                 turn.stop(Stop("over_budget", conclusion.result.error))
@@ -65,21 +72,21 @@ class Engine:
         try:
             while earlier:
                 await earlier.pop().stop_and_wait()
+            live.life.move_to(TurnState.ENTERING)
             turn.sink.put(Started(session=live.key.session.name))
             self._observers.announce(_notice("started", live))
-            if live.command.deadline_ms is None:
-                await turn.run(work)
-            else:
-                async with background() as nursery:
-                    nursery.start_soon(_deadline, turn, live.command.deadline_ms)
-                    await turn.run(work)
+            await _run_within(live.command.deadline_ms, turn, work)
         except Exception as raised:
             turn.stop(Stop.of(failure_from(raised)))
         finally:
             turn.stop(SHUTDOWN)  # Only if it never ran.
-            await self._end(live, flow, conclusion)
+            live.life.move_to(TurnState.ENDING)
+            ended = await self._conclude(live, flow, conclusion)
+            live.life.move_to(TurnState.ENDED)
+            self._send(live, ended)
 
-    async def _end(self, live: LiveTurn, flow: Flow, conclusion: Conclusion | None) -> None:
+    async def _conclude(self, live: LiveTurn, flow: Flow, conclusion: Conclusion | None) -> Ended:
+        """Put its `ended` together, and store what it tells of. A fault here becomes the turn's outcome."""
         stop = live.turn.stopped or SHUTDOWN
         addition = None
         try:
@@ -96,14 +103,13 @@ class Engine:
             ended = live.conclude(Stop.of(failure_from(raised)), Conclusion(text=text))
         if not addition:
             live.stored.set()
-        self._send(live, ended)
+        return ended
 
     def _send(self, live: LiveTurn, ended: Ended) -> None:
         if self._live.get(live.key) is live:
             del self._live[live.key]
         if self._conversations.speaking.get(live.key.session) is live:
             del self._conversations.speaking[live.key.session]
-        live.finished.set()
         try:
             live.turn.sink.put(ended)
         except Exception:
@@ -151,6 +157,16 @@ def _notice(kind: Literal["started", "ended"], live: LiveTurn, detail: str | Non
     return Notice(kind, session.name, turn, detail, session.tenant)
 
 
-async def _deadline(turn: ModelTurn, millis: int) -> None:
-    await trio.sleep(millis / 1000)
-    turn.stop(Stop.of(Failure("deadline", f"The turn passed deadline_ms ({millis}).")))
+async def _run_within(deadline_ms: int | None, turn: ModelTurn, work: Callable[[], Awaitable[None]]) -> None:
+    """A deadline is a stop like any other, and not a cancel scope around the turn."""
+    if deadline_ms is None:
+        await turn.run(work)
+        return
+
+    async def stop_at_the_deadline() -> None:
+        await trio.sleep(deadline_ms / 1000)
+        turn.stop(Stop.of(Failure("deadline", f"The turn passed deadline_ms ({deadline_ms}).")))
+
+    async with background() as nursery:
+        nursery.start_soon(stop_at_the_deadline)
+        await turn.run(work)

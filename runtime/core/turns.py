@@ -84,4 +84,5 @@ class Turns:
 
     async def _quiet(self) -> None:
         while self.live:
-            await next(iter(self.live.values())).finished.wait()
+            oldest = next(iter(self.live.values()))
+            await oldest.life.wait_for_the_end()

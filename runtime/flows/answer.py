@@ -55,7 +55,10 @@ def is_verified(settings: Settings, command: Generating) -> bool:
 
 
 def terms_of(command: Generating, verification: Verification) -> Terms | None:
-    """None for an answer that is not verified. It refuses a bad rubric or check before anything is paid for."""
+    """None for an answer that is not verified.
+
+    It refuses a bad rubric or check before anything is paid for.
+    """
     settings = verification.settings
     if not is_verified(settings, command):
         return None
@@ -90,7 +93,10 @@ class Answer:
         self._best_of: BestOf | None = None
 
     async def run(self, turn: ModelTurn) -> Conclusion:
-        """Generate, guard, grade, select, end. A stop can come at any `await`, and then `so_far` is called."""
+        """Generate, guard, grade, select, end.
+
+        A stop can come at any `await`, and then `so_far` is called.
+        """
         # Generate under guard, a step at a time, until the model answers.
         if self._begins_alone():
             async with self._steps(turn) as steps:

@@ -25,6 +25,7 @@ from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows.states import Lifecycle
 from turnward.runtime.state.history import HistoryEnd
 
 STOPPED_STORE_SECONDS = 0.25
@@ -58,6 +59,8 @@ class Caller:
 
 @dataclass(eq=False)
 class LiveTurn:
+    """A turn from its launch to its `ended`: what its door delivers commands to, and what the engine runs."""
+
     command: Opening
     settings: Settings
     turn: ModelTurn
@@ -72,13 +75,11 @@ class LiveTurn:
     began_at: float = field(default_factory=trio.current_time)
     follows: HistoryEnd = None
     """The end of the history that it read."""
-    admitted: bool = False
-    """The other processes have made way for it, and its tenant had room."""
     is_replaced: bool = False
     """A turn that replaces it has taken its place under `limits.turns`."""
-    finished: trio.Event = field(default_factory=trio.Event)
+    life: Lifecycle = field(default_factory=Lifecycle)
     stored: trio.Event = field(default_factory=trio.Event)
-    """Set when it will write no more history, which may be after `finished`."""
+    """Set when it will write no more history, which may be after it has ended."""
     store_wait: trio.CancelScope = field(default_factory=lambda: trio.CancelScope(shield=True))
     """Its ending waits for the store in this."""
     told_to_stop: bool = False
@@ -100,7 +101,8 @@ class LiveTurn:
         """Take a command for the running turn, without waiting."""
         match command:
             case Cancel():
-                self.keep = self.keep if command.keep is None else command.keep
+                if command.keep is not None:
+                    self.keep = command.keep
                 self.stop(CANCELLED)
             case ToolResult() | Approval():
                 self.inbox.add_result(command)
@@ -125,7 +127,7 @@ class LiveTurn:
         """When this returns, all the turn's work has stopped."""
         self.stop(CANCELLED)
         with trio.CancelScope(shield=True):  # Its work is cancelled, and its ending is bounded.
-            await self.finished.wait()
+            await self.life.wait_for_the_end()
 
     def summary(self) -> TurnSummary:
         turn, root, ended = self.turn, self.turn.timeline.span, self.ended
@@ -161,21 +163,27 @@ class LiveTurn:
 
     def conclude(self, stop: Stop, conclusion: Conclusion) -> Ended:
         """Write its `ended`, which the engine sends once the store has had its chance."""
-        hit, self.reply, usage = conclusion.hit, conclusion.reply, self.turn.meter.usage
-        ended = self.ended = Ended(
-            outcome=stop.outcome, text=conclusion.text, usage=usage, error=stop.error and stop.error.brief()
+        reply = conclusion.reply
+        ended = Ended(
+            outcome=stop.outcome,
+            text=conclusion.text,
+            usage=self.turn.meter.usage,
+            error=stop.error and stop.error.brief(),
+            route=reply.route if reply else None,
+            warnings=list(self.turn.meter.warnings),
+            messages=messages_of(conclusion.exchange),
+            output=conclusion.output,
         )
-        ended.messages, ended.output = messages_of(conclusion.exchange), conclusion.output
-        if hit:
+        if hit := conclusion.hit:
             ended.hit = replace(hit, turn="", seq=-1, session=None)
             ended.loop_start = hit.start if hit.stream == "answer" else None
-        ended.route, ended.warnings = self.reply.route if self.reply else None, list(self.turn.meter.warnings)
-        if self.reply and (stop.outcome == "completed" or conclusion.result):
-            ended.finish_reason = self.reply.finish
-            ended.tool_calls = [tool_call_of(call) for call in self.reply.calls]
+        if reply and (stop.outcome == "completed" or conclusion.result):
+            ended.finish_reason = reply.finish
+            ended.tool_calls = [tool_call_of(call) for call in reply.calls]
         match result := conclusion.result:
             case Verdict():
-                ended.verdict, result.output = result, conclusion.output
+                result.output = conclusion.output
+                ended.verdict = result
             case Comparison():
                 ended.comparison = result
             case Curve():
@@ -183,5 +191,7 @@ class LiveTurn:
             case CriteriaListing():
                 ended.criteria = result
         if isinstance(result, Graded):
-            result.usage = usage
+            result.usage = ended.usage
+        self.reply = reply
+        self.ended = ended
         return ended
