@@ -1,4 +1,7 @@
-"""What a client may ask for. Commands refuse unknown fields."""
+"""What a client may ask for, and so every option of a turn. Commands refuse unknown fields.
+
+`options.py` explains the marks such as `TO_PROXY`. After a change here, run `python -m tools.generate`.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -7,20 +10,17 @@ from msgspec import Meta, Struct
 from turnward.protocol.codec import validated
 from turnward.protocol.conversation import Original
 from turnward.protocol.message import MAX_MESSAGES, Message, Opaque, ToolSpec
+from turnward.protocol.options import PER_TURN, TO_MCP, TO_PROXY, TO_SELECT, also_takes
 from turnward.protocol.settings import (
     MAX_STEPS,
     BuiltinName,
     Count,
     CriteriaSpec,
     Evaluations,
-    Marker,
     Millis,
-    Names,
     Patch,
-    Pivots,
-    Steps,
-    StrategyName,
-    Temperature,
+    Settings,
+    VerifySettings,
     check_params,
 )
 
@@ -28,53 +28,80 @@ Name = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
 class Addressed(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, tag_field="type"):
+    """A command about one turn."""
+
     turn: Name
+    """The turn's name, which the client chooses. Python's calls make one up."""
     session: Name | None = None
+    """The session that the turn is in. By default it is the connection's own."""
 
 
 class Opening(Addressed, kw_only=True):
     """What every command that opens a turn takes."""
 
-    model: Name | None = None
-    timeout_ms: Millis | None = None
-    max_output_tokens: Count | None = None
-    deadline_ms: Millis | None = None
-    max_calls: Count | None = None
-    max_tokens: Count | None = None
-    dry_run: bool = False
+    model: Annotated[Name | None, TO_MCP] = None
+    """The name of a route, or a model on the top-level server."""
+    timeout_ms: Annotated[Millis | None, TO_PROXY, TO_MCP] = None
+    """The time for each request to a model."""
+    max_output_tokens: Annotated[Count | None, TO_MCP] = None
+    """The output limit of each request to the model."""
+    deadline_ms: Annotated[Millis | None, TO_PROXY, TO_MCP] = None
+    """The time for the whole turn."""
+    max_calls: Annotated[Count | None, TO_PROXY, TO_MCP] = None
+    """The most requests of the whole turn."""
+    max_tokens: Annotated[Count | None, TO_PROXY, TO_MCP] = None
+    """The most tokens of the whole turn, prompts and judgements included."""
+    dry_run: Annotated[bool, TO_PROXY, TO_MCP] = False
+    """Call no model, and estimate what the turn would spend."""
     detach: bool = False
+    """Let the turn outlive its connection, so that it can be resumed."""
     replaces: Name | None = None
     """A turn of the same session to stop. This one starts when that has ended."""
-    tags: Annotated[dict[Name, Name], Meta(max_length=32)] = {}
+    tags: Annotated[dict[Name, Name], Meta(max_length=32), TO_PROXY] = {}
+    """Labels for the turn's trace, and for searching the page."""
     traceparent: Name | None = None
+    """The W3C trace that the turn's own joins."""
 
 
+@also_takes(Settings, PER_TURN)
 class Generating(Opening, kw_only=True):
     """What every command that has a model answer takes."""
 
-    auto_verify: bool | None = None
-    guard: Annotated[Patch, Meta(description="Keys of GuardSettings")] | bool | None = None
-    verify: Annotated[Patch, Meta(description="Keys of VerifySettings")] | bool | None = None
+    guard: Annotated[Annotated[Patch, Meta(description="Keys of GuardSettings")] | bool | None, TO_PROXY] = (
+        None
+    )
+    """Keys of the settings under `guard`, or whether the turn is guarded."""
+    verify: Annotated[
+        Annotated[Patch, Meta(description="Keys of VerifySettings")] | bool | None, TO_PROXY
+    ] = None
+    """Keys of the settings under `verify`, or whether the answer is the best of several."""
 
 
 class Start(Generating, tag="start", kw_only=True):
+    """Answer a conversation, with tools if there are any."""
+
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
+    """The whole conversation. Nothing is remembered of it."""
     message: str | Message | None = None
+    """The user's next message in the session, whose history the turn reads and adds to."""
     system: str | None = None
+    """The system prompt."""
     preset: Literal["deep_verifier"] | None = None
+    """`deep_verifier` is an agent that has all the built-in tools, and verifies its own work."""
     tools: Annotated[
         list[Opaque], Meta(max_length=128, description="ToolSpec, bare or as OpenAI wraps it")
     ] = []
-    builtin_tools: tuple[BuiltinName, ...] | None = None
+    """The tools that the model may call. Their calls are sent to the turn's owner."""
     approve: Annotated[
         list[Name], Meta(max_length=256, description="Tools whose calls wait for approval")
     ] = []
+    """The tools whose calls wait for approval."""
     output: Annotated[Opaque, Meta(description="A JSON Schema that the answer must fit")] | None = None
-    max_steps: Steps | None = None
-    tool_timeout_ms: Millis | None = None
+    """The shape that the answer must have, as a JSON Schema."""
     track: Annotated[Patch, Meta(description="Keys of TrackSettings")] | bool | None = None
-    temperature: Temperature | None = None
+    """Keys of the settings under `track`, or whether the stop-loss watches the turn."""
     params: Annotated[Opaque, Meta(description="More fields for each request, such as top_p")] = {}
+    """More fields for each request, such as `top_p`, named as in Chat Completions."""
 
     def __post_init__(self) -> None:
         check_params(self.params)
@@ -104,39 +131,53 @@ class Invoke(Opening, tag="invoke", kw_only=True):
 
 
 class Assessing(Opening, kw_only=True):
+    """What every command that judges text which the caller already has takes."""
+
     problem: Annotated[str, Meta(pattern=r"\S")]
+    """The task, stated in full."""
     context: str | None = None
+    """Facts that the verifier should know."""
     n_evaluations: Evaluations | None = None
+    """How often each judgement is made."""
     engine: Literal["turnward", "official"] = "turnward"
+    """`official` hands the operation to the llm-verifier package."""
 
     def __post_init__(self) -> None:
-        if self.engine == "official" and (
-            self.max_calls or self.max_tokens or getattr(self, "online", False)
-        ):
+        is_bounded = self.max_calls or self.max_tokens
+        if self.engine == "official" and (is_bounded or getattr(self, "online", False)):
             raise ValueError("`engine: official` cannot honour `max_calls`, `max_tokens` or `online`")
 
 
+@also_takes(VerifySettings, TO_SELECT)
 class Select(Assessing, tag="select", kw_only=True):
+    """Choose the best of some candidates."""
+
     candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
+    """The texts to choose among."""
     criteria: CriteriaSpec | None = None
-    strategy: StrategyName | None = None
-    pivots: Pivots | None = None
-    seed: int | None = None
-    answer_after: Marker | None = None
-    checks: Names | None = None
+    """What the verifier judges by. By default it is `verify.criteria`."""
 
 
 class Compare(Assessing, tag="compare", kw_only=True):
+    """Score two attempts at one task against each other."""
+
     trajectory_a: str
+    """The first attempt."""
     trajectory_b: str
+    """The second attempt."""
     criteria: CriteriaSpec | None = None
+    """What the verifier judges by. By default it is `verify.criteria`."""
     n_evaluations: Annotated[int, Meta(ge=1, le=8)] | None = None
-    """Each is made in both orders."""
+    """How often each judgement is made. Each is made in both orders."""
 
 
 class Track(Assessing, tag="track", kw_only=True):
+    """Score how far a task has come after each of its steps."""
+
     steps: Annotated[list[str], Meta(max_length=MAX_STEPS)] = []
+    """Each step so far, with what it showed."""
     checkpoint_steps: Annotated[list[int], Meta(min_length=1)] | None = None
+    """The steps to score, from 1. By default all are."""
     online: bool = False
     """Stay open for `step` commands."""
 
@@ -150,8 +191,12 @@ class Track(Assessing, tag="track", kw_only=True):
 
 
 class Criteria(Opening, tag="criteria", kw_only=True):
+    """List the rubrics, and show one."""
+
     name: str | None = None
+    """The rubric to show."""
     template: bool = False
+    """Show a blank rubric, to be filled in."""
 
 
 class Step(Addressed, tag="step", kw_only=True):
@@ -161,6 +206,8 @@ class Step(Addressed, tag="step", kw_only=True):
 
 
 class ToolResult(Addressed, tag="tool_result", kw_only=True):
+    """The result of a `tool_call` that the turn's owner ran."""
+
     id: str
     content: Any = ""
     """Text, or any JSON."""
@@ -170,6 +217,8 @@ class ToolResult(Addressed, tag="tool_result", kw_only=True):
 
 
 class Approval(Addressed, tag="approval", kw_only=True):
+    """The answer to an `approval_needed`."""
+
     id: str
     allow: bool
     reason: Annotated[str, Meta(max_length=10_000)] = ""
@@ -177,11 +226,15 @@ class Approval(Addressed, tag="approval", kw_only=True):
 
 
 class Resume(Addressed, tag="resume", kw_only=True):
+    """Take up a detached turn."""
+
     after: Annotated[int, Meta(ge=-1, le=2**53)] = -1
     """The last `seq` that the client saw."""
 
 
 class Cancel(Addressed, tag="cancel", kw_only=True):
+    """Stop a turn. It is harmless at any time, and any number of times."""
+
     keep: Annotated[int, Meta(ge=0, le=2**53)] | None = None
     """How many characters of the answer the history keeps. It also works after the turn has ended."""
 

@@ -1,4 +1,7 @@
-"""Every setting, with its default and its bounds. docs/settings.md says what each one does."""
+"""Every setting, declared once: its type, its bounds, its default, and under it what it does.
+
+`options.py` explains the marks such as `PER_TURN`. After a change here, run `python -m tools.generate`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -6,6 +9,8 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
+
+from turnward.protocol.options import AS_FLAG, AT_RUN_TIME, PER_TURN, TO_PROXY, TO_SELECT, TO_VERIFY_ANSWER
 
 MAX_STEPS = 1_000
 VERIFIED = 0.8
@@ -47,6 +52,8 @@ CriteriaSpec = str | dict[str, str] | list[str | dict[str, str]]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A group of settings. It refuses an unknown key, and its `repr` leaves out the secrets."""
+
     def __repr__(self) -> str:
         shown = (f"{key}={getattr(self, key)!r}" for key in self.__struct_fields__ if key not in SECRETS)
         return f"{type(self).__name__}({', '.join(shown)})"
@@ -58,29 +65,45 @@ def check_params(params: Mapping[str, Any]) -> None:
 
 
 class Prices(Section, frozen=True, kw_only=True):
-    """For a million tokens. Those read from a cache, or written to it, cost as input unless set."""
+    """What a million tokens cost on one route, in any currency. They give `usage.cost`."""
 
     input: Price = 0
+    """The price of the tokens that are sent."""
     output: Price = 0
+    """The price of the tokens that the model writes."""
     cached: Price | None = None
+    """The price of input that is read from a cache. By default it costs as other input."""
     cache_write: Price | None = None
+    """The price of input that is written to a cache. By default it costs as other input."""
 
 
 class Route(Section, frozen=True, kw_only=True):
     """A server, a model on it, and the key that was given for it."""
 
     base_url: str | None = None
+    """The server's URL, which usually ends in `/v1`. A route with none is on the top-level server."""
     model: str | None = None
+    """The model to ask for. A route with none asks for the model of its own name."""
     api_key: Key | None = None
+    """The key for this server. It is never sent to another."""
     api_key_env: str | None = None
+    """The environment variable that holds the key."""
     client_credentials: bool = False
+    """Send a proxy client's own key and headers. It then gives our token in `X-Turnward-Token`."""
     api: ApiName | None = None
+    """The format that the server speaks, by default `chat`. `client` is each proxied request's own."""
     dialect: DialectName | None = None
+    """The kind of server, where it speaks `chat`. By default it is told from the URL."""
     opens_thinking: bool = False
+    """The model's prompt ends with `<think>`, so its reply is reasoning up to `</think>`."""
     params: dict[str, Any] = {}
+    """More fields for each request, in the server's own format. What a request sets wins."""
     headers: dict[HeaderName, HeaderValue] = {}
+    """More headers for each request. They are kept as secret as a key."""
     prices: Prices | None = None
+    """What its tokens cost."""
     fallbacks: tuple[str, ...] = ()
+    """Routes to try, in order, if the server fails before any output. Their own are not tried."""
 
     def __post_init__(self) -> None:
         check_params(self.params)
@@ -120,41 +143,76 @@ def secrets_in(headers: Mapping[str, str]) -> list[str]:
 
 
 class GuardSettings(Section, frozen=True, kw_only=True):
+    """How loops are found, and what is done about one."""
+
     enabled: bool = True
+    """Whether streams and steps are watched at all."""
     profile: ProfileName = "default"
+    """Which rules run, and how much repeated text they wait for."""
     on_hit: Literal["cancel", "report", "retry"] = "cancel"
+    """What a hit does: end the turn, only send `hit`, or drop the loop and have the model go on."""
     cancel: bool = True
+    """False means the same as `on_hit = "report"`."""
     alarm: bool = True
+    """Whether a hit shows on the page until someone acknowledges it."""
     sound: bool = True
+    """Whether the page plays a sound for a hit."""
     scope_default: Literal["all", "selected"] = "all"
+    """Whether all sessions are watched, or only those that are chosen on the page."""
     retries: Annotated[int, Meta(ge=1, le=8)] = 1
+    """How often one reply is retried. After that a hit cancels."""
     nudge: str = WRAP_UP
+    """What the model is told before a retry."""
     retry_penalty: Annotated[float, Meta(ge=0, le=2)] = 0.5
+    """The `frequency_penalty` of a retry without tools, for a server that is known to take one."""
     budget: Chars | None = None
+    """Characters of repeated text that any rule waits for. By default it is the profile's."""
     tool_budget: Chars = 1_200
+    """Characters that are added to `budget` for a tool's arguments."""
     code_factor: Annotated[int, Meta(ge=1, le=10)] = 3
+    """How many times longer the rules about echoes and numbered lines wait in code."""
     repeats: Annotated[int, Meta(ge=2, le=100)] = 5
+    """How many copies of a unit, a step or a call make a loop."""
     min_unit: Annotated[int, Meta(ge=1, le=8_192)] = 6
+    """The shortest unit of the rule `cycle`, in characters."""
     max_unit: Annotated[int, Meta(ge=1, le=8_192)] = 1_024
+    """The longest unit of the rule `cycle`, in characters."""
     window: Annotated[int, Meta(ge=64, le=65_536)] = 8_192
+    """How many characters back the rules look."""
     data_chars: Chars = 400
+    """Characters that `cycle` waits for if its unit holds no word."""
     phrases_enabled: bool = True
+    """Whether the rule `phrase` runs."""
     phrases: Annotated[
         tuple[Annotated[str, Meta(min_length=2, max_length=1_024)], ...], Meta(max_length=100)
     ] = ()
+    """The phrases that the rule `phrase` counts."""
     phrase_repeats: Annotated[int, Meta(ge=2, le=100)] = 5
+    """How often a phrase must come."""
     phrase_share: Share = 0.25
+    """The share of their span that a phrase's copies must fill."""
     numbered_lines: Annotated[int, Meta(ge=0, le=1_000)] = 12
+    """Lines in a row for the rules `numbered` and `numbered_cycle`. 0 turns them off."""
     numbered_share: Share = 0.6
+    """The share of those lines' letters and digits that must be letters."""
     density_lines: Annotated[int, Meta(ge=0, le=1_000)] = 8
+    """How many of the last lines the rule `density` looks at. 0 turns it off."""
     density_share: Share = 0.75
+    """The share of those lines that must repeat an earlier one."""
     flood_chars: Chars = 300
+    """The length at which the rule `flood` fires. 0 turns it off."""
     long_unit: Chars = 16_384
+    """The longest unit of the rule `long_cycle`, in characters. 0 turns it off."""
     echo_chars: Chars = 380
+    """The length at which the rule `echo` fires. 0 turns it off."""
     counter_chars: Chars = 760
+    """The length at which the rule `counter` fires. 0 turns it off."""
     paraphrase_chars: Chars = 450
+    """The length at which the rule `paraphrase` fires. 0 turns it off."""
     salad_chars: Chars = 1_000
+    """The length at which the rule `salad` fires. 0 turns it off."""
     reasoning_chars: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    """The most reasoning before the model is asked, once, for its answer. 0 is no limit."""
 
     def __post_init__(self) -> None:
         if self.min_unit > self.max_unit:
@@ -168,13 +226,22 @@ class GuardSettings(Section, frozen=True, kw_only=True):
 
 
 class VerifierSettings(Route, frozen=True, kw_only=True):
-    scale: Scale = "t_best"
-    form: Literal["pair", "single"] = "pair"
-    reasoning: bool = True
+    """The model that judges. What is not set of its route is the generator's. A URL needs a model."""
+
+    scale: Annotated[Scale, AT_RUN_TIME] = "t_best"
+    """What a grade is: a letter with T best, a letter with A best, or Yes or No."""
+    form: Annotated[Literal["pair", "single"], AT_RUN_TIME] = "pair"
+    """Whether one prompt holds two candidates or one."""
+    reasoning: Annotated[bool, AT_RUN_TIME] = True
+    """Whether it analyses before it grades."""
     images: bool = True
+    """Whether it is sent the question's images."""
     timeout_ms: Millis = 600_000
+    """The time for each judgement."""
     max_output_tokens: Count | None = None
+    """The output limit of each judgement."""
     concurrency: Annotated[int, Meta(ge=1, le=1_024)] = 32
+    """How many judgements of one operation are in flight at once."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -185,23 +252,40 @@ class VerifierSettings(Route, frozen=True, kw_only=True):
 class VerifySettings(Section, frozen=True, kw_only=True):
     """Best-of-N, and the defaults of `select`."""
 
-    n: Candidates = 3
-    strategy: StrategyName | None = None
-    criteria: CriteriaSpec = "deep_think"
-    context: str = ""
-    n_evaluations: Evaluations | None = None
-    pivots: Pivots | None = None
-    seed: int = 0
+    n: Annotated[Candidates, TO_VERIFY_ANSWER, AS_FLAG] = 3
+    """The most candidates to draw."""
+    strategy: Annotated[StrategyName | None, TO_SELECT, TO_VERIFY_ANSWER, AS_FLAG] = None
+    """How to choose among the candidates. By default it is `race`."""
+    criteria: Annotated[CriteriaSpec, TO_SELECT, TO_VERIFY_ANSWER, AS_FLAG] = "deep_think"
+    """What the verifier judges by, such as the name or path of a rubric."""
+    context: Annotated[str, TO_SELECT, TO_VERIFY_ANSWER] = ""
+    """Facts that the verifier should know."""
+    n_evaluations: Annotated[Evaluations | None, TO_SELECT, TO_VERIFY_ANSWER] = None
+    """How often each judgement is made. By default the strategy decides."""
+    pivots: Annotated[Pivots | None, TO_SELECT, TO_VERIFY_ANSWER] = None
+    """For `pivot`: how many of the best meet all the others."""
+    seed: Annotated[int, TO_SELECT, TO_VERIFY_ANSWER] = 0
+    """The seed of the order in which candidates meet."""
     include_draft: bool = True
+    """Whether the model's own first answer is one of the candidates."""
     generation: Literal["raw", "subagent"] = "raw"
+    """Whether each candidate is one completion, or the work of a sub-agent."""
     subagent_provider: str = "spawn"
+    """What runs a sub-agent: turnward's own agent, or one of the runtime's `providers`."""
     subagent_tools: bool = True
+    """Whether sub-agents get the turn's tools."""
     straggler_grace: Annotated[float, Meta(ge=0, le=86_400)] | None = None
-    answer_after: Marker | None = None
-    accept: Score | None = None
-    refine: bool = False
-    checks: Names = ()
-    models: Names = ()
+    """Seconds that the other candidates have, once half are in. By default they are waited for."""
+    answer_after: Annotated[Marker | None, TO_SELECT, TO_VERIFY_ANSWER, AS_FLAG] = None
+    """For `vote`: the text that precedes the final answer."""
+    accept: Annotated[Score | None, TO_VERIFY_ANSWER, AS_FLAG] = None
+    """Stop at the first candidate that scores this much."""
+    refine: Annotated[bool, TO_VERIFY_ANSWER, AS_FLAG] = False
+    """Draw one at a time, and show each the best so far with its review."""
+    checks: Annotated[Names, TO_SELECT, TO_VERIFY_ANSWER] = ()
+    """The names of checks that the operator defined. They run before any judgement."""
+    models: Annotated[Names, TO_VERIFY_ANSWER, AS_FLAG] = ()
+    """The models or routes to draw from."""
 
     def __post_init__(self) -> None:
         if self.refine and self.strategy == "vote":
@@ -218,90 +302,158 @@ class VerifySettings(Section, frozen=True, kw_only=True):
         return bool(self.bar) or self.strategy != "vote"
 
     def model_for(self, candidate: int) -> str | None:
-        """A cascade stays with its last model. Otherwise they take turns."""
+        """With a bar, `models` are a cascade that stays with its last. Otherwise they take turns."""
         if not self.models:
             return None
-        last = len(self.models) - 1
-        return self.models[candidate % (last + 1) if self.bar is None else min(candidate, last)]
+        if self.bar is None:
+            return self.models[candidate % len(self.models)]
+        return self.models[min(candidate, len(self.models) - 1)]
 
 
 class TrackSettings(Section, frozen=True, kw_only=True):
+    """When the Tracker advises stopping, and whether the stop-loss then ends an agent's turn."""
+
     enabled: bool = False
+    """Whether an agent's steps are scored as it works, and a turn that has stalled is ended."""
     low: Share = 0.3
+    """A score under this is no progress."""
     patience: Steps = 5
+    """How many such scores in a row mean that it has stalled."""
     fall: Share = 0.3
+    """Stopping is also advised when the last two scores are this far below the best."""
 
 
 class ProxySettings(Section, frozen=True, kw_only=True):
-    ending: EndingName | None = None
+    """How the proxy treats its clients."""
+
+    ending: Annotated[EndingName | None, AT_RUN_TIME] = None
+    """How a reply that was cut ends. By default `length` in Chat Completions, and otherwise `notice`."""
     drop: tuple[str, ...] = ()
+    """Fields of a request that may be left out when it is put into another format."""
 
 
 class Quota(Section, frozen=True, kw_only=True):
-    """For each tenant."""
+    """What each tenant may use. A token may carry its own."""
 
     turns: Count | None = None
+    """How many turns it may have running."""
     tokens: Annotated[int, Meta(ge=0)] | None = None
+    """The tokens that its ended turns may spend in a period."""
     cost: Price | None = None
+    """What its ended turns may cost in a period. It needs `prices`."""
     period_s: Count = 86_400
+    """The length of a period in seconds, from its first turn."""
 
 
 class Limits(Section, frozen=True, kw_only=True):
+    """The bounds of one process, and what happens past each."""
+
     turns: Count = 2_048
+    """Running turns. More are refused as `busy`."""
     requests: Count = 2_048
+    """Requests to models at once. The others wait. Tenants leave an eighth for those of them that have none
+    under way, and the operator's own turns may take all.
+    """
     retries: Annotated[int, Meta(ge=0, le=10)] = 2
+    """Retries of one request. Then it fails."""
     reply_chars: Count = 16 * 2**20
+    """The length of one reply of a model. A longer one fails."""
     unread_chars: Count = 256 * 2**10
+    """A turn's events that its owner has not read. Past it, the read from the model waits."""
     stall_ms: Millis = 60_000
+    """How long that read may wait. Then the turn fails as `stalled`."""
     cached_judgements: Count = 10_000
+    """The verifier's cache. The least recently used goes, of the tenant that has most."""
     tool_result_chars: Count = 2**20
+    """The length of a tool's result. The model is told that a longer one is too large."""
     history_chars: Count = 400_000
+    """The length of one session's history. Past it, the oldest exchanges go, whole."""
     history_bytes: Count = 256 * 2**20
+    """All the histories in memory. The least recently used goes, of the tenant that has most."""
     depth: Annotated[int, Meta(ge=0, le=8)] = 2
+    """How deep sub-agents may nest. Deeper ones fail as `too_deep`."""
     hits: Count = 1_000
+    """Stored hits. The oldest goes, of the tenant that has most, and acknowledged ones go first."""
     sessions: Count = 4_096
+    """Sessions with a history in memory, readings or a monitoring choice. The oldest goes."""
     connections: Count = 2_048
+    """Open connections. More are answered with 503."""
     turns_per_connection: Count = 1_024
+    """Running turns of one WebSocket. More are refused as `busy`."""
     message_bytes: Count = 16 * 2**20
+    """A frame, or a request's body. A larger one gets `too_large`, close code 1009, or 413."""
     handshake_ms: Millis = 10_000
+    """The time for a request's head, and for its body if that comes at under 10 kB/s. Then 408."""
     heartbeat_ms: Millis = 15_000
+    """The time between pings. A peer with no sign of life for three is dropped."""
     detach_ms: Millis = 60_000
+    """How long a detached turn is kept with no owner. Then it is stopped, and cannot be resumed."""
     replay_bytes: Count = 4 * 2**20
+    """The events that are kept of a detached turn. A resume from earlier gets `cannot_resume`."""
     lag_ms: Millis = 1_000
+    """How far behind its streams the gateway may be. Past it, new turns are refused as `busy`."""
     judgement_bytes: Count = 32 * 2**20
+    """Large prompts to the verifier at once. The others wait."""
     drain_ms: Annotated[int, Meta(ge=0, le=2**31)] = 5_000
+    """How long running turns get at shutdown. Then they end `cancelled`."""
 
 
 class Settings(Route, frozen=True, kw_only=True):
-    temperature: Temperature | None = None
-    max_output_tokens: Count | None = None
-    timeout_ms: Millis | None = None
-    idle_timeout_ms: Millis = 120_000
-    first_delta_timeout_ms: Millis | None = None
-    auto_verify: bool = False
-    builtin_tools: tuple[BuiltinName, ...] = ()
-    max_steps: Steps = 50
-    tool_timeout_ms: Millis = 120_000
+    """All the settings. The keys of a route are here too, and give the top-level server."""
+
+    temperature: Annotated[Temperature | None, PER_TURN, AT_RUN_TIME] = None
+    """The temperature of each request for an answer. By default it is the server's."""
+    max_output_tokens: Annotated[Count | None, PER_TURN, AT_RUN_TIME] = None
+    """The output limit of each request for an answer. By default it is the server's."""
+    timeout_ms: Annotated[Millis | None, PER_TURN, AT_RUN_TIME] = None
+    """The time for each request, retries included. By default a long, healthy reply is never cut."""
+    idle_timeout_ms: Annotated[Millis, AT_RUN_TIME] = 120_000
+    """The time since the last real delta. Keep-alives do not count. It may fire 5% late."""
+    first_delta_timeout_ms: Annotated[Millis | None, AT_RUN_TIME] = None
+    """The time before the first text, and while a model thinks unseen. By default five idle times."""
+    auto_verify: Annotated[bool, PER_TURN, AT_RUN_TIME, TO_PROXY] = False
+    """Whether every final answer is the best of several."""
+    builtin_tools: Annotated[tuple[BuiltinName, ...], PER_TURN, AT_RUN_TIME] = ()
+    """The verifier's tools that the model may call."""
+    max_steps: Annotated[Steps, PER_TURN, AT_RUN_TIME] = 50
+    """The most replies of an agent in one turn. Then the turn ends `over_budget`."""
+    tool_timeout_ms: Annotated[Millis, PER_TURN, AT_RUN_TIME] = 120_000
+    """The time for each call of a tool. Then it is cancelled, and the model is told."""
     checks: dict[str, Annotated[str, Meta(pattern=r"\S")]] = {}
+    """Shell commands by name. Each gets a candidate on standard input, and passes it by exiting with 0."""
     check_timeout_ms: Millis = 60_000
+    """The time for each check. Then the candidate has failed it."""
     check_variables: Names = ()
+    """More environment variables for the checks that run for a tenant."""
     approval_timeout_ms: Millis = 600_000
+    """How long a call waits for approval. Then it is not run, and the model is told."""
     output_retries: Annotated[int, Meta(ge=0, le=8)] = 2
+    """How often an answer that does not fit `output` is asked for again."""
     history: Literal["memory", "stored"] = "memory"
+    """Whether histories are kept in the process, or under `home` or in the broker."""
     history_ttl_s: Count = 30 * 86_400
+    """Seconds for which a stored history is kept after its last change."""
     trace_text: bool = False
+    """Whether traces hold the text of questions and answers."""
     home: str | None = None
+    """The folder of the store. `serve`, `run` and `mcp` default to the user's state folder."""
     token: Key | None = None
+    """The gateway's master token. It is needed to listen beyond loopback, and to have tenants."""
     broker_url: Annotated[str, Meta(pattern=r"^(rediss?|unix)://\S+\Z")] | None = None
+    """The Valkey or Redis server that several nodes share."""
     broker_prefix: Key = "turnward"
+    """What the keys in the broker begin with."""
     allowed_hosts: tuple[str, ...] = ()
+    """Names that are accepted in `Host`, beside loopback's. Beyond loopback, an empty list accepts any."""
     allowed_origins: tuple[str, ...] = ()
-    guard: GuardSettings = field(default_factory=GuardSettings)
+    """Pages that may open the WebSocket, beside the gateway's own."""
+    guard: Annotated[GuardSettings, AT_RUN_TIME] = field(default_factory=GuardSettings)
     verifier: VerifierSettings = field(default_factory=VerifierSettings)
-    verify: VerifySettings = field(default_factory=VerifySettings)
-    track: TrackSettings = field(default_factory=TrackSettings)
+    verify: Annotated[VerifySettings, AT_RUN_TIME] = field(default_factory=VerifySettings)
+    track: Annotated[TrackSettings, AT_RUN_TIME] = field(default_factory=TrackSettings)
     proxy: ProxySettings = field(default_factory=ProxySettings)
     routes: dict[Annotated[str, Meta(min_length=1, max_length=200)], Route] = {}
+    """Further servers and models, by the names that `model` may give."""
     quota: Quota = field(default_factory=Quota)
     limits: Limits = field(default_factory=Limits)
 

@@ -1,20 +1,17 @@
 """The verifier as tools. The agent loop and the MCP server both use these definitions."""
 
+from functools import cache
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
 from turnward.protocol.message import ToolSpec
+from turnward.protocol.options import TO_SELECT, TO_VERIFY_ANSWER, also_takes, description_of
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Grading, Spend, StopReason, Verdict
 from turnward.protocol.settings import (
     BuiltinName,
-    Candidates,
     Evaluations,
-    Marker,
-    Names,
-    Pivots,
-    Score,
-    StrategyName,
+    VerifySettings,
 )
 from turnward.runtime.agent.shapes import schema_of
 
@@ -26,32 +23,21 @@ CriteriaArgument = Annotated[
 
 
 class Arguments(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    pass
+    """The arguments of a built-in tool, as a model writes them."""
 
 
-class Choosing(Arguments, kw_only=True):
-    criteria: CriteriaArgument | None = None
-    strategy: StrategyName | None = None
-    n_evaluations: Evaluations | None = None
-    pivots: Pivots | None = None
-    seed: int | None = None
-    answer_after: Annotated[Marker, Meta(description="For `vote`: what precedes the answer.")] | None = None
-    checks: Annotated[Names, Meta(description="Names of checks that the operator defined.")] | None = None
-
-
-class Question(Choosing, kw_only=True):
+@also_takes(VerifySettings, TO_VERIFY_ANSWER)
+class Question(Arguments, kw_only=True):
     question: Annotated[str, Meta(min_length=1, description="A question that stands alone.")]
     context: Annotated[str, Meta(description="Facts that the answer needs.")] = ""
-    n: Annotated[Candidates, Meta(description="The most candidates to draw.")] | None = None
-    accept: Annotated[Score, Meta(description="Stop at the first that scores this much.")] | None = None
-    refine: bool | None = None
-    models: Names | None = None
+    criteria: CriteriaArgument | None = None
 
 
-class Choice(Choosing, kw_only=True):
+@also_takes(VerifySettings, TO_SELECT)
+class Choice(Arguments, kw_only=True):
     problem: Problem
     candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
-    context: str | None = None
+    criteria: CriteriaArgument | None = None
 
 
 class Pair(Arguments, kw_only=True):
@@ -115,8 +101,19 @@ BUILTINS: dict[BuiltinName, Builtin] = {
     ),
     "verifier_criteria": Builtin("List the ready-made rubrics, or show one.", Lookup, CriteriaListing),
 }
-SPECS = {name: ToolSpec(name, tool.description, schema_of(tool.arguments)) for name, tool in BUILTINS.items()}
-"""Made once, so that they are the same bytes in every request and the server's prefix cache holds."""
+
+
+@cache
+def spec_of(name: BuiltinName) -> ToolSpec:
+    """Made once, so that it is the same bytes in every request and the server's prefix cache holds."""
+    tool = BUILTINS[name]
+    schema = schema_of(tool.arguments)
+    for argument, declared in schema["properties"].items():
+        is_described = any("description" in part for part in (declared, *declared.get("anyOf", ())))
+        if not is_described and (description := description_of(VerifySettings, argument)):
+            declared["description"] = description
+    return ToolSpec(name, tool.description, schema)
+
 
 DEEP_VERIFIER = """\
 You are a careful agent who does not trust a first answer, least of all your own.

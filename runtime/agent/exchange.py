@@ -12,7 +12,7 @@ from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import BuiltinName, Settings
-from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
+from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, spec_of
 from turnward.runtime.agent.candidates import Subagents
 from turnward.runtime.agent.functions import FunctionTool
 from turnward.runtime.agent.invocation import Invocation
@@ -99,7 +99,7 @@ class Exchange:
         builtins = BUILTINS if command.preset else dict.fromkeys(settings.builtin_tools)
         tools = [Tool(spec, None) for spec in command.tool_specs()]
         tools += [_own(FunctionTool(function)) for function in self._subagents.functions]
-        tools += [Tool(SPECS[name], partial(self._invoke, name), builtin=True) for name in builtins]
+        tools += [Tool(spec_of(name), partial(self._invoke, name), builtin=True) for name in builtins]
         if unknown := set(command.approve) - {tool.spec.name for tool in tools}:
             raise TurnwardError(
                 "bad_tool", f"`approve` names {min(unknown)!r}, which is not a tool of this turn."

@@ -18,10 +18,11 @@ from turnward.protocol.commands import Invoke
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import present, without
 from turnward.protocol.message import Opaque
+from turnward.protocol.options import TO_MCP, offered
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import SessionKey, TurnKey
-from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, SPECS
+from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, spec_of
 from turnward.runtime.agent.functions import as_text, error_text
 from turnward.runtime.agent.shapes import schema_of
 from turnward.runtime.core.turns import Turns
@@ -30,7 +31,7 @@ from turnward.runtime.doors.python.owner import owned
 from turnward.runtime.flows.live import Caller
 
 PROGRESS_SECONDS = 1.0
-_OPTIONS = ("dry_run", "model", "timeout_ms", "deadline_ms", "max_output_tokens", "max_calls", "max_tokens")
+_OPTIONS = offered(Invoke, TO_MCP)
 """Each call is a turn of its own, so it takes a turn's options too."""
 _RUBRICS = "turnward://criteria/"
 _PROMPT = types.Prompt(name="deep_verifier", description="Distrust a first answer, and verify what matters.")
@@ -46,7 +47,7 @@ class _Tools:
             types.Tool(
                 name=name,
                 description=tool.description,
-                input_schema=_schema(SPECS[name].parameters),
+                input_schema=_schema(spec_of(name).parameters),
                 output_schema=schema_of(tool.result),
                 annotations=types.ToolAnnotations(read_only_hint=True),
             )

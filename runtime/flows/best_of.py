@@ -42,7 +42,7 @@ class _Candidate:
 
 
 class BestOf:
-    """Best-of-N, as the steps that `Answer.run` takes: `grade` and `generate` while `drawing`, then `select`."""
+    """Best-of-N, in the steps that `Answer.run` takes: `grade` and `generate`, and then `select`."""
 
     def __init__(
         self,

@@ -17,8 +17,8 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.calls import Case
 from turnward.protocol.commands import Compare, Select, Track
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.formats.base import present
 from turnward.protocol.formats.failures import without_key
+from turnward.protocol.options import given_in
 from turnward.protocol.results import Comparison, Curve, Spend, Verdict, winner_of
 from turnward.protocol.settings import TrackSettings
 from turnward.runtime.processes.tree import run_tree
@@ -36,7 +36,7 @@ class _Printed(msgspec.Struct):
 
 
 async def select(turn: ModelTurn, case: Case, command: Select) -> Verdict:
-    given = present(n_evaluations=command.n_evaluations, pivots=command.pivots, seed=command.seed)
+    given = given_in(command, ["n_evaluations", "pivots", "seed"])
     answer = await _call(turn, case, "select", [command.candidates], _rubric(case) | given)
     ranking = best_first(answer.scores)
     return Verdict(

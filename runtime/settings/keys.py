@@ -1,16 +1,17 @@
 """Settings by dotted key, as flags, variables and the store name them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 import msgspec
 
 from turnward.protocol.choices import as_meant
 from turnward.protocol.codec import merged
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.options import AT_RUN_TIME, Offer, options_in
 from turnward.protocol.settings import SECRETS, Patch, Prices, Route, Settings
 
 _ROUTE_KEYS = "|".join(sorted(Route.__struct_fields__, key=len, reverse=True))
@@ -48,11 +49,26 @@ def _path(dotted: str) -> list[str]:
 
 @cache
 def all_keys() -> list[str]:
-    keys = []
-    for field in msgspec.structs.fields(Settings):
-        inner = getattr(field.type, "__struct_fields__", ())
-        keys += [f"{field.name}.{name}" for name in inner] or [field.name]
-    return keys
+    return [key for key, _ in _keys_and_offers()]
+
+
+@cache
+def run_time_keys() -> set[str]:
+    """No route, key, limit or rule of access is among them."""
+    return {key for key, offers in _keys_and_offers() if AT_RUN_TIME in offers}
+
+
+def _keys_and_offers() -> Iterator[tuple[str, tuple[Offer, ...]]]:
+    for option in options_in(Settings).values():
+        if _is_a_section(option.type):
+            for inner in options_in(option.type).values():
+                yield f"{option.name}.{inner.name}", option.offers + inner.offers
+        else:
+            yield option.name, option.offers
+
+
+def _is_a_section(kind: object) -> bool:
+    return hasattr(kind, "__struct_fields__")
 
 
 def key_of_variable(name: str) -> str | None:
@@ -96,8 +112,8 @@ def _kind_of(key: str) -> Any:
         kind = Prices if kind == Prices | None else kind
         if get_origin(kind) is dict:
             kind = get_args(kind)[1]
-        elif part in getattr(kind, "__struct_fields__", ()):
-            kind = get_type_hints(kind, include_extras=True)[part]
+        elif _is_a_section(kind) and part in options_in(kind):
+            kind = options_in(kind)[part].type
         elif kind is not Any:
             raise TurnwardError("bad_setting", f"There is no setting `{key}`.")
     return kind

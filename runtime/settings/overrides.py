@@ -9,26 +9,16 @@ from turnward.criteria import library
 from turnward.protocol.codec import patched
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import present
-from turnward.protocol.settings import Patch, Settings
-from turnward.runtime.settings.keys import all_keys, flatten, nested
+from turnward.protocol.options import AT_RUN_TIME, offered
+from turnward.protocol.settings import Patch, Section, Settings
+from turnward.runtime.settings.keys import all_keys, flatten, nested, run_time_keys
 
-_SECTIONS = ("guard.", "verify.", "track.")
-_KEYS = {
-    "auto_verify",
-    "builtin_tools",
-    "first_delta_timeout_ms",
-    "idle_timeout_ms",
-    "proxy.ending",
-    "max_output_tokens",
-    "max_steps",
-    "temperature",
-    "timeout_ms",
-    "tool_timeout_ms",
-    "verifier.form",
-    "verifier.reasoning",
-    "verifier.scale",
-}
-"""No route, key, limit or rule of access is among them."""
+_SECTIONS = tuple(
+    f"{name}."
+    for name, option in offered(Settings, AT_RUN_TIME).items()
+    if isinstance(option.default, Section)
+)
+"""Those that may change as a whole."""
 MAX_VALUE_CHARS = 200_000
 
 log = logging.getLogger("turnward")
@@ -73,7 +63,7 @@ class Overrides:
 
 def _applied(base: Settings, overrides: Mapping[str, Any]) -> Settings:
     for key in overrides:
-        if key not in _KEYS and not key.startswith(_SECTIONS):
+        if key not in run_time_keys() and not key.startswith(_SECTIONS):
             raise TurnwardError("bad_setting", f"`{key[:80]}` is not a setting that can change at run time.")
     settings = patched(base, nested(overrides))
     if "verify.criteria" in overrides:

@@ -120,12 +120,13 @@ class NoServers(Routing):
         return []
 
 
-def given_in(route: Route) -> dict[str, Any]:
+def keys_of(route: Route) -> dict[str, Any]:
+    """Those of a route's keys that are set."""
     return {name: value for name in Route.__struct_fields__ if (value := getattr(route, name))}
 
 
 def _overlaid(server: Route, own: Route) -> Route:
-    return Route(**given_in(server) | given_in(own))
+    return Route(**keys_of(server) | keys_of(own))
 
 
 def end_to_end(headers: Mapping[str, str]) -> dict[str, str]:

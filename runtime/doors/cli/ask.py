@@ -13,9 +13,10 @@ from msgspec import Struct
 from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
-from turnward.protocol.formats.base import present, without
+from turnward.protocol.formats.base import without
 from turnward.protocol.message import Message
-from turnward.protocol.settings import Patch
+from turnward.protocol.options import AS_FLAG, Option, description_of, given_in, offered
+from turnward.protocol.settings import Patch, VerifySettings
 from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
 from turnward.runtime.doors.cli.input import Input
@@ -43,19 +44,37 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
+def _add_flag(parser: ArgumentParser, option: Option) -> None:
+    """The flag of one key of `verify`. It only converts the text: the value is checked with the others."""
+    flag = f"-{option.name}" if len(option.name) == 1 else f"--{option.name.replace('_', '-')}"
+    sentence = description_of(VerifySettings, option.name).replace("%", "%%")
+    help = sentence[:1].lower() + sentence[1:].removesuffix(".")
+    if option.default:
+        help += f" (default: {option.default})"
+    kind = msgspec.inspect.type_info(option.type)
+    if isinstance(kind, msgspec.inspect.UnionType):
+        kind = kind.types[0]
+    match kind:
+        case msgspec.inspect.BoolType():
+            parser.add_argument(flag, action="store_const", const=True, help=help)
+        case msgspec.inspect.IntType():
+            parser.add_argument(flag, type=int, metavar="N", help=help)
+        case msgspec.inspect.FloatType():
+            parser.add_argument(flag, type=float, metavar="NUMBER", help=help)
+        case msgspec.inspect.VarTupleType():
+            parser.add_argument(flag, type=_names, metavar="A,B", help=help)
+        case _:
+            parser.add_argument(flag, metavar="TEXT", help=help)
+
+
 def register(add: Callable[..., ArgumentParser]) -> None:
     parser = add("ask", help="generate several guarded answers and print the best")
     parser.add_argument("question", nargs="?", help="the question, or - for stdin; with --jsonl, a file")
-    parser.add_argument("-n", type=int, help="the most candidates to draw, from 1 to 64 (default: 3)")
-    parser.add_argument("--criteria", help="the name or path of a rubric")
-    parser.add_argument("--strategy", help="how to choose among the candidates")
-    parser.add_argument("--answer-after", metavar="TEXT", help="for `vote`: what precedes the final answer")
-    parser.add_argument("--accept", type=float, metavar="SCORE", help="stop at the first that scores this")
-    parser.add_argument("--refine", action="store_const", const=True, help="show later ones the review")
+    for option in offered(VerifySettings, AS_FLAG).values():
+        _add_flag(parser, option)
     parser.add_argument(
         "--check", action="append", default=[], metavar="CMD", help="gets a candidate on stdin; exit 0 passes"
     )
-    parser.add_argument("--models", type=_names, metavar="A,B", help="models or routes to draw from")
     parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and call nothing")
     parser.add_argument("--jsonl", action="store_true", help='one {"id","prompt"} or {"messages"} a line')
     add_batch_flags(parser)
@@ -102,8 +121,7 @@ async def run(shell: Shell) -> int:
 
 def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
     args = shell.args
-    names = ("n", "criteria", "strategy", "answer_after", "accept", "refine", "models")
-    verify = present(**{name: getattr(args, name) for name in names}) | own
+    verify = given_in(args, offered(VerifySettings, AS_FLAG)) | own
     if shell.checks:
         verify["checks"] = [*drawing(node.settings.verify, verify).checks, *shell.checks]
     if not args.dry_run:

@@ -19,6 +19,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
 from turnward.protocol.formats.base import converted, given, present
 from turnward.protocol.message import Opaque
+from turnward.protocol.options import TO_PROXY, offered
 from turnward.protocol.settings import EndingName, FormatName, ProxySettings
 from turnward.protocol.tenancy import Grant, SessionKey
 
@@ -28,18 +29,8 @@ _SESSION_HEADERS = (
     "x-deepseek-harness-session-id",
     "thread-id",
 )
-OPTIONS = {
-    "ending",
-    "verify",
-    "auto_verify",
-    "guard",
-    "timeout_ms",
-    "deadline_ms",
-    "max_calls",
-    "max_tokens",
-    "dry_run",
-    "tags",
-}
+OPTIONS = {"ending", *offered(Forward, TO_PROXY)}
+"""The keys of a request's `turnward` field."""
 _REPLY_TAIL = 8_192
 _SUFFIX = re.compile(r"(.*)\+verify(\d*)")
 
