@@ -10,6 +10,10 @@ its kind will work for a while, or it must be changed first."""
 
 
 class Consequences(NamedTuple):
+    """What follows from an error's code: whose fault it is, whether to ask again, its HTTP status and its
+    outcome.
+    """
+
     blame: Blame
     retry: Retry
     status: int

@@ -17,14 +17,23 @@ from turnward.protocol.settings import (
     Count,
     CriteriaSpec,
     Evaluations,
+    GuardSettings,
     Millis,
     Patch,
+    Section,
     Settings,
+    TrackSettings,
     VerifySettings,
     check_params,
 )
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
+SECTIONS: dict[str, type[Section]] = {
+    "guard": GuardSettings,
+    "verify": VerifySettings,
+    "track": TrackSettings,
+}
+"""The options that hold keys of the settings' section of the same name."""
 
 
 class Addressed(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, tag_field="type"):

@@ -1,6 +1,6 @@
 """What a turn tells its owner. Events tolerate unknown fields, so that old clients keep working."""
 
-from typing import Any
+from typing import Generic
 
 from msgspec import Struct
 
@@ -8,11 +8,11 @@ from turnward.protocol.codes import Outcome
 from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Failure
 from turnward.protocol.message import Message, ToolCall
-from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, Usage, Verdict
+from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, OutputT, Usage, Verdict
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
-    """`turn`, `seq` and `session` are filled in on delivery."""
+    """The base of a turn's events. `turn`, `seq` and `session` are filled in on delivery."""
 
     turn: str = ""
     seq: int = -1
@@ -20,16 +20,20 @@ class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
 
 
 class StreamEvent(Event, kw_only=True):
+    """The base of the events about one stream, of one step, of one candidate."""
+
     stream: Stream
     candidate: int | None = None
     step: int = 0
 
 
 class Started(Event, tag="started", kw_only=True):
-    pass
+    """The first event of every turn."""
 
 
 class Delta(StreamEvent, tag="delta", kw_only=True):
+    """More text of one stream. With `candidate` it is a preview, and only `ended.text` is the answer."""
+
     text: str
 
 
@@ -56,6 +60,8 @@ class Discard(StreamEvent, tag="discard", kw_only=True):
 
 
 class CandidateEnded(Event, tag="candidate", kw_only=True):
+    """One candidate has been written and checked, or has been dropped."""
+
     candidate: int
     outcome: Outcome
     error: Failure | None = None
@@ -85,6 +91,8 @@ class Progress(Event, tag="progress", kw_only=True):
 
 
 class ToolEvent(Event, kw_only=True):
+    """The base of the events about one call of a tool."""
+
     id: str
     name: str
     candidate: int | None = None
@@ -92,26 +100,26 @@ class ToolEvent(Event, kw_only=True):
 
 
 class ToolCalled(ToolEvent, tag="tool_call", kw_only=True):
-    """If `client` is true, the turn waits for the client's `tool_result` with this `id`."""
+    """The model has called a tool. If `client` is true, the turn waits for a `tool_result` with this `id`."""
 
     arguments: str
     client: bool
 
 
 class ApprovalNeeded(ToolEvent, tag="approval_needed", kw_only=True):
-    """The call waits for an `approval` with this `id`."""
+    """A call waits for an `approval` with this `id`."""
 
     arguments: str
 
 
 class ToolReturned(ToolEvent, tag="tool_result", kw_only=True):
-    """The call is over. If the client is still working on it, it should stop."""
+    """A call is over. If the client is still working on it, it should stop."""
 
     content: str
     error: bool
 
 
-class Ended(Event, tag="ended", kw_only=True):
+class Ended(Event, Generic[OutputT], tag="ended", kw_only=True):
     """The last event of every turn, sent once all of its work has stopped."""
 
     outcome: Outcome
@@ -127,14 +135,14 @@ class Ended(Event, tag="ended", kw_only=True):
     hit: Hit | None = None
     loop_start: int | None = None
     """In a guarded turn, `text[:loop_start]` is the good part."""
-    verdict: Verdict | None = None
+    verdict: Verdict[OutputT] | None = None
     comparison: Comparison | None = None
     curve: Curve | None = None
     criteria: CriteriaListing | None = None
     messages: list[Message] = []
     """What the turn added to the conversation."""
-    output: Any = None
-    """The answer's value, if the turn was given an `output`."""
+    output: OutputT = None  # type: ignore[assignment]
+    """The answer's value, of the type that `output` named. It is None unless the turn completed with one."""
 
 
 class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
@@ -148,10 +156,10 @@ class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
 
 
 class Pong(Struct, tag_field="type", tag="pong"):
-    pass
+    """The answer to a `ping`."""
 
 
-TurnEvent = (
+MidTurnEvent = (
     Started
     | Delta
     | Hit
@@ -162,5 +170,6 @@ TurnEvent = (
     | ToolCalled
     | ApprovalNeeded
     | ToolReturned
-    | Ended
 )
+TurnEvent = MidTurnEvent | Ended
+"""Any event of a turn."""

@@ -12,17 +12,23 @@ MAX_MESSAGES = 20_000
 
 
 class Function(Struct):
+    """The name of the tool that a model called, and its arguments as JSON text."""
+
     name: str
     arguments: str
 
 
 class ToolCall(Struct, tag_field="type", tag="function", omit_defaults=True):
+    """One call that a model made. `extra_content` is what its vendor wants sent back with it."""
+
     id: str
     function: Function
     extra_content: Opaque | None = None
 
 
 class Message(Struct, omit_defaults=True):
+    """One message of a conversation, in the shape of OpenAI's Chat Completions."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Opaque] | None = None
     name: str | None = None
@@ -33,12 +39,15 @@ class Message(Struct, omit_defaults=True):
 
     @property
     def text(self) -> str:
+        """Its content as plain text, with a mark such as `[image_url]` for each other part."""
         if isinstance(self.content, list):
             return "\n".join(map(_text_of_part, self.content))
         return self.content or ""
 
 
 class ToolSpec(Struct, forbid_unknown_fields=True):
+    """A tool as a model is told of it. `parameters` is a JSON Schema."""
+
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")]
     description: str = ""
     parameters: Opaque = field(default_factory=lambda: {"type": "object", "properties": {}})

@@ -15,6 +15,8 @@ SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool",
 
 
 class HitRecord(Struct, kw_only=True):
+    """A hit of the guard, as it is kept until someone acknowledges and clears it."""
+
     id: str
     time: float
     session: str

@@ -1,20 +1,25 @@
 """What a turn produces."""
 
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
+from typing_extensions import TypeVar
 
 from turnward.protocol.codes import Outcome
 from turnward.protocol.errors import Failure
 from turnward.protocol.settings import Prices
 
+OutputT = TypeVar("OutputT", default=Any)
+"""The type that a turn's `output` names."""
 Grading = Literal["full", "partial", "none"]
 StopReason = Literal["all_drawn", "accepted", "agreed", "over_budget", "failing", "interrupted"]
 Advice = Literal["continue", "done", "stop"]
 
 
 class Spend(Struct):
+    """The requests and tokens of some work, and what they cost."""
+
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -27,6 +32,7 @@ class Spend(Struct):
     """Of the requests to routes that have `prices`."""
 
     def add(self, other: "Spend") -> None:
+        """Add another's to this one."""
         self.calls += other.calls
         self.input_tokens += other.input_tokens
         self.output_tokens += other.output_tokens
@@ -38,6 +44,7 @@ class Spend(Struct):
             self.cost = (self.cost or 0) + other.cost
 
     def priced(self, prices: Prices | None) -> "Spend":
+        """A copy, with the `cost` that these prices give."""
         if not prices:
             return self
         cost = self.input_tokens * prices.input + self.output_tokens * prices.output
@@ -58,17 +65,23 @@ class Usage(Spend):
 
 
 class Criterion(Struct, frozen=True):
+    """One thing that candidates are judged on."""
+
     id: str
     name: str
     description: str
 
 
 class Rubric(Struct, frozen=True):
+    """The criteria that the verifier judges by, and a `note` of facts that go with them."""
+
     criteria: list[Criterion]
     note: str = ""
 
 
 class Dropped(Struct):
+    """A candidate that looped, failed or was stopped, and so could not win."""
+
     candidate: int
     outcome: Outcome
     error: Failure | None
@@ -97,15 +110,23 @@ class Graded(Struct, kw_only=True):
         return {name: getattr(self, name) for name in Graded.__struct_fields__}
 
 
-class Verdict(Graded, kw_only=True):
+class Verdict(Graded, Generic[OutputT], kw_only=True):
+    """Which candidate is best, how sure that is, and what finding it out cost."""
+
     index: int
+    """The winner's place in `candidates`."""
     best: str
+    """The winner's text."""
     score: float | None
+    """From 0 to 1, and absolute: the best of a bad pool scores low. None if it was not measured."""
     verified: bool
+    """The winner scored at least 0.8 on a whole grading, or passed a check."""
     reason: str
     strategy: str
     candidates: list[str]
+    """The text of each, in order. One that was dropped is empty."""
     ranking: list[int] | None = None
+    """The candidates' places, best first."""
     scores: list[float | None] | None = None
     breakdown: dict[str, list[float | None]] | None = None
     """By criterion id, each candidate's score."""
@@ -113,18 +134,24 @@ class Verdict(Graded, kw_only=True):
     truncated: list[int] = []
     """The candidates that the output limit cut. They lose to any whole one, and are never `verified`."""
     drawn: int = 0
+    """How many candidates were begun."""
     stopped: StopReason = "all_drawn"
     """Why no more were drawn."""
     answer: str | None = None
+    """The final answer that won the vote."""
     votes: dict[str, int] | None = None
     """By final answer, most first."""
     passed: list[bool | None] | None = None
     """Whether each passed the checks. None for one that was not checked."""
     models: list[str | None] | None = None
-    output: Any = None
+    """The model or route that wrote each, if `models` were given."""
+    output: OutputT = None  # type: ignore[assignment]
+    """The value of `best`, if the turn was given an `output`."""
 
 
 class Comparison(Graded, kw_only=True):
+    """The rewards of two attempts at one task, from 0 to 1. `winner` is None for a tie, or with no grade."""
+
     reward_a: float | None
     reward_b: float | None
     winner: Literal["a", "b"] | None
@@ -139,6 +166,10 @@ def winner_of(a: float | None, b: float | None) -> Literal["a", "b"] | None:
 
 
 class Curve(Graded, kw_only=True):
+    """For each checkpoint, how likely it is that the steps so far complete the task, and the advice that
+    follows.
+    """
+
     checkpoint_steps: list[int]
     scores: list[float | None]
     done: bool
@@ -146,6 +177,8 @@ class Curve(Graded, kw_only=True):
 
 
 class CriteriaListing(Struct):
+    """The names of the rubrics that ship with turnward, and the one that was asked for."""
+
     available: list[str]
     name: str | None = None
     text: str | None = None

@@ -88,18 +88,10 @@ def test_the_settings_files_load(language, file):
         assert list(sources.load({}).sources.values()) == [file] * text.count("=")
 
 
-def test_every_setting_is_documented():
-    manual = "".join((ROOT / page).read_text("utf-8") for page in PAGES)
-    # These two tables leave out the section. Every other key must be spelt in full.
-    short = {
-        "guard": (ROOT / "docs/guard.md").read_text("utf-8"),
-        "limits": (ROOT / "docs/operations.md").read_text("utf-8"),
-    }
-    for key in all_keys():
-        section, _, name = key.rpartition(".")
-        if section == "verifier" and name in Route.__struct_fields__:
-            continue
-        assert re.search(rf"`{key}[` ]", manual) or re.search(rf"`{name}[` ]", short.get(section, "")), key
+def test_the_reference_lists_every_setting():
+    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    of_a_route = {f"verifier.{name}" for name in Route.__struct_fields__}
+    assert [key for key in all_keys() if f"| `{key}` |" not in reference and key not in of_a_route] == []
 
 
 @pytest.mark.parametrize("page", PAGES)

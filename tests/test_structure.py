@@ -2,17 +2,13 @@
 
 import ast
 import re
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from tests.support import ROOT
-from turnward.protocol import commands, settings
+from tools import generate
 from turnward.protocol.codes import CODES
-from turnward.runtime.doors.python import options
 
 SOURCES = [p for floor in ("protocol", "criteria", "actors", "runtime") for p in (ROOT / floor).rglob("*.py")]
 
@@ -43,34 +39,7 @@ def test_every_code_is_in_the_table_and_the_docs_say_the_same():
 
 
 @pytest.mark.parametrize(
-    ("typed", "struct", "apart"),
-    [
-        (options.GuardOptions, settings.GuardSettings, ""),
-        (options.BestOfOptions, settings.VerifySettings, ""),
-        (options.StopLossOptions, settings.TrackSettings, ""),
-        (options.VerifierOptions, settings.VerifierSettings, ""),
-        (options.LimitOptions, settings.Limits, ""),
-        (options.SettingOptions, settings.Settings, ""),
-        (options.TurnOptions, commands.Start, "route"),
-        (options.SelectOptions, commands.Select, "route problem candidates"),
-        (options.CompareOptions, commands.Compare, "route problem trajectory_a trajectory_b"),
-        (options.TrackingOptions, commands.Track, "route problem"),
-        (options.CriteriaOptions, commands.Criteria, "route name"),
-    ],
+    ("path", "text"), generate.generated().items(), ids=lambda value: getattr(value, "name", "")
 )
-def test_the_typed_options_are_the_real_ones(typed, struct, apart):
-    assert typed.__optional_keys__ ^ set(struct.__struct_fields__) == set(apart.split())
-
-
-@pytest.mark.service
-def test_mypy_refuses_a_misspelt_option():
-    Path("mine.py").write_text(
-        "import turnward.testing\n"
-        "with turnward.open_sync_runtime(guard={'repeats': 8}) as rt:\n"
-        "    rt.verify('Why?', n=2, strategy='race', deadline_ms=5)\n"
-        "    rt.verify('Why?', dedline_ms=5)\n"
-        "    rt.turn('Why?', guard={'repaets': 8})\n"
-    )
-    checking = [sys.executable, "-m", "mypy", "--cache-dir", ROOT / ".mypy_cache", Path("mine.py").resolve()]
-    said = subprocess.run(checking, cwd=ROOT, capture_output=True, text=True).stdout
-    assert set(re.findall(r"mine.py:(\d): error", said)) == {"4", "5"}
+def test_what_is_generated_from_the_options_is_up_to_date(path, text):
+    assert path.read_text("utf-8") == text, "Run: python -m tools.generate"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from turnward.actors.upstream.payload import Payload
 from turnward.actors.upstream.pool import NoResponse, Pool
-from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.errors import Failure, ServerError, TurnwardError
 from turnward.protocol.formats.failures import failure_of
 from turnward.protocol.settings import Target
 
@@ -35,7 +35,7 @@ class HttpRequest:
     query: str = ""
 
 
-class Unanswered(TurnwardError):
+class Unanswered(ServerError):
     """The server was sent the request, and hung up with no response. It may charge for it."""
 
 

@@ -19,6 +19,8 @@ from turnward.protocol.settings import FormatName
 
 @dataclass(eq=False)
 class Request:
+    """A request that the scripted server got, and how far its reply has come."""
+
     body: Opaque
     headers: Mapping[str, str]
     chunks_sent: int = 0
@@ -29,6 +31,7 @@ class Request:
 
     @property
     def api(self) -> FormatName:
+        """The format that it came in."""
         return next((name for name, known in FORMATS.items() if self.path.endswith(known.path)), "chat")
 
     @property
@@ -39,6 +42,7 @@ class Request:
 
     @property
     def purpose(self) -> str | None:
+        """`generator` or `verifier`."""
         return self.headers.get("x-turnward-purpose")
 
     @property
@@ -59,6 +63,8 @@ class Request:
 
 @dataclass(kw_only=True)
 class Reply:
+    """What the scripted server answers to one request, and how."""
+
     text: str = field(default="", kw_only=False)
     reasoning: str = ""
     tool_calls: Sequence[tuple[str, Opaque | str]] = ()
@@ -80,6 +86,7 @@ class Reply:
     """The bytes of the stream, in place of all that would be made from the above."""
 
     def chunks(self, request: Request) -> Iterator[bytes]:
+        """The bytes of the response's body, in the request's format."""
         if self.raw is not None or self.status != 200:
             yield from [self.text.encode()] if self.raw is None else self.raw
             return

@@ -45,6 +45,7 @@ class ScriptedUpstream(httpx.AsyncBaseTransport):
             await self._waiters.park()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """Answer one request. httpx calls this."""
         await trio.lowlevel.checkpoint()
         body = self._answer(request.url.path, await request.aread(), dict(request.headers))
         return httpx.Response(body.reply.status, headers=body.headers, stream=body)

@@ -3,10 +3,8 @@
 import sys
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
 import trio
 
 from turnward.actors.ledger import Ledger
@@ -15,6 +13,7 @@ from turnward.protocol.settings import Limits, Settings
 from turnward.runtime.cluster.cluster import Cluster, Link, StoreChanged
 from turnward.runtime.cluster.hub import HubClient
 from turnward.runtime.cluster.neighbours import Neighbours
+from turnward.runtime.settings.sources import default_home
 from turnward.runtime.state.accounts import Accounts
 from turnward.runtime.state.health import StoreError, StoreHealth
 from turnward.runtime.state.history import Histories
@@ -27,10 +26,6 @@ RETRY_SECONDS = 0.5
 QUIET_SECONDS = 0.9
 """A sweep cannot see one damaged value, so the calls too must have stopped failing."""
 TENANTS_IN_MEMORY = 100_000
-
-
-def default_home() -> Path:
-    return platformdirs.user_state_path("turnward")
 
 
 def histories_in_memory(limits: Limits) -> MemoryVault:

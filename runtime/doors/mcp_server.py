@@ -62,11 +62,8 @@ class _Tools:
         try:
             command = self._command(params.name, params.arguments or {})
             async with owned(self._turns, command, self._session, Caller()) as turn, background() as nursery:
-                nursery.start_soon(
-                    _report_progress,
-                    context,
-                    self._turns.live[TurnKey(SessionKey(None, self._session), command.turn)].turn.meter.usage,
-                )
+                live = self._turns.live[TurnKey(SessionKey(None, self._session), command.turn)]
+                nursery.start_soon(_report_progress, context, live.turn.meter.usage)
                 ended = await turn.result()
             text = required(ended, ended.text or None)
         except TurnwardError as error:
@@ -124,10 +121,9 @@ async def _read_resource(
     return types.ReadResourceResult(contents=[rubric])
 
 
-async def serve_stdio(turns: Turns, limits: Limits) -> None:
-    """Until the client closes our standard input."""
-    tools = _Tools(turns, limits)
-    server = Server(
+def server_of(turns: Turns) -> Server[Any]:
+    tools = _Tools(turns, turns.settings().limits)
+    return Server(
         "turnward",
         version=version("turnward"),
         on_list_tools=tools.list,
@@ -137,5 +133,10 @@ async def serve_stdio(turns: Turns, limits: Limits) -> None:
         on_list_resources=_list_resources,
         on_read_resource=_read_resource,
     )
+
+
+async def serve_stdio(turns: Turns) -> None:
+    """Until the client closes our standard input."""
+    server = server_of(turns)
     async with stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import dotenv
 import msgspec
+import platformdirs
 
 from turnward.protocol.codec import validated
 from turnward.protocol.errors import TurnwardError
@@ -33,6 +34,10 @@ class Loaded(NamedTuple):
     settings: Settings
     sources: dict[str, str]
     """For each key that is not at its default, the layer it came from."""
+
+
+def default_home() -> Path:
+    return platformdirs.user_state_path("turnward")
 
 
 def shown(settings: Settings) -> Patch:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import trio
 
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import OperatorError, TurnwardError
 
 log = logging.getLogger("turnward")
 
 
-class StoreError(TurnwardError):
+class StoreError(OperatorError):
     """A file or the broker cannot be used."""
 
     def __init__(self, message: str, *, damaged: bool = False) -> None:

@@ -1,6 +1,5 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 
@@ -66,13 +65,12 @@ def test_a_sync_turn_can_answer_any_tool_that_it_accepts():
     upstream = ScriptedUpstream(calls_look(), "Done")
     with (
         turnward.open_sync_runtime(transport=upstream) as rt,
-        suppress(turnward.TurnwardError),  # To refuse the tool is fair too.
         rt.turn("Why?", tools=[LOOK], tool_timeout_ms=5_000) as turn,
     ):
         for event in turn:
             if isinstance(event, turnward.ToolCalled):
                 turn.tool_result(event, "seen")
-        assert last_conversation(upstream)[-1] == "seen"
+    assert (turn.ended.text, last_conversation(upstream)[-1]) == ("Done", "seen")
 
 
 def test_the_three_runtimes_offer_the_same_calls():

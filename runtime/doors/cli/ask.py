@@ -2,8 +2,6 @@
 
 import sys
 from argparse import ArgumentParser
-from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -21,8 +19,8 @@ from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
 from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, spent, warn
-from turnward.runtime.doors.cli.view import LiveView, summary
 from turnward.runtime.doors.python.embedded import Runtime
+from turnward.runtime.doors.python.interface import TurnHandle
 from turnward.runtime.doors.python.options import BestOfOptions, TurnOptions
 from turnward.runtime.local.model import DEFAULT_MODEL
 from turnward.runtime.settings.per_turn import drawing
@@ -67,8 +65,7 @@ def _add_flag(parser: ArgumentParser, option: Option) -> None:
             parser.add_argument(flag, metavar="TEXT", help=help)
 
 
-def register(add: Callable[..., ArgumentParser]) -> None:
-    parser = add("ask", help="generate several guarded answers and print the best")
+def add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.add_argument("question", nargs="?", help="the question, or - for stdin; with --jsonl, a file")
     for option in offered(VerifySettings, AS_FLAG).values():
         _add_flag(parser, option)
@@ -103,10 +100,8 @@ async def run(shell: Shell) -> int:
         options = _options(shell, node, {})
         async with Runtime(node).turn(args.question, **options) as turn:
             shell.on_signal = turn.cancel
-            with LiveView() if terminal and not args.json else nullcontext() as view:
-                async for event in turn:
-                    if view:
-                        view.show(event)
+            if terminal and not args.json:
+                await _show_live(turn)
             ended = await turn.result()
     answered = _answered(ended)
     if args.json:
@@ -114,9 +109,31 @@ async def run(shell: Shell) -> int:
     elif args.dry_run:
         print(f"At most {spent(ended.usage)}.")
     elif answered:
-        print(f"{inert(ended.text)}\n\n{summary(ended)}" if terminal else ended.text)
+        print(f"{inert(ended.text)}\n\n{_summary(ended)}" if terminal else ended.text)
     _warn_of_trouble(ended)
-    return 128 + shell.signal if shell.signal else int(not answered or _failed_its_checks(ended))
+    if shell.signal:
+        return 128 + shell.signal
+    return 0 if answered and not _failed_its_checks(ended) else 1
+
+
+async def _show_live(turn: TurnHandle) -> None:
+    from turnward.runtime.doors.cli.view import (
+        LiveView,  # Rich is slow to import, and only a terminal needs it.
+    )
+
+    with LiveView() as view:
+        async for event in turn:
+            view.show(event)
+
+
+def _summary(ended: Ended) -> str:
+    verdict = ended.verdict
+    cost = spent(ended.usage)
+    if verdict is None:
+        return cost
+    score = "no score" if verdict.score is None else f"score {verdict.score:.2f}"
+    standing = "verified" if verdict.verified else "not verified"
+    return inert(f"{score}, {standing}. {verdict.reason}\n{verdict.drawn} drawn. {cost}")
 
 
 def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
@@ -134,11 +151,10 @@ def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
 
 
 async def _answer_row(shell: Shell, node: Node, row: Row) -> Answered:
-    given = (
-        _Prompt(prompt=codec.decode(row.data, str))
-        if row.data[:1] == b'"'
-        else codec.decode(row.data, _Prompt)
-    )
+    if row.data.startswith(b'"'):
+        given = _Prompt(prompt=codec.decode(row.data, str))
+    else:
+        given = codec.decode(row.data, _Prompt)
     if not (asked := given.messages or (given.prompt or given.question or "").strip()):
         raise TurnwardError("bad_input", "The row has no `prompt`, `question` or `messages`.")
     options = _options(shell, node, given.verify)

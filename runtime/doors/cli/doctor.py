@@ -3,7 +3,6 @@
 import os
 import re
 from argparse import ArgumentParser
-from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
@@ -17,12 +16,12 @@ from turnward.protocol.events import Delta
 from turnward.protocol.results import Verdict
 from turnward.protocol.settings import Patch, VerifierSettings
 from turnward.runtime.core.node import Node, open_node
-from turnward.runtime.core.storage import default_home
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.keys import flatten
 from turnward.runtime.settings.routing import Routing
+from turnward.runtime.settings.sources import default_home
 
 QUESTIONS = [
     ("What is the capital of Japan?", "Tokyo", "Lisbon"),
@@ -52,8 +51,7 @@ class _Trial(NamedTuple):
         return self.right == len(QUESTIONS) and self.gap >= MIN_GAP and abs(self.bias or 0) < self.gap
 
 
-def register(add: Callable[..., ArgumentParser]) -> None:
-    parser = add("doctor", help="show the settings in force, and test the model and the verifier")
+def add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.add_argument("--all", action="store_true", help="show the settings that are at their defaults too")
     add_settings_flags(parser)
     parser.set_defaults(run=run)

@@ -1,52 +1,57 @@
-"""Parses the command line, and runs one command under Trio."""
+"""Parses the command line, and runs one command. Only that command's module is imported."""
 
-import io
-import logging
-import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
+from typing import NamedTuple
 
-import trio
 
-from turnward.actors.kernel.tasks import background, worst_leaf
-from turnward.protocol.errors import TurnwardError
-from turnward.runtime.doors.cli import ask, doctor, judge, mcp, run, scan, schema, serve
-from turnward.runtime.doors.cli.evaluation import command as evaluation
-from turnward.runtime.doors.cli.shell import Shell, warn
+class Subcommand(NamedTuple):
+    """A command of `turnward`. Its module has `add_arguments(parser, name)`, which also sets `run`."""
 
-COMMANDS = (ask, run, serve, scan, judge, evaluation, doctor, schema, mcp)
+    module: str
+    help: str
+
+
+COMMANDS = {
+    "ask": Subcommand("ask", "generate several guarded answers and print the best"),
+    "run": Subcommand("run", "run an agent with turnward between it and its model: turnward run -- claude"),
+    "serve": Subcommand("serve", "run the gateway"),
+    "scan": Subcommand("scan", "look for a loop in text or in an agent's run; exit 1 if there is one"),
+    "select": Subcommand("judge", 'the best of {"problem","candidates","criteria"}'),
+    "compare": Subcommand("judge", 'both rewards for {"problem","trajectory_a","trajectory_b","criteria"}'),
+    "track": Subcommand(
+        "judge", 'progress over {"problem","steps"}, a chat `messages` list or an ATIF trajectory'
+    ),
+    "criteria": Subcommand("listings", "list the rubrics, or check and print one"),
+    "eval": Subcommand(
+        "evaluation.command", "compare one sample, `vote`, `accept` and the judge on your own questions"
+    ),
+    "doctor": Subcommand("doctor", "show the settings in force, and test the model and the verifier"),
+    "schema": Subcommand("listings", "print the JSON Schema of the WebSocket protocol"),
+    "mcp": Subcommand("mcp", "offer the verifier to an MCP client, on stdio"),
+}
+
+
+def parse(words: Sequence[str]) -> Namespace:
+    parser = ArgumentParser("turnward", description="Run an LLM turn so that it can be trusted and stopped.")
+    parser.add_argument("--version", action="version", version=version("turnward"))
+    parsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    for name, command in COMMANDS.items():
+        own = parsers.add_parser(name, help=command.help, description=command.help)
+        if name == chosen:
+            import_module(f"{__package__}.{command.module}").add_arguments(own, name)
+    return parser.parse_args(words)
 
 
 def main() -> int:
-    parser = ArgumentParser("turnward", description="Run an LLM turn so that it can be trusted and stopped.")
-    parser.add_argument("--version", action="version", version=version("turnward"))
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in COMMANDS:
-        module.register(commands.add_parser)
-    args = parser.parse_args()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    logging.basicConfig(format="turnward: %(message)s")
     try:
-        return trio.run(_run, args)
+        args = parse(sys.argv[1:])
+        from turnward.runtime.doors.cli.shell import run_command  # `--version` and `--help` need no Trio.
+
+        return run_command(args)
     except KeyboardInterrupt:
         return 130
-    except Exception as raised:
-        error = worst_leaf(raised)
-        if isinstance(error, BrokenPipeError):  # Whoever read our output has had enough.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
-        if not isinstance(error, TurnwardError):
-            raise
-        warn(str(error))
-        return 2
-
-
-async def _run(args: Namespace) -> int:
-    shell = Shell(args)
-    async with background() as nursery:
-        await nursery.start(shell.watch_signals)
-        with shell.scope:
-            return int(await args.run(shell))
-    return 128 + (shell.signal or 0)

@@ -2,14 +2,12 @@
 
 import os
 from argparse import ArgumentParser
-from collections.abc import Callable
 
 from turnward.protocol.errors import TurnwardError
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags
 
 
-def register(add: Callable[..., ArgumentParser]) -> None:
-    parser = add("mcp", help="offer the verifier to an MCP client, on stdio")
+def add_arguments(parser: ArgumentParser, name: str) -> None:
     add_settings_flags(parser)
     parser.set_defaults(run=run)
 
@@ -22,5 +20,5 @@ async def run(shell: Shell) -> int:
     # The SDK reads stdin in a thread that no cancel reaches. Exiting closes every upstream stream.
     shell.on_signal = lambda: os._exit(128 + (shell.signal or 0))
     async with shell.node(stored=True) as node:
-        await serve_stdio(node.turns, node.settings.limits)
+        await serve_stdio(node.turns)
     return 0

@@ -6,7 +6,6 @@ import os
 import tomllib
 from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,22 +15,21 @@ from turnward.protocol.records import Notice, TurnSummary
 from turnward.protocol.results import Spend
 from turnward.runtime.doors.cli.child import open_child
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, spent, warn
+from turnward.runtime.doors.gateway.private import open_private_proxy
+from turnward.runtime.doors.proxy.vendors import OWN_URLS
 from turnward.runtime.settings.sources import BORROWED, Layer
 
 _DEFAULTS = Layer("turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry"})
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEEPSEEK_API_KEY")
 
 
-def register(add: Callable[..., ArgumentParser]) -> None:
-    parser = add("run", help="run an agent with turnward between it and its model: turnward run -- claude")
+def add_arguments(parser: ArgumentParser, name: str) -> None:
     add_settings_flags(parser)
     parser.add_argument("child", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     parser.set_defaults(run=run)
 
 
 async def run(shell: Shell) -> int:
-    from turnward.runtime.doors.gateway.private import open_private_proxy  # Starlette is slow to import.
-    from turnward.runtime.doors.proxy.vendors import OWN_URLS
 
     command = shell.args.child[1:] if shell.args.child[:1] == ["--"] else shell.args.child
     if not command:

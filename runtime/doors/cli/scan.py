@@ -36,8 +36,7 @@ class _Row(Struct):
     stream: Stream | None = None
 
 
-def register(add: Callable[..., ArgumentParser]) -> None:
-    parser = add("scan", help="look for a loop in text or in an agent's run; exit 1 if there is one")
+def add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.add_argument("files", nargs="*", metavar="file", help="by default, standard input")
     parser.add_argument("--profile", choices=PROFILES, type=str.lower)
     parser.add_argument(

@@ -2,20 +2,22 @@
 
 import logging
 from argparse import ArgumentParser
-from collections.abc import Callable
 
 import trio
 
 from turnward.protocol.errors import TurnwardError
+from turnward.runtime.doors.cli.process_limits import fitted, tune_memory
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags
+from turnward.runtime.doors.cli.workers import run_workers
+from turnward.runtime.doors.gateway.access import Access
+from turnward.runtime.doors.gateway.server import open_gateway
 from turnward.runtime.observe.logs import log_as_json
 from turnward.runtime.observe.tracer import open_traced_node
 
 log = logging.getLogger("turnward")
 
 
-def register(add: Callable[..., ArgumentParser]) -> None:
-    parser = add("serve", help="run the gateway")
+def add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="beyond loopback needs TURNWARD_TOKEN")
     parser.add_argument("--port", type=int, default=8765, help="0 picks a free one (default: 8765)")
     parser.add_argument("--workers", type=int, default=1, metavar="N", help="processes, each on a core")
@@ -25,10 +27,6 @@ def register(add: Callable[..., ArgumentParser]) -> None:
 
 
 async def run(shell: Shell) -> int:
-    from turnward.runtime.doors.cli.process_limits import fitted, tune_memory
-    from turnward.runtime.doors.cli.workers import run_workers
-    from turnward.runtime.doors.gateway.access import Access  # Starlette is slow to import.
-    from turnward.runtime.doors.gateway.server import open_gateway
 
     args = shell.args
     if not 0 <= args.port < 2**16:

@@ -1,5 +1,7 @@
 """What the commands share: settings from flags, a runtime, Ctrl-C, and safe printing."""
 
+import io
+import logging
 import os
 import re
 import signal
@@ -8,20 +10,22 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
+from turnward.actors.kernel.tasks import background, worst_leaf
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Patch, Settings
-from turnward.runtime.core.node import Node
-from turnward.runtime.core.storage import default_home
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
-from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.keys import flatten, from_text, nested
+from turnward.runtime.settings.sources import default_home
 
+if TYPE_CHECKING:
+    from turnward.runtime.core.node import Node
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -70,6 +74,8 @@ def add_settings_flags(parser: ArgumentParser, *, model: bool = True) -> None:
 
 
 class Shell:
+    """What a command runs in: its arguments, its settings, and the signals that stop it."""
+
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self.scope = trio.CancelScope()
@@ -120,9 +126,40 @@ class Shell:
     @asynccontextmanager
     async def node(
         self, *, stored: bool = False, defaults: sources.Layer | None = None, extra: Patch | None = None
-    ) -> AsyncIterator[Node]:
+    ) -> AsyncIterator["Node"]:
+        """A running runtime. It is imported only here, since some commands need none."""
+        from turnward.runtime.observe.tracer import open_traced_node
+
         async with (
             self.settings(stored=stored, defaults=defaults, extra=extra) as settings,
             open_traced_node(settings) as node,
         ):
             yield node
+
+
+def run_command(args: Namespace) -> int:
+    """Run the parsed command under Trio, and give its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    logging.basicConfig(format="turnward: %(message)s")
+    try:
+        return trio.run(_run_until_a_signal, args)
+    except Exception as raised:
+        error = worst_leaf(raised)
+        if isinstance(error, BrokenPipeError):  # Whoever read our output has had enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        if not isinstance(error, TurnwardError):
+            raise
+        warn(str(error))
+        return 2
+
+
+async def _run_until_a_signal(args: Namespace) -> int:
+    shell = Shell(args)
+    async with background() as nursery:
+        await nursery.start(shell.watch_signals)
+        with shell.scope:
+            status: int = await args.run(shell)
+            return status
+    return 128 + (shell.signal or 0)

@@ -19,7 +19,7 @@ from turnward.protocol.events import (
     ToolReturned,
     TurnEvent,
 )
-from turnward.runtime.doors.cli.shell import inert, spent
+from turnward.runtime.doors.cli.shell import inert
 
 _TAIL = 2_000
 
@@ -94,14 +94,3 @@ class LiveView:
             tail = Text("\n").join(list(text.wrap(console, options.max_width - 4))[-rows:])
             title = Text(inert(f"{'agent' if index is None else f'candidate {index}'}: {card.status}"))
             yield Panel(tail, title=title, title_align="left", border_style=card.colour)
-
-
-def summary(ended: Ended) -> str:
-    verdict, cost = ended.verdict, spent(ended.usage)
-    if verdict is None:
-        return cost
-    score = "no score" if verdict.score is None else f"score {verdict.score:.2f}"
-    return inert(
-        f"{score}, {'verified' if verdict.verified else 'not verified'}. "
-        f"{verdict.reason}\n{verdict.drawn} drawn. {cost}"
-    )

@@ -4,15 +4,21 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
-from turnward.protocol.events import ApprovalNeeded, Ended, ToolCalled, TurnEvent
+from turnward.protocol.events import Ended, MidTurnEvent
 from turnward.protocol.records import Notice
+from turnward.protocol.results import OutputT, Verdict
 from turnward.runtime.doors.python.bridge import AsyncioClient, AsyncioRuntime, Bridge
 from turnward.runtime.doors.python.dialling import DEFAULT_URL, TokenSource
 from turnward.runtime.doors.python.embedded import open_runtime
 from turnward.runtime.doors.python.interface import Api, Asked, TurnHandle
-from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions, TrackingOptions, TurnOptions
+from turnward.runtime.doors.python.options import (
+    RuntimeOptions,
+    TrackingOptions,
+    TurnOptions,
+    VerifyOptions,
+)
 from turnward.runtime.doors.python.portal import in_thread
 from turnward.runtime.doors.python.remote import RECONNECT_FOR, connect
 
@@ -40,6 +46,7 @@ class _BlockingClient(_Blocking, AsyncioClient):
 
 
 def _finish(awaitable: Awaitable[T]) -> T:
+    """Run a coroutine that blocks and never suspends."""
     try:
         next(awaitable.__await__())
     except StopIteration as done:
@@ -51,6 +58,8 @@ def _finish(awaitable: Awaitable[T]) -> T:
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
+    """The same call, which blocks the thread in place of awaiting."""
+
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return _finish(method(self._inner, *args, **kwargs))
@@ -58,10 +67,20 @@ def _blocking(
     return call
 
 
-class SyncTurn:
-    """`TurnHandle`, for `with` and `for`."""
+def _direct(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """The same call, of a method that is not `async`."""
 
-    def __init__(self, opening: AbstractAsyncContextManager[TurnHandle]) -> None:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(self._inner, *args, **kwargs)
+
+    return call
+
+
+class SyncTurn(Generic[OutputT]):
+    """A running turn, for `with` and `for`. It has the calls of `TurnHandle`."""
+
+    def __init__(self, opening: AbstractAsyncContextManager[TurnHandle[OutputT]]) -> None:
         self._opening = opening
 
     def __enter__(self) -> Self:
@@ -71,33 +90,28 @@ class SyncTurn:
     def __exit__(self, *error: object) -> None:
         _finish(self._opening.__aexit__(None, None, None))
 
-    def __iter__(self) -> Iterator[TurnEvent]:
+    def __iter__(self) -> Iterator[MidTurnEvent | Ended[OutputT]]:
         while not self.ended:
             yield _finish(anext(self._inner))
 
     @property
-    def ended(self) -> Ended | None:
+    def ended(self) -> Ended[OutputT] | None:
+        """Its last event, once that has been read or the block has been left."""
         return self._inner.ended
 
     @property
     def name(self) -> str:
+        """The name that it has in its session."""
         return self._inner.name
 
-    def cancel(self, keep: int | None = None) -> None:
-        self._inner.cancel(keep)
+    def result(self) -> Ended[OutputT]:
+        """Skip the remaining events and wait for the end."""
+        return _finish(self._inner.result())
 
-    def tool_result(
-        self, call: ToolCalled, content: object, *, error: bool = False, fatal: bool = False
-    ) -> None:
-        self._inner.tool_result(call, content, error=error, fatal=fatal)
-
-    def approve(self, call: ApprovalNeeded) -> None:
-        self._inner.approve(call)
-
-    def deny(self, call: ApprovalNeeded, reason: str = "") -> None:
-        self._inner.deny(call, reason)
-
-    result = _blocking(TurnHandle.result)
+    cancel = _direct(TurnHandle.cancel)
+    tool_result = _direct(TurnHandle.tool_result)
+    approve = _direct(TurnHandle.approve)
+    deny = _direct(TurnHandle.deny)
     step = _blocking(TurnHandle.step)
     finish = _blocking(TurnHandle.finish)
 
@@ -106,13 +120,54 @@ class _SyncApi(Generic[B]):
     def __init__(self, inner: B) -> None:
         self._inner = inner
 
-    def turn(self, prompt: Asked | None = None, /, **options: Unpack[TurnOptions]) -> SyncTurn:
-        return SyncTurn(self._inner.turn(prompt, **options))
+    @overload
+    def turn(
+        self, prompt: Asked | None = None, /, *, output: type[T], **options: Unpack[TurnOptions]
+    ) -> SyncTurn[T]: ...
+
+    @overload
+    def turn(
+        self, prompt: Asked | None = None, /, *, output: object = None, **options: Unpack[TurnOptions]
+    ) -> SyncTurn: ...
+
+    def turn(
+        self, prompt: Asked | None = None, /, *, output: object = None, **options: Unpack[TurnOptions]
+    ) -> SyncTurn:
+        """Start a turn from a question or a conversation. Leaving the block stops it."""
+        return SyncTurn(self._inner.turn(prompt, output=output, **options))
+
+    @overload
+    def verify(
+        self, /, question: Asked, n: int | None = None, *, output: type[T], **options: Unpack[VerifyOptions]
+    ) -> Verdict[T]: ...
+
+    @overload
+    def verify(
+        self,
+        /,
+        question: Asked,
+        n: int | None = None,
+        *,
+        output: object = None,
+        **options: Unpack[VerifyOptions],
+    ) -> Verdict: ...
+
+    def verify(
+        self,
+        /,
+        question: Asked,
+        n: int | None = None,
+        *,
+        output: object = None,
+        **options: Unpack[VerifyOptions],
+    ) -> Verdict:
+        """The best of `n` guarded answers. It takes the `verify` settings beside a turn's options."""
+        return _finish(self._inner.verify(question, n, output=output, **options))
 
     def tracking(self, problem: str, **options: Unpack[TrackingOptions]) -> SyncTurn:
+        """`track`, a step at a time: see `SyncTurn.step` and `SyncTurn.finish`."""
         return SyncTurn(self._inner.tracking(problem, **options))
 
-    verify = _blocking(Api.verify)
     select = _blocking(Api.select)
     compare = _blocking(Api.compare)
     track = _blocking(Api.track)
@@ -123,23 +178,24 @@ class _SyncApi(Generic[B]):
 
 
 class SyncClient(_SyncApi[_BlockingClient]):
-    """Made by `connect_sync`. Any number of threads may share it."""
+    """The calls of `Client`, for plain threads, which may share it. It is made by `connect_sync`."""
 
     def resume(self, turn: str, session: str, after: int = -1) -> SyncTurn:
+        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`."""
         return SyncTurn(self._inner.resume(turn, session, after))
 
 
 class SyncRuntime(_SyncApi[_BlockingRuntime]):
-    """Made by `open_sync_runtime`. Any number of threads may share it."""
+    """The calls of `Runtime`, for plain threads, which may share it. It is made by `open_sync_runtime`."""
 
     hits = _blocking(AsyncioRuntime.hits)
     acknowledge = _blocking(AsyncioRuntime.acknowledge)
 
-    def configure(self, **patch: Unpack[SettingOptions]) -> None:
-        self._inner.configure(**patch)
+    configure = _direct(AsyncioRuntime.configure)
 
     @contextmanager
     def observe(self) -> Iterator[Iterator[Notice]]:
+        """Notices about all turns. An observer that falls behind gets a `lagged` error."""
         with self._inner.observe() as notices:
             yield iter(lambda: _finish(anext(notices)), None)
 

@@ -1,19 +1,19 @@
 """The same API from asyncio."""
 
 import asyncio
+import functools
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 import trio
 
 from turnward.protocol.commands import Addressed, Cancel, Opening
 from turnward.protocol.events import Ended, TurnEvent
-from turnward.protocol.message import Message
-from turnward.protocol.records import HitRecord, Notice
+from turnward.protocol.records import Notice
 from turnward.runtime.doors.python.dialling import DEFAULT_URL, TokenSource
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.interface import Api, TurnHandle
@@ -25,8 +25,25 @@ from turnward.runtime.flows.live import Caller
 T = TypeVar("T")
 
 
+P = ParamSpec("P")
+
+
+def _in_trio(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """The same call, made in Trio's thread and awaited in the caller's."""
+
+    @functools.wraps(method, updated=())
+    async def call(self: "Bridge", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        inner = partial(getattr(self._inner, method.__name__), *args, **kwargs)
+        result: T = await self._wait(self._portal.start(inner))
+        return result
+
+    return call
+
+
 class Bridge(Api):
-    """Async tools run on the caller's own loop."""
+    """The calls of an `Api` that lives in Trio's thread. `async` tools run on the caller's own loop."""
 
     def __init__(self, portal: Portal, inner: Api) -> None:
         self._portal, self._inner = portal, inner
@@ -38,14 +55,9 @@ class Bridge(Api):
     def _tool(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return on_loop(function)
 
-    async def messages(self, session: str) -> list[Message]:
-        return await self._wait(self._portal.start(partial(self._inner.messages, session)))
-
-    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
-        await self._wait(self._portal.start(partial(self._inner.replace_messages, session, messages)))
-
-    async def delete_messages(self, session: str) -> None:
-        await self._wait(self._portal.start(partial(self._inner.delete_messages, session)))
+    messages = _in_trio(Api.messages)
+    replace_messages = _in_trio(Api.replace_messages)
+    delete_messages = _in_trio(Api.delete_messages)
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         caller = caller.with_functions(self._tool)
@@ -55,7 +67,9 @@ class Bridge(Api):
     async def _hold(
         self, command: Addressed, opening: Callable[[], AbstractAsyncContextManager[TurnHandle]]
     ) -> AsyncIterator[TurnHandle]:
-        opened, released = Future[TurnHandle](), trio.Event()
+        """A task in Trio's thread holds the real turn open for as long as this block runs."""
+        opened = Future[TurnHandle]()
+        released = trio.Event()
         sent: deque[Future[None]] = deque()
 
         async def hold() -> Ended | None:
@@ -73,12 +87,15 @@ class Bridge(Api):
                 await self._wait(sent.popleft())
             return await anext(events)
 
-        holder, handle, events = self._portal.start(hold), None, Pulled[TurnEvent](self, lambda: anext(inner))
+        def send(told: Addressed) -> None:
+            sent.append(self._portal.call(partial(inner._send, told)))
+
+        holder = self._portal.start(hold)
+        events = Pulled[TurnEvent](self, lambda: anext(inner))
+        handle = None
         try:
             inner = await self._wait(opened)
-            handle = TurnHandle(
-                command, receive, lambda told: sent.append(self._portal.call(partial(inner._send, told)))
-            )
+            handle = TurnHandle(command, receive, send)
             yield handle
         finally:
             self._portal.call(released.set)
@@ -114,21 +131,20 @@ class Pulled(Generic[T]):
 
 
 class AsyncioRuntime(Bridge):
-    """Made by `open_asyncio_runtime`. It has the calls of `Runtime`."""
+    """The calls of `Runtime`, for asyncio. It is made by `open_asyncio_runtime`."""
 
     _inner: Runtime
 
-    async def hits(self) -> list[HitRecord]:
-        return await self._wait(self._portal.start(self._inner.hits))
-
-    async def acknowledge(self, ids: Sequence[str] | None = None) -> int:
-        return await self._wait(self._portal.start(partial(self._inner.acknowledge, ids)))
+    hits = _in_trio(Runtime.hits)
+    acknowledge = _in_trio(Runtime.acknowledge)
 
     def configure(self, **patch: Unpack[SettingOptions]) -> None:
+        """Change settings for the turns to come. It waits briefly for Trio's thread to take the change."""
         self._portal.call(partial(self._inner.configure, **patch)).result()
 
     @contextmanager
-    def observe(self) -> Iterator[Pulled[Notice]]:
+    def observe(self) -> Iterator[AsyncIterator[Notice]]:
+        """Notices about all turns. An observer that falls behind gets a `lagged` error."""
         stack = ExitStack()
         subscribed = self._portal.call(lambda: stack.enter_context(self._inner.observe()))
         notices = Pulled[Notice](self, lambda: anext(subscribed.result()))
@@ -140,11 +156,12 @@ class AsyncioRuntime(Bridge):
 
 
 class AsyncioClient(Bridge):
-    """Made by `connect_asyncio`. It has the calls of `Client`."""
+    """The calls of `Client`, for asyncio. It is made by `connect_asyncio`."""
 
     _inner: Client
 
     def resume(self, turn: str, session: str, after: int = -1) -> AbstractAsyncContextManager[TurnHandle]:
+        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`."""
         return self._hold(
             Cancel(turn=turn, session=session), partial(self._inner.resume, turn, session, after)
         )

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, Unpack
 
-from turnward.actors.kernel.bus import Subscription
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Opening, Start
 from turnward.protocol.errors import TurnwardError
@@ -24,7 +23,7 @@ _SCRIPTED = sources.Layer("transport", {"base_url": "http://scripted.invalid/v1"
 
 
 class Runtime(Api):
-    """Made by `open_runtime`."""
+    """turnward inside a Trio program. It is made by `open_runtime`, and any number of tasks may share it."""
 
     def __init__(self, node: Node) -> None:
         self._turns = node.turns
@@ -41,19 +40,22 @@ class Runtime(Api):
         return await self._sessions.acknowledge(None if ids is None else list(ids))
 
     async def messages(self, session: str) -> list[Message]:
+        """What the session remembers."""
         return await self._sessions.messages(SessionKey(None, session))
 
     async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+        """Make these the session's history. It is refused while a turn is adding to it."""
         await self._sessions.replace(SessionKey(None, session), validated(messages, list[Message]))
 
     async def delete_messages(self, session: str) -> None:
+        """Stop the session's turn, and remove its history and its hits."""
         await self._sessions.delete(SessionKey(None, session))
 
     def configure(self, **patch: Unpack[SettingOptions]) -> None:
         """Change settings for the turns to come, as the gateway's `/api/config` does."""
         self._admin.configure(validated(patch, dict[str, Any], "bad_setting"))
 
-    def observe(self) -> AbstractContextManager[Subscription[Notice]]:
+    def observe(self) -> AbstractContextManager[AsyncIterator[Notice]]:
         """Notices about all turns. An observer that falls behind gets a `lagged` error."""
         return self._admin.observers.bus.subscribe()
 

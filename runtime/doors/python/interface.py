@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from os import PathLike, fspath
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import (
@@ -22,10 +22,10 @@ from turnward.protocol.commands import (
     Track,
 )
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.events import ApprovalNeeded, Ended, Progress, ToolCalled, TurnEvent
+from turnward.protocol.events import ApprovalNeeded, Ended, MidTurnEvent, Progress, ToolCalled, TurnEvent
 from turnward.protocol.formats.base import present
 from turnward.protocol.message import Message
-from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, OutputT, Verdict
 from turnward.protocol.settings import Route, VerifySettings
 from turnward.runtime.agent.functions import as_function, as_text
 from turnward.runtime.agent.output import output_shape
@@ -43,9 +43,10 @@ from turnward.runtime.observe.tracer import current_traceparent
 
 T = TypeVar("T")
 Asked = str | Sequence[Message | Mapping[str, Any]]
+"""A question, or a whole conversation."""
 
 
-class TurnHandle:
+class TurnHandle(Generic[OutputT]):
     """A running turn. Iterate it for its events, the last of which is `Ended`."""
 
     def __init__(
@@ -55,7 +56,7 @@ class TurnHandle:
         send: Callable[[Addressed], None],
     ) -> None:
         self.name = command.turn
-        self.ended: Ended | None = None
+        self.ended: Ended[OutputT] | None = None
         self._reading = False
         self._steps = len(command.steps) if isinstance(command, Track) else 0
         self._session, self._receive, self._send = command.session, receive, send
@@ -80,10 +81,11 @@ class TurnHandle:
         )
 
     def approve(self, call: ApprovalNeeded) -> None:
+        """Let a call that waits for approval run."""
         self._send(Approval(turn=self.name, session=self._session, id=call.id, allow=True))
 
     def deny(self, call: ApprovalNeeded, reason: str = "") -> None:
-        """The model is told, and goes on."""
+        """Refuse a call that waits for approval. The model is told the `reason`, and goes on."""
         self._send(Approval(turn=self.name, session=self._session, id=call.id, allow=False, reason=reason))
 
     async def step(self, text: str) -> Progress:
@@ -102,7 +104,7 @@ class TurnHandle:
         ended = await self.result()
         return required(ended, ended.curve)
 
-    async def result(self) -> Ended:
+    async def result(self) -> Ended[OutputT]:
         """Skip the remaining events and wait for the end."""
         while not self.ended:
             await anext(self)
@@ -111,7 +113,7 @@ class TurnHandle:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> TurnEvent:
+    async def __anext__(self) -> MidTurnEvent | Ended[OutputT]:
         if self.ended:
             raise StopAsyncIteration
         if self._reading:
@@ -137,25 +139,59 @@ class Api(ABC):
         """What the session remembers."""
 
     @abstractmethod
-    async def replace_messages(
-        self, session: str, messages: Sequence[Message | Mapping[str, Any]]
-    ) -> None: ...
+    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+        """Make these the session's history. It is refused while a turn is adding to it."""
 
     @abstractmethod
     async def delete_messages(self, session: str) -> None:
         """Stop the session's turn, and remove its history and its hits."""
 
+    @overload
     def turn(
-        self, prompt: Asked | None = None, /, **options: Unpack[TurnOptions]
+        self, prompt: Asked | None = None, /, *, output: type[T], **options: Unpack[TurnOptions]
+    ) -> AbstractAsyncContextManager[TurnHandle[T]]: ...
+
+    @overload
+    def turn(
+        self, prompt: Asked | None = None, /, *, output: object = None, **options: Unpack[TurnOptions]
+    ) -> AbstractAsyncContextManager[TurnHandle]: ...
+
+    def turn(
+        self, prompt: Asked | None = None, /, *, output: object = None, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[TurnHandle]:
-        """Start a turn from a question or a conversation. Leaving the block stops it."""
-        return self._begin(Start, {**options, **_messages(prompt)})
+        """Start a turn from a question or a conversation. Leaving the block stops it.
+
+        `output` is the type, or the JSON Schema, that the answer must fit.
+        """
+        return self._begin(Start, {**options, **_messages(prompt), "output": output})
+
+    @overload
+    async def verify(
+        self, /, question: Asked, n: int | None = None, *, output: type[T], **options: Unpack[VerifyOptions]
+    ) -> Verdict[T]: ...
+
+    @overload
+    async def verify(
+        self,
+        /,
+        question: Asked,
+        n: int | None = None,
+        *,
+        output: object = None,
+        **options: Unpack[VerifyOptions],
+    ) -> Verdict: ...
 
     async def verify(
-        self, /, question: Asked, n: int | None = None, **options: Unpack[VerifyOptions]
+        self,
+        /,
+        question: Asked,
+        n: int | None = None,
+        *,
+        output: object = None,
+        **options: Unpack[VerifyOptions],
     ) -> Verdict:
         """The best of `n` guarded answers. It takes the `verify` settings beside a turn's options."""
-        fields = {**options, **_messages(question), **present(n=n)}
+        fields = {**options, **_messages(question), **present(n=n), "output": output}
         verify = {key: fields.pop(key) for key in VerifySettings.__struct_fields__ if key in fields}
         ended = await self._run(Start, fields | {"verify": verify})
         if ended.error and ended.error.code == "bad_output":

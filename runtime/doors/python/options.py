@@ -1,4 +1,7 @@
-"""The keyword arguments of the Python API. A test keeps them equal to the commands and the settings."""
+"""The keyword arguments of the Python API. docs/reference.md says what each one does.
+
+This file is written by `python -m tools.generate`, from `protocol/settings.py` and `protocol/commands.py`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -6,24 +9,43 @@ from typing import Any, Literal, TypedDict
 
 from turnward.actors.upstream.pool import Transport
 from turnward.protocol.message import Message
-from turnward.protocol.settings import (
-    ApiName,
-    BuiltinName,
-    DialectName,
-    EndingName,
-    ProfileName,
-    Route,
-    Scale,
-    StrategyName,
-)
+from turnward.protocol.settings import Route
 from turnward.runtime.agent.candidates import Provider
 
-CriteriaOption = str | PathLike[str] | Mapping[str, str] | Sequence[str | Mapping[str, str]]
+
+class PriceOptions(TypedDict, total=False):
+    """What a million tokens cost on one route, in any currency. They give `usage.cost`."""
+
+    input: float
+    output: float
+    cached: float | None
+    cache_write: float | None
+
+
+class RouteOptions(TypedDict, total=False):
+    """A server, a model on it, and the key that was given for it."""
+
+    base_url: str | None
+    model: str | None
+    api_key: str | None
+    api_key_env: str | None
+    client_credentials: bool
+    api: Literal["chat", "client", "messages", "responses"] | None
+    dialect: (
+        Literal["deepseek", "generic", "llamacpp", "ollama", "openai", "openrouter", "sglang", "vllm"] | None
+    )
+    opens_thinking: bool
+    params: Mapping[str, Any]
+    headers: Mapping[str, str]
+    prices: PriceOptions | None
+    fallbacks: Sequence[str]
 
 
 class GuardOptions(TypedDict, total=False):
+    """How loops are found, and what is done about one."""
+
     enabled: bool
-    profile: ProfileName
+    profile: Literal["default", "patient", "rice"]
     on_hit: Literal["cancel", "report", "retry"]
     cancel: bool
     alarm: bool
@@ -57,156 +79,59 @@ class GuardOptions(TypedDict, total=False):
     reasoning_chars: int
 
 
-class _Choosing(TypedDict, total=False):
-    strategy: StrategyName | None
-    criteria: CriteriaOption | None
+class VerifierOptions(RouteOptions, total=False):
+    """The model that judges. What is not set of its route is the generator's. A URL needs a model."""
+
+    scale: Literal["a_best", "t_best", "yes_no"]
+    form: Literal["pair", "single"]
+    reasoning: bool
+    images: bool
+    timeout_ms: int
+    max_output_tokens: int | None
+    concurrency: int
+
+
+class BestOfOptions(TypedDict, total=False):
+    """Best-of-N, and the defaults of `select`."""
+
+    n: int
+    strategy: Literal["pivot", "race", "round_robin", "score", "tournament", "vote"] | None
+    criteria: PathLike[str] | str | Mapping[str, str] | Sequence[str | Mapping[str, str]] | None
     context: str | None
     n_evaluations: int | None
     pivots: int | None
     seed: int | None
-    answer_after: str | Callable[[str], object] | None
-    checks: Sequence[str | Callable[[str], object]] | None
-
-
-class _Drawing(_Choosing, total=False):
     include_draft: bool
     generation: Literal["raw", "subagent"]
     subagent_provider: str
     subagent_tools: bool
     straggler_grace: float | None
+    answer_after: Callable[[str], object] | str | None
     accept: float | None
     refine: bool
+    checks: Sequence[str | Callable[[str], object]] | None
     models: Sequence[str]
 
 
-class BestOfOptions(_Drawing, total=False):
-    n: int
-
-
 class StopLossOptions(TypedDict, total=False):
+    """When the Tracker advises stopping, and whether the stop-loss then ends an agent's turn."""
+
     enabled: bool
     low: float
     patience: int
     fall: float
 
 
-class _Requesting(TypedDict, total=False):
-    model: str | None
-    timeout_ms: int | None
-    max_output_tokens: int | None
-
-
-class _Opening(_Requesting, total=False):
-    turn: str
-    session: str | None
-    route: Route | None
-    deadline_ms: int | None
-    max_calls: int | None
-    max_tokens: int | None
-    dry_run: bool
-    detach: bool
-    replaces: str | None
-    tags: Mapping[str, str]
-    traceparent: str | None
-
-
-class _Acting(TypedDict, total=False):
-    temperature: float | None
-    auto_verify: bool | None
-    builtin_tools: Sequence[BuiltinName] | None
-    max_steps: int | None
-    tool_timeout_ms: int | None
-
-
-class _Asking(_Opening, _Acting, total=False):
-    messages: Sequence[Message | Mapping[str, Any]] | None
-    message: str | Message | Mapping[str, Any] | None
-    system: str | None
-    params: Mapping[str, Any]
-    preset: Literal["deep_verifier"] | None
-    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
-    approve: Sequence[str | Callable[..., Any]]
-    output: object
-    """A type, or a JSON Schema."""
-    guard: GuardOptions | bool | None
-    track: StopLossOptions | bool | None
-
-
-class TurnOptions(_Asking, total=False):
-    verify: BestOfOptions | bool | None
-
-
-class VerifyOptions(_Asking, _Drawing, total=False):
-    pass
-
-
-class SelectOptions(_Opening, _Choosing, total=False):
-    engine: Literal["turnward", "official"]
-
-
-class _Assessing(_Opening, total=False):
-    context: str | None
-    n_evaluations: int | None
-    engine: Literal["turnward", "official"]
-
-
-class CompareOptions(_Assessing, total=False):
-    criteria: CriteriaOption | None
-
-
-class TrackOptions(_Assessing, total=False):
-    checkpoint_steps: Sequence[int] | None
-    online: bool
-
-
-class TrackingOptions(TrackOptions, total=False):
-    steps: Sequence[str]
-
-
-class CriteriaOptions(_Opening, total=False):
-    template: bool
-
-
-class PriceOptions(TypedDict, total=False):
-    input: float
-    output: float
-    cached: float
-    cache_write: float
-
-
-class RouteOptions(TypedDict, total=False):
-    base_url: str | None
-    model: str | None
-    api_key: str | None
-    api_key_env: str | None
-    client_credentials: bool
-    api: ApiName | None
-    dialect: DialectName | None
-    opens_thinking: bool
-    params: Mapping[str, Any]
-    headers: Mapping[str, str]
-    prices: PriceOptions | None
-    fallbacks: Sequence[str]
-
-
-class _Serving(RouteOptions, _Requesting, total=False):
-    pass
-
-
 class ProxyOptions(TypedDict, total=False):
-    ending: EndingName | None
+    """How the proxy treats its clients."""
+
+    ending: Literal["length", "notice"] | None
     drop: Sequence[str]
 
 
-class VerifierOptions(_Serving, total=False):
-    scale: Scale
-    form: Literal["pair", "single"]
-    reasoning: bool
-    images: bool
-    concurrency: int
-
-
 class QuotaOptions(TypedDict, total=False):
+    """What each tenant may use. A token may carry its own."""
+
     turns: int | None
     tokens: int | None
     cost: float | None
@@ -214,6 +139,8 @@ class QuotaOptions(TypedDict, total=False):
 
 
 class LimitOptions(TypedDict, total=False):
+    """The bounds of one process, and what happens past each."""
+
     turns: int
     requests: int
     retries: int
@@ -239,11 +166,25 @@ class LimitOptions(TypedDict, total=False):
     drain_ms: int
 
 
-class SettingOptions(_Serving, _Acting, total=False):
+class SettingOptions(RouteOptions, total=False):
+    """All the settings. The keys of a route are here too, and give the top-level server."""
+
+    temperature: float | None
+    max_output_tokens: int | None
+    timeout_ms: int | None
     idle_timeout_ms: int | None
     first_delta_timeout_ms: int | None
-    proxy: ProxyOptions
-    routes: Mapping[str, RouteOptions]
+    auto_verify: bool | None
+    builtin_tools: (
+        Sequence[
+            Literal[
+                "verifier_compare", "verifier_criteria", "verifier_select", "verifier_track", "verify_answer"
+            ]
+        ]
+        | None
+    )
+    max_steps: int | None
+    tool_timeout_ms: int | None
     checks: Mapping[str, str]
     check_timeout_ms: int
     check_variables: Sequence[str]
@@ -252,8 +193,7 @@ class SettingOptions(_Serving, _Acting, total=False):
     history: Literal["memory", "stored"]
     history_ttl_s: int
     trace_text: bool
-    quota: QuotaOptions
-    home: str | PathLike[str] | None
+    home: PathLike[str] | str | None
     token: str | None
     broker_url: str | None
     broker_prefix: str
@@ -263,11 +203,131 @@ class SettingOptions(_Serving, _Acting, total=False):
     verifier: VerifierOptions
     verify: BestOfOptions | None
     track: StopLossOptions | None
+    proxy: ProxyOptions
+    routes: Mapping[str, RouteOptions]
+    quota: QuotaOptions
     limits: LimitOptions
 
 
 class RuntimeOptions(SettingOptions, total=False):
+    """The settings, and the sub-agent `providers` by name. A `transport` replaces the network, for tests."""
+
     transport: Transport | None
-    """Replaces the network, for tests: see `turnward.testing`."""
     providers: Mapping[str, Provider] | None
-    """Sub-agent providers, by name."""
+
+
+class _Opening(TypedDict, total=False):
+    """What every call that opens a turn takes."""
+
+    turn: str
+    session: str | None
+    model: str | None
+    timeout_ms: int | None
+    max_output_tokens: int | None
+    deadline_ms: int | None
+    max_calls: int | None
+    max_tokens: int | None
+    dry_run: bool
+    detach: bool
+    replaces: str | None
+    tags: Mapping[str, str]
+    traceparent: str | None
+    route: Route | None
+
+
+class _Asking(_Opening, total=False):
+    """What `turn` and `verify` share."""
+
+    guard: GuardOptions | bool | None
+    temperature: float | None
+    auto_verify: bool | None
+    builtin_tools: (
+        Sequence[
+            Literal[
+                "verifier_compare", "verifier_criteria", "verifier_select", "verifier_track", "verify_answer"
+            ]
+        ]
+        | None
+    )
+    max_steps: int | None
+    tool_timeout_ms: int | None
+    messages: Sequence[Message | Mapping[str, Any]] | None
+    message: str | Message | Mapping[str, Any] | None
+    system: str | None
+    preset: Literal["deep_verifier"] | None
+    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    approve: Sequence[str | Callable[..., Any]]
+    track: StopLossOptions | bool | None
+    params: Mapping[str, Any]
+
+
+class TurnOptions(_Asking, total=False):
+    """The options of `turn`."""
+
+    verify: BestOfOptions | bool | None
+
+
+class VerifyOptions(_Asking, total=False):
+    """The options of `verify`: a turn's, and the keys of best-of-N."""
+
+    strategy: Literal["pivot", "race", "round_robin", "score", "tournament", "vote"] | None
+    criteria: PathLike[str] | str | Mapping[str, str] | Sequence[str | Mapping[str, str]] | None
+    context: str | None
+    n_evaluations: int | None
+    pivots: int | None
+    seed: int | None
+    include_draft: bool
+    generation: Literal["raw", "subagent"]
+    subagent_provider: str
+    subagent_tools: bool
+    straggler_grace: float | None
+    answer_after: Callable[[str], object] | str | None
+    accept: float | None
+    refine: bool
+    checks: Sequence[str | Callable[[str], object]] | None
+    models: Sequence[str]
+
+
+class SelectOptions(_Opening, total=False):
+    """The options of `select`."""
+
+    context: str | None
+    n_evaluations: int | None
+    engine: Literal["official", "turnward"]
+    criteria: PathLike[str] | str | Mapping[str, str] | Sequence[str | Mapping[str, str]] | None
+    strategy: Literal["pivot", "race", "round_robin", "score", "tournament", "vote"] | None
+    pivots: int | None
+    seed: int | None
+    answer_after: Callable[[str], object] | str | None
+    checks: Sequence[str | Callable[[str], object]] | None
+
+
+class CompareOptions(_Opening, total=False):
+    """The options of `compare`."""
+
+    context: str | None
+    n_evaluations: int | None
+    engine: Literal["official", "turnward"]
+    criteria: PathLike[str] | str | Mapping[str, str] | Sequence[str | Mapping[str, str]] | None
+
+
+class TrackOptions(_Opening, total=False):
+    """The options of `track`."""
+
+    context: str | None
+    n_evaluations: int | None
+    engine: Literal["official", "turnward"]
+    checkpoint_steps: Sequence[int] | None
+    online: bool
+
+
+class CriteriaOptions(_Opening, total=False):
+    """The options of `criteria`."""
+
+    template: bool
+
+
+class TrackingOptions(TrackOptions, total=False):
+    """The options of `tracking`."""
+
+    steps: Sequence[str]

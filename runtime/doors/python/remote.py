@@ -36,7 +36,7 @@ class _History(Struct):
 
 
 class Client(Api):
-    """Made by `connect`. Tools given as functions run here, in the client."""
+    """A gateway's turns, for a Trio program. It is made by `connect`. Tools that are functions run here."""
 
     def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
         self._address, self._turns = address, _Turns(address, nursery, reconnect_s)
@@ -46,13 +46,16 @@ class Client(Api):
         return self._turns.follow(Resume(turn=turn, session=session, after=after), {}, None)
 
     async def messages(self, session: str) -> list[Message]:
+        """What the session remembers."""
         history: _History = codec.decode(await self._address.request("GET", _path(session)), _History)
         return history.messages
 
     async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+        """Make these the session's history. It is refused while a turn is adding to it."""
         await self._address.request("PUT", _path(session), {"messages": messages})
 
     async def delete_messages(self, session: str) -> None:
+        """Stop the session's turn, and remove its history and its hits."""
         await self._address.request("DELETE", _path(session))
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
@@ -179,7 +182,7 @@ class _Turns:
 async def connect(
     url: str = DEFAULT_URL, *, token: TokenSource = None, reconnect_s: float = RECONNECT_FOR
 ) -> AsyncIterator[Client]:
-    """`url` is the gateway's. Detached turns resume after a drop of up to `reconnect_s`."""
+    """Connect to the gateway at `url`. Detached turns resume after a drop of up to `reconnect_s` seconds."""
     async with background() as nursery:
         client = Client(Address(url, token), nursery, reconnect_s)
         await nursery.start(client._turns.line.run)

@@ -20,7 +20,10 @@ Conversation = Sequence[Message | Mapping[str, Any]] | Mapping[str, Any]
 
 
 class Guard:
-    """Keyword arguments are the settings under `guard`. It reads no file and no variable."""
+    """The guard alone, for text from anywhere. It needs no runtime, and reads no file and no variable.
+
+    Keyword arguments are the settings under `guard`.
+    """
 
     def __init__(self, **settings: Unpack[GuardOptions]) -> None:
         self._settings = patched(GuardSettings(), settings)

@@ -1,7 +1,6 @@
 """The command itself."""
 
 from argparse import ArgumentParser
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -22,8 +21,7 @@ from turnward.runtime.settings.per_turn import drawing
 from turnward.runtime.settings.routing import Routing
 
 
-def register(add: Callable[..., ArgumentParser]) -> None:
-    parser = add("eval", help="compare one sample, `vote`, `accept` and the judge on your own questions")
+def add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.add_argument("file", help="JSON Lines or .csv, with `question` and `answer` or `check`")
     parser.add_argument("-n", type=int, default=8, help="samples for each question (default: 8)")
     parser.add_argument("--accept", type=float, metavar="SCORE", help=f"(default: {VERIFIED})")

@@ -1,63 +1,4 @@
-export type Outcome =
-  | "completed" | "cancelled" | "guarded" | "no_progress" | "timed_out" | "over_budget" | "failed";
-export type Stream = "answer" | "reasoning" | "tool";
-
-export interface Failure { code: string; message: string; status?: number; retry_after?: number }
-export interface Message { role: string; content?: string | object[] | null; [field: string]: unknown }
-export interface Usage {
-  calls: number; input_tokens: number; output_tokens: number; estimated: boolean; cost: number | null;
-}
-export interface Verdict {
-  index: number; best: string; score: number | null; verified: boolean; reason: string;
-  grading: "full" | "partial" | "none"; candidates: string[]; scores: (number | null)[] | null;
-  drawn: number; stopped: string; votes: Record<string, number> | null; passed: (boolean | null)[] | null;
-  truncated: number[]; error: Failure | null;
-}
-
-interface Numbered { turn: string; seq: number; session?: string }
-interface OfStream extends Numbered { stream: Stream; candidate?: number; step?: number }
-interface OfTool extends Numbered { id: string; name: string; candidate?: number; step?: number }
-
-export interface Hit extends OfStream {
-  type: "hit"; rule: string; unit: string; summary?: string; repeats: number; offset: number; start: number;
-  cancelled: boolean;
-}
-export interface Ended extends Numbered {
-  type: "ended"; outcome: Outcome; text: string; usage: Usage; error?: Failure; finish_reason?: string;
-  route?: string; warnings?: string[]; hit?: Hit; loop_start?: number; verdict?: Verdict;
-  messages?: Message[]; output?: unknown;
-}
-export type TurnEvent =
-  | Hit
-  | Ended
-  | (Numbered & { type: "started" })
-  | (OfStream & { type: "delta"; text: string })
-  | (OfStream & { type: "discard"; keep: number })
-  | (Numbered & {
-      type: "candidate"; candidate: number; outcome: Outcome; error?: Failure; model?: string;
-      passed?: boolean; fault?: string; truncated?: boolean;
-    })
-  | (Numbered & { type: "scores"; scores: (number | null)[]; calls: number })
-  | (Numbered & { type: "progress"; step: number; score: number | null; advice: string; error?: Failure })
-  | (OfTool & { type: "approval_needed"; arguments: string })
-  | (OfTool & { type: "tool_call"; arguments: string; client: boolean })
-  | (OfTool & { type: "tool_result"; content: string; error: boolean })
-  | { type: "error"; code: string; message: string };
-
-/** The fields of the `start` command. `turnward schema` prints them all. */
-export interface StartOptions {
-  message?: string | Message;
-  messages?: Message[];
-  /** By default one of this client's own. A token that is bound to a session needs that name here. */
-  session?: string;
-  system?: string;
-  model?: string;
-  tools?: object[];
-  approve?: string[];
-  verify?: boolean | Record<string, unknown>;
-  guard?: boolean | Record<string, unknown>;
-  [field: string]: unknown;
-}
+// The types of turnward's browser client, /turnward.js.
 
 export class TurnwardError extends Error {
   code: string;
@@ -71,6 +12,8 @@ export class Turn implements AsyncIterable<TurnEvent> {
   /** The answer so far, without what was discarded. */
   readonly text: string;
   readonly ended: Ended | null;
+  /** Why it was refused or lost. */
+  readonly error: TurnwardError | null;
   readonly over: boolean;
   /** `keep` counts code points, as in `[...text].length`. */
   cancel(keep?: number): void;
@@ -90,4 +33,575 @@ export class Turnward extends EventTarget {
   resume(turn: string, session: string, after?: number): Turn;
   /** Cancels the turns that are running. */
   close(): void;
+}
+
+/** The fields of the `start` command. */
+export interface StartOptions extends StartFields {
+  /** By default one of this client's own. A token that is bound to a session needs that name here. */
+  session?: string | null;
+  [field: string]: unknown;
+}
+
+/** One message of a conversation, in the shape of OpenAI's Chat Completions. */
+export interface Message {
+  role: string;
+  content?: string | object[] | null;
+  [field: string]: unknown;
+}
+
+// The rest is written by `python -m tools.generate`, from the structs in protocol/.
+
+export type Outcome = "completed" | "cancelled" | "guarded" | "no_progress" | "timed_out" | "over_budget" | "failed";
+
+export type Stream = "answer" | "reasoning" | "tool";
+
+export type TurnEvent =
+  | Started
+  | Delta
+  | Hit
+  | Discard
+  | CandidateEnded
+  | Scores
+  | Progress
+  | ToolCalled
+  | ApprovalNeeded
+  | ToolReturned
+  | Ended
+  | Refusal;
+
+/** The first event of every turn. */
+export interface Started {
+  type: "started";
+  turn: string;
+  seq: number;
+  session?: string;
+}
+
+/** More text of one stream. With `candidate` it is a preview, and only `ended.text` is the answer. */
+export interface Delta {
+  type: "delta";
+  turn: string;
+  seq: number;
+  session?: string;
+  stream: Stream;
+  candidate?: number;
+  step?: number;
+  text: string;
+}
+
+/** The guard fired after `offset` characters of the stream. Its repetition began at `start`. */
+export interface Hit {
+  type: "hit";
+  turn: string;
+  seq: number;
+  session?: string;
+  stream: Stream;
+  candidate?: number;
+  step?: number;
+  rule: string;
+  unit: string;
+  repeats: number;
+  offset: number;
+  start: number;
+  cancelled: boolean;
+  alarm?: boolean;
+  /** In plain words, where `unit` alone does not say what was repeated. */
+  summary?: string;
+  /** The built-in tool inside which it happened. Then only that tool's own stream was cut. */
+  tool?: string;
+}
+
+/** The stream is being sampled again: keep its first `keep` characters and drop the rest. */
+export interface Discard {
+  type: "discard";
+  turn: string;
+  seq: number;
+  session?: string;
+  stream: Stream;
+  candidate?: number;
+  step?: number;
+  keep: number;
+}
+
+/** One candidate has been written and checked, or has been dropped. */
+export interface CandidateEnded {
+  type: "candidate";
+  turn: string;
+  seq: number;
+  session?: string;
+  candidate: number;
+  outcome: Outcome;
+  error?: Failure;
+  model?: string;
+  passed?: boolean;
+  /** What the check that it failed said. */
+  fault?: string;
+  truncated?: boolean;
+}
+
+/** Each candidate's score so far. */
+export interface Scores {
+  type: "scores";
+  turn: string;
+  seq: number;
+  session?: string;
+  scores: Array<number | null>;
+  calls: number;
+}
+
+/** Whether the steps up to `step` would already complete the task. No `score` means `error`. */
+export interface Progress {
+  type: "progress";
+  turn: string;
+  seq: number;
+  session?: string;
+  step: number;
+  score: number | null;
+  advice: "continue" | "done" | "stop";
+  candidate?: number;
+  reason?: string;
+  error?: Failure;
+}
+
+/** The model has called a tool. If `client` is true, the turn waits for a `tool_result` with this `id`. */
+export interface ToolCalled {
+  type: "tool_call";
+  turn: string;
+  seq: number;
+  session?: string;
+  id: string;
+  name: string;
+  candidate?: number;
+  step?: number;
+  arguments: string;
+  client: boolean;
+}
+
+/** A call waits for an `approval` with this `id`. */
+export interface ApprovalNeeded {
+  type: "approval_needed";
+  turn: string;
+  seq: number;
+  session?: string;
+  id: string;
+  name: string;
+  candidate?: number;
+  step?: number;
+  arguments: string;
+}
+
+/** A call is over. If the client is still working on it, it should stop. */
+export interface ToolReturned {
+  type: "tool_result";
+  turn: string;
+  seq: number;
+  session?: string;
+  id: string;
+  name: string;
+  candidate?: number;
+  step?: number;
+  content: string;
+  error: boolean;
+}
+
+/** The last event of every turn, sent once all of its work has stopped. */
+export interface Ended {
+  type: "ended";
+  turn: string;
+  seq: number;
+  session?: string;
+  outcome: Outcome;
+  text: string;
+  usage: Usage;
+  error?: Failure;
+  finish_reason?: string;
+  /** The one that answered. */
+  route?: string;
+  warnings?: Array<string>;
+  /** Whole calls that the turn had no tools to run. */
+  tool_calls?: Array<ToolCall>;
+  hit?: Hit;
+  /** In a guarded turn, `text[:loop_start]` is the good part. */
+  loop_start?: number;
+  verdict?: Verdict;
+  comparison?: Comparison;
+  curve?: Curve;
+  criteria?: CriteriaListing;
+  /** What the turn added to the conversation. */
+  messages?: Array<Message>;
+  /** The answer's value, of the type that `output` named. It is None unless the turn completed with one. */
+  output?: unknown;
+}
+
+/** One command was refused. The connection and its other turns go on. */
+export interface Refusal {
+  type: "error";
+  code: string;
+  message: string;
+  turn?: string;
+  session?: string;
+  retry_after?: number;
+}
+
+/** Why something failed. `code` is for programs and `message` for people. The rest is what a server */
+export interface Failure {
+  code: string;
+  message: string;
+  status?: number;
+  body?: string;
+  retry_after?: number;
+  headers?: Array<[string, string]>;
+  /** The format that `body` is in. */
+  api?: string;
+}
+
+/** The whole turn's spend, and the part of it for each purpose. */
+export interface Usage {
+  calls: number;
+  input_tokens: number;
+  output_tokens: number;
+  cached_tokens: number;
+  reasoning_tokens: number;
+  /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
+  estimated: boolean;
+  cache_write_tokens: number;
+  /** Of the requests to routes that have `prices`. */
+  cost: number | null;
+  generator: Spend;
+  verifier: Spend;
+}
+
+/** One call that a model made. `extra_content` is what its vendor wants sent back with it. */
+export interface ToolCall {
+  type: "function";
+  id: string;
+  function: Function;
+  extra_content?: object;
+}
+
+/** Which candidate is best, how sure that is, and what finding it out cost. */
+export interface Verdict {
+  grading: "full" | "none" | "partial";
+  calls: number;
+  failed_calls: number;
+  cached_calls: number;
+  /** Why grading is not `full`. */
+  error: Failure | null;
+  over_budget: boolean;
+  dry_run: boolean;
+  /** The mean probability that the verifier put on the scale at all. */
+  letter_mass: number | null;
+  /** Scores whose distribution was a single letter. */
+  one_hot: number;
+  /** The whole turn's, so that a result stands alone. In a dry run, what a real one would need. */
+  usage: Spend | null;
+  /** The winner's place in `candidates`. */
+  index: number;
+  /** The winner's text. */
+  best: string;
+  /** From 0 to 1, and absolute: the best of a bad pool scores low. None if it was not measured. */
+  score: number | null;
+  /** The winner scored at least 0.8 on a whole grading, or passed a check. */
+  verified: boolean;
+  reason: string;
+  strategy: string;
+  /** The text of each, in order. One that was dropped is empty. */
+  candidates: Array<string>;
+  /** The candidates' places, best first. */
+  ranking: Array<number> | null;
+  scores: Array<number | null> | null;
+  /** By criterion id, each candidate's score. */
+  breakdown: Record<string, Array<number | null>> | null;
+  dropped: Array<Dropped>;
+  /** The candidates that the output limit cut. They lose to any whole one, and are never `verified`. */
+  truncated: Array<number>;
+  /** How many candidates were begun. */
+  drawn: number;
+  /** Why no more were drawn. */
+  stopped: "accepted" | "agreed" | "all_drawn" | "failing" | "interrupted" | "over_budget";
+  /** The final answer that won the vote. */
+  answer: string | null;
+  /** By final answer, most first. */
+  votes: Record<string, number> | null;
+  /** Whether each passed the checks. None for one that was not checked. */
+  passed: Array<boolean | null> | null;
+  /** The model or route that wrote each, if `models` were given. */
+  models: Array<string | null> | null;
+  /** The value of `best`, if the turn was given an `output`. */
+  output: unknown;
+}
+
+/** The rewards of two attempts at one task, from 0 to 1. `winner` is None for a tie, or with no grade. */
+export interface Comparison {
+  grading: "full" | "none" | "partial";
+  calls: number;
+  failed_calls: number;
+  cached_calls: number;
+  /** Why grading is not `full`. */
+  error: Failure | null;
+  over_budget: boolean;
+  dry_run: boolean;
+  /** The mean probability that the verifier put on the scale at all. */
+  letter_mass: number | null;
+  /** Scores whose distribution was a single letter. */
+  one_hot: number;
+  /** The whole turn's, so that a result stands alone. In a dry run, what a real one would need. */
+  usage: Spend | null;
+  reward_a: number | null;
+  reward_b: number | null;
+  winner: "a" | "b" | null;
+  reason: string;
+  breakdown: Record<string, Array<number | null>> | null;
+}
+
+/** For each checkpoint, how likely it is that the steps so far complete the task, and the advice that */
+export interface Curve {
+  grading: "full" | "none" | "partial";
+  calls: number;
+  failed_calls: number;
+  cached_calls: number;
+  /** Why grading is not `full`. */
+  error: Failure | null;
+  over_budget: boolean;
+  dry_run: boolean;
+  /** The mean probability that the verifier put on the scale at all. */
+  letter_mass: number | null;
+  /** Scores whose distribution was a single letter. */
+  one_hot: number;
+  /** The whole turn's, so that a result stands alone. In a dry run, what a real one would need. */
+  usage: Spend | null;
+  checkpoint_steps: Array<number>;
+  scores: Array<number | null>;
+  done: boolean;
+  advice: "continue" | "done" | "stop";
+}
+
+/** The names of the rubrics that ship with turnward, and the one that was asked for. */
+export interface CriteriaListing {
+  available: Array<string>;
+  name: string | null;
+  text: string | null;
+  rubric: Rubric | null;
+}
+
+/** The requests and tokens of some work, and what they cost. */
+export interface Spend {
+  calls: number;
+  input_tokens: number;
+  output_tokens: number;
+  cached_tokens: number;
+  reasoning_tokens: number;
+  /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
+  estimated: boolean;
+  cache_write_tokens: number;
+  /** Of the requests to routes that have `prices`. */
+  cost: number | null;
+}
+
+/** The name of the tool that a model called, and its arguments as JSON text. */
+export interface Function {
+  name: string;
+  arguments: string;
+}
+
+/** A candidate that looped, failed or was stopped, and so could not win. */
+export interface Dropped {
+  candidate: number;
+  outcome: Outcome;
+  error: Failure | null;
+}
+
+/** The criteria that the verifier judges by, and a `note` of facts that go with them. */
+export interface Rubric {
+  criteria: Array<Criterion>;
+  note: string;
+}
+
+/** One thing that candidates are judged on. */
+export interface Criterion {
+  id: string;
+  name: string;
+  description: string;
+}
+
+/** Answer a conversation, with tools if there are any. */
+export interface StartFields {
+  /** The turn's name, which the client chooses. Python's calls make one up. */
+  turn?: string;
+  /** The session that the turn is in. By default it is the connection's own. */
+  session?: string | null;
+  /** The name of a route, or a model on the top-level server. */
+  model?: string | null;
+  /** The time for each request to a model. */
+  timeout_ms?: number | null;
+  /** The output limit of each request to the model. */
+  max_output_tokens?: number | null;
+  /** The time for the whole turn. */
+  deadline_ms?: number | null;
+  /** The most requests of the whole turn. */
+  max_calls?: number | null;
+  /** The most tokens of the whole turn, prompts and judgements included. */
+  max_tokens?: number | null;
+  /** Call no model, and estimate what the turn would spend. */
+  dry_run?: boolean;
+  /** Let the turn outlive its connection, so that it can be resumed. */
+  detach?: boolean;
+  /** A turn of the same session to stop. This one starts when that has ended. */
+  replaces?: string | null;
+  /** Labels for the turn's trace, and for searching the page. */
+  tags?: Record<string, string>;
+  /** The W3C trace that the turn's own joins. */
+  traceparent?: string | null;
+  /** Keys of the settings under `guard`, or whether the turn is guarded. */
+  guard?: GuardSettings | boolean | null;
+  /** Keys of the settings under `verify`, or whether the answer is the best of several. */
+  verify?: VerifySettings | boolean | null;
+  /** The temperature of each request for an answer. By default it is the server's. */
+  temperature?: number | null;
+  /** Whether every final answer is the best of several. */
+  auto_verify?: boolean | null;
+  /** The verifier's tools that the model may call. */
+  builtin_tools?: Array<"verifier_compare" | "verifier_criteria" | "verifier_select" | "verifier_track" | "verify_answer"> | null;
+  /** The most replies of an agent in one turn. Then the turn ends `over_budget`. */
+  max_steps?: number | null;
+  /** The time for each call of a tool. Then it is cancelled, and the model is told. */
+  tool_timeout_ms?: number | null;
+  /** The whole conversation. Nothing is remembered of it. */
+  messages?: Array<Message> | null;
+  /** The user's next message in the session, whose history the turn reads and adds to. */
+  message?: string | Message | null;
+  /** The system prompt. */
+  system?: string | null;
+  /** `deep_verifier` is an agent that has all the built-in tools, and verifies its own work. */
+  preset?: "deep_verifier" | null;
+  /** The tools that the model may call. Their calls are sent to the turn's owner. */
+  tools?: Array<object>;
+  /** The tools whose calls wait for approval. */
+  approve?: Array<string>;
+  /** The shape that the answer must have, as a JSON Schema. */
+  output?: object | null;
+  /** Keys of the settings under `track`, or whether the stop-loss watches the turn. */
+  track?: TrackSettings | boolean | null;
+  /** More fields for each request, such as `top_p`, named as in Chat Completions. */
+  params?: object;
+}
+
+/** How loops are found, and what is done about one. */
+export interface GuardSettings {
+  /** Whether streams and steps are watched at all. */
+  enabled?: boolean;
+  /** Which rules run, and how much repeated text they wait for. */
+  profile?: "default" | "patient" | "rice";
+  /** What a hit does: end the turn, only send `hit`, or drop the loop and have the model go on. */
+  on_hit?: "cancel" | "report" | "retry";
+  /** False means the same as `on_hit = "report"`. */
+  cancel?: boolean;
+  /** Whether a hit shows on the page until someone acknowledges it. */
+  alarm?: boolean;
+  /** Whether the page plays a sound for a hit. */
+  sound?: boolean;
+  /** Whether all sessions are watched, or only those that are chosen on the page. */
+  scope_default?: "all" | "selected";
+  /** How often one reply is retried. After that a hit cancels. */
+  retries?: number;
+  /** What the model is told before a retry. */
+  nudge?: string;
+  /** The `frequency_penalty` of a retry without tools, for a server that is known to take one. */
+  retry_penalty?: number;
+  /** Characters of repeated text that any rule waits for. By default it is the profile's. */
+  budget?: number | null;
+  /** Characters that are added to `budget` for a tool's arguments. */
+  tool_budget?: number;
+  /** How many times longer the rules about echoes and numbered lines wait in code. */
+  code_factor?: number;
+  /** How many copies of a unit, a step or a call make a loop. */
+  repeats?: number;
+  /** The shortest unit of the rule `cycle`, in characters. */
+  min_unit?: number;
+  /** The longest unit of the rule `cycle`, in characters. */
+  max_unit?: number;
+  /** How many characters back the rules look. */
+  window?: number;
+  /** Characters that `cycle` waits for if its unit holds no word. */
+  data_chars?: number;
+  /** Whether the rule `phrase` runs. */
+  phrases_enabled?: boolean;
+  /** The phrases that the rule `phrase` counts. */
+  phrases?: Array<string>;
+  /** How often a phrase must come. */
+  phrase_repeats?: number;
+  /** The share of their span that a phrase's copies must fill. */
+  phrase_share?: number;
+  /** Lines in a row for the rules `numbered` and `numbered_cycle`. 0 turns them off. */
+  numbered_lines?: number;
+  /** The share of those lines' letters and digits that must be letters. */
+  numbered_share?: number;
+  /** How many of the last lines the rule `density` looks at. 0 turns it off. */
+  density_lines?: number;
+  /** The share of those lines that must repeat an earlier one. */
+  density_share?: number;
+  /** The length at which the rule `flood` fires. 0 turns it off. */
+  flood_chars?: number;
+  /** The longest unit of the rule `long_cycle`, in characters. 0 turns it off. */
+  long_unit?: number;
+  /** The length at which the rule `echo` fires. 0 turns it off. */
+  echo_chars?: number;
+  /** The length at which the rule `counter` fires. 0 turns it off. */
+  counter_chars?: number;
+  /** The length at which the rule `paraphrase` fires. 0 turns it off. */
+  paraphrase_chars?: number;
+  /** The length at which the rule `salad` fires. 0 turns it off. */
+  salad_chars?: number;
+  /** The most reasoning before the model is asked, once, for its answer. 0 is no limit. */
+  reasoning_chars?: number;
+}
+
+/** Best-of-N, and the defaults of `select`. */
+export interface VerifySettings {
+  /** The most candidates to draw. */
+  n?: number;
+  /** How to choose among the candidates. By default it is `race`. */
+  strategy?: "pivot" | "race" | "round_robin" | "score" | "tournament" | "vote" | null;
+  /** What the verifier judges by, such as the name or path of a rubric. */
+  criteria?: string | Record<string, string> | Array<string | Record<string, string>>;
+  /** Facts that the verifier should know. */
+  context?: string;
+  /** How often each judgement is made. By default the strategy decides. */
+  n_evaluations?: number | null;
+  /** For `pivot`: how many of the best meet all the others. */
+  pivots?: number | null;
+  /** The seed of the order in which candidates meet. */
+  seed?: number;
+  /** Whether the model's own first answer is one of the candidates. */
+  include_draft?: boolean;
+  /** Whether each candidate is one completion, or the work of a sub-agent. */
+  generation?: "raw" | "subagent";
+  /** What runs a sub-agent: turnward's own agent, or one of the runtime's `providers`. */
+  subagent_provider?: string;
+  /** Whether sub-agents get the turn's tools. */
+  subagent_tools?: boolean;
+  /** Seconds that the other candidates have, once half are in. By default they are waited for. */
+  straggler_grace?: number | null;
+  /** For `vote`: the text that precedes the final answer. */
+  answer_after?: string | null;
+  /** Stop at the first candidate that scores this much. */
+  accept?: number | null;
+  /** Draw one at a time, and show each the best so far with its review. */
+  refine?: boolean;
+  /** The names of checks that the operator defined. They run before any judgement. */
+  checks?: Array<string>;
+  /** The models or routes to draw from. */
+  models?: Array<string>;
+}
+
+/** When the Tracker advises stopping, and whether the stop-loss then ends an agent's turn. */
+export interface TrackSettings {
+  /** Whether an agent's steps are scored as it works, and a turn that has stalled is ended. */
+  enabled?: boolean;
+  /** A score under this is no progress. */
+  low?: number;
+  /** How many such scores in a row mean that it has stalled. */
+  patience?: number;
+  /** Stopping is also advised when the last two scores are this far below the best. */
+  fall?: number;
 }

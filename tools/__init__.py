@@ -1,0 +1,1 @@
+"""Scripts for those who work on turnward. They are not installed with it."""
