@@ -1,6 +1,6 @@
 """What a turn tells its owner. Events tolerate unknown fields, so that old clients keep working."""
 
-from typing import Generic
+from typing import TYPE_CHECKING, Generic
 
 from msgspec import Struct
 
@@ -135,7 +135,10 @@ class Ended(Event, Generic[OutputT], tag="ended", kw_only=True):
     hit: Hit | None = None
     loop_start: int | None = None
     """In a guarded turn, `text[:loop_start]` is the good part."""
-    verdict: Verdict[OutputT] | None = None
+    if TYPE_CHECKING:
+        verdict: Verdict[OutputT] | None = None
+    else:  # With its parameter, it would have another name in the protocol's schema.
+        verdict: Verdict | None = None
     comparison: Comparison | None = None
     curve: Curve | None = None
     criteria: CriteriaListing | None = None

@@ -37,6 +37,11 @@ def examples(page, language):
     )
 
 
+def seeds(count):
+    """A fifth of them are always run, and the rest with the slow tests."""
+    return [pytest.param(seed, marks=pytest.mark.slow if seed >= count / 5 else ()) for seed in range(count)]
+
+
 def unavailable(what):
     """CI installs everything, so there a missing part is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(what)

@@ -43,13 +43,36 @@ async def output_of(command, base_url):
     return done.stdout.decode()
 
 
+PRINTS = {
+    "verdict.score, verdict.reason": r"Mercury 0\.9\d* It earns 0\.90\.\n",
+    "tools=[distance_from_sun]": r"Mercury\nMercury\n",
+    "providers=": r"Answer \d to Why\?\n",
+    'strategy="vote"': r"\{'mercury': 3\} 3 agreed\n",
+    "case turnward.Delta": r"Mercury\ncompleted, 2 tokens\n",
+    '"on_hit": "retry"': r"completed Mercury\n",
+    "output=Planet": r"Planet\(name='Mars', moons=2\)\n",
+    "except turnward.CallerError": r"Mend the request: .*`\$\.candidates`\n",
+    "from openai import": r"Mercury 0\.9\d*\n",
+    "client.resume": r"Mercury\n",
+    "keep=4": r"Merc\n",
+    "rt.select(\n": r"0 Venus \[0\.9\d*, 0\.9\d*, 0\.9\d*\]\n",
+    "rt.tracking": r"\[0\.9\d*\]\n",
+    "\nassert ": "",
+}
+"""By a piece of each example, all that it prints."""
+
+
+def mercury_or_mars(request):
+    return '{"name": "Mars", "moons": 2}' if "response_format" in request.body else "Mercury"
+
+
 @pytest.mark.parametrize("code", [case for case in every("python") if "FastAPI" not in case.values[0]])
-async def test_a_python_example_runs(code):
-    upstream = ScriptedUpstream("Mercury")
-    async with gateway(upstream) as door:
+async def test_a_python_example_prints_what_it_should(code):
+    [expected] = [pattern for piece, pattern in PRINTS.items() if piece in code]
+    async with gateway(ScriptedUpstream(mercury_or_mars, judge=lambda text: 0.9001)) as door:
         code = code.replace("127.0.0.1:8765", door.url.removeprefix("http://"))
         printed = await output_of([sys.executable, "-c", code], door.node.settings.base_url)
-    assert (upstream.requests and printed.strip()) or "\nassert " in code
+    assert re.fullmatch(expected, printed), printed
 
 
 @pytest.mark.parametrize("transcript", every("console"))

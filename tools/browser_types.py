@@ -86,7 +86,7 @@ def _structs_within(roots: list[type[Struct]]) -> list[type[Struct]]:
 def _structs_in(kind: inspect.Type) -> Iterator[type[Struct]]:
     match kind:
         case inspect.StructType():
-            yield _class_of(kind)
+            yield kind.cls
         case inspect.UnionType():
             for member in kind.types:
                 yield from _structs_in(member)
@@ -159,7 +159,7 @@ def _members(kind: inspect.Type) -> list[str]:
         case inspect.DictType():
             return [f"Record<string, {source(kind.value_type)}>"]
         case inspect.StructType():
-            return [_name(_class_of(kind))]
+            return [_name(kind.cls)]
     return [_PLAIN[type(kind)]]
 
 
@@ -169,11 +169,6 @@ def _union(values: tuple[object, ...]) -> str:
 
 def _name(struct: type[Struct]) -> str:
     return RENAMED.get(struct, struct.__name__)
-
-
-def _class_of(kind: inspect.StructType) -> type[Struct]:
-    """Without the parameters of a generic one."""
-    return getattr(kind.cls, "__origin__", kind.cls)
 
 
 _PLAIN = {

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from tests.support import seeds
 from turnward.actors.guard.rules.cycle import Cycle
 from turnward.actors.guard.watch import FOUR_RULES, Watch
 from turnward.protocol.settings import GuardSettings
@@ -19,7 +20,7 @@ def test_cycle_fires_at_the_fifth_copy_and_shows_a_readable_unit():
     assert (hit.rule, hit.unit, hit.repeats, hit.offset) == ("cycle", unit, 5, 5 + 5 * len(unit))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", seeds(150))
 def test_cycle_fires_exactly_where_its_definition_says(seed):
     rng = random.Random(seed)
     parts = ["".join(rng.choices(["ab", "cd", "ef"], k=rng.randint(2, 9))) for _ in range(3)]

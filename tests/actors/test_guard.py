@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import seeds
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.settings import GuardSettings
 
@@ -42,7 +43,7 @@ def test_real_completions():
     assert not any(scan(row["text"]) for row in REAL if row["label"] == "clean")
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", seeds(120))
 def test_a_hit_does_not_depend_on_chunking(seed):
     rng = random.Random(seed)
     row = rng.choice(rng.choice([KINDS, REAL]))

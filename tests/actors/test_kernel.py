@@ -5,6 +5,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from tests.support import seeds
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.bus import Bus
 from turnward.actors.kernel.supervisor import Child, Restarts, TooManyCrashes, supervise
@@ -101,7 +102,7 @@ async def test_crashes_outside_the_window_are_forgotten(autojump_clock):
     assert len(restarts) == 3
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60))
 async def test_no_job_starts_after_its_turn_stops_or_outlives_it(autojump_clock, seed):
     rng, turn = random.Random(seed), Turn()
     async with worker(capacity=2) as (ref, log, _), trio.open_nursery() as nursery:

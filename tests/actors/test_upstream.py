@@ -7,14 +7,14 @@ import pytest
 import trio
 
 import turnward
-from tests.support import HANG, chunk, ending, listening, run, scripted, sse, text_of
+from tests.support import HANG, chunk, ending, listening, run, scripted, seeds, sse, text_of
 from turnward.protocol.conversation import Thought
 from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.chat.reader import ChatReader
 from turnward.testing import Reply, ScriptedUpstream
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40))
 def test_the_reply_is_the_same_however_the_bytes_and_tokens_are_split(seed):
     rng = random.Random(seed)
     content = " <think>a < b </thin 想</think>x\u2028y\u0085 <think> 🙂\n"

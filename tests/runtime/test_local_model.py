@@ -17,7 +17,7 @@ from turnward.runtime.local.model import local_model
 from turnward.runtime.settings.sources import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.service, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +36,14 @@ def pin(cores):
 
 
 @pytest.fixture(autouse=True)
-def _one_core():
+def _one_core(worker_id):
     """llama.cpp's threads spin as they wait for each other, so beside other tests two are slower than one."""
     if not hasattr(os, "sched_getaffinity"):
         yield
         return
-    cores = os.sched_getaffinity(0)
-    pin([min(cores)])
+    cores = sorted(os.sched_getaffinity(0))
+    worker = 0 if worker_id == "master" else int(worker_id.removeprefix("gw"))
+    pin([cores[worker % len(cores)]])  # Each worker has its own.
     yield
     pin(cores)
 

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from tests import rig
-from tests.support import HANG, LOOP, of, run, scripted
+from tests.support import HANG, LOOP, of, run, scripted, seeds
 from turnward import Ended, Started, TurnwardError
 from turnward.actors.turn.outlet import Outlet
 from turnward.protocol.commands import Start
@@ -28,11 +28,6 @@ from turnward.testing import Reply, ScriptedUpstream, grades
 def tasks(task=None):
     task = task or trio.lowlevel.current_root_task()
     return 1 + sum(tasks(child) for nursery in task.child_nurseries for child in nursery.child_tasks)
-
-
-def seeds(count):
-    """The first 30 are always run, and the rest with the slow tests."""
-    return [pytest.param(seed, marks=pytest.mark.slow if seed >= 30 else ()) for seed in range(count)]
 
 
 @pytest.mark.parametrize("seed", seeds(200))

@@ -21,6 +21,7 @@ from tests.support import (
     ending,
     gateway,
     scripted,
+    seeds,
     streamed,
     web,
 )
@@ -69,7 +70,7 @@ async def test_too_many_tags_are_refused_before_they_are_read():
     assert (response.status_code, "`turnward` has over" in response.text) == (413, True)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30))
 async def test_calls_with_no_index_part_only_where_their_arguments_close(seed):
     rng = random.Random(seed)
     calls = [json.dumps({"code": "".join(rng.choices('{}"\\ a', k=20)), "more": {"n": n}}) for n in range(3)]

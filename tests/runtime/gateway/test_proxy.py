@@ -226,7 +226,7 @@ async def test_a_client_that_leaves_stops_all_work(stream, phase):
             await client.send_all((head + body).encode())
             await upstream.until(lambda: len(upstream.requests) > 3 * (phase == "verifier"))
             [job] = door.turns.live.values()
-        await job.finished.wait()
+        await job.life.wait_for_the_end()
         await upstream.until(lambda: not upstream.open)
     assert job.ended.outcome == "cancelled"
     assert len(upstream.requests) <= job.ended.usage.calls

@@ -169,7 +169,7 @@ async def test_a_stalled_reader_is_stopped_and_delays_nobody():
         await upstream.until(lambda: upstream.open)
         [job] = door.turns.live.values()
         assert await still_serves(door)
-        await job.finished.wait()
+        await job.life.wait_for_the_end()
     assert job.ended.error.code == "stalled"
     assert len(job.ended.text) < 16 * 2**20  # What the kernel's socket buffers took, and the outlet's limit.
 

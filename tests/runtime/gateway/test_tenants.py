@@ -146,6 +146,17 @@ async def test_quotas_and_history_are_shared_between_nodes(kind, tmp_path):
             async with web(other.url, headers=bearer(MASTER)) as http:
                 assert (await http.get("/api/usage")).json()["tenants"]["ann"]["total"]["turns"] == 1
 
+async def test_a_tenant_that_has_used_its_cost_is_refused_and_another_is_not():
+    settings = {"token": MASTER, "prices": {"input": 100_000}, "quota": {"cost": 1.5}}  # A turn costs 1.
+    async with (
+        gateway(ScriptedUpstream(), **settings) as door,
+        tenant(door, "ann") as ann,
+        tenant(door, "bob") as bob,
+    ):
+        responses = [await who.http.post("/v1/chat/completions", json=ASKING) for who in (ann, ann, ann, bob)]
+    assert [response.status_code for response in responses] == [200, 200, 429, 200]
+    assert "quota.cost is 1.5" in responses[2].text
+
 
 async def test_the_python_client_works_with_a_token_that_it_fetches():
     async with gateway(ScriptedUpstream("Hi"), token=MASTER) as door:
