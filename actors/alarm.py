@@ -15,7 +15,9 @@ Accepts = Record | ListHits | Acknowledge | Clear
 
 class Alarm:
     def __init__(self, ledger: Ledger, announce: Callable[[Notice], None], limit: int) -> None:
-        self._ledger, self._announce, self._limit = ledger, announce, limit
+        self._ledger = ledger
+        self._announce = announce
+        self._limit = limit
 
     async def handle(self, message: Accepts, turn: None) -> object:
         match message:

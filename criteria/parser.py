@@ -15,7 +15,9 @@ _ID = re.compile(r"\{#([^{}\s]+)\}$")
 def parse_markdown(text: str) -> Rubric:
     note: list[str] = []
     entries: list[tuple[str, list[str]]] = []
-    section, body, fenced = "", None, False
+    section = ""
+    body = None
+    fenced = False
     for line in _COMMENT.sub("", text).splitlines():
         fenced ^= line.lstrip().startswith("```")
         heading = None if fenced else _HEADING.fullmatch(line.rstrip())
@@ -66,7 +68,8 @@ def _rubric(rows: list[tuple[str, str, str]], note: str = "") -> Rubric:
     for given, name, description in rows:
         if not description.strip():
             raise TurnwardError("bad_criteria", f"The criterion {name!r} has no description.")
-        stem = unique = given or re.sub(r"\W+", "_", name.lower())[:40].strip("_") or "criterion"
+        stem = given or re.sub(r"\W+", "_", name.lower())[:40].strip("_") or "criterion"
+        unique = stem
         copies = 1
         while unique in criteria:
             copies += 1

@@ -17,7 +17,8 @@ def require_few_values(data: str | bytes, *, binary: bool = False) -> None:
     if len(data) <= MAX_VALUES:
         return
     if isinstance(data, str):
-        data, binary = data.encode(errors="replace"), False
+        data = data.encode(errors="replace")
+        binary = False
     if _msgpack_has_too_many(data) if binary else _json_has_too_many(data, MAX_VALUES):
         raise TurnwardError("too_large", f"The message has over {MAX_VALUES} values.")
 
@@ -55,18 +56,21 @@ def _marks(data: bytes) -> int:
 
 def _msgpack_has_too_many(data: bytes) -> bool:
     """Each list and map says its length, so a large one is refused unread."""
-    at = values = 0
+    at = 0
+    values = 0
     for _ in range(2 * MAX_VALUES):
         if at >= len(data) or values > MAX_VALUES:
             return values > MAX_VALUES
-        mark, at = data[at], at + 1
+        mark = data[at]
+        at = at + 1
         if 0x80 <= mark <= 0x9F:
             values += mark % 16
         elif 0xA0 <= mark <= 0xBF:
             at += mark % 32
         elif 0xDC <= mark <= 0xDF:
             width = 4 if mark % 2 else 2
-            values, at = values + int.from_bytes(data[at : at + width]), at + width
+            values = values + int.from_bytes(data[at : at + width])
+            at = at + width
         elif width := _SIZED.get(mark, 0):
             at += width + int.from_bytes(data[at : at + width]) + (0xC7 <= mark <= 0xC9)
         else:

@@ -30,7 +30,8 @@ class Deadlines(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, settings: Settings, timeout_ms: int | None, retries: int) -> "Deadlines":
-        idle, first = settings.idle_timeout_ms, settings.first_delta_timeout_ms
+        idle = settings.idle_timeout_ms
+        first = settings.first_delta_timeout_ms
         return cls(
             timeout_ms=timeout_ms,
             idle_timeout_ms=idle,

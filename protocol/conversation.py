@@ -107,7 +107,8 @@ class Original(Struct):
         """Free its conversation, but for the messages that hold `keep`. It cannot be sent again."""
         kept = [bytes(raw) for raw in self.messages or () if keep and keep in bytes(raw)]
         self.fields = {name: raw.copy() for name, raw in self.fields.items() if name != history}
-        self.fields[history], self.messages = Raw(b"[%b]" % b",".join(kept)), []
+        self.fields[history] = Raw(b"[%b]" % b",".join(kept))
+        self.messages = []
 
 
 class Schema(Struct):

@@ -33,7 +33,8 @@ class Draft:
     """The settings by which its stream is watched. They are set by `Arm`, before anything is generated."""
 
     def __init__(self, candidate: int | None = None, step: int = 0, brief: Brief = AS_ASKED) -> None:
-        self.candidate, self.brief = candidate, brief
+        self.candidate = candidate
+        self.brief = brief
         self.begin_step(step)
 
     def begin_step(self, step: int) -> None:

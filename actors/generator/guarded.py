@@ -24,7 +24,8 @@ from turnward.protocol.formats.base import Frame, Part
 from turnward.protocol.records import Reading
 from turnward.protocol.settings import GuardSettings
 
-READING_SECONDS, READING_CHARS = 1.0, 32
+READING_SECONDS = 1.0
+READING_CHARS = 32
 """A new reading waits for both."""
 
 
@@ -52,7 +53,10 @@ class GuardedStream:
         watchers: Watchers,
         retried: Mapping[str, int],
     ) -> None:
-        self._turn, self._draft, self._request, self._retried = turn, draft, request, retried
+        self._turn = turn
+        self._draft = draft
+        self._request = request
+        self._retried = retried
         self._guard = watchers.guard
         self._alarm = watchers.alarm
         self._max_chars = watchers.max_chars
@@ -60,7 +64,8 @@ class GuardedStream:
         self._blocks = 0
         self._watches: dict[Stream, Watch] = {}
         self._hits: dict[Stream, Reading] = {}
-        self._report_at, self._unreported = 0.0, 0
+        self._report_at = 0.0
+        self._unreported = 0
         if draft.kept:
             self._watch("answer").recall(draft.kept)
 
@@ -108,7 +113,8 @@ class GuardedStream:
         self._check_calls(None)
 
     def report(self) -> None:
-        self._report_at, self._unreported = trio.current_time() + READING_SECONDS, 0
+        self._report_at = trio.current_time() + READING_SECONDS
+        self._unreported = 0
         readings = {stream: watch.reading() for stream, watch in self._watches.items()} | self._hits
         if readings:  # A reading that finds the mailbox full is dropped: a newer one follows.
             self._guard.tell(Report(self._turn.context.session, readings))
@@ -119,8 +125,10 @@ class GuardedStream:
             self._watches[stream].follow(settings)
 
     def _watch(self, stream: Stream) -> Watch:
-        watch = self._watches[stream] = Watch(self._settings, stream)
-        self._report_at, self._unreported = 0.0, READING_CHARS  # A new stream shows at once.
+        watch = Watch(self._settings, stream)
+        self._watches[stream] = watch
+        self._report_at = 0.0
+        self._unreported = READING_CHARS  # A new stream shows at once.
         return watch
 
     def _publish(self, frames: list[Frame]) -> None:
@@ -140,15 +148,15 @@ class GuardedStream:
 
     def _hit(self, stream: Stream, finding: Finding) -> None:
         """Returns only if the stream goes on."""
-        turn, draft, settings = self._turn, self._draft, self._settings
+        turn = self._turn
+        draft = self._draft
+        settings = self._settings
         kind: Literal["loop", "thinking"] = "loop"
         if (
             finding.rule == ThinkingLimit.name
         ):  # Whatever is done about loops, it is asked for its answer once.
-            kind, settings = (
-                "thinking",
-                replace(settings, on_hit="retry", cancel=True, retries=1, alarm=False),
-            )
+            kind = "thinking"
+            settings = replace(settings, on_hit="retry", cancel=True, retries=1, alarm=False)
         retry = (
             settings.action == "retry"
             and self._retried[kind] < settings.retries

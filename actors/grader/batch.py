@@ -20,12 +20,18 @@ _BLIND = Failure("unseen_input", "The question has an image or a file that the v
 
 class Batch:
     def __init__(self, grader: Ref[ModelTurn], turn: ModelTurn, case: Case) -> None:
-        self._grader, self._turn, self._case = grader, turn, case
-        self.succeeded = self.failed = self.cached = self._one_hot = 0
+        self._grader = grader
+        self._turn = turn
+        self._case = case
+        self.succeeded = 0
+        self.failed = 0
+        self.cached = 0
+        self._one_hot = 0
         self.error: Failure | None = None
         self.given_up = False
         """The budget is spent or the verifier is down, so nothing more will be asked."""
-        self.blind = self._over_budget = False
+        self.blind = False
+        self._over_budget = False
         self._masses: list[float] = []
 
     async def buy(
@@ -79,7 +85,8 @@ class Batch:
         self._one_hot += judgement.one_hot
         self._masses += judgement.masses
         if judgement.blind:
-            self.blind, self.error = True, _BLIND
+            self.blind = True
+            self.error = _BLIND
         elif judgement.sampled:
             self.error = self.error or _SAMPLED
 

@@ -13,10 +13,12 @@ SMALL = 64 * 2**10
 
 class ByteBudget:
     def __init__(self, most: int) -> None:
-        self._most, self._used = most, 0
+        self._most = most
+        self._used = 0
         self._one_each = FairLimiter(1)
         """A tenant has one place in the queue, so the others wait behind no more than that."""
-        self._queue, self._freed = trio.StrictFIFOLock(), trio.lowlevel.ParkingLot()
+        self._queue = trio.StrictFIFOLock()
+        self._freed = trio.lowlevel.ParkingLot()
 
     @asynccontextmanager
     async def holding(self, size: int, tenant: str | None) -> AsyncIterator[None]:

@@ -41,7 +41,8 @@ class Prompt(NamedTuple):
 
 
 def prompt_for(call: Judge, *, can_prefill: bool) -> Prompt:
-    case, slots = call.case.value, call.slots.value
+    case = call.case.value
+    slots = call.slots.value
     verifier = case.verifier
     suspect = any(_SCORE_TAG.search(text) for text in (*slots, case.problem, case.context))
     if call.mode == "pick":
@@ -104,7 +105,8 @@ def _pick(call: Judge) -> str:
 
 def _one_token(call: Judge, can_prefill: bool) -> Prompt:
     """As few words as will do: the models that need this form are confused by more."""
-    case, scale = call.case.value, call.case.value.verifier.scale
+    case = call.case.value
+    scale = call.case.value.verifier.scale
     label = "Steps so far" if call.mode == "progress" else "Proposed answer"
     lines = [case.rubric.note, case.context, f"Question: {case.problem}", f"{label}: {call.slots.value[0]}"]
     question = " ".join(criterion.description for criterion in call.criteria)

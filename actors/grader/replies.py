@@ -63,7 +63,8 @@ def _score(call: Judge, reply: VerifierReply, tag: str | None) -> Score:
 
 
 def _reason(text: str, slot: int, slots: int) -> str:
-    tail, label = text[-_TAIL:], "Reason" if slots == 1 else f"Reason {slot + 1}"
+    tail = text[-_TAIL:]
+    label = "Reason" if slots == 1 else f"Reason {slot + 1}"
     if given := re.findall(rf"{label}\W{{0,3}}:[ *]*([^\n]+)", tail):
         return str(given[-1].partition("<score")[0].strip()[:MAX_REASON])
     prose = re.sub(r"<score\w*>[^<]*(</score\w*>)?", "", tail).strip()

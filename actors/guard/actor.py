@@ -40,7 +40,10 @@ class StreamGuard:
         announce: Callable[[Notice], None],
     ) -> None:
         """The ledger and `armed` outlive a restart."""
-        self._settings, self._ledger, self._armed, self._announce = settings, ledger, armed, announce
+        self._settings = settings
+        self._ledger = ledger
+        self._armed = armed
+        self._announce = announce
         self._readings: LRUCache[SessionKey, dict[Stream, Reading]] = LRUCache(settings().limits.sessions)
 
     async def handle(self, message: Accepts, turn: Turn | None) -> object:

@@ -29,7 +29,8 @@ def raise_hit(
     retry: bool = False,
 ) -> None:
     """Stop the turn, then tell its owner, then Alarm. It returns only if it reports, or will `retry`."""
-    context, cancelled = turn.context, guard.action != "report"
+    context = turn.context
+    cancelled = guard.action != "report"
     # Inside a tool, the number of a candidate is the tool's own, and would name another of the turn's.
     candidate = None if context.tool else draft.candidate
     shared = {

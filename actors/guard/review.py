@@ -22,8 +22,11 @@ class Review(NamedTuple):
 
 
 def review(entries: Sequence[Entry], guard: GuardSettings) -> Review:
-    trail, hit = Trail(guard.repeats), None
-    steps = chars = chars_before = 0
+    trail = Trail(guard.repeats)
+    hit = None
+    steps = 0
+    chars = 0
+    chars_before = 0
     for entry in entries:
         if entry.role == "assistant":
             hit = hit or _across_steps(trail, guard, steps)

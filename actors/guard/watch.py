@@ -49,7 +49,8 @@ _READ_BY_NO_RULE = (
 class Watch:
     def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = ()) -> None:
         self.chars = 0
-        self._stream, self._kinds = stream, rules
+        self._stream = stream
+        self._kinds = rules
         self._arm(settings)
 
     def follow(self, settings: GuardSettings) -> None:
@@ -59,7 +60,8 @@ class Watch:
             self._arm(settings)
 
     def _arm(self, settings: GuardSettings) -> None:
-        self._settings, stream = settings, self._stream
+        self._settings = settings
+        stream = self._stream
         profile = PROFILES[settings.profile]
         budget = profile.budget if settings.budget is None else settings.budget
         patience = Patience(
@@ -68,8 +70,11 @@ class Watch:
         built = (rule(settings, patience) for rule in self._kinds or profile.rules if settings.enabled)
         self._rules = [rule for rule in built if rule.enabled()]
         self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
-        self._text = self._fresh = ""
-        self._base, self._origin, self._due = 0, self.chars, self.chars
+        self._text = ""
+        self._fresh = ""
+        self._base = 0
+        self._origin = self.chars
+        self._due = self.chars
 
     def feed(self, chunk: str) -> Finding | None:
         """After a finding, the watch only counts characters."""
@@ -79,7 +84,8 @@ class Watch:
         self._fresh += chunk
         if self.chars < self._due and "\n" not in chunk:
             return None
-        fresh, self._fresh = self._fresh, ""
+        fresh = self._fresh
+        self._fresh = ""
         if len(fresh) <= _SLICE:
             return self._scan(fresh, False)
         for at in range(0, len(fresh), _SLICE):
@@ -94,7 +100,8 @@ class Watch:
 
     def finish(self) -> Finding | None:
         """The stream has ended: check its last line too."""
-        fresh, self._fresh = self._fresh, ""
+        fresh = self._fresh
+        self._fresh = ""
         return self._scan(fresh, True) if self._rules else None
 
     def reading(self) -> Reading:
@@ -105,11 +112,15 @@ class Watch:
 
     def _scan(self, fresh: str, final: bool) -> Finding | None:
         if (excess := len(self._text) - self._reach) > _SLICE:
-            self._text, self._base = self._text[excess:], self._base + excess
-        text = self._text = self._text + fresh
+            self._text = self._text[excess:]
+            self._base = self._base + excess
+        text = self._text + fresh
+        self._text = text
         base = self._base
         end = base + len(text)
-        first, due, newline = None, end + _SLICE, "\n" in fresh
+        first = None
+        due = end + _SLICE
+        newline = "\n" in fresh
         for rule in self._rules:
             if rule.due <= end or final or (newline and rule.per_line):
                 finding = rule.scan(text, base, final)
@@ -120,5 +131,6 @@ class Watch:
         self._due = self._origin + due
         if not first:
             return None
-        self._rules, self._text = [], ""
+        self._rules = []
+        self._text = ""
         return first._replace(offset=self._origin + first.offset, start=self._origin + first.start)

@@ -14,7 +14,8 @@ E = TypeVar("E")
 
 class Subscription(Generic[E]):
     def __init__(self, channel: trio.MemoryReceiveChannel[bytes], kind: type[E]) -> None:
-        self._channel, self._kind = channel, kind
+        self._channel = channel
+        self._kind = kind
 
     def __aiter__(self) -> Self:
         return self

@@ -56,7 +56,9 @@ class _Keeper:
     """Runs one child. The jobs belong to the keeper, not the actor, so they outlive a restart."""
 
     def __init__(self, child: Child[Any], policy: Restarts, on_restart: Callable[[str], None]) -> None:
-        self._child, self._policy, self._on_restart = child, policy, on_restart
+        self._child = child
+        self._policy = policy
+        self._on_restart = on_restart
         self._places = trio.Semaphore(child.jobs)
         self._actor = child.build()
         self._crashes: deque[float] = deque()
@@ -116,7 +118,9 @@ class _Keeper:
 
     def _spend_a_restart(self, cause: BaseException) -> None:
         """Not for a turn's job. It reads what a client or a server sent, so anyone could repeat a crash."""
-        now, policy, name = trio.current_time(), self._policy, self._child.ref.name
+        now = trio.current_time()
+        policy = self._policy
+        name = self._child.ref.name
         self._crashes.append(now)
         while self._crashes[0] <= now - policy.window:
             self._crashes.popleft()

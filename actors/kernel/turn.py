@@ -40,7 +40,8 @@ class Turn:
         """Cancel everything the turn owns, before returning. The first reason wins."""
         if self.stopped:
             return
-        self.stopped, self.stopped_at = reason, trio.current_time()
+        self.stopped = reason
+        self.stopped_at = trio.current_time()
         for scope in self._scopes:
             scope.cancel()
         for child in self._children:

@@ -66,7 +66,8 @@ def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
         verdict.passed = [entrant.passed for entrant in entrants]
     if winner.passed is False:
         verdict.reason = f"No candidate passed the checks. {winner.fault}"
-        verdict.grading, verdict.error = "none", Failure("checks_failed", verdict.reason)
+        verdict.grading = "none"
+        verdict.error = Failure("checks_failed", verdict.reason)
     verdict.verified = winner.sound and (verdict.verified or winner.vouched_for)
     verdict.over_budget |= any(loss.outcome == "over_budget" for loss in verdict.dropped)
     return verdict
@@ -82,12 +83,15 @@ def _by_vote(entrants: Sequence[Entrant], options: VerifySettings, pool: dict[in
     tie = " Another had as many." if others and counts[others[0]] == counts[answer] else ""
     reason = f"{counts[answer]} of {sum(counts.values())} answered {answer[:_QUOTED]!r}.{tie}"
     verdict = _verdict(entrants, options, next(i for i in cast if cast[i] == answer), reason)
-    verdict.reason, verdict.answer, verdict.votes = reason, answer, counts
+    verdict.reason = reason
+    verdict.answer = answer
+    verdict.votes = counts
     return verdict
 
 
 def _verdict(entrants: Sequence[Entrant], options: VerifySettings, index: int, reason: str) -> Verdict:
-    winner, grades = entrants[index], [entrant.grade for entrant in entrants if entrant.grade]
+    winner = entrants[index]
+    grades = [entrant.grade for entrant in entrants if entrant.grade]
     verdict = Verdict(
         index=index,
         best="",
@@ -99,9 +103,11 @@ def _verdict(entrants: Sequence[Entrant], options: VerifySettings, index: int, r
         **summed(grades).grading_fields(),
     )
     if options.strategy == "vote":
-        verdict.answer, verdict.votes = winner.answer, votes(entrants)
+        verdict.answer = winner.answer
+        verdict.votes = votes(entrants)
     if winner.grade and winner.grade.breakdown:
-        scores = verdict.scores = [entrant.score for entrant in entrants]
+        scores = [entrant.score for entrant in entrants]
+        verdict.scores = scores
         verdict.ranking = [i for i in best_first(scores) if scores[i] is not None]
         verdict.breakdown = {
             name: [_on(entrant, name, i) for i, entrant in enumerate(entrants)]

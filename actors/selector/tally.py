@@ -29,7 +29,8 @@ class Mark(NamedTuple):
 
 class Tally:
     def __init__(self, candidates: int, criteria: int) -> None:
-        self.candidates, self.criteria = candidates, criteria
+        self.candidates = candidates
+        self.criteria = criteria
         self.results: dict[Match, Sequence[float | None]] = {}
         self.marks: list[list[Mark]] = [[] for _ in range(candidates)]
         self._cells: dict[tuple[int, int | None], list[Mark]] = {}

@@ -62,8 +62,11 @@ def verdict_of(
 ) -> Verdict:
     if summary.grading == "none":
         return ungraded(pool.candidates, name, summary)
-    tally, ranking = strategy.tally, strategy.ranking()
-    winner, places, measured = ranking[0], pool.places(ranking), strategy.mode == "grade"
+    tally = strategy.tally
+    ranking = strategy.ranking()
+    winner = ranking[0]
+    places = pool.places(ranking)
+    measured = strategy.mode == "grade"
     marks = sorted(tally.marks[winner])
     score = None
     if measured:

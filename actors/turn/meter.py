@@ -64,8 +64,10 @@ class Meter:
         self.warnings: dict[str, None] = {}
         """Trouble that did not fail a request, each kind once."""
         self.first_output_at: float | None = None
-        self._max_calls, self._max_tokens = max_calls, max_tokens
-        self._calls = self._tokens = 0
+        self._max_calls = max_calls
+        self._max_tokens = max_tokens
+        self._calls = 0
+        self._tokens = 0
 
     @property
     def calls_left(self) -> int:
@@ -109,7 +111,8 @@ class Meter:
 
     def pretend_more(self, purpose: Purpose, calls: int) -> int:
         """Like those so far, as many as `max_calls` allows. Returns how many that is."""
-        calls, so_far = min(calls, self.calls_left), getattr(self.usage, purpose)
+        calls = min(calls, self.calls_left)
+        so_far = getattr(self.usage, purpose)
         tokens = (calls * count // so_far.calls for count in (so_far.input_tokens, so_far.output_tokens))
         self._calls += calls
         self.settle(purpose, 0, Spend(calls, next(tokens), next(tokens), estimated=True))

@@ -39,7 +39,10 @@ class ModelTurn(Turn):
         parent: "ModelTurn | None" = None,
     ) -> None:
         super().__init__(parent, context.grant.tenant)
-        self.context, self.sink, self.meter, self.timeline = context, sink, meter, timeline
+        self.context = context
+        self.sink = sink
+        self.meter = meter
+        self.timeline = timeline
         self.upstream = upstream
         self.root: ModelTurn = parent.root if parent else self
 

@@ -22,7 +22,8 @@ class Outlet:
         """The owner's doorbell, rung when there is something to take after there was nothing."""
         self.drained = False
         self.backlog = Backlog(limits)
-        self._turn, self._session = turn, session
+        self._turn = turn
+        self._session = session
         self._unread: deque[TurnEvent] = deque()
         self._mergeable: dict[int | None, Delta] = {}
         self._merged: dict[int, list[str]] = {}
@@ -63,7 +64,9 @@ class Outlet:
             if self._mergeable.get(event.candidate) is event:
                 del self._mergeable[event.candidate]
         self.backlog.taken(_weight(event))
-        event.turn, event.seq, event.session = self._turn, self._seq, event.session or self._session
+        event.turn = self._turn
+        event.seq = self._seq
+        event.session = event.session or self._session
         self._seq += 1
         self.drained = isinstance(event, Ended)
         return event

@@ -15,7 +15,8 @@ class Timeline:
     """A place in the tree of a turn's spans."""
 
     def __init__(self, span: Span, spans: list[Span]) -> None:
-        self.span, self.spans = span, spans
+        self.span = span
+        self.spans = spans
 
     @classmethod
     def begin(cls, name: str) -> "Timeline":
@@ -23,7 +24,8 @@ class Timeline:
         return cls(root, [root])
 
     def open(self, kind: SpanKind, name: str) -> "Timeline":
-        span, root = Span(kind, name, time.time(), len(self.spans), self.span.id), self.spans[0]
+        span = Span(kind, name, time.time(), len(self.spans), self.span.id)
+        root = self.spans[0]
         if len(self.spans) < MAX_SPANS:
             self.spans.append(span)
         else:
@@ -31,7 +33,8 @@ class Timeline:
         return Timeline(span, self.spans)
 
     def close(self, error: str | None = None) -> None:
-        self.span.end, self.span.error = time.time(), error or self.span.error
+        self.span.end = time.time()
+        self.span.error = error or self.span.error
 
     @contextmanager
     def during(self, kind: SpanKind, name: str) -> Iterator["Timeline"]:

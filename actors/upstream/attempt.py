@@ -39,10 +39,12 @@ IDLE_SLACK = 0.05
 
 class Attempt:
     def __init__(self, target: Target, order: Order) -> None:
-        self._target, self._order = target, order
+        self._target = target
+        self._order = order
         self._reader = FORMATS[target.api].reader(target)
         self._prompt_tokens = order.prompt_tokens
-        self._output_tokens = self._charged = 0
+        self._output_tokens = 0
+        self._charged = 0
         self._patience_ms = order.deadlines.first_delta_timeout_ms
 
     async def run(self, pool: Pool, pacer: Pacer) -> Completion:
@@ -54,7 +56,9 @@ class Attempt:
             return reply
 
     async def _run(self, pool: Pool, pacer: Pacer, span: Span) -> Completion:
-        order, reader, reply = self._order, self._reader, self._reader.reply
+        order = self._order
+        reader = self._reader
+        reply = self._reader.reply
         request = self._http_request(pool)
         opening = open_body(pool, self._target, request, self._count_again)
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -62,14 +66,17 @@ class Attempt:
             order.deadline = min(order.deadline, trio.current_time() + order.deadlines.timeout_ms / 1000)
         expected = min(order.request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
         self._charged = order.meter.admit(self._prompt_tokens, expected if order.purpose == "verifier" else 0)
-        accepted = refused = False
+        accepted = False
+        refused = False
         try:
             with trio.move_on_at(
                 min(order.deadline, trio.current_time() + self._patience_ms / 1000)
             ) as scope:
                 async with opening as body:
                     await _require_a_stream(body)
-                    accepted, reply.headers, reply.route = True, passed_on(body.headers), self._target.name
+                    accepted = True
+                    reply.headers = passed_on(body.headers)
+                    reply.route = self._target.name
                     order.listener.begin(reply)
                     with pacer.streaming():
                         await self._stream(body.chunks, scope, pacer)
@@ -101,7 +108,8 @@ class Attempt:
         return replace(known, output_tokens=max(known.output_tokens, self._output_tokens), estimated=True)
 
     def _http_request(self, pool: Pool) -> HttpRequest:
-        request, target = self._order.request, self._target
+        request = self._order.request
+        target = self._target
         headers = {"content-type": "application/json", "x-turnward-purpose": self._order.purpose}
         query = request.original.query if request.original and request.original.format == target.api else ""
         return HttpRequest(
@@ -124,9 +132,14 @@ class Attempt:
         return Silence("timeout", f"The model sent nothing for {self._patience_ms / 1000:g} s ({setting}).")
 
     async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope, pacer: Pacer) -> None:
-        order, reader, reply, renew_at = self._order, self._reader, self._reader.reply, -math.inf
+        order = self._order
+        reader = self._reader
+        reply = self._reader.reply
+        renew_at = -math.inf
         async for data in chunks:
-            was_done, was_finished, was_patient_for = reader.done, reply.finish, self._patience_ms
+            was_done = reader.done
+            was_finished = reply.finish
+            was_patient_for = self._patience_ms
             frames = reader.feed(data)
             crowded = self._hand_on(frames)
             owed = self._prompt_tokens + self._output_tokens - self._charged
@@ -146,7 +159,9 @@ class Attempt:
                 renew_at = now + order.deadlines.idle_timeout_ms / 1000 * IDLE_SLACK
                 scope.deadline = min(order.deadline, renew_at + self._patience_ms / 1000)
             if order.published and not reply.finish:  # The first token never waits.
-                behind, data, frames = 2 * len(data) > READ_BYTES, b"", []
+                behind = 2 * len(data) > READ_BYTES
+                data = b""
+                frames = []
                 await pacer.next_read(behind=behind)
 
     def _hand_on(self, frames: list[Frame]) -> bool:
@@ -155,7 +170,8 @@ class Attempt:
             for block, text in frame.parts:
                 if text:
                     self._output_tokens += max(1, estimate_tokens(text) - 1)
-                    self._patience_ms, order.published = order.deadlines.idle_timeout_ms, True
+                    self._patience_ms = order.deadlines.idle_timeout_ms
+                    order.published = True
                 elif isinstance(block, Thought | Foreign):  # It may now work unseen for minutes.
                     self._patience_ms = order.deadlines.first_delta_timeout_ms
         if order.meter.first_output_at is None and order.published and order.purpose == "generator":

@@ -46,7 +46,8 @@ class _Deaf:
 
 class Contexts:
     def __init__(self, pool: Pool, pacer: Pacer) -> None:
-        self._pool, self._pacer = pool, pacer
+        self._pool = pool
+        self._pacer = pacer
         self._lengths: TTLCache[tuple[str, str], int | None] = TTLCache(256, KEEP_SECONDS)
 
     async def length(self, target: Target) -> int | None:
@@ -54,7 +55,8 @@ class Contexts:
         key = target.base_url, target.model
         with suppress(KeyError):
             return self._lengths[key]
-        root, length = replace(target, base_url=target.base_url.rstrip("/").removesuffix("/v1")), None
+        root = replace(target, base_url=target.base_url.rstrip("/").removesuffix("/v1"))
+        length = None
         with trio.move_on_after(5), suppress(TurnwardError):
             async with open_body(
                 self._pool, root, HttpRequest("GET", "/api/ps", headers_for(ModelRequest(), target))
@@ -70,7 +72,8 @@ class Contexts:
         fingerprint = reply.native_in("chat").get("head", {}).get("system_fingerprint")
         if not reply.spend or not (fingerprint == "fp_ollama" or dialect_of(target) is DIALECTS["ollama"]):
             return
-        length, sent = await self.length(target), order.prompt_tokens
+        length = await self.length(target)
+        sent = order.prompt_tokens
         cure = (
             f"Ollama cuts a prompt to its context{f' of {length} tokens' if length else ''}. Raise it "
             "with OLLAMA_CONTEXT_LENGTH, or `num_ctx` in a Modelfile."
@@ -84,7 +87,8 @@ class Contexts:
         self, target: Target, order: Order, spend: Spend, length: int | None, sent: int
     ) -> bool:
         """By version, a cut prompt counts as the context, one less, or just over half of it."""
-        counted, far_fewer = spend.input_tokens, sent > 1.5 * spend.input_tokens
+        counted = spend.input_tokens
+        far_fewer = sent > 1.5 * spend.input_tokens
         if length and counted + spend.output_tokens >= length - 1:
             return True
         half = length // 2 if length else 1 << (counted + 1).bit_length() - 1

@@ -29,9 +29,11 @@ class _Incoming(httpx.AsyncByteStream):
     """One response. The `on_` methods are the parser's."""
 
     def __init__(self, stream: _Stream) -> None:
-        self.status, self.reusable = 0, False
+        self.status = 0
+        self.reusable = False
         self.headers: list[tuple[bytes, bytes]] = []
-        self._stream, self._complete = stream, False
+        self._stream = stream
+        self._complete = False
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
@@ -54,7 +56,8 @@ class _Incoming(httpx.AsyncByteStream):
 
     def on_message_complete(self) -> None:
         if self.status:
-            self._complete, self.reusable = True, self._parser.should_keep_alive()
+            self._complete = True
+            self.reusable = self._parser.should_keep_alive()
 
     async def read_head(self) -> None:
         size = 0
@@ -117,7 +120,8 @@ class Direct(httpx.AsyncBaseTransport):
         if not (self._stream and self._last and self._last.reusable and not _has_spoken(self._stream)):
             await self.aclose()
             self._stream = await self._connect(request)
-        incoming = self._last = _Incoming(self._stream)
+        incoming = _Incoming(self._stream)
+        self._last = incoming
         assert isinstance(request.stream, httpx.AsyncByteStream)
         with suppress(trio.BrokenResourceError):  # It may have answered without reading all of it.
             await self._stream.send_all(b"\r\n".join([*lines, b"", b""]))
@@ -127,17 +131,18 @@ class Direct(httpx.AsyncBaseTransport):
         return httpx.Response(incoming.status, headers=incoming.headers, stream=incoming)
 
     async def aclose(self) -> None:
-        stream, self._stream = self._stream, None
+        stream = self._stream
+        self._stream = None
         if stream:
             await trio.aclose_forcefully(stream)
 
     async def _connect(self, request: httpx.Request) -> _Stream:
-        host, secure = request.url.raw_host.decode(), request.url.scheme == "https"
+        host = request.url.raw_host.decode()
+        secure = request.url.scheme == "https"
         try:
             with trio.fail_after(request.extensions["timeout"]["connect"]):
-                plain = self._stream = await trio.open_tcp_stream(
-                    host, request.url.port or (443 if secure else 80)
-                )
+                plain = await trio.open_tcp_stream(host, request.url.port or (443 if secure else 80))
+                self._stream = plain
                 if not secure:
                     return plain
                 stream = trio.SSLStream(plain, self._tls, server_hostname=host, https_compatible=True)

@@ -12,8 +12,10 @@ import trio
 
 FEW_STREAMS = 8
 """Fewer are never held."""
-LONGEST_PAUSE, STEP = 0.1, 0.02
-BUSY, IDLE = 0.25, 0.1
+LONGEST_PAUSE = 0.1
+STEP = 0.02
+BUSY = 0.25
+IDLE = 0.1
 """Shares of a core, above which the pause grows and below which it shrinks."""
 SAMPLE_SECONDS = 0.1
 AT_A_TIME = 6
@@ -21,9 +23,12 @@ AT_A_TIME = 6
 
 class Pacer:
     def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery, self._waiting = nursery, trio.lowlevel.ParkingLot()
-        self._streams, self._pause = 0, 0.0
-        self._running = self._backlog = False
+        self._nursery = nursery
+        self._waiting = trio.lowlevel.ParkingLot()
+        self._streams = 0
+        self._pause = 0.0
+        self._running = False
+        self._backlog = False
         self._round_began: float | None = None
         self._round_took = 0.0
 
@@ -51,21 +56,28 @@ class Pacer:
             await self._waiting.park()
 
     async def _run(self) -> None:
-        sampled_at, used = trio.current_time(), time.thread_time()
+        sampled_at = trio.current_time()
+        used = time.thread_time()
         while self._streams >= FEW_STREAMS:
-            began = self._round_began = trio.current_time()
+            began = trio.current_time()
+            self._round_began = began
             for _ in range(0, len(self._waiting), AT_A_TIME):
                 self._waiting.unpark(count=AT_A_TIME)
                 await trio.lowlevel.checkpoint()
-            self._round_began, self._round_took = None, trio.current_time() - began
-            pause, self._backlog = 0 if self._backlog else self._pause or SAMPLE_SECONDS, False
+            self._round_began = None
+            self._round_took = trio.current_time() - began
+            pause = 0 if self._backlog else self._pause or SAMPLE_SECONDS
+            self._backlog = False
             await trio.sleep_until(began + pause)
             if (elapsed := trio.current_time() - sampled_at) >= SAMPLE_SECONDS:
                 share = (time.thread_time() - used) / elapsed
-                sampled_at, used = trio.current_time(), time.thread_time()
+                sampled_at = trio.current_time()
+                used = time.thread_time()
                 if share > BUSY:
                     self._pause = min(LONGEST_PAUSE, self._pause + STEP * share / BUSY)
                 elif share < IDLE:
                     self._pause = max(0, self._pause - STEP)
-        self._running, self._pause, self._round_took = False, 0.0, 0.0
+        self._running = False
+        self._pause = 0.0
+        self._round_took = 0.0
         self._waiting.unpark_all()

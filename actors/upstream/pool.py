@@ -46,7 +46,8 @@ class _Lent(Transport):
 
 class Pool:
     def __init__(self, nursery: trio.Nursery, transport: Transport | None) -> None:
-        self._nursery, self._transport = nursery, transport and _Lent(transport)
+        self._nursery = nursery
+        self._transport = transport and _Lent(transport)
         self._idle: dict[httpx.AsyncClient, tuple[bytes, trio.CancelScope]] = {}
 
         self._proxies = Proxies()
@@ -101,7 +102,8 @@ class Pool:
             await _close(client)
         else:
             client.cookies.clear()
-            entry = self._idle[client] = (origin, trio.CancelScope(relative_deadline=IDLE_SECONDS))
+            entry = (origin, trio.CancelScope(relative_deadline=IDLE_SECONDS))
+            self._idle[client] = entry
             self._nursery.start_soon(self._expire, client, entry)
 
     def _client(self, url: httpx.URL) -> httpx.AsyncClient:

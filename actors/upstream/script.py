@@ -127,7 +127,8 @@ def grades(request: Request, judge: Callable[[str], float]) -> Reply:
     for slot, score in enumerate(scores, 1):
         tokens.append(_token({f"Reason{f' {slot}' if len(scores) > 1 else ''}: It earns {score:.2f}.\n": 1}))
     for slot, score in enumerate(scores, 1):
-        tag, low = f"score_{slot}" if len(scores) > 1 else "score", min(int(score * 19), 18)
+        tag = f"score_{slot}" if len(scores) > 1 else "score"
+        low = min(int(score * 19), 18)
         letters = {chr(65 + low): low + 1 - score * 19, chr(66 + low): score * 19 - low}
         tokens += [_token({f"<{tag}>": 1}), _token(letters), _token({f"</{tag}>": 1})]
     return Reply("".join(token["token"] for token in tokens), tokens=tokens, chunk=64)

@@ -104,7 +104,9 @@ def _messages(lines: Lines) -> Iterator[bytes]:
 
 
 def _responses(lines: Lines) -> Iterator[bytes]:
-    numbers, output, sent = count(), [], 0
+    numbers = count()
+    output = []
+    sent = 0
 
     def event(kind: str, **fields: object) -> bytes:
         return sse_event(
@@ -132,7 +134,8 @@ def _responses(lines: Lines) -> Iterator[bytes]:
             logprobs = lines.logprobs if passage.stream == "answer" and not pieces else []
             pieces.append(piece)
             yield event(f"{text_events}.delta", **at, delta=piece, logprobs=logprobs)
-        sent, whole = sent + len(pieces), {"text" if part else "arguments": "".join(pieces)}
+        sent = sent + len(pieces)
+        whole = {"text" if part else "arguments": "".join(pieces)}
         yield event(f"{text_events}.done", **at, **whole)
         if part:
             yield event(f"{part_events}.done", **at, part=part | whole)

@@ -71,12 +71,15 @@ class ScriptedUpstream(httpx.AsyncBaseTransport):
         return _Body(request, Reply(reply) if isinstance(reply, str) else reply, self._waiters)
 
     async def _connection(self, stream: trio.SocketStream) -> None:
-        http, headers, content = h11.Connection(h11.SERVER), {}, b""
+        http = h11.Connection(h11.SERVER)
+        headers = {}
+        content = b""
         path = ""
         with suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
             while not isinstance(event := http.next_event(), h11.ConnectionClosed):
                 if isinstance(event, h11.Request):
-                    headers, content = {name.decode(): value.decode() for name, value in event.headers}, b""
+                    headers = {name.decode(): value.decode() for name, value in event.headers}
+                    content = b""
                     path = event.target.decode().partition("?")[0]
                 elif isinstance(event, h11.Data):
                     content += event.data
@@ -93,7 +96,8 @@ class _Body(httpx.AsyncByteStream):
         self.reply = reply
         kind = "text/event-stream" if reply.status == 200 else "application/json"
         self.headers = {"content-type": kind, **reply.headers}
-        self.request, self._waiters = request, waiters
+        self.request = request
+        self._waiters = waiters
 
     async def __aiter__(self) -> AsyncGenerator[bytes, None]:
         for chunk in self.reply.chunks(self.request):

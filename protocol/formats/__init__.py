@@ -54,10 +54,12 @@ def _in_pieces(body: Opaque) -> list[bytes | memoryview]:
 def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
     request = FORMATS[original.format].parse(original)
     request.entries += additions.entries
-    request.sample, request.brief = additions.sample, request.brief or additions.brief
+    request.sample = additions.sample
+    request.brief = request.brief or additions.brief
     request.penalty = additions.penalty
     if additions.tool_choice:
-        request.tool_choice, request.forced_tool = additions.tool_choice, None
+        request.tool_choice = additions.tool_choice
+        request.forced_tool = None
     request.max_output_tokens = request.max_output_tokens or additions.max_output_tokens
     if request.temperature is None:
         request.temperature = additions.temperature
@@ -78,7 +80,8 @@ def entries_of(request: ModelRequest, last: int | None = None) -> list[Entry]:
 
 def opening_of(request: ModelRequest) -> str:
     """The last thing that the user said before the model first replied."""
-    original, window = request.original, slice(OPENING_MESSAGES)
+    original = request.original
+    window = slice(OPENING_MESSAGES)
     entries = FORMATS[original.format].entries(original, window) if original else request.entries[window]
     said = [
         entry.text

@@ -10,7 +10,9 @@ MAX_BLOCKS = 4_096
 
 class Assembler:
     def __init__(self, reply: Completion, max_chars: int) -> None:
-        self._reply, self._room, self._max_chars = reply, max_chars, max_chars
+        self._reply = reply
+        self._room = max_chars
+        self._max_chars = max_chars
         self._texts: dict[int, bytearray] = {}
         """By the identity of their block. As UTF-8: a string for each token takes ten times the memory."""
 

@@ -52,7 +52,9 @@ class Reader:
         """The prompt's tokens, from a server that tells them before it replies."""
         self.error: TurnwardError | None = None
         """Kept, not raised, so that the text before it in the same read is still delivered."""
-        self._sse, self._head, self._size = SseParser(), b"", 0
+        self._sse = SseParser()
+        self._head = b""
+        self._size = 0
 
     def feed(self, data: bytes) -> list[Frame]:
         frames = []

@@ -15,7 +15,9 @@ class BlockWriter(ABC):
 
     def __init__(self) -> None:
         self.committed = False
-        self._begun = self._renumbering = self._calling = False
+        self._begun = False
+        self._renumbering = False
+        self._calling = False
         self._reply: Completion | None = None
         self._held: list[Frame] = []
         """The opening, until there is something to say, and everything from the first tool call on."""
@@ -58,13 +60,16 @@ class BlockWriter(ABC):
 
     def _follow(self, reply: Completion) -> None:
         if reply is not self._reply:
-            self._reply, self._held, self._calling = reply, [], False
+            self._reply = reply
+            self._held = []
+            self._calling = False
             self._speaking = False
             self._renumbering |= self._begun
             self._close()
 
     def _release(self) -> None:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         for frame in held:
             native = bool(frame.raw) and self._reply is not None and self._reply.origin == self.format
             if native:
@@ -81,7 +86,8 @@ class BlockWriter(ABC):
         return len(self._sent) - 1
 
     def _flush(self) -> bytes:
-        out, self._out = self._out, []
+        out = self._out
+        self._out = []
         return b"".join(out)
 
     @abstractmethod

@@ -109,10 +109,12 @@ def openai_error(failure: Failure) -> Opaque:
 
 def without_key(failure: Failure, secrets: Iterable[str]) -> Failure:
     """Some servers quote the key they refuse. One of a few characters is a placeholder, not a secret."""
-    message, body = failure.message, failure.body
+    message = failure.message
+    body = failure.body
     for key in secrets:
         if len(key) >= 6:
-            message, body = message.replace(key, "[key]"), body and body.replace(key, "[key]")
+            message = message.replace(key, "[key]")
+            body = body and body.replace(key, "[key]")
     return replace(failure, message=message[:1_000], body=body)
 
 

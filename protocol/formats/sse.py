@@ -13,7 +13,8 @@ class SseParser:
     """Some servers omit the blank line, so an event is given as soon as its data is whole JSON."""
 
     def __init__(self) -> None:
-        self._partial, self._data = bytearray(), bytearray()
+        self._partial = bytearray()
+        self._data = bytearray()
         self._name = ""
         self._after_return = False
 

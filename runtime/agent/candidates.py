@@ -62,7 +62,8 @@ class Subagents:
     functions: Sequence[Callable[..., Any]]
 
     def __call__(self, parent: Agent, depth: int, entries: list[Entry]) -> Source | None:
-        settings, options = parent.generation.settings, parent.generation.settings.verify
+        settings = parent.generation.settings
+        options = parent.generation.settings.verify
         require_provider(options.subagent_provider, self.providers)
         if options.generation == "raw":
             return None

@@ -41,8 +41,11 @@ class Exchange:
         output: Output | None,
     ) -> None:
         """`earlier` gives the session's history."""
-        self._command, self._subagents, self._earlier = command, subagents, earlier
-        self._output, self._retries = output, generation.settings.output_retries
+        self._command = command
+        self._subagents = subagents
+        self._earlier = earlier
+        self._output = output
+        self._retries = generation.settings.output_retries
         toolbox = Toolbox(self._tools(generation.settings), generation.settings, inbox)
         self._agent = Agent(generation, verification, toolbox, output.schema if output else None)
         prompts = (DEEP_VERIFIER if command.preset else None, command.system)
@@ -109,7 +112,8 @@ class Exchange:
     def _with_exchange(self, conclusion: Conclusion) -> Conclusion:
         if self._added_from is None:
             return conclusion
-        hit, reply = conclusion.hit, conclusion.reply
+        hit = conclusion.hit
+        reply = conclusion.reply
         said = conclusion.text[: hit.start] if hit and hit.stream == "answer" else conclusion.text
         blocks: list[AnyBlock] = []
         if reply and reply.whole and self._agent.toolbox.tools:  # Only then is reasoning sent back.

@@ -66,7 +66,8 @@ class FunctionTool:
         try:
             if is_async(inspect.unwrap(function)) and not is_async(function):
                 raise TypeError("it is a plain function around an `async` one, so make its decorator `async`")
-            hints, fields = get_type_hints(function, include_extras=True), []
+            hints = get_type_hints(function, include_extras=True)
+            fields = []
             for name, parameter in inspect.signature(function).parameters.items():
                 if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                     raise TypeError(f"`{name}` cannot be passed by name")
@@ -74,7 +75,8 @@ class FunctionTool:
                     raise TypeError(f"`{name}` has no annotation")
                 default = msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default
                 fields.append((name, hints[name], default))
-            self._names, self._shape = [name for name, _, _ in fields], shape_of(record_of(fields))
+            self._names = [name for name, _, _ in fields]
+            self._shape = shape_of(record_of(fields))
             spec = ToolSpec(function.__name__, inspect.getdoc(function) or "", self._shape.schema)
         except (TypeError, NameError, AttributeError) as error:
             raise TurnwardError("bad_tool", f"{function!r} cannot be a tool: {error}") from None

@@ -29,7 +29,10 @@ class Invocation:
     """Its text is the tool's result, as JSON."""
 
     def __init__(self, agent: Agent, subagent_for: SubagentFor, name: BuiltinName, arguments: str) -> None:
-        self._agent, self._subagent_for, self._name, self._arguments = agent, subagent_for, name, arguments
+        self._agent = agent
+        self._subagent_for = subagent_for
+        self._name = name
+        self._arguments = arguments
         self._inner: Flow | None = None
         self._turn: ModelTurn | None = None
 

@@ -44,7 +44,8 @@ class Output:
         require_shallow(schema, "output")
         if len(codec.packed(schema, msgspec.json.encode)) > MAX_SCHEMA_BYTES:
             raise TurnwardError("too_large", f"`output` is over {MAX_SCHEMA_BYTES} bytes.")
-        self.schema, self._trusted = Schema(schema), trusted
+        self.schema = Schema(schema)
+        self._trusted = trusted
         self._tenant = tenant
         self._shape = None if kind is None else output_shape(kind)
 

@@ -17,7 +17,9 @@ class StopLoss:
     """A sub-agent's stops only that sub-agent."""
 
     def __init__(self, verification: Verification, turn: ModelTurn, problem: str) -> None:
-        self._verification, self._turn, self._problem = verification, turn, problem
+        self._verification = verification
+        self._turn = turn
+        self._problem = problem
         self._steps: list[str] = []
         self._scores: list[float | None] = []
         self._watcher = trio.lowlevel.ParkingLot()

@@ -30,7 +30,8 @@ class Tool(NamedTuple):
 
 class Toolbox:
     def __init__(self, tools: Iterable[Tool], settings: Settings, inbox: Inbox) -> None:
-        self._settings, self._inbox = settings, inbox
+        self._settings = settings
+        self._inbox = inbox
         self.tools: dict[str, Tool] = {}
         for tool in tools:
             if self.tools.setdefault(tool.spec.name, tool) is not tool:
@@ -51,8 +52,10 @@ class Toolbox:
 
     async def _call(self, turn: ModelTurn, step: int, call: ToolUse, output: ToolOutput) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        tool, [result] = self.tools.get(call.name), output.blocks
-        remote, asks = bool(tool and not tool.run), bool(tool and tool.needs_approval)
+        tool = self.tools.get(call.name)
+        [result] = output.blocks
+        remote = bool(tool and not tool.run)
+        asks = bool(tool and tool.needs_approval)
         # The owner must hear of what waits for it even from inside a built-in tool.
         tell = turn.sink.put if remote or asks else turn.emit
         with (
@@ -69,7 +72,8 @@ class Toolbox:
                 result.text = await self._result(turn.for_tool(call.name, timeline), call, name)
                 output.error = False
             except Exception as raised:
-                result.text, timeline.span.error = error_text(raised), "tool_failed"
+                result.text = error_text(raised)
+                timeline.span.error = "tool_failed"
                 if isinstance(error := worst_leaf(raised), FatalToolError):
                     said = as_text(f"The tool {call.name} failed: {error}")[:10_000]
                     turn.root.stop(Stop.of(Failure("tool_failed", said)))
@@ -85,7 +89,8 @@ class Toolbox:
         raise TurnwardError("timeout", "Nobody approved this call in time, so it was not run.")
 
     async def _result(self, turn: ModelTurn, call: ToolUse, name: str) -> str:
-        tool, timeout_ms = self.tools.get(call.name), self._settings.tool_timeout_ms
+        tool = self.tools.get(call.name)
+        timeout_ms = self._settings.tool_timeout_ms
         if tool is None:
             raise TurnwardError(
                 "bad_tool", f"There is no tool {call.name!r}. There are: {', '.join(self.tools)}."

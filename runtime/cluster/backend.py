@@ -28,7 +28,8 @@ class BrokerBackend:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.notice: str | None = None
-        self._revisions, self._times = broker.key("revisions"), broker.key("written")
+        self._revisions = broker.key("revisions")
+        self._times = broker.key("written")
         self._written: dict[Table, float] = dict.fromkeys(ROW_TYPES, 0)
         """The broker only ever raises these times, so a lower one means that it came back from a snapshot."""
         self._renewed_at = -math.inf
@@ -41,7 +42,8 @@ class BrokerBackend:
                 name.decode(): mark.decode() for name, mark in (await redis.hgetall(self._revisions)).items()
             }
             times = await redis.zmscore(self._times, [*known])
-            found, written = {}, {table: at or 0 for table, at in zip(known, times, strict=True)}
+            found = {}
+            written = {table: at or 0 for table, at in zip(known, times, strict=True)}
             for table in known:  # Rows newer than their revision are only read once more.
                 if written[table] < self._written[table]:
                     found[table] = Snapshot(None, {})
@@ -54,7 +56,8 @@ class BrokerBackend:
         return found
 
     async def write(self, changes: Changes) -> None:
-        key, written = self.broker.key, {table: int(time.time() * 1000) for table, _ in changes}
+        key = self.broker.key
+        written = {table: int(time.time() * 1000) for table, _ in changes}
         async with self.broker.call() as redis, redis.pipeline() as transaction:
             for (table, name), row in changes.items():
                 if row is None:

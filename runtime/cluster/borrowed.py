@@ -36,7 +36,8 @@ _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and
 
 class Borrowed:
     def __init__(self, cluster: Cluster, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
-        self.id, self.finished = uuid.uuid4().hex, False
+        self.id = uuid.uuid4().hex
+        self.finished = False
         self._cluster = cluster
         self._key = key
         self._after = after
@@ -51,7 +52,9 @@ class Borrowed:
         self._news = trio.Event()
 
     def take(self) -> list[TurnEvent | Error]:
-        events, self._unread, self.finished = self._unread, [], self._last
+        events = self._unread
+        self._unread = []
+        self.finished = self._last
         self._news.set()
         return events
 
@@ -94,7 +97,8 @@ class Borrowed:
         with trio.move_on_after(FIND_SECONDS):
             while True:
                 try:
-                    self._node, cause = await directory.find(self._key), NO_SUCH_TURN
+                    self._node = await directory.find(self._key)
+                    cause = NO_SUCH_TURN
                 except TurnwardError as error:
                     cause = f"{error} Try again."
                 if self._node:
@@ -103,7 +107,8 @@ class Borrowed:
         raise TurnwardError("cannot_resume", cause)
 
     async def _follow(self, node: str) -> None:
-        self._heard_at = reachable_at = trio.current_time()
+        reachable_at = trio.current_time()
+        self._heard_at = reachable_at
         while not self._last:
             self._news = trio.Event()
             try:

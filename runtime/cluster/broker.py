@@ -24,7 +24,8 @@ class Broker:
     def __init__(self, url: str, prefix: str, node: str) -> None:
         self.node = node
         self._receive: Receive = lambda received: None
-        self._url, self._prefix = url, prefix
+        self._url = url
+        self._prefix = prefix
         self._everyone = self.key("everyone", _database_of(url))
         """Channels, unlike keys, are common to all of a server's databases."""
         self._nursery: trio.Nursery | None = None
@@ -41,7 +42,8 @@ class Broker:
     async def call(self) -> AsyncIterator[Redis]:
         """One at a time and shielded, because a cancelled command can wedge the client's pool."""
         async with self._lock:
-            redis, session = self._redis, self._session
+            redis = self._redis
+            session = self._session
             try:
                 if redis:
                     with trio.fail_after(CALL_SECONDS, shield=True):
@@ -111,7 +113,8 @@ class Broker:
             await trio.sleep(RECONNECT_SECONDS)
 
     async def _listen(self) -> None:
-        changes, mine = self.key("changed"), self.key("node", self.node)
+        changes = self.key("changed")
+        mine = self.key("node", self.node)
         async with (
             Redis.from_url(self._url, decode_components=True, retry_policy=NoRetryPolicy()) as redis,
             redis.pubsub(
@@ -121,7 +124,8 @@ class Broker:
             ) as inbox,
             trio.open_nursery() as nursery,
         ):
-            self._redis, self._session.deadline = redis, float("inf")
+            self._redis = redis
+            self._session.deadline = float("inf")
             self._tried.set()
             self._receive(Connected())
             self._receive(StoreChanged())

@@ -14,7 +14,8 @@ return 1
 
 class BrokerVault:
     def __init__(self, broker: Broker, name: str) -> None:
-        self._broker, self._prefix = broker, broker.key(name, "")
+        self._broker = broker
+        self._prefix = broker.key(name, "")
 
     async def get(self, key: str) -> bytes | None:
         return await self._broker.run(lambda redis: redis.get(self._prefix + key))
@@ -27,7 +28,8 @@ class BrokerVault:
 
     async def values(self) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
-        cursor, pattern = 0, re.sub(r"\W", r"\\\g<0>", self._prefix) + "*"
+        cursor = 0
+        pattern = re.sub(r"\W", r"\\\g<0>", self._prefix) + "*"
         while True:
             async with self._broker.call() as redis:
                 cursor, keys = await redis.scan(cursor, match=pattern, count=1_000)

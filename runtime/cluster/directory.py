@@ -17,7 +17,9 @@ KEEP_SECONDS = 3_600
 
 class Directory:
     def __init__(self, vault: Vault, node: str, ours: Callable[[], Collection[TurnKey]]) -> None:
-        self._vault, self._node, self._ours = vault, node.encode(), ours
+        self._vault = vault
+        self._node = node.encode()
+        self._ours = ours
         self._unwritten: set[TurnKey] = set()
         self._wake = trio.Event()
 
@@ -38,7 +40,9 @@ class Directory:
             self.changed(*self._ours())
 
     async def _write(self) -> None:
-        keys, self._unwritten, self._wake = self._unwritten, set(), trio.Event()
+        keys = self._unwritten
+        self._unwritten = set()
+        self._wake = trio.Event()
         try:
             for key in keys:
                 if key not in self._ours():

@@ -62,7 +62,9 @@ class Attached:
     """The hold on an ordinary turn, which ends with its owner."""
 
     def __init__(self, live: LiveTurn, outlet: Outlet, ring: Ring) -> None:
-        self.finished, self._live, self._outlet = False, live, outlet
+        self.finished = False
+        self._live = live
+        self._outlet = outlet
         outlet.on_ready = lambda: ring(self)
 
     def take(self) -> list[TurnEvent | Error]:
@@ -82,12 +84,14 @@ class _Kept:
     """A detached turn, and the events that have gone out for it."""
 
     def __init__(self, live: LiveTurn, outlet: Outlet, limit: int) -> None:
-        self.live, self.outlet = live, outlet
+        self.live = live
+        self.outlet = outlet
         self.holder: Resumable | None = None
         self.expiry = trio.CancelScope()
         self.last = -1
         self._sent: deque[tuple[int, TurnEvent]] = deque()
-        self._size, self._limit = 0, limit
+        self._size = 0
+        self._limit = limit
 
     @property
     def oldest(self) -> int:
@@ -101,7 +105,8 @@ class _Kept:
                 event = without_values(event)
                 size = len(msgspec.json.encode(event))
             self._sent.append((size, event))
-            self._size, self.last = self._size + size, event.seq
+            self._size = self._size + size
+            self.last = event.seq
         while self._size > self._limit and self.oldest <= after:
             self._size -= self._sent.popleft()[0]
         return [self._sent[back][1] for back in range(after - self.last, 0)]
@@ -111,21 +116,27 @@ class Resumable:
     """The hold on a detached turn. A later `resume` takes it away."""
 
     def __init__(self, kept: _Kept, after: int, ring: Ring, grace: float) -> None:
-        self.finished, self.after = False, after
-        self._kept, self._ring, self._grace = kept, ring, grace
-        earlier, kept.holder = kept.holder, self
+        self.finished = False
+        self.after = after
+        self._kept = kept
+        self._ring = ring
+        self._grace = grace
+        earlier = kept.holder
+        kept.holder = self
         kept.outlet.on_ready = lambda: ring(self)
         kept.expiry.deadline = float("inf")
         if earlier:
             earlier._ring(earlier)
 
     def take(self) -> list[TurnEvent | Error]:
-        kept, (session, name) = self._kept, self._kept.live.key
+        kept = self._kept
+        (session, name) = self._kept.live.key
         if kept.holder is not self:
             self.finished = True
             return [Error("superseded", "The turn was resumed elsewhere.", name, session.name)]
         events = kept.since(self.after)
-        self.after, self.finished = kept.last, kept.outlet.drained
+        self.after = kept.last
+        self.finished = kept.outlet.drained
         return [*events]
 
     def deliver(self, command: Addressed) -> None:
@@ -133,7 +144,8 @@ class Resumable:
 
     def release(self) -> None:
         if (kept := self._kept).holder is self:
-            kept.holder, kept.outlet.on_ready = None, lambda: None
+            kept.holder = None
+            kept.outlet.on_ready = lambda: None
             kept.expiry.deadline = trio.current_time() + self._grace
 
 
@@ -142,12 +154,14 @@ class Detached:
 
     def __init__(self, nursery: trio.Nursery, limits: Limits) -> None:
         self.turns: dict[TurnKey, _Kept] = {}
-        self._nursery, self._limits = nursery, limits
+        self._nursery = nursery
+        self._limits = limits
 
     def keep(self, live: LiveTurn, outlet: Outlet, ring: Ring) -> Resumable:
         if len(self.turns) >= self._limits.turns:
             self._make_room()
-        key, kept = live.key, _Kept(live, outlet, self._limits.replay_bytes)
+        key = live.key
+        kept = _Kept(live, outlet, self._limits.replay_bytes)
         if earlier := self.turns.get(key):
             earlier.expiry.cancel()
         self.turns[key] = kept

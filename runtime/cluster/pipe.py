@@ -80,7 +80,9 @@ Note = Hello | Joined | Greeting | Ready | Alive | Members | Letter | Get | Swap
 
 class Pipe:
     def __init__(self, stream: trio.SocketStream) -> None:
-        self._stream, self._unsent, self._writer = stream, bytearray(), trio.lowlevel.ParkingLot()
+        self._stream = stream
+        self._unsent = bytearray()
+        self._writer = trio.lowlevel.ParkingLot()
 
     def send(self, note: Note) -> None:
         """It never waits. A peer that has stopped reading is cut off."""
@@ -100,7 +102,8 @@ class Pipe:
                 async for data in self._stream:
                     held += data
                     while len(held) >= (end := 4 + int.from_bytes(held[:4])):
-                        note, held[:end] = msgspec.msgpack.decode(held[4:end], type=Note), b""
+                        note = msgspec.msgpack.decode(held[4:end], type=Note)
+                        held[:end] = b""
                         await take(note)
 
     async def _write(self) -> None:
@@ -108,5 +111,6 @@ class Pipe:
             while True:
                 while not self._unsent:
                     await self._writer.park()
-                data, self._unsent = self._unsent, bytearray()
+                data = self._unsent
+                self._unsent = bytearray()
                 await self._stream.send_all(data)

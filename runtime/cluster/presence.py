@@ -22,7 +22,9 @@ from turnward.runtime.settings.per_turn import switch
 
 SHOWN_SESSIONS = 200
 PRESENCE_SECONDS = 1.0
-REFRESH_SECONDS, STALE_SECONDS, FORGET_SECONDS = 5.0, 15.0, 600.0
+REFRESH_SECONDS = 5.0
+STALE_SECONDS = 15.0
+FORGET_SECONDS = 600.0
 
 
 class Peers:
@@ -59,7 +61,8 @@ class Peers:
 
     async def announce(self) -> None:
         """Tell the others of our sessions, and tidy away what nobody needs any more."""
-        now, told = time.time(), self._ledger.rows("presence").get(self.node) or Presence(0, [])
+        now = time.time()
+        told = self._ledger.rows("presence").get(self.node) or Presence(0, [])
         sessions = [state for state in await self._with([]) if state.readings or state.running]
         busy = any(state.running for state in sessions)
         if sessions != self._told or (busy and now - told.time > REFRESH_SECONDS):

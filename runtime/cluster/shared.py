@@ -112,11 +112,14 @@ class Shared(Detached):
         events: list[TurnEvent | Error] = []
         with trio.move_on_after(PULL_SECONDS):
             while True:
-                lease.after, loan.news = loan.pull.after, trio.Event()
+                lease.after = loan.pull.after
+                loan.news = trio.Event()
                 if events := [*loan.errors, *lease.take()]:
                     break
                 await loan.news.wait()
-        pull, loan.pull, loan.errors = loan.pull, None, []
+        pull = loan.pull
+        loan.pull = None
+        loan.errors = []
         mail = Events(pull.lease, pull.after, events, lease.finished)
         try:
             await post(self._cluster, pull.node, mail)

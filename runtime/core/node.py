@@ -72,14 +72,18 @@ class _Wiring:
         observers = Observers()
         overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
         upstream = Upstream(nursery, settings, transport)
-        crew = self._crew = Crew(overrides.settings, upstream.shares, ledger, observers.announce)
+        crew = Crew(overrides.settings, upstream.shares, ledger, observers.announce)
+        self._crew = crew
 
         name = hub.node if hub else new_node()
         places = places_for(settings, name, hub)
         cluster = Cluster(nursery, name, hub, places.link)
-        storage = self._storage = Storage(nursery, settings, places, ledger, cluster)
-        conversations = self._conversations = Conversations(nursery, storage.histories)
-        peers = self._peers = Peers(cluster, live, ledger, crew.guard)
+        storage = Storage(nursery, settings, places, ledger, cluster)
+        self._storage = storage
+        conversations = Conversations(nursery, storage.histories)
+        self._conversations = conversations
+        peers = Peers(cluster, live, ledger, crew.guard)
+        self._peers = peers
         cancels = Cancels(cluster, ledger, live, conversations.cut)
         revocations = Revocations(cluster, ledger, storage.store, live)
         if places.directory:

@@ -85,13 +85,16 @@ class Planner:
         return live, self._flow(live, caller, parts)
 
     def _flow(self, live: LiveTurn, caller: Caller, parts: _Parts) -> Flow:
-        command, settings, crew = live.command, live.settings, self.crew
+        command = live.command
+        settings = live.settings
+        crew = self.crew
         routing = parts.routing(
             settings, command.original if isinstance(command, Forward) else None, caller.grant
         )
         if command.model:
             routing.require_allowed(command.model)
-        checks, output = [function_check(function) for function in caller.checks], None
+        checks = [function_check(function) for function in caller.checks]
+        output = None
         if isinstance(command, Start) and command.output is not None:
             output = Output(command.output, caller.output_type, caller.may_read_files, caller.grant.tenant)
             checks.insert(0, Check("output", output.fault_in, vouches=False))

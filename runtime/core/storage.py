@@ -92,7 +92,8 @@ class Storage:
         self.store = None
         if places.backend:
             tell_the_family = partial(cluster.tell_others, StoreChanged(), family_only=True)
-            store = self.store = Store(ledger, places.backend, tell_the_family)
+            store = Store(ledger, places.backend, tell_the_family)
+            self.store = store
             cluster.hear(StoreChanged, lambda changed: store.wake())
 
     async def start(self) -> None:
@@ -115,7 +116,8 @@ class Storage:
         """For health, which anyone may read."""
         if not self.store:
             return {}
-        name, errors = self.store.backend.name, self._errors()
+        name = self.store.backend.name
+        errors = self._errors()
         if any(not error.damaged for error in errors) or self.accounts.problem:
             return {name: "down"}
         return {name: "damaged" if errors or self.store.backend.notice else "ok"}

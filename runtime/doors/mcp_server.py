@@ -40,7 +40,9 @@ McpContext = ServerRequestContext[Any]
 
 class _Tools:
     def __init__(self, turns: Turns, limits: Limits) -> None:
-        self._turns, self._limits, self._session = turns, limits, f"mcp-{uuid.uuid4().hex[:8]}"
+        self._turns = turns
+        self._limits = limits
+        self._session = f"mcp-{uuid.uuid4().hex[:8]}"
 
     async def list(self, context: McpContext, params: object) -> types.ListToolsResult:
         tools = [

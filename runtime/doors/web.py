@@ -81,7 +81,9 @@ class Responder:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.begun = False
         self.headers: Mapping[str, str] = {}
-        self._scope, self._receive, self._send = scope, receive, send
+        self._scope = scope
+        self._receive = receive
+        self._send = send
 
     async def whole(self, response: Response) -> None:
         response.headers.update(self.headers)

@@ -117,7 +117,8 @@ class BestOf:
         return Conclusion() if lost.turn.stopped is stop else Conclusion.of(lost.draft)
 
     def _enter(self, parent: ModelTurn) -> int:
-        index, options = len(self._candidates), self._options
+        index = len(self._candidates)
+        options = self._options
         turn = parent.for_candidate(index, is_subagent=options.generation == "subagent")
         brief = Brief(options.model_for(index), self._feedback() if options.refine else ())
         self._candidates.append(_Candidate(turn, Draft(index, self._step, brief), trio.current_time()))

@@ -23,7 +23,9 @@ from turnward.runtime.settings.per_turn import options_of
 
 class Judging:
     def __init__(self, verification: Verification, command: Select | Compare | Track, inbox: Inbox) -> None:
-        self._verification, self._command, self._inbox = verification, command, inbox
+        self._verification = verification
+        self._command = command
+        self._inbox = inbox
         self._settings = verification.settings
         self._options = options_of(self._settings, command)
         self._rubric = None if isinstance(command, Track) else verification.rubric(command.criteria)
@@ -92,10 +94,8 @@ class Judging:
         return await self._selection.choose(turn)
 
     async def _track(self, turn: ModelTurn, command: Track) -> Curve:
-        case, steps = (
-            self._verification.case(command.problem, None, command.context or ""),
-            list(command.steps),
-        )
+        case = self._verification.case(command.problem, None, command.context or "")
+        steps = list(command.steps)
         checkpoints = command.checkpoint_steps or list(range(1, len(steps) + 1))
         if self._official:
             return await official.track(turn, case, command, checkpoints, self._settings.track)
@@ -112,7 +112,8 @@ class Judging:
             assessment = await self._verification.tracker.ask(call, turn)
             return assessment.curve
 
-        curve = self._curve = await assess(checkpoints, [])
+        curve = await assess(checkpoints, [])
+        self._curve = curve
         while command.online and not curve.over_budget:
             step = await self._inbox.next_step()
             if step.text is None:
@@ -122,7 +123,8 @@ class Judging:
                 raise TurnwardError(
                     "too_large", f"A track takes {MAX_STEPS} steps, of limits.message_bytes in all."
                 )
-            curve = self._curve = _joined(curve, await assess([len(steps)], curve.scores))
+            curve = _joined(curve, await assess([len(steps)], curve.scores))
+            self._curve = curve
         return curve
 
 
@@ -139,7 +141,8 @@ def _comparison(verdict: Verdict) -> Comparison:
 
 
 def _joined(before: Curve, latest: Curve) -> Curve:
-    scores, error = before.scores + latest.scores, latest.error or before.error
+    scores = before.scores + latest.scores
+    error = latest.error or before.error
     counts = ("calls", "failed_calls", "cached_calls", "one_hot")
     return replace(
         latest,

@@ -130,7 +130,9 @@ class LiveTurn:
             await self.life.wait_for_the_end()
 
     def summary(self) -> TurnSummary:
-        turn, root, ended = self.turn, self.turn.timeline.span, self.ended
+        turn = self.turn
+        root = self.turn.timeline.span
+        ended = self.ended
         first_token = turn.meter.first_output_at
         was_stopped = ended and ended.outcome not in ("completed", "failed")
         return TurnSummary(

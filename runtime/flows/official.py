@@ -96,7 +96,8 @@ async def _call(
         raise TurnwardError("no_engine", "engine: official needs turnward's `official` extra.")
     if case.route[0].api != "chat":
         raise TurnwardError("unsupported", "engine: official needs a verifier that speaks Chat Completions.")
-    verifier, problem = case.verifier, "\n\n".join(filter(None, [case.problem, case.context]))
+    verifier = case.verifier
+    problem = "\n\n".join(filter(None, [case.problem, case.context]))
     request = {
         "operation": operation,
         "arguments": [problem, *texts],

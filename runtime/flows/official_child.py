@@ -11,7 +11,8 @@ def operate(request: dict[str, Any]) -> dict[str, Any]:
     import llm_verifier
     from llm_verifier import fine_grained_reward as core
 
-    route, operation = request["route"], request["operation"]
+    route = request["route"]
+    operation = request["operation"]
     # Never None, or it would send some other server's key from the environment.
     client = core.create_openai_client(route["base_url"], route["api_key"] or "EMPTY")
     client._custom_headers = {"x-turnward-purpose": "verifier"}

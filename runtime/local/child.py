@@ -22,10 +22,15 @@ def main(model: str) -> None:
 
         params = xllamacpp.CommonParams()
         params.model.path = str(gguf_path(model))
-        params.hostnames, params.port, params.ui = ["127.0.0.1"], 0, False
+        params.hostnames = ["127.0.0.1"]
+        params.port = 0
+        params.ui = False
         params.api_keys = [os.environ["LLAMA_API_KEY"]]
-        params.n_parallel, params.n_ctx, params.kv_unified = SLOTS, CONTEXT, True
-        params.cache_ram_mib, params.verbosity = 0, 0
+        params.n_parallel = SLOTS
+        params.n_ctx = CONTEXT
+        params.kv_unified = True
+        params.cache_ram_mib = 0
+        params.verbosity = 0
         params.endpoint_slots = True
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = min(cores, max(4, cores // 2))

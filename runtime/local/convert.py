@@ -20,7 +20,8 @@ def is_smollm2(config: dict[str, Any]) -> bool:
 
 def convert(source: Path, target: Path) -> None:
     config, tokenizer, chat = (json.loads((source / name).read_bytes()) for name in FILES[:3])
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])

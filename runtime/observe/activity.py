@@ -13,7 +13,8 @@ from turnward.protocol.records import Notice, RouteHealth, Span, TurnSummary
 from turnward.runtime.core.admin import Admin
 
 MINUTES = 60
-MAX_TURNS, MAX_SPANS_KEPT = 2_000, 50_000
+MAX_TURNS = 2_000
+MAX_SPANS_KEPT = 50_000
 
 
 class Minute(Struct):

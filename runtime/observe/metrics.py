@@ -28,7 +28,8 @@ class Metrics:
         self._cluster = admin.cluster
         admin.observers.add(self._note)
         admin.cluster.answer(_Report, self._report)
-        registry = self.registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         self._turns = Counter("turnward_turns", "Turns that have ended.", ["outcome"], registry=registry)
         self._hits = Counter("turnward_hits", "Guard hits.", ["rule"], registry=registry)

@@ -36,7 +36,8 @@ def hosts_provider() -> "trace.TracerProvider | None":
 
 
 def export(provider: "trace.TracerProvider", summary: TurnSummary) -> None:
-    tracer, spans = provider.get_tracer("turnward"), summary.spans
+    tracer = provider.get_tracer("turnward")
+    spans = summary.spans
     caller = TraceContextTextMapPropagator().extract({"traceparent": summary.traceparent or ""}, Context())
     made: dict[int | None, trace.Span] = {}
     for span in spans:

@@ -31,7 +31,8 @@ class Overrides:
         """`check` raises for a change that is valid in itself, but that this process cannot honour."""
         self.problem: str | None = None
         self._base = self._current = base
-        self._ledger, self._check = ledger, check
+        self._ledger = ledger
+        self._check = check
         self._on_change = on_change
         ledger.when_adopted("config", self._reload)
 
@@ -54,7 +55,8 @@ class Overrides:
 
     def _reload(self) -> None:
         try:
-            self._current, self.problem = _applied(self._base, self._ledger.rows("config")), None
+            self._current = _applied(self._base, self._ledger.rows("config"))
+            self.problem = None
         except TurnwardError as error:
             self.problem = f"The stored settings are not in force: {error}"
             log.error("the stored settings are invalid", extra={"cause": str(error)})

@@ -91,12 +91,15 @@ class Routing:
             raise TurnwardError(
                 "no_model", f"The route {name} takes its key from {route.api_key_env}, which is not set."
             )
-        api, client = route.api or "chat", self.client
+        api = route.api or "chat"
+        client = self.client
         if api == "client":
             api = client.format if client else "chat"
-        key, headers = route.api_key, {name.lower(): value for name, value in route.headers.items()}
+        key = route.api_key
+        headers = {name.lower(): value for name, value in route.headers.items()}
         if route.client_credentials and client and client.format == api:
-            key, headers = None if key_in(client.headers) else key, end_to_end(client.headers) | headers
+            key = None if key_in(client.headers) else key
+            headers = end_to_end(client.headers) | headers
         elif route.client_credentials and client:
             key = key_in(client.headers) or key
         return Target(

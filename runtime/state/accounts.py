@@ -25,7 +25,8 @@ from turnward.protocol.settings import Quota
 from turnward.runtime.state.health import StoreError, StoreHealth
 from turnward.runtime.state.vault import ListedVault, update
 
-RENEW_SECONDS, LEASE_SECONDS = 5.0, 20.0
+RENEW_SECONDS = 5.0
+LEASE_SECONDS = 20.0
 """A dead node's turns stop counting when their lease runs out."""
 KEEP_SECONDS = 400 * 86_400
 RETRY_SECONDS = 0.5

@@ -39,7 +39,9 @@ class Histories:
 
     def __init__(self, vault: Vault, health: StoreHealth, settings: Settings) -> None:
         self._health = health
-        self._vault, self._most, self._ttl = vault, settings.limits.history_chars, settings.history_ttl_s
+        self._vault = vault
+        self._most = settings.limits.history_chars
+        self._ttl = settings.history_ttl_s
 
     async def read(self, session: SessionKey) -> tuple[list[Entry], HistoryEnd]:
         with self._health.watching():

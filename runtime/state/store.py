@@ -143,7 +143,8 @@ class Store:
             self._being_written = {}
 
     def _adopt(self, table: Table, snapshot: Snapshot) -> None:
-        self._known[table], mine = snapshot.revision, self._ledger.rows(table)
+        self._known[table] = snapshot.revision
+        mine = self._ledger.rows(table)
         if snapshot.revision is None:  # It has lost what we hold, so give it back.
             self._pending |= {(table, key): None for key in mine}
             return

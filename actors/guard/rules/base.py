@@ -48,7 +48,8 @@ class Rule:
     """How close it is to firing, from 0 to 1."""
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        self.settings, self.patience = settings, patience
+        self.settings = settings
+        self.patience = patience
 
     def enabled(self) -> bool:
         return True

@@ -63,7 +63,8 @@ class Cycle(Rule):
         while self.due <= end:
             if self._pending:
                 offset, period, start = self._pending.pop()
-                first, last = start - base, offset - base
+                first = start - base
+                last = offset - base
                 if text[first:last] == text[first - period : last - period]:
                     first += _readable_start(text[first - period : first])
                     unit = text[first - period : first][:MAX_SHOWN_UNIT]
@@ -75,7 +76,9 @@ class Cycle(Rule):
         return None
 
     def _search(self, text: str, at: int, base: int) -> None:
-        period, matched, self.level = self._shortest, 0, 0.0
+        period = self._shortest
+        matched = 0
+        self.level = 0.0
         while period <= self._longest:
             # A longer period that matches no further back than a shorter one cannot fire before it.
             size = max(self._least(period) - self._step, matched + 1)
@@ -121,11 +124,13 @@ class LongCycle(Cycle):
 
 def _run(text: str, at: int, period: int, known: int, most: int) -> int:
     """How many characters before `at` equal those one period earlier, given that `known` do."""
-    most, stride = min(most, at - period), 64
+    most = min(most, at - period)
+    stride = 64
     while stride:
         more = known + stride
         if more <= most and text[at - more : at - known] == text[at - more - period : at - known - period]:
-            known, stride = more, stride * 2
+            known = more
+            stride = stride * 2
         else:
             stride //= 2
     return known

@@ -14,11 +14,13 @@ from turnward.actors.guard.rules.cycle import is_data
 from turnward.actors.guard.rules.rows import ends_in_data
 from turnward.protocol.settings import GuardSettings
 
-_IDLE_STRIDE, _STRIDE = 64, 12
+_IDLE_STRIDE = 64
+_STRIDE = 12
 _DENSE = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 """Scripts in which a character says about as much as a short word."""
 _DENSITY = 2.5
-_DATA_WEIGHT, _DATA_REACH = 0.05, 2_000
+_DATA_WEIGHT = 0.05
+_DATA_REACH = 2_000
 """Rows that carry data end by themselves, so they count for little."""
 _CODE = re.compile(r"[{}\[\]<>=_\\/\"|;$]")
 _DIGITS = re.compile(r"\d{1,15}")
@@ -39,9 +41,12 @@ class Echo(Rule):
         self.reach = max(settings.window, _DATA_REACH) + _IDLE_STRIDE
         # Reasoning goes back over its own words more than an answer does.
         self._needed = max(self.threshold() * (3 if patience.stream == "reasoning" else 1), self.budget())
-        self._looked = self._start = 0
-        self._score, self._fenced = 0.0, False
-        self._judged, self._data = "", False
+        self._looked = 0
+        self._start = 0
+        self._score = 0.0
+        self._fenced = False
+        self._judged = ""
+        self._data = False
 
     def threshold(self) -> int:
         return self.settings.echo_chars
@@ -57,7 +62,8 @@ class Echo(Rule):
         while self.due <= end or (final and self._looked < end):
             offset = min(self.due, end)
             finding = self._look(text, self._looked - base, offset - base, base)
-            self._looked, self.due = offset, offset + (_STRIDE if self._score else _IDLE_STRIDE)
+            self._looked = offset
+            self.due = offset + (_STRIDE if self._score else _IDLE_STRIDE)
             if finding:
                 return finding
         return None
@@ -75,7 +81,8 @@ class Echo(Rule):
     def _in_data(self, text: str, at: int) -> bool:
         window = text[max(0, at - _DATA_REACH) : at].rpartition("\n")[0] + "\n"
         if window[-200:] != self._judged:  # Once for each line.
-            self._judged, self._data = window[-200:], ends_in_data(window)
+            self._judged = window[-200:]
+            self._data = ends_in_data(window)
         return self._data
 
     def _look(self, text: str, last: int, at: int, base: int) -> Finding | None:
@@ -90,7 +97,8 @@ class Echo(Rule):
         once = source.rfind(probe, first, end - len(probe))
         gain = min(at - last, _STRIDE) * (_DENSITY if dense and not self.budget() else 1)
         before = source.rfind(probe, first, once) if once > 0 else -1
-        twice, recent = before >= 0, text[max(0, at - 160) : at]
+        twice = before >= 0
+        recent = text[max(0, at - 160) : at]
         in_code = once >= 0 and (
             self._fenced or self.patience.stream == "tool" or 10 * len(_CODE.findall(recent)) > len(recent)
         )

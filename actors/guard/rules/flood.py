@@ -3,7 +3,8 @@
 from turnward.actors.guard.rules.base import Finding, Patience, Rule
 from turnward.protocol.settings import GuardSettings
 
-_LOOK, _STRIDE = 20, 48
+_LOOK = 20
+_STRIDE = 48
 
 
 class Flood(Rule):
@@ -25,7 +26,9 @@ class Flood(Rule):
         return self._look(text, len(text), base) if final and len(text) >= _LOOK else None
 
     def _look(self, text: str, at: int, base: int) -> Finding | None:
-        tail, self.due, self.level = text[at - _LOOK : at], base + at + _STRIDE, 0.0
+        tail = text[at - _LOOK : at]
+        self.due = base + at + _STRIDE
+        self.level = 0.0
         blank = tail.isspace()
         if not blank and len(set(tail)) > 2:
             return None

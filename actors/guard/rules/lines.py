@@ -22,7 +22,8 @@ class LineRule(Rule):
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
-        self._start = self._searched = 0
+        self._start = 0
+        self._searched = 0
 
     def line(self, line: str, start: int, end: int) -> Finding | None:
         """Take a line that has a letter or a digit, its whitespace normalised."""
@@ -36,7 +37,8 @@ class LineRule(Rule):
         while (stop := text.find("\n", max(0, self._searched - base)) + 1) or (
             final and self._start < base + size
         ):
-            start, end = self._start, base + (stop or size)
+            start = self._start
+            end = base + (stop or size)
             self._start = self._searched = end
             line = " ".join(text[start - base : end - base].split()) if end - start <= MAX_LINE else None
             if line is None:
@@ -58,7 +60,9 @@ class PlainNumbered(LineRule):
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
-        self._shape, self._count, self._since = "", 0, 0
+        self._shape = ""
+        self._count = 0
+        self._since = 0
         self._rows: deque[str] = deque(maxlen=settings.numbered_lines)
 
     def enabled(self) -> bool:
@@ -68,9 +72,11 @@ class PlainNumbered(LineRule):
         return self.settings.numbered_lines
 
     def line(self, line: str, start: int, end: int) -> Finding | None:
-        shape, least = DIGITS.sub("#", line), self.settings.numbered_lines
+        shape = DIGITS.sub("#", line)
+        least = self.settings.numbered_lines
         if shape != self._shape:
-            self._shape, self._count = shape, 0
+            self._shape = shape
+            self._count = 0
         self._count += 1
         if self._count == 2:
             self._since = start
@@ -98,7 +104,8 @@ class Numbered(PlainNumbered):
         self._fenced ^= line.startswith("```")
 
     def needed(self) -> int:
-        least, rows = self.settings.numbered_lines, list(self._rows)
+        least = self.settings.numbered_lines
+        rows = list(self._rows)
         if carries_data(rows):
             self._data_at = self._since
         if self._data_at == self._since:
@@ -163,13 +170,15 @@ class NumberedCycle(LineRule):
     def line(self, line: str, start: int, end: int) -> Finding | None:
         item, marked = self._MARKER.subn(r"\1#", line)
         self._since_marker = 0 if marked else self._since_marker + 1
-        key, runs = hash(item), {}
+        key = hash(item)
+        runs = {}
         if key in self._items:
             for period in (back for back, earlier in enumerate(self._items, 1) if earlier == key):
                 count, since = self._runs.get(period, (0, start))
                 runs[period] = (count + 1, since)
         self._items = [key, *self._items[: self._LONGEST - 1]]
-        self._runs, self.level = runs, 0.0
+        self._runs = runs
+        self.level = 0.0
         for period, (count, since) in runs.items():
             if self._since_marker < period and not is_data(item):
                 self.level = max(self.level, min(1.0, count / max(self.settings.numbered_lines, 2 * period)))

@@ -32,15 +32,19 @@ class Phrase(Rule):
         return min(filter(None, found), key=lambda finding: finding.offset, default=None)
 
     def _follow(self, count: _Count, text: str, base: int) -> Finding | None:
-        needed, size, starts = self.settings.phrase_repeats, len(count.phrase), count.starts
+        needed = self.settings.phrase_repeats
+        size = len(count.phrase)
+        starts = count.starts
         while (at := text.find(count.phrase, max(0, count.searched - base))) >= 0:
             starts.append(base + at)
-            end = count.searched = base + at + size
+            end = base + at + size
+            count.searched = end
             if len(starts) < needed or needed * size < self.settings.phrase_share * (end - starts[0]):
                 count.since = None
                 continue
             if count.since is None:
-                count.since, count.repeats = starts[1], needed - 1
+                count.since = starts[1]
+                count.repeats = needed - 1
             count.repeats += 1
             if end - count.since >= self.patience.budget:
                 return Finding(self.name, count.phrase, count.repeats, end, count.since)

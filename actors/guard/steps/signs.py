@@ -71,7 +71,8 @@ def fingerprint(result: str) -> int:
     """Equal for results that differ only in times, ids and pids."""
     if len(result) <= 2 * _EDGE:
         return hash(_VOLATILE.sub("#", result))
-    head, tail = _VOLATILE.sub("#", result[:_EDGE]), _VOLATILE.sub("#", result[-_EDGE:])
+    head = _VOLATILE.sub("#", result[:_EDGE])
+    tail = _VOLATILE.sub("#", result[-_EDGE:])
     without_numbers = result.encode(errors="replace").translate(None, b"0123456789abcdef.")
     return hash((head[: _EDGE // 3], tail[-_EDGE // 3 :], without_numbers))
 
@@ -120,7 +121,8 @@ class Wish(NamedTuple):
     def of(cls, request: str) -> "Wish":
         if len(request) > _SHORT_REQUEST:
             return cls()
-        times = things = 0
+        times = 0
+        things = 0
         for number, unit in _COUNT.findall(request):
             count = int(number) if number.isdecimal() else _COUNTS[number.lower()]
             things = max(things, count)

@@ -49,7 +49,8 @@ def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
 def stuck(moves: list[Move], wish: Wish, guard: GuardSettings) -> Finding | None:
     if len(moves) < guard.repeats or not moves[-1].results:
         return None
-    last, repeats = moves[-1], guard.repeats
+    last = moves[-1]
+    repeats = guard.repeats
     if not any(other.ends_like(move) for move in moves[-2:] for other in moves if other is not move):
         return None  # The usual case, and the cheap one.
     alike = sum(move.action == last.action for move in moves)

@@ -77,7 +77,8 @@ class Trail:
         self.wish = Wish.of(request)
         self._awaiting: Move | None = None
         """The latest move, until the agent speaks again."""
-        self._calls_tools = self._has_replied = False
+        self._calls_tools = False
+        self._has_replied = False
         self._heard: deque[int] = deque(maxlen=self.longest)
 
     def add(self, entry: Entry) -> None:
@@ -92,10 +93,13 @@ class Trail:
                 self._hear(said)
 
     def _reply(self, entry: Entry) -> None:
-        self._awaiting, self._has_replied, text = None, True, entry.text
+        self._awaiting = None
+        self._has_replied = True
+        text = entry.text
         if calls := entry.calls:
             if not self._calls_tools:  # What came before was only talk.
-                self._calls_tools, self.moves = True, []
+                self._calls_tools = True
+                self.moves = []
             action = "; ".join(sorted(map(spelt, calls)))
             self._awaiting = Move(action, " ".join(sorted({call.name for call in calls})), acts=True)
         elif text and not self._calls_tools and NOTICE_MARK not in text[-1_000:]:
@@ -107,7 +111,8 @@ class Trail:
 
     def _hear(self, said: str) -> None:
         """A user's message is a command's result, a program's prompt, or a person."""
-        move, shape = self._awaiting, hash(re.sub(r"\d+", "", said[:1_000]))
+        move = self._awaiting
+        shape = hash(re.sub(r"\d+", "", said[:1_000]))
         automatic = is_go_on(said) or (shape in self._heard and not said.rstrip().endswith(("?", "？")))
         self._heard.append(shape)
         if move and not move.tool and not move.results and (move.acts or automatic):
@@ -120,7 +125,9 @@ class Trail:
             if move and not (is_go_on(said) and len(said) < 80):
                 self.moves[-1] = self._awaiting = dataclasses.replace(move, results=[*move.results, said])
         else:
-            self.moves, self._awaiting, self.wish = [], None, Wish.of(said)
+            self.moves = []
+            self._awaiting = None
+            self.wish = Wish.of(said)
 
 
 def spelt(call: ToolUse) -> str:

@@ -14,7 +14,10 @@ class Strategy:
     mode: ClassVar[Mode] = "grade"
 
     def __init__(self, tally: Tally, rng: Random, evaluations: int | None, pivots: int | None) -> None:
-        self.tally, self.rng, self.evaluations, self.pivots = tally, rng, evaluations, pivots
+        self.tally = tally
+        self.rng = rng
+        self.evaluations = evaluations
+        self.pivots = pivots
 
     def rounds(self) -> Iterator[list[Match]]:
         raise NotImplementedError

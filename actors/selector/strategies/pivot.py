@@ -19,8 +19,10 @@ class Pivot(Strategy):
         repeats = self.evaluations or 2
         ring = self.ring()
         yield list(dict.fromkeys(self.matches(ring, repeats)))
-        ranking, count = self.ranking(), self.pivots or 2
-        pivots, rest = ranking[:count], ranking[count:]
+        ranking = self.ranking()
+        count = self.pivots or 2
+        pivots = ranking[:count]
+        rest = ranking[count:]
         met = set(map(frozenset, ring))
         pairs = [(p, other) for p in pivots for other in rest] + list(combinations(pivots, 2))
         fresh = [pair for pair in pairs if frozenset(pair) not in met]

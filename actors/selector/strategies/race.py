@@ -15,7 +15,8 @@ NEGLIGIBLE = 0.01
 
 class Race(Strategy):
     def rounds(self) -> Iterator[list[Match]]:
-        size, criteria = self.tally.candidates, range(self.tally.criteria)
+        size = self.tally.candidates
+        criteria = range(self.tally.criteria)
         met = Counter(ring := self.ring())
         yield self.matches(ring, 1)
         left = size * (self.evaluations - 1) if self.evaluations else (3 * size) // 2 - 1
@@ -33,10 +34,12 @@ class Race(Strategy):
 
     def _challengers(self, leader: int, others: list[int]) -> list[int]:
         """Closest first. One whose judgements all failed is closest: nothing has ruled it out."""
-        tally, noise = self.tally, self.tally.noise()
+        tally = self.tally
+        noise = self.tally.noise()
         behind: dict[int, float] = {}
         for other in others:
-            top, score = tally.score(leader), tally.score(other)
+            top = tally.score(leader)
+            score = tally.score(other)
             if top is None or score is None:
                 behind[other] = 0.0
                 continue

@@ -69,7 +69,8 @@ class Fragments:
             self._open[fragment.index] = self._open[None] = held
             self._count += 1
         call = held.call
-        call.id, call.name = fragment.id or call.id, function.name or call.name
+        call.id = fragment.id or call.id
+        call.name = function.name or call.name
         call.native |= present(**without(fields, "index", "id", "type", "function"))
         held.arguments.extend((text or "").encode())
         return Part(call, text or "")

@@ -14,11 +14,13 @@ def absorb(whole: Opaque, part: Opaque) -> None:
         held = whole.get(key)
         if isinstance(value, str):
             if not isinstance(held, _Pieces):
-                held = whole[key] = _Pieces()
+                held = _Pieces()
+                whole[key] = held
             held += [value] if value else []
         elif isinstance(value, dict):
             if not isinstance(held, dict):
-                held = whole[key] = {}
+                held = {}
+                whole[key] = held
             absorb(held, value)
         elif type(value) is list and type(held) is list:
             held += value

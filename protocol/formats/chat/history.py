@@ -12,7 +12,8 @@ _Content = Text | Image | Foreign
 
 
 def entry_of(message: Message) -> Entry:
-    content, native = _blocks(message.content), present(name=message.name)
+    content = _blocks(message.content)
+    native = present(name=message.name)
     if message.role == "tool":
         output = ToolOutput(call_id=message.tool_call_id or "", blocks=content)
         return Entry("user", [output], origin="chat", native=native)
@@ -24,11 +25,9 @@ def entry_of(message: Message) -> Entry:
         blocks.append(Thought(text=message.reasoning_content or "", origin="chat", native=details))
     blocks += content
     for call in message.tool_calls or ():
-        name, arguments, extra = (
-            call.function.name,
-            call.function.arguments,
-            present(extra_content=call.extra_content),
-        )
+        name = call.function.name
+        arguments = call.function.arguments
+        extra = present(extra_content=call.extra_content)
         blocks.append(ToolUse(id=call.id, name=name, text=arguments, origin="chat", native=extra))
     return Entry(message.role, blocks, origin="chat", native=native)
 

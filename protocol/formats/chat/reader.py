@@ -81,9 +81,13 @@ class ChatReader(Reader):
     def __init__(self, opens_thinking: bool = False) -> None:
         super().__init__()
         self.reply.native = {"head": {}, "choice": {}, "message": {}, "logprobs": {}, "usage": None}
-        self._text, self._thought, self._declined = Text(), Thought(origin="chat"), Declined()
-        self._think, self._fragments = ThinkSplitter(opens_thinking), Fragments()
-        self._first, self._said = True, False
+        self._text = Text()
+        self._thought = Thought(origin="chat")
+        self._declined = Declined()
+        self._think = ThinkSplitter(opens_thinking)
+        self._fragments = Fragments()
+        self._first = True
+        self._said = False
 
     def read(self, name: str, payload: bytes) -> Frame | None:
         if payload == b"[DONE]":
@@ -150,7 +154,9 @@ class ChatReader(Reader):
         return parts
 
     def _note_the_rest(self, chunk: _Chunk, payload: bytes) -> None:
-        fields, native, self._first = msgspec.json.decode(payload), self.reply.native, False
+        fields = msgspec.json.decode(payload)
+        native = self.reply.native
+        self._first = False
         native["head"] |= {key: value for key, value in without(fields, "choices", "usage").items() if value}
         if chunk.choices:
             native["choice"] |= without(fields["choices"][0], "delta", "logprobs")
@@ -181,7 +187,8 @@ def _joined_details(pieces: list[Opaque]) -> list[Opaque]:
 
 
 def _spend(usage: _Usage) -> Spend | None:
-    prompt, completion = usage.prompt_tokens, usage.completion_tokens
+    prompt = usage.prompt_tokens
+    completion = usage.completion_tokens
     if prompt is None or completion is None or min(prompt, completion) < 0:
         return None
     cached = usage.prompt_cache_hit_tokens or (usage.prompt_tokens_details or _Details()).cached_tokens

@@ -110,11 +110,9 @@ def with_params(request: ModelRequest) -> ModelRequest:
     """For a server of another format: the `params` that we know become fields of the request."""
     known = converted(request.params, _Params, "params")
     request = replace(request, params=without(request.params, *_Params.__struct_fields__))
-    request.top_p, request.effort, request.parallel_calls = (
-        known.top_p,
-        known.reasoning_effort,
-        known.parallel_tool_calls,
-    )
+    request.top_p = known.top_p
+    request.effort = known.reasoning_effort
+    request.parallel_calls = known.parallel_tool_calls
     request.stop = [known.stop] if isinstance(known.stop, str) else known.stop or []
     if known.response_format and known.response_format.type != "text":
         request.output = known.response_format.json_schema or Schema()
@@ -136,7 +134,8 @@ def headers(request: ModelRequest, target: Target) -> dict[str, str]:
 
 
 def render(request: ModelRequest, target: Target) -> Opaque:
-    dialect, original = dialect_of(target), request.original
+    dialect = dialect_of(target)
+    original = request.original
     body: Opaque = dict(original.fields) if original else {}
     options = given(original, "stream_options", Opaque) if original else None
     body |= {

@@ -4,7 +4,8 @@ from typing import Literal
 
 from turnward.protocol.conversation import Stream
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 _MAX_LEADING_SPACE = 64
 
 
@@ -20,11 +21,13 @@ class ThinkSplitter:
     def feed(self, text: str) -> list[tuple[Stream, str]]:
         if self._state == "answer":
             return [("answer", text)]
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         if self._state == "start":
             head = text[:_MAX_LEADING_SPACE].lstrip() + text[_MAX_LEADING_SPACE:]
             if head.startswith(OPEN):
-                self._state, text = "reasoning", head.removeprefix(OPEN)
+                self._state = "reasoning"
+                text = head.removeprefix(OPEN)
             elif OPEN.startswith(head):
                 self._held = text
                 return []
@@ -42,5 +45,6 @@ class ThinkSplitter:
         return [piece for piece in pieces if piece[1]]
 
     def flush(self) -> list[tuple[Stream, str]]:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return [("reasoning" if self._state == "reasoning" else "answer", held)] if held else []

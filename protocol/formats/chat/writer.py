@@ -72,7 +72,8 @@ class ChatWriter:
 
     def _without_the_end(self, chunk: Opaque) -> bytes:
         """A server's chunk, less its tool calls, finish and usage."""
-        usage, choices = chunk.pop("usage", None), chunk.pop("choices", None)
+        usage = chunk.pop("usage", None)
+        choices = chunk.pop("choices", None)
         if not choices:
             return b"" if usage else sse_event(chunk | {"choices": []})
         delta = without(choices[0].get("delta") or {}, "tool_calls")
@@ -87,7 +88,8 @@ class ChatWriter:
             return b""
         self.committed |= bool(delta.get("content"))
         if not self._introduced:
-            self._introduced, delta["role"] = True, delta.get("role") or "assistant"
+            self._introduced = True
+            delta["role"] = delta.get("role") or "assistant"
         return sse_event(head | {"choices": [choice | {"finish_reason": None}]})
 
 
@@ -106,7 +108,8 @@ def _message(reply: Completion) -> Opaque:
         "content": "",
     }
     for block in reply.blocks:
-        name, text = _field(block), block.text
+        name = _field(block)
+        text = block.text
         if isinstance(block, Thought):
             message |= present(reasoning_details=block.native_in("chat").get("reasoning_details"))
             if name == "content":
@@ -134,7 +137,8 @@ def _finish(closing: Closing) -> Opaque:
 
 def _usage(closing: Closing) -> Opaque:
     """The server's own account, if its one request was all there was."""
-    total, theirs = closing.usage, closing.reply.native_in("chat").get("usage")
+    total = closing.usage
+    theirs = closing.reply.native_in("chat").get("usage")
     if isinstance(theirs, dict) and total.calls == 1:
         return theirs
     return {

@@ -66,8 +66,10 @@ class MessagesReader(Reader):
     def read(self, name: str, payload: bytes) -> Frame | None:
         if payload == b"[DONE]":
             return None
-        event, parts = _decode(payload), []
-        kind, block = event.type or name, self._blocks.get(event.index)
+        event = _decode(payload)
+        parts = []
+        kind = event.type or name
+        block = self._blocks.get(event.index)
         match kind:
             case _ if kind == "error" or event.error:
                 raise stream_failure(payload)
@@ -83,7 +85,8 @@ class MessagesReader(Reader):
                 self._end(event, payload)
                 return None
             case "message_stop":
-                self.done, self.reply.native["stop"] = True, msgspec.json.decode(payload)
+                self.done = True
+                self.reply.native["stop"] = msgspec.json.decode(payload)
                 return None
         return Frame(parts, payload, event_name(kind))
 
@@ -95,7 +98,8 @@ class MessagesReader(Reader):
             self.opening_spend = spend
 
     def _start(self, event: _Event) -> Part:
-        block = self._blocks[event.index] = block_of(event.content_block)
+        block = block_of(event.content_block)
+        self._blocks[event.index] = block
         if isinstance(block, ToolUse):
             self._inputs[event.index] = block.text
             return Part(block, "")
@@ -112,7 +116,8 @@ class MessagesReader(Reader):
         return delta.text or delta.thinking or delta.partial_json or ""
 
     def _end(self, event: _Event, payload: bytes) -> None:
-        native, reason = self.reply.native, _decode_delta(event.delta).stop_reason
+        native = self.reply.native
+        reason = _decode_delta(event.delta).stop_reason
         native["end"] = msgspec.json.decode(payload)
         if reason:
             self.reply.finish = _FINISHES.get(reason, reason)

@@ -90,7 +90,8 @@ def entries(original: Original, window: slice) -> list[Entry]:
 
 def parse(original: Original) -> ModelRequest:
     refuse_the_rest(original, f"{_CARRIED} {_HARMLESS}")
-    choice, output = given(original, "tool_choice", _Choice), _output(original)
+    choice = given(original, "tool_choice", _Choice)
+    output = _output(original)
     request = ModelRequest(
         entries=entries(original, slice(None)),
         temperature=given(original, "temperature", float),
@@ -107,7 +108,8 @@ def parse(original: Original) -> ModelRequest:
         elif not tool.type.startswith(_SERVER_TOOLS) or (choice and choice.name == tool.name):
             raise untranslatable(f"a tool of the type `{tool.type[:80]}`")
     if choice:
-        request.tool_choice, request.forced_tool = _CHOICES.get(choice.type), choice.name
+        request.tool_choice = _CHOICES.get(choice.type)
+        request.forced_tool = choice.name
         request.parallel_calls = False if choice.disable_parallel_tool_use else None
     return request
 
@@ -132,7 +134,8 @@ def headers(request: ModelRequest, target: Target) -> dict[str, str]:
 
 
 def render(request: ModelRequest, target: Target) -> Opaque:
-    original, merged = request.original, joined(request.entries)
+    original = request.original
+    merged = joined(request.entries)
     body: Opaque = dict(original.fields) if original else {}
     body |= {"model": target.model, "stream": True}
     if original:
@@ -202,7 +205,8 @@ def _drop_unsigned_thinking(body: Opaque, target: Target) -> None:
     def cleaned(raw: Raw) -> Raw | Opaque | None:
         if b'"thinking"' not in (text := bytes(raw)):
             return raw
-        message, was_cut = codec.decode(raw, Opaque), NOTICE_MARK.encode() in text
+        message = codec.decode(raw, Opaque)
+        was_cut = NOTICE_MARK.encode() in text
         content = message.get("content")
         if not isinstance(content, list):
             return raw

@@ -33,7 +33,8 @@ def anthropic_error(failure: Failure) -> Opaque:
         theirs: Opaque = codec.decode(failure.body or "", Opaque)
         if failure.api == "messages" and theirs.get("type") == "error":
             return theirs
-    status, message = failure.status or failure.consequences.status, failure.message
+    status = failure.status or failure.consequences.status
+    message = failure.message
     if failure.code == "context_overflow":  # Clients shorten their history at these words.
         message = f"prompt is too long. {message}"
     kind = _TYPE_OF_STATUS.get(status, "invalid_request_error" if 400 <= status < 500 else "api_error")
@@ -157,7 +158,8 @@ def _is_writable(block: AnyBlock) -> bool:
 
 def _end_of(closing: Closing) -> Opaque:
     """The event `message_delta`."""
-    reply, total = closing.reply, closing.usage
+    reply = closing.reply
+    total = closing.usage
     reason = "refusal" if reply.text_of(Declined) and not closing.notice else _REASONS.get(closing.finish)
     usage = {
         "input_tokens": max(0, total.input_tokens - total.cached_tokens - total.cache_write_tokens),

@@ -78,7 +78,8 @@ class ResponsesReader(Reader):
     def read(self, name: str, payload: bytes) -> Frame | None:
         if payload == b"[DONE]":
             return None
-        event, parts = _decode(payload), []
+        event = _decode(payload)
+        parts = []
         kind = event.type or name
         key = event.item_id or str((event.item or {}).get("id"))
         block = self._blocks.get(key if event.output_index is None else event.output_index)
@@ -111,13 +112,16 @@ class ResponsesReader(Reader):
 
     def _finish(self, block: AnyBlock, item: Opaque) -> Part:
         """With its text, if none of that came as deltas."""
-        block.native, text = item, "" if id(block) in self._streamed else text_of_item(item)
+        block.native = item
+        text = "" if id(block) in self._streamed else text_of_item(item)
         self._streamed.add(id(block))
         return Part(block, text)
 
     def _end(self, kind: str, fields: Opaque, payload: bytes) -> Frame:
-        response, reply = msgspec.convert(fields, _Response), self.reply
-        self.done, reply.native["end"] = True, without(msgspec.json.decode(payload), "response")
+        response = msgspec.convert(fields, _Response)
+        reply = self.reply
+        self.done = True
+        reply.native["end"] = without(msgspec.json.decode(payload), "response")
         parts = []
         if not self._blocks:  # Some servers send nothing else.
             parts = [self._finish(self._add(item, None), item) for item in response.output or ()]
@@ -129,10 +133,8 @@ class ResponsesReader(Reader):
                 "tool_calls" if any(isinstance(b, ToolUse) for b in self._blocks.values()) else "stop"
             )
         if (usage := response.usage) and min(usage.input_tokens, usage.output_tokens) >= 0:
-            read, thought = (
-                usage.input_tokens_details or _Details(),
-                usage.output_tokens_details or _Details(),
-            )
+            read = usage.input_tokens_details or _Details()
+            thought = usage.output_tokens_details or _Details()
             reply.spend = Spend(
                 1,
                 usage.input_tokens,

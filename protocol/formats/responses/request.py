@@ -146,7 +146,8 @@ def _tools(request: ModelRequest) -> Opaque:
 
 
 def _sampling(request: ModelRequest, target: Target) -> Opaque:
-    fields, include = present(reasoning=request.effort and {"effort": request.effort}), []
+    fields = present(reasoning=request.effort and {"effort": request.effort})
+    include = []
     if "no_temperature" not in target.quirks:
         fields |= present(temperature=request.temperature, top_p=request.top_p)
     if request.max_output_tokens:

@@ -59,7 +59,8 @@ class ResponsesWriter(BlockWriter):
 
     def __init__(self, original: Original, turn: str, model: str) -> None:
         super().__init__()
-        self._original, self._turn = original, turn
+        self._original = original
+        self._turn = turn
         self._response: Opaque = {
             "id": f"resp_{turn}",
             "object": "response",
@@ -131,16 +132,19 @@ class ResponsesWriter(BlockWriter):
 
     def _track(self, frame: Frame) -> int:
         """Follow a server's own events, so that its item can be closed at any point."""
-        kind, block = frame.kind, frame.parts[0].block
+        kind = frame.kind
+        block = frame.parts[0].block
         if id(block) not in self._places:
             self._enter(block, codec.decode(frame.raw, Opaque).get("item") or {})
-        index, item = self._places[id(block)], self._open.get(id(block))
+        index = self._places[id(block)]
+        item = self._open.get(id(block))
         if item and kind in _BY_DELTA:
             item.lane = _BY_DELTA[kind]
             item.pieces.append(frame.parts[-1].text)
         elif item and kind.endswith("_part.added"):
             part = converted(codec.decode(frame.raw, Opaque).get("part"), Typed, "part")
-            item.lane, item.pieces = _BY_PART.get(part.type or ""), []
+            item.lane = _BY_PART.get(part.type or "")
+            item.pieces = []
         elif item and item.lane and kind.endswith("_part.done"):
             self._keep_part(item, item.lane, codec.decode(frame.raw, Opaque).get("part"))
         elif item and kind == "response.output_item.done":
@@ -159,12 +163,14 @@ class ResponsesWriter(BlockWriter):
 
     def _enter(self, block: AnyBlock, fields: Opaque) -> _Item:
         """A second reply may use the ids of the first again."""
-        index, name = self._place(block), fields.get("id")
+        index = self._place(block)
+        name = fields.get("id")
         if not name or name in self._ids.values():
             prefix = {"message": "msg", "reasoning": "rs"}.get(str(fields.get("type")), "fc")
             name = f"{prefix}_{self._turn}_{index}"
         self._ids[index] = name
-        item = self._open[id(block)] = _Item(block, index, fields | {"id": name})
+        item = _Item(block, index, fields | {"id": name})
+        self._open[id(block)] = item
         return item
 
     def _inner(self, item: _Item, kind: str, **fields: object) -> None:
@@ -201,7 +207,8 @@ class ResponsesWriter(BlockWriter):
 
     def _keep_part(self, item: _Item, lane: _Lane, part: object) -> None:
         item.fields[lane.holder] = [*(item.fields.get(lane.holder) or ()), part]
-        item.lane, item.pieces = None, []
+        item.lane = None
+        item.pieces = []
 
     def _replay(self, block: AnyBlock) -> None:
         native = block.native_in("responses")
@@ -244,7 +251,8 @@ class ResponsesWriter(BlockWriter):
         self._open.clear()
 
     def _finish(self, closing: Closing) -> None:
-        reply, finish = closing.reply, closing.finish
+        reply = closing.reply
+        finish = closing.finish
         status = "completed" if finish in ("stop", "tool_calls") else "incomplete"
         why = {"reason": "max_output_tokens" if finish == "length" else finish}
         ours: Opaque = {"status": status, "incomplete_details": why if status == "incomplete" else None}
@@ -252,9 +260,11 @@ class ResponsesWriter(BlockWriter):
             "output": [self._output[index] for index in sorted(self._output)],
             "usage": _usage(closing.usage),
         }
-        theirs, rest = {}, {}
+        theirs = {}
+        rest = {}
         if closing.as_the_server_ended_it("responses"):
-            theirs, rest = without(reply.native.get("response", {}), "id"), reply.native["end"]
+            theirs = without(reply.native.get("response", {}), "id")
+            rest = reply.native["end"]
             unchanged = len(theirs.get("output") or ()) == len(self._output) and reply.whole
             unchanged &= all(block.native or isinstance(block, Declined) for block in reply.blocks)
             theirs = theirs if unchanged else without(theirs, "output")

@@ -84,7 +84,8 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 async def run(shell: Shell) -> int:
     args = shell.args
     if args.question is None and args.local not in (None, DEFAULT_MODEL):  # ask --local "a question"
-        args.question, args.local = args.local, DEFAULT_MODEL
+        args.question = args.local
+        args.local = DEFAULT_MODEL
     if args.jsonl:
         source = Input(args.question)
         async with shell.node() as node:

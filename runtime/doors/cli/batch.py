@@ -75,7 +75,8 @@ class RowBatch:
         """Returns the exit status."""
         if self.args.resume and not self.args.output:
             raise TurnwardError("bad_input", "--resume needs --output FILE.")
-        failed, keys = False, []
+        failed = False
+        keys = []
         # Rows may finish this far ahead of a slow one.
         send, receive = trio.open_memory_channel[_Pending](8 * max(1, self.args.jobs))
         with ExitStack() as stack:
@@ -99,7 +100,8 @@ class RowBatch:
     async def _read(
         self, nursery: trio.Nursery, send: trio.MemorySendChannel[_Pending], journal: Journal | None
     ) -> None:
-        places, copies = trio.Semaphore(max(1, self.args.jobs)), Counter[str]()
+        places = trio.Semaphore(max(1, self.args.jobs))
+        copies = Counter[str]()
         terms = repr((self.args.command, self.args.dry_run, self.terms)).encode()
 
         async def work(pending: _Pending) -> None:

@@ -83,7 +83,8 @@ def _say(good: bool, what: str, detail: str) -> bool:
 
 async def _generator(node: Node) -> bool:
     """It sets no output limit, which a model that thinks first would spend unseen."""
-    began, first = trio.current_time(), None
+    began = trio.current_time()
+    first = None
     async with Runtime(node).turn("Count from one to five.", timeout_ms=600_000, verify=False) as turn:
         text = ""
         async for event in turn:

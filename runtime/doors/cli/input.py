@@ -62,7 +62,8 @@ class Input:
                     continue
                 if not (end := len(self._held)):
                     return None
-            line, searched = bytes(self._held[:end]).removeprefix(_BOM).strip(), 0
+            line = bytes(self._held[:end]).removeprefix(_BOM).strip()
+            searched = 0
             del self._held[:end]
             self.line_number += 1
             if line:
@@ -70,7 +71,8 @@ class Input:
 
     async def row(self) -> bytes | None:
         """The next line of a file that should hold one JSON object on each."""
-        first, line = not self.line_number, await self.line()
+        first = not self.line_number
+        line = await self.line()
         if first and line and line.startswith(b"["):
             message = (
                 "The input is a JSON array, and --jsonl takes one object a line. `jq -c '.[]'` converts it."

@@ -20,7 +20,8 @@ def fitted(settings: Settings) -> Settings:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = max(soft, 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    limits, each = settings.limits, max(8, (soft - SPARE_DESCRIPTORS) // 2)
+    limits = settings.limits
+    each = max(8, (soft - SPARE_DESCRIPTORS) // 2)
     if limits.connections + limits.requests <= 2 * each:
         return settings
     logging.getLogger("turnward").warning(

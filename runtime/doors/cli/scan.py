@@ -66,9 +66,15 @@ async def run(shell: Shell) -> int:
 
 class _Scanner:
     def __init__(self, guard: GuardSettings, stream: Stream) -> None:
-        self._guard, self._stream = guard, stream
+        self._guard = guard
+        self._stream = stream
         self.rules: Counter[str] = Counter()
-        self.unread = self._read = self._chars = self._chars_after = self._steps = self._steps_after = 0
+        self.unread = 0
+        self._read = 0
+        self._chars = 0
+        self._chars_after = 0
+        self._steps = 0
+        self._steps_after = 0
 
     async def whole(self, source: Input) -> Review:
         """Text is read only as far as its hit, so that a live pipe is reported at once."""
@@ -78,7 +84,8 @@ class _Scanner:
             with suppress(msgspec.DecodeError, RecursionError):
                 if (entries := recorded(msgspec.json.decode(data))) is not None:
                     return review(entries, self._guard)
-        watch, finding = Watch(self._guard, self._stream), None
+        watch = Watch(self._guard, self._stream)
+        finding = None
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
         try:
             while data and not (finding := watch.feed(decoder.decode(data))):

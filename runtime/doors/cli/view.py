@@ -49,7 +49,8 @@ class LiveView:
             case Delta(candidate=index, stream=stream, text=text):
                 card = self._card(index)
                 before = card.text if card.stream == stream else ""
-                card.text, card.stream = (before + text)[-_TAIL:], stream
+                card.text = (before + text)[-_TAIL:]
+                card.stream = stream
             case Hit(candidate=index, rule=rule, unit=unit, repeats=repeats):
                 self._mark(index, f"loop ({rule}): {unit[:30]!r} x{repeats}", "red")
             case Discard(candidate=index):
@@ -79,7 +80,8 @@ class LiveView:
 
     def _mark(self, index: int | None, status: str, colour: str) -> None:
         card = self._card(index)
-        card.status, card.colour = status, colour
+        card.status = status
+        card.colour = colour
 
     def _score(self, scores: list[float | None]) -> None:
         for index, score in enumerate(scores):

@@ -35,7 +35,8 @@ DETACHED_TURNS = 100_000
 
 class Workers:
     def __init__(self, hub: Hub, listeners: Sequence[trio.socket.SocketType], host: str, level: str) -> None:
-        self._hub, self._options = hub, [host, level]
+        self._hub = hub
+        self._options = [host, level]
         self._listeners = [listener.fileno() for listener in listeners]
         self._children: dict[trio.Process, trio.CancelScope] = {}
         self._stopping = False
@@ -67,7 +68,8 @@ class Workers:
                 pass_fds=descriptors,
                 start_new_session=True,  # A terminal's Ctrl-C comes to us alone, and we pass it on once.
             )
-        life = self._children[child] = trio.CancelScope()
+        life = trio.CancelScope()
+        self._children[child] = life
         try:
             if not self._stopping:
                 with life:

@@ -90,7 +90,8 @@ class Access:
     def _check_place(self, host: str, origin: str | None) -> None:
         """Host stops a foreign name that resolves to loopback. Origin stops a foreign page."""
         try:
-            name, source = urlsplit(f"//{host}").hostname, urlsplit((origin or "").lower())
+            name = urlsplit(f"//{host}").hostname
+            source = urlsplit((origin or "").lower())
         except ValueError:
             raise Refusal("bad_request", "The Host or Origin header is malformed.") from None
         if (self._loopback or self._hosts) and not is_loopback(name) and not {name, host} & self._hosts:

@@ -33,7 +33,8 @@ class Refusal(TurnwardError):
         self, code: str, message: str, *, status: int | None = None, page: bytes | None = None
     ) -> None:
         super().__init__(code, message)
-        self.status, self.page = status or self.failure.consequences.status, page
+        self.status = status or self.failure.consequences.status
+        self.page = page
 
 
 class HttpConnection:
@@ -46,8 +47,11 @@ class HttpConnection:
         upgrade: Callable[[trio.SocketStream, str, bytes, Grant], Awaitable[None]],
     ) -> None:
         """`check` and `upgrade` raise a Refusal to turn a request away."""
-        self._stream, self._limits = stream, limits
-        self._check, self._app, self._upgrade = check, app, upgrade
+        self._stream = stream
+        self._limits = limits
+        self._check = check
+        self._app = app
+        self._upgrade = upgrade
         self._http = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
         self._method = ""
 
@@ -76,7 +80,9 @@ class HttpConnection:
 
     async def _request(self) -> bool:
         """Serve one request. True if the connection can take another."""
-        http, head, self._method = self._http, bytearray(self._http.trailing_data[0]), ""
+        http = self._http
+        head = bytearray(self._http.trailing_data[0])
+        self._method = ""
         with trio.move_on_after(self._limits.handshake_ms / 1000) as slow:
             while (request := http.next_event()) is h11.NEED_DATA:
                 head += (data := await self._stream.receive_some())
@@ -86,7 +92,8 @@ class HttpConnection:
         if slow.cancelled_caught or not isinstance(request, h11.Request):
             return False
         raw_path, _, query = request.target.partition(b"?")
-        self._method, path = request.method.decode(), unquote(raw_path.decode("latin-1"))
+        self._method = request.method.decode()
+        path = unquote(raw_path.decode("latin-1"))
         headers = MutableHeaders(raw=list(request.headers))
         grant = self._check(self._method, path, headers)
         if headers.get("upgrade", "").lower() == "websocket":
@@ -117,7 +124,8 @@ class HttpConnection:
         return http.our_state is h11.DONE and http.their_state is h11.DONE
 
     async def _body(self, headers: MutableHeaders) -> bytes:
-        limit, body = self._limits.message_bytes, bytearray()
+        limit = self._limits.message_bytes
+        body = bytearray()
         too_large = Refusal("too_large", f"The body is over {limit} bytes (limits.message_bytes).")
         if int(headers.get("content-length", 0)) > limit:
             raise too_large

@@ -66,7 +66,8 @@ class MonitorApi:
         ]
 
     async def overview(self, request: Request) -> Response:
-        settings, hits = self._admin.settings(), await self._sessions.hits()
+        settings = self._admin.settings()
+        hits = await self._sessions.hits()
         summaries = await self._activity.summaries()
         unread = [hit for hit in hits if hit.alarm and not hit.acknowledged]
         return json_response(
@@ -92,11 +93,13 @@ class MonitorApi:
         return json_response(query.page([hit for hit in hits if query.rule in (None, hit.rule)], rules=rules))
 
     async def sessions(self, request: Request) -> Response:
-        query, rows = Query.of(request), dict[SessionKey, _SessionRow]()
+        query = Query.of(request)
+        rows = dict[SessionKey, _SessionRow]()
 
         def row(tenant: str | None, session: str, at: float) -> _SessionRow:
             found = rows.setdefault(SessionKey(tenant, session), _SessionRow(session, tenant, at, at))
-            found.time, found.last = min(found.time, at or found.time), max(found.last, at)
+            found.time = min(found.time, at or found.time)
+            found.last = max(found.last, at)
             return found
 
         for record in await self._activity.turns():
@@ -149,10 +152,8 @@ def _by_minute(summaries: list[Summary]) -> list[Minute]:
 
 def _routes(settings: Settings, summaries: list[Summary]) -> list[dict[str, object]]:
     asked = [route for summary in summaries for route in summary.routes]
-    used, failures = (
-        {route.name for route in asked},
-        {route.name: route.failure for route in asked if route.failure},
-    )
+    used = {route.name for route in asked}
+    failures = {route.name: route.failure for route in asked if route.failure}
     servers = {DEFAULT: settings.base_url, "verifier": settings.verifier.base_url}
     names = [*(name for name, url in servers.items() if url), *settings.routes]
     return [{"name": name, "used": name in used, "failure": failures.get(name)} for name in names]

@@ -28,7 +28,8 @@ _HEADERS = {
 class Pages:
     def __init__(self, access: Access) -> None:
         folder = files("turnward.runtime.doors.gateway") / "page"
-        self._access, self._files = access, {file.name: file.read_bytes() for file in folder.iterdir()}
+        self._access = access
+        self._files = {file.name: file.read_bytes() for file in folder.iterdir()}
 
     def routes(self) -> list[routing.Route]:
         return [

@@ -35,7 +35,8 @@ class _ByPath(Access):
 @asynccontextmanager
 async def open_private_proxy(node: Node, before: Mapping[str, str] | None) -> AsyncIterator[dict[str, str]]:
     """Yields the child's base URLs. They lead to our own server, or to where they led `before`."""
-    prefix, vendors = f"/{secrets.token_hex(12)}", Vendors(before) if before else None
+    prefix = f"/{secrets.token_hex(12)}"
+    vendors = Vendors(before) if before else None
 
     def routes(proxy: Proxy, side: SideRoutes) -> list[Route]:
         return [vendors.path(prefix, proxy, side)] if vendors else proxy_paths(proxy, side, prefix)

@@ -32,7 +32,8 @@ log = logging.getLogger("turnward")
 
 LINGER = 1.0
 FLUSH = 2.0
-BEING_REFUSED, ACCEPTED_AT_ONCE = 64, 32
+BEING_REFUSED = 64
+ACCEPTED_AT_ONCE = 32
 MISSED_HEARTBEATS = 2
 _PEER_FAULTS = (
     trio.BrokenResourceError,

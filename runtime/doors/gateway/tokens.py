@@ -28,7 +28,8 @@ class TokenRequest(Struct, forbid_unknown_fields=True):
 
 class Tokens:
     def __init__(self, master: str, quota: Quota) -> None:
-        self._master, self._quota = master, quota
+        self._master = master
+        self._quota = quota
 
     @cached_property
     def _key(self) -> bytes:

@@ -15,17 +15,22 @@ class Wire(trio.abc.Stream):
     ) -> None:
         self.alive = trio.CancelScope(deadline=trio.current_time() + patience)
         """Cancelled once the peer has neither sent nor read for `patience` seconds."""
-        self._stream, self._plain, self._replay, self._patience = stream, plain, replay, patience
+        self._stream = stream
+        self._plain = plain
+        self._replay = replay
+        self._patience = patience
         self._between_frames = False
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        data, self._replay = self._replay or await self._stream.receive_some(max_bytes), b""
+        data = self._replay or await self._stream.receive_some(max_bytes)
+        self._replay = b""
         self._revive()
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         """Yields only if it must wait. Its one caller has just yielded, for trio-websocket's lock."""
-        unsent, self._between_frames = memoryview(data), False
+        unsent = memoryview(data)
+        self._between_frames = False
         while unsent:
             try:
                 unsent = unsent[self._plain.send(unsent) :]

@@ -35,7 +35,9 @@ class Endings:
 
     def closing(self, intake: Intake, live: LiveTurn, last_hit: Hit | None) -> Closing:
         """Raises for a turn that failed, or was stopped in a way that only an error can tell."""
-        ended, stop, reply = live.ended, live.turn.stopped, live.reply or Completion()
+        ended = live.ended
+        stop = live.turn.stopped
+        reply = live.reply or Completion()
         assert ended and stop
         report = present(
             turn=live.command.turn,
@@ -69,7 +71,8 @@ class Endings:
         return Closing(reply, ended.usage, report, f"{gap}{NOTICE_MARK}{_why(ended)}]")
 
     def _ends_as_a_limit(self, intake: Intake, text: str, guard: GuardSettings) -> bool:
-        original, session = intake.original, intake.session
+        original = intake.original
+        session = intake.session
         half_an_answer = _in_a_fence(text) or (bool(text) and FORMATS[original.format].structured(original))
         if intake.ending == "notice" and not half_an_answer:
             return False
@@ -82,7 +85,8 @@ class Endings:
         """Another process may have made that cut, so a reply that ends in a loop counts too."""
         if reply is None:
             return False
-        tail, text = self._cut.get(session), reply.rstrip()
+        tail = self._cut.get(session)
+        text = reply.rstrip()
         if tail is not None and text.endswith(tail) and bool(tail) == bool(text):
             return True
         watch = Watch(guard, "answer")

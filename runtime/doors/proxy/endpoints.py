@@ -33,7 +33,8 @@ class Proxy:
 
     async def complete(self, format: FormatName, request: Request, route: Route | None = None) -> Response:
         """`route` stands in for the top-level server."""
-        proxy, grant = self._settings().proxy, grant_of(request)
+        proxy = self._settings().proxy
+        grant = grant_of(request)
         try:
             self._turns.require_room()
             intake = take_in(original_of(format, await json_body(request), request, proxy), proxy, grant)
@@ -43,7 +44,9 @@ class Proxy:
 
     async def _reply(self, intake: Intake, caller: Caller, client: Responder) -> None:
         """The gateway cancels this when the client leaves."""
-        command, format, settings = intake.command, intake.original.format, self._settings()
+        command = intake.command
+        format = intake.original.format
+        settings = self._settings()
         self.replying += 1
         try:
             writer = FORMATS[format].writer(

@@ -59,7 +59,8 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
     format = original.format
     FORMATS[format].admit(original)
     require_few_options(bytes(original.fields.get("turnward", b"")))
-    options, model = given(original, "turnward", Opaque) or {}, given(original, "model", str)
+    options = given(original, "turnward", Opaque) or {}
+    model = given(original, "model", str)
     original.fields.pop("turnward", None)
     options |= converted(options.pop("proxy", {}), Opaque, "turnward.proxy")
     if unknown := options.keys() - OPTIONS:

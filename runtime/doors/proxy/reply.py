@@ -18,7 +18,8 @@ class ProxyReply:
         """`let_go` frees the request, once it can no longer be sent again."""
         self.may_be_retried = True
         self._let_go: Callable[[], None] | None = let_go
-        self.backlog, self.writer = Backlog(limits), writer
+        self.backlog = Backlog(limits)
+        self.writer = writer
         self.hit: Hit | None = None
         self.headers: Mapping[str, str] = {}
         self.ended = False
@@ -71,7 +72,8 @@ class StreamedReply(ProxyReply):
         data = self.writer.relay(frames, draft.receiving)
         super().stream(frames, draft)
         if data or (not self.working and any(frame.parts for frame in frames)):
-            self.working, self.headers = True, draft.receiving.headers
+            self.working = True
+            self.headers = draft.receiving.headers
             self._unsent += data
             self.backlog.weight += len(data)
             self._reader.unpark()

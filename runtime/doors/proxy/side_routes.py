@@ -35,7 +35,8 @@ class _Listing(Struct):
 
 class SideRoutes:
     def __init__(self, upstream: Upstream, settings: Callable[[], Settings]) -> None:
-        self._upstream, self._settings = upstream, settings
+        self._upstream = upstream
+        self._settings = settings
 
     async def models(self, request: Request) -> Response:
         """In a shape that the clients of all three formats read."""

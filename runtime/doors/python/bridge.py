@@ -46,7 +46,8 @@ class Bridge(Api):
     """The calls of an `Api` that lives in Trio's thread. `async` tools run on the caller's own loop."""
 
     def __init__(self, portal: Portal, inner: Api) -> None:
-        self._portal, self._inner = portal, inner
+        self._portal = portal
+        self._inner = inner
 
     async def _wait(self, future: Future[T]) -> T:
         """Being cancelled here leaves the future alone, so that no event is lost."""
@@ -109,7 +110,8 @@ class Pulled(Generic[T]):
     """Items from the Trio side, one at a time. A wait that is cancelled loses none."""
 
     def __init__(self, bridge: Bridge, receive: Callable[[], Awaitable[T]]) -> None:
-        self._bridge, self._receive = bridge, receive
+        self._bridge = bridge
+        self._receive = receive
         self._pending: Future[T] | None = None
 
     def __aiter__(self) -> Self:

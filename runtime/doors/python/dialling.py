@@ -28,7 +28,9 @@ TIMEOUT = 10.0
 
 class Address:
     def __init__(self, url: str, token: TokenSource) -> None:
-        self._url, self._token, self._parts = url, token, urlsplit(url)
+        self._url = url
+        self._token = token
+        self._parts = urlsplit(url)
         if self._parts.scheme not in ("ws", "wss", "http", "https") or not self._parts.hostname:
             raise TurnwardError("bad_setting", f"{url!r} is not a URL such as {DEFAULT_URL}.")
         self._secure = self._parts.scheme in ("wss", "https")
@@ -79,7 +81,8 @@ class Address:
         raise TurnwardError("cannot_connect", f"Cannot reach {self._url}: no answer")
 
     async def _stream(self) -> _Stream:
-        host, port = self._parts.hostname or "", self._parts.port
+        host = self._parts.hostname or ""
+        port = self._parts.port
         if self._secure:
             return await trio.open_ssl_over_tcp_stream(host, port or 443, https_compatible=True)
         return await trio.open_tcp_stream(host, port or 80)

@@ -76,7 +76,8 @@ class Runtime(Api):
 @asynccontextmanager
 async def open_runtime(**options: Unpack[RuntimeOptions]) -> AsyncIterator[Runtime]:
     """Start the actors. Keyword arguments are settings, and win over the environment and files."""
-    transport, providers = options.pop("transport", None), options.pop("providers", None)
+    transport = options.pop("transport", None)
+    providers = options.pop("providers", None)
     settings = sources.load({**options}, defaults=_SCRIPTED if transport else None).settings
     async with open_traced_node(settings, transport, providers) as node:
         yield Runtime(node)

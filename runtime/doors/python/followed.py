@@ -15,7 +15,10 @@ from turnward.runtime.agent.shapes import Shape
 
 class Followed:
     def __init__(self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None) -> None:
-        self.turn, self.session, self.tools, self._output = command.turn, command.session, tools, output
+        self.turn = command.turn
+        self.session = command.session
+        self.tools = tools
+        self._output = output
         self.after = command.after if isinstance(command, Resume) else -1
         self.detached = isinstance(command, Resume) or (isinstance(command, Opening) and command.detach)
         self.calls: dict[str, trio.CancelScope] = {}
@@ -44,7 +47,9 @@ class Followed:
             try:  # The gateway knew only the schema, and a type may ask for more.
                 ended.output = self._output.decode(unfenced(ended.text))
             except TurnwardError as error:
-                ended.outcome, ended.output, ended.error = "failed", None, Failure("bad_output", str(error))
+                ended.outcome = "failed"
+                ended.output = None
+                ended.error = Failure("bad_output", str(error))
             if ended.verdict:
                 ended.verdict.output = ended.output
 

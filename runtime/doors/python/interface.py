@@ -59,7 +59,9 @@ class TurnHandle(Generic[OutputT]):
         self.ended: Ended[OutputT] | None = None
         self._reading = False
         self._steps = len(command.steps) if isinstance(command, Track) else 0
-        self._session, self._receive, self._send = command.session, receive, send
+        self._session = command.session
+        self._receive = receive
+        self._send = send
 
     def cancel(self, keep: int | None = None) -> None:
         """Stop the turn. Harmless at any time, and any number of times.
@@ -245,10 +247,12 @@ def _take_caller(options: dict[str, Any]) -> Caller:
     """Remove what cannot be put in a message."""
     choosing = options
     if isinstance(options.get("verify"), dict):
-        choosing = options["verify"] = dict(options["verify"])
+        choosing = dict(options["verify"])
+        options["verify"] = choosing
     if isinstance(choosing.get("criteria"), PathLike):
         choosing["criteria"] = fspath(choosing["criteria"])
-    route, output_type = options.pop("route", None), None
+    route = options.pop("route", None)
+    output_type = None
     if not isinstance(options.get("output"), Mapping | None):
         output_type = options["output"]
         options["output"] = output_shape(output_type).schema

@@ -15,7 +15,8 @@ from turnward.protocol.errors import TurnwardError
 from turnward.runtime.doors.python.dialling import Address
 
 MAX_UNSENT_COMMANDS = 4_096
-PING_SECONDS, SILENT_SECONDS = 10.0, 30.0
+PING_SECONDS = 10.0
+SILENT_SECONDS = 30.0
 
 
 class LineUser(Protocol):
@@ -32,10 +33,14 @@ class LineUser(Protocol):
 
 class Line:
     def __init__(self, address: Address, user: LineUser, patience: float) -> None:
-        self._address, self._user, self._patience = address, user, patience
+        self._address = address
+        self._user = user
+        self._patience = patience
         self._unsent: deque[bytes] = deque()
         self._writer = trio.lowlevel.ParkingLot()
-        self._closing, self._connected, self._closed = False, False, trio.Event()
+        self._closing = False
+        self._connected = False
+        self._closed = trio.Event()
 
     def send(self, command: Addressed) -> None:
         if self._closing:
@@ -66,7 +71,8 @@ class Line:
         self._closed.set()
 
     async def _redial(self) -> None:
-        until, pause = trio.current_time() + self._patience, 0.1
+        until = trio.current_time() + self._patience
+        pause = 0.1
         while True:
             await trio.sleep(pause * random.uniform(0.5, 1))
             try:
@@ -80,7 +86,8 @@ class Line:
                 pause = min(2 * pause, 3)
 
     async def _converse(self, socket: WebSocketConnection) -> None:
-        self._connected, why = True, "it has gone silent"
+        self._connected = True
+        why = "it has gone silent"
         with trio.move_on_after(SILENT_SECONDS) as alive:
             async with background() as nursery:
                 nursery.start_soon(self._write, socket)

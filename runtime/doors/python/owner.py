@@ -16,7 +16,8 @@ from turnward.runtime.flows.live import Caller
 async def owned(turns: Turns, command: Opening, name: str, caller: Caller) -> AsyncIterator[TurnHandle]:
     """Own a turn for the length of a block. When the block ends, all its work has stopped."""
     session = caller.grant.session_of(name)
-    outlet, readers = turns.outlet_for(command, session), trio.lowlevel.ParkingLot()
+    outlet = turns.outlet_for(command, session)
+    readers = trio.lowlevel.ParkingLot()
     outlet.on_ready = readers.unpark_all
 
     async def receive() -> TurnEvent:

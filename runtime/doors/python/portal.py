@@ -34,7 +34,8 @@ class Portal:
 
     def start(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         """Cancelling the future cancels the task."""
-        future, scope = Future[T](), trio.CancelScope()
+        future = Future[T]()
+        scope = trio.CancelScope()
 
         async def run() -> None:
             with _settling(future), scope:
@@ -91,7 +92,8 @@ def on_loop(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     async def call(*args: Any, **kwargs: Any) -> Any:
-        done, token = trio.Event(), trio.lowlevel.current_trio_token()
+        done = trio.Event()
+        token = trio.lowlevel.current_trio_token()
         tasks: list[asyncio.Task[Any]] = []
 
         async def contained() -> Any:

@@ -39,7 +39,8 @@ class Client(Api):
     """A gateway's turns, for a Trio program. It is made by `connect`. Tools that are functions run here."""
 
     def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
-        self._address, self._turns = address, _Turns(address, nursery, reconnect_s)
+        self._address = address
+        self._turns = _Turns(address, nursery, reconnect_s)
 
     def resume(self, turn: str, session: str, after: int = -1) -> AbstractAsyncContextManager[TurnHandle]:
         """Take up a turn that was started with `detach=True`, from the event after `seq` `after`."""
@@ -78,14 +79,17 @@ class _Turns:
     """Those that one client follows, over its line."""
 
     def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
-        self.line, self._nursery, self._resumes = Line(address, self, reconnect_s), nursery, reconnect_s > 0
+        self.line = Line(address, self, reconnect_s)
+        self._nursery = nursery
+        self._resumes = reconnect_s > 0
         self._followed: dict[tuple[str | None, str | None], Followed] = {}
 
     @asynccontextmanager
     async def follow(
         self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None
     ) -> AsyncIterator[TurnHandle]:
-        key, turn = (command.session, command.turn), Followed(command, tools, output)
+        key = (command.session, command.turn)
+        turn = Followed(command, tools, output)
         if self._followed.setdefault(key, turn) is not turn:
             raise TurnwardError("duplicate_turn", "This client already has an open turn of that name.")
         handle = TurnHandle(command, turn.receive, partial(self._tell, turn))
@@ -143,7 +147,8 @@ class _Turns:
         if not isinstance(event, Error):
             if event.seq != turn.after + 1:  # It was on its way to an earlier hold of ours on this turn.
                 return
-            turn.after, turn.session = event.seq, turn.session or event.session
+            turn.after = event.seq
+            turn.session = turn.session or event.session
         turn.started = True
         if len(turn.events) >= MAX_UNREAD_EVENTS:
             self._tell(turn, Cancel(turn=turn.turn, session=event.session))
@@ -167,7 +172,8 @@ class _Turns:
             try:
                 result.content = await turn.tools[call.name].call(call.arguments)
             except Exception as error:
-                result.error, result.fatal = True, isinstance(worst_leaf(error), FatalToolError)
+                result.error = True
+                result.fatal = isinstance(worst_leaf(error), FatalToolError)
                 result.content = str(worst_leaf(error)) if result.fatal else error_text(error)
             finally:
                 turn.running_tools -= 1

@@ -40,7 +40,8 @@ class Guard:
 
     def finish(self) -> Hit | None:
         """The reply has ended: check its last line too. What is fed next is a new reply."""
-        watches, self._watches = self._watches, {}
+        watches = self._watches
+        self._watches = {}
         return next(
             (hit_of(finding, stream) for stream, watch in watches.items() if (finding := watch.finish())),
             None,

@@ -146,6 +146,7 @@ async def test_quotas_and_history_are_shared_between_nodes(kind, tmp_path):
             async with web(other.url, headers=bearer(MASTER)) as http:
                 assert (await http.get("/api/usage")).json()["tenants"]["ann"]["total"]["turns"] == 1
 
+
 async def test_a_tenant_that_has_used_its_cost_is_refused_and_another_is_not():
     settings = {"token": MASTER, "prices": {"input": 100_000}, "quota": {"cost": 1.5}}  # A turn costs 1.
     async with (

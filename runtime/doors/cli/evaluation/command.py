@@ -41,7 +41,8 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 
 async def run(shell: Shell) -> int:
-    args, paid = shell.args, Spend()
+    args = shell.args
+    paid = Spend()
     plot = plotter(Path(args.plot)) if args.plot else None
     rows = (await read_questions(args.file))[: args.limit]
     if not rows:
@@ -69,7 +70,8 @@ async def run(shell: Shell) -> int:
         return next(unread, None)
 
     async with shell.node(extra=present(**{"verify.criteria": args.criteria})) as node:
-        settings, unread = node.settings, iter(rows)
+        settings = node.settings
+        unread = iter(rows)
         accept = next(bar for bar in (args.accept, settings.verify.accept, VERIFIED) if bar is not None)
         own = present(n=args.n, accept=accept, refine=False, answer_after=args.answer_after)
         options = drawing(settings.verify, own)

@@ -15,7 +15,8 @@ from turnward.runtime.agent.functions import as_text
 from turnward.runtime.doors.cli.batch import Row, rows_of
 from turnward.runtime.doors.cli.input import MAX_INPUT_BYTES, Input
 
-_ASKED, _EXPECTED = ("question", "prompt", "problem", "input"), ("answer", "expected", "target")
+_ASKED = ("question", "prompt", "problem", "input")
+_EXPECTED = ("answer", "expected", "target")
 _NUMBER = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?")
 _OPERATOR_BEFORE = re.compile(r"(?:[/^√{]|\d ?[*+×÷]|\\(?:times|cdot|sqrt)) ?\(?\Z")
 _FACTOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|[π√^])")
@@ -49,7 +50,8 @@ class KnownQuestion(NamedTuple):
 def _last_number(text: str) -> str | None:
     """None if it is only part of an expression: 1/2 is not 2."""
     for number in [*_NUMBER.finditer(text)][-1:]:
-        before, after = text[: number.start()], text[number.end() :]
+        before = text[: number.start()]
+        after = text[number.end() :]
         if not (_OPERATOR_BEFORE.search(before) or _FACTOR_AFTER.match(after)):
             return normalised(number[0])
     return None
@@ -58,7 +60,8 @@ def _last_number(text: str) -> str | None:
 async def read_questions(name: str) -> list[Row]:
     source = Input(name)
     if not name.lower().endswith((".csv", ".tsv")):
-        rows, next_row = [], rows_of(source, source.row)
+        rows = []
+        next_row = rows_of(source, source.row)
         while row := await next_row():
             rows.append(row)
         return rows

@@ -10,7 +10,8 @@ from msgspec import Struct
 from turnward.protocol.errors import TurnwardError
 from turnward.runtime.doors.cli.evaluation.trial import BEST_POSSIBLE, Played
 
-Z, SIGNIFICANT = 1.96, 0.05
+Z = 1.96
+SIGNIFICANT = 0.05
 
 
 class MethodSummary(Struct):
@@ -32,7 +33,8 @@ def summarise(trials: Sequence[Mapping[str, Played]]) -> list[MethodSummary]:
 
 
 def _summary(method: str, trials: Sequence[Mapping[str, Played]]) -> MethodSummary:
-    played, count = [trial[method] for trial in trials], len(trials)
+    played = [trial[method] for trial in trials]
+    count = len(trials)
     accuracy = fmean(one.right for one in played)
     centre = (accuracy + Z**2 / (2 * count)) / (1 + Z**2 / count)
     spread = Z * math.sqrt(accuracy * (1 - accuracy) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
@@ -58,7 +60,8 @@ def table(summaries: list[MethodSummary]) -> str:
         f"{'':14}{'accuracy':>9}{'95% interval':>16}{'samples':>9}{'tokens':>9}{'cost':>11}{'seconds':>9}"
     ]
     for row in summaries:
-        interval, cost = f"{row.low:.0%} to {row.high:.0%}", "-" if row.cost is None else f"{row.cost:.3g}"
+        interval = f"{row.low:.0%} to {row.high:.0%}"
+        cost = "-" if row.cost is None else f"{row.cost:.3g}"
         spending = f"{row.samples:9.1f}{row.tokens:9.0f}{cost:>11}{row.seconds:9.1f}"
         lines.append(f"{row.method:14}{row.accuracy:9.1%}{interval:>16}{spending}")
     lines.append("")
@@ -83,7 +86,8 @@ def plotter(path: Path) -> Callable[[list[MethodSummary]], None]:
         raise TurnwardError("bad_input", "--plot takes a .png, .svg or .pdf file, in a folder that exists.")
 
     def plot(summaries: list[MethodSummary]) -> None:
-        figure, priced = Figure(figsize=(6.4, 4), layout="constrained"), all(row.cost for row in summaries)
+        figure = Figure(figsize=(6.4, 4), layout="constrained")
+        priced = all(row.cost for row in summaries)
         axes = figure.subplots()
         for row in summaries[:-1]:
             errors = [[100 * max(0, row.accuracy - row.low)], [100 * max(0, row.high - row.accuracy)]]

@@ -91,7 +91,8 @@ class Trial:
         return {name: played[name] for name in (*METHODS, BEST_POSSIBLE) if name in played}
 
     async def _sample(self, index: int) -> None:
-        began, model = trio.current_time(), self.options.model_for(index)
+        began = trio.current_time()
+        model = self.options.model_for(index)
         async with self.runtime.turn(
             self.question.text, verify=False, model=model, dry_run=self.dry_run
         ) as turn:
@@ -132,7 +133,8 @@ class Trial:
                 entrants.append(entrant := replace(sample.entrant))
                 if options.bar and entrant.sound and accepted(entrants, options) is None:
                     grade, judging = await self._select([entrant.text or ""], "race")
-                    entrant.grade, bill = replace(grade, breakdown=None), bill.plus(judging)
+                    entrant.grade = replace(grade, breakdown=None)
+                    bill = bill.plus(judging)
         verdict = without_judge(entrants, options) if any(eligible(entrants)) else None
         return Played(samples[verdict.index if verdict else 0].right, len(entrants), bill)
 
