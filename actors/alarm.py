@@ -14,6 +14,8 @@ Accepts = Record | ListHits | Acknowledge | Clear
 
 
 class Alarm:
+    """Its hits are rows of the ledger, so they outlive a restart and reach the store."""
+
     def __init__(self, ledger: Ledger, announce: Callable[[Notice], None], limit: int) -> None:
         self._ledger = ledger
         self._announce = announce
@@ -45,7 +47,7 @@ class Alarm:
         return [hit for hit in hits if grant.covers(hit.tenant, hit.session)]
 
     def _make_room(self) -> None:
-        """From the tenant that has most, so that one cannot push out another's."""
+        """Drop the oldest hit of the tenant that has most, so that one cannot push out another's."""
         while len(rows := self._ledger.rows("hits")) >= self._limit:
             held = Counter(hit.tenant for hit in rows.values())
             oldest = min(rows.values(), key=lambda hit: (-held[hit.tenant], not hit.acknowledged, hit.time))

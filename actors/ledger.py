@@ -1,5 +1,8 @@
-"""What must outlive an actor's restart: hits, monitoring choices, settings changed at run time,
-and what processes that share a store tell each other."""
+"""The ledger: small tables that must outlive an actor's restart.
+
+They hold hits, monitoring choices, settings changed at run time, and what processes that share a store tell
+each other.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -18,7 +21,7 @@ ROW_TYPES: dict[Table, Any] = {
 
 
 class Ledger:
-    """In memory, so reading and writing never wait. A store may follow its changes."""
+    """It is in memory, so reading and writing never wait. A store may follow its changes."""
 
     def __init__(self) -> None:
         self._tables: dict[Table, dict[str, Any]] = {table: {} for table in ROW_TYPES}
@@ -26,11 +29,11 @@ class Ledger:
         self._on_adoption: dict[Table, list[Callable[[], None]]] = {table: [] for table in ROW_TYPES}
 
     def when_changed(self, listener: Callable[[Table, str], None]) -> None:
-        """It is told of each row that this process puts or deletes."""
+        """Tell `listener` of each row that this process puts or deletes."""
         self._on_change.append(listener)
 
     def when_adopted(self, table: Table, listener: Callable[[], None]) -> None:
-        """It is told when the table is replaced by what is stored."""
+        """Tell `listener` whenever the table is replaced by what is stored."""
         self._on_adoption[table].append(listener)
 
     def rows(self, table: Table) -> Mapping[str, Any]:

@@ -17,7 +17,10 @@ Accepts = Assess
 
 
 def advise(scores: Sequence[float | None], settings: TrackSettings) -> Advice:
-    """A failed score is no evidence: it neither counts as low nor advises anything."""
+    """What to do after the last score.
+
+    A failed one is no evidence: it neither counts as low nor advises anything.
+    """
     known = [score for score in scores if score is not None]
     if not scores or scores[-1] is None:
         return "continue"
@@ -34,6 +37,8 @@ def stalled(scores: Sequence[float | None], settings: TrackSettings) -> bool:
 
 
 class Tracker:
+    """It keeps nothing between messages: each one brings the earlier scores."""
+
     def __init__(self, grader: Ref[ModelTurn]) -> None:
         self._grader = grader
 

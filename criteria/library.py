@@ -21,7 +21,7 @@ def shipped() -> dict[str, str]:
 
 
 def source(name: str, *, paths: bool) -> str:
-    """`paths` is false for a name from the network, which must never reach the file system."""
+    """The text of a rubric. `paths` is false for a name from the network, which must never reach a file."""
     by_name = {key.lower(): text for key, text in shipped().items()}
     if name.lower() in by_name:
         return by_name[name.lower()]

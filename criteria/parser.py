@@ -19,7 +19,8 @@ def parse_markdown(text: str) -> Rubric:
     body = None
     fenced = False
     for line in _COMMENT.sub("", text).splitlines():
-        fenced ^= line.lstrip().startswith("```")
+        if line.lstrip().startswith("```"):
+            fenced = not fenced
         heading = None if fenced else _HEADING.fullmatch(line.rstrip())
         depth = len(heading[1]) if heading else 0
         if heading and depth == 2:

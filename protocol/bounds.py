@@ -10,16 +10,20 @@ _FIXED = {0xCA: 4, 0xCB: 8, 0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17}
 _FIXED |= {mark: 1 << mark % 4 for mark in range(0xCC, 0xD4)}
 """By MessagePack's first byte, the bytes that follow."""
 _SIZED = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
-"""The width of the length that follows."""
+"""By MessagePack's first byte, the width of the length that follows."""
+_EXTENSIONS = (0xC7, 0xC8, 0xC9)
+"""These have a byte for their type after their length."""
 
 
 def require_few_values(data: str | bytes, *, binary: bool = False) -> None:
+    """Count a message's values before any is built, since its size does not bound that work."""
     if len(data) <= MAX_VALUES:
         return
     if isinstance(data, str):
         data = data.encode(errors="replace")
         binary = False
-    if _msgpack_has_too_many(data) if binary else _json_has_too_many(data, MAX_VALUES):
+    too_many = _msgpack_has_too_many(data) if binary else _json_has_too_many(data, MAX_VALUES)
+    if too_many:
         raise TurnwardError("too_large", f"The message has over {MAX_VALUES} values.")
 
 
@@ -72,7 +76,9 @@ def _msgpack_has_too_many(data: bytes) -> bool:
             values = values + int.from_bytes(data[at : at + width])
             at = at + width
         elif width := _SIZED.get(mark, 0):
-            at += width + int.from_bytes(data[at : at + width]) + (0xC7 <= mark <= 0xC9)
+            at += width + int.from_bytes(data[at : at + width])
+            if mark in _EXTENSIONS:
+                at += 1
         else:
             at += _FIXED.get(mark, 0)
     return True

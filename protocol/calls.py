@@ -23,6 +23,8 @@ from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey
 
 
 class Deadlines(Struct, frozen=True, kw_only=True):
+    """How long one completion may take, and how often it may be retried."""
+
     timeout_ms: int | None
     idle_timeout_ms: int
     first_delta_timeout_ms: int
@@ -30,12 +32,10 @@ class Deadlines(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, settings: Settings, timeout_ms: int | None, retries: int) -> "Deadlines":
-        idle = settings.idle_timeout_ms
-        first = settings.first_delta_timeout_ms
         return cls(
             timeout_ms=timeout_ms,
-            idle_timeout_ms=idle,
-            first_delta_timeout_ms=first or 5 * idle,
+            idle_timeout_ms=settings.idle_timeout_ms,
+            first_delta_timeout_ms=settings.first_delta_timeout_ms or 5 * settings.idle_timeout_ms,
             retries=retries,
         )
 
@@ -58,42 +58,52 @@ class Arm(Ask[None]):
 
 
 class Reconsider(Ask[None]):
-    """The guard's settings, or the choice of sessions, may have changed."""
+    """To StreamGuard: the guard's settings, or the choice of sessions, may have changed."""
 
 
 class Report(Ask[None]):
+    """To StreamGuard: how close each of a session's streams is to a hit."""
+
     session: SessionKey
     readings: dict[Stream, Reading]
 
 
 class Monitor(Ask[None]):
+    """To StreamGuard: watch this session, or stop watching it."""
+
     session: SessionKey
     watched: bool
 
 
 class ListSessions(Ask[list[SessionState]]):
-    """The `most` that were last active, and those in `also`."""
+    """To StreamGuard: the `most` sessions that were last active, and those in `also`."""
 
     most: int
     also: list[SessionKey]
 
 
 class Record(Ask[None]):
+    """To Alarm: keep this hit."""
+
     hit: HitRecord
 
 
 class ListHits(Ask[list[HitRecord]]):
+    """To Alarm: the hits that the grant covers, oldest first."""
+
     grant: Grant = OPERATOR
 
 
 class Acknowledge(Ask[int]):
-    """Answered with how many hits it changed. No `ids` means all."""
+    """To Alarm: mark these hits as seen, or all if `ids` is None. It answers how many were not yet."""
 
     ids: list[str] | None
     grant: Grant = OPERATOR
 
 
 class Clear(Ask[int]):
+    """To Alarm: delete these hits, or all if `ids` is None. It answers how many there were."""
+
     ids: list[str] | None
     grant: Grant = OPERATOR
 
@@ -112,9 +122,12 @@ class Case(Struct, kw_only=True):
 
 
 Mode = Literal["grade", "duel", "pick", "progress"]
+"""How a judgement is made: from logprobs, by sampled letters, by naming the best, or of an agent's steps."""
 
 
 class Judgement(Struct, kw_only=True):
+    """What the verifier said in one request."""
+
     scores: list[float | None]
     """One for each slot. A `pick` scores only the slot it chose."""
     reasons: list[str]
@@ -128,6 +141,8 @@ class Judgement(Struct, kw_only=True):
 
 
 class Judge(Ask[Judgement], kw_only=True):
+    """To the Grader: buy one judgement of the texts in `slots`."""
+
     case: ByRef[Case]
     mode: Mode
     slots: ByRef[list[str]]

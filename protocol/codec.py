@@ -22,7 +22,7 @@ def encode(message: object, *, binary: bool) -> str | bytes:
 def packed(
     value: object, encoder: Callable[[object], bytes] = msgspec.msgpack.encode, code: str = "bad_message"
 ) -> bytes:
-    """For what holds someone else's values: JSON and MessagePack can each say what the other cannot."""
+    """Encode what holds someone else's values. JSON and MessagePack can each say what the other cannot."""
     try:
         return encoder(value)
     except _INVALID as error:
@@ -35,12 +35,12 @@ def decode(frame: str | bytes | bytearray | msgspec.Raw, kind: Any, *, binary: b
             return msgspec.msgpack.decode(frame, type=kind)
         return msgspec.json.decode(frame, type=kind)
     except _INVALID as error:
-        hint = ", or has half of a surrogate pair" * (str(error) == "Input data was truncated")
+        hint = ", or has half of a surrogate pair" if str(error) == "Input data was truncated" else ""
         raise TurnwardError("bad_message", f"{error}{hint}") from None
 
 
 def validated(value: object, kind: type[T], code: str = "bad_message") -> T:
-    """A choice among words may be in any letter case, as a person would type it."""
+    """Check a value from Python as a message is checked. A choice among words may be in any letter case."""
     try:
         encoded = msgspec.json.encode(value)
         try:
@@ -62,6 +62,7 @@ def merged(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def patched(section: T, patch: Mapping[str, Any]) -> T:
+    """A copy of a section of the settings, with these keys changed and checked."""
     if not patch:
         return section
     return validated(merged(msgspec.to_builtins(section), patch), type(section), "bad_setting")

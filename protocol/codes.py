@@ -10,9 +10,7 @@ its kind will work for a while, or it must be changed first."""
 
 
 class Consequences(NamedTuple):
-    """What follows from an error's code: whose fault it is, whether to ask again, its HTTP status and its
-    outcome.
-    """
+    """What follows from an error's code: its blame, whether to retry, its HTTP status and its outcome."""
 
     blame: Blame
     retry: Retry

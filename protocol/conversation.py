@@ -14,6 +14,8 @@ Stream = Literal["answer", "reasoning", "tool"]
 
 
 class Sourced(Struct, kw_only=True, omit_defaults=True):
+    """The base of what came in some wire format, and may have to go back in it."""
+
     origin: FormatName | None = None
     native: Opaque = {}
     """What only the format it came in understands, such as a signature. It goes back in that format."""
@@ -23,16 +25,22 @@ class Sourced(Struct, kw_only=True, omit_defaults=True):
 
 
 class Block(Sourced, kw_only=True, tag=True):
+    """One piece of what was said: text, a thought, an image, a call or its output."""
+
     stream: ClassVar[Stream | None] = None
     """Where the guard and the turn's owner get its text."""
     text: str = ""
 
 
 class Text(Block, kw_only=True):
+    """Words that the user or the model said."""
+
     stream = "answer"
 
 
 class Thought(Block, kw_only=True):
+    """The model's reasoning."""
+
     stream = "reasoning"
 
 
@@ -41,6 +49,8 @@ class Declined(Block, kw_only=True):
 
 
 class Image(Block, kw_only=True):
+    """A picture that the model is shown."""
+
     url: str
     """Also a `data:` URL."""
 
@@ -52,7 +62,7 @@ class Foreign(Block, kw_only=True):
 
 
 class ToolUse(Block, kw_only=True):
-    """Its `text` is its arguments."""
+    """A call that the model made. Its `text` is its arguments."""
 
     stream = "tool"
     id: str
@@ -60,6 +70,8 @@ class ToolUse(Block, kw_only=True):
 
 
 class ToolOutput(Block, kw_only=True):
+    """What the call with this id gave."""
+
     call_id: str
     blocks: list[Text | Image | Foreign]
     error: bool = False
@@ -69,7 +81,7 @@ AnyBlock = Text | Thought | Declined | Image | Foreign | ToolUse | ToolOutput
 
 
 class Entry(Sourced):
-    """Tools' outputs are in an entry of the user's."""
+    """One speaker's part of a conversation. Tools' outputs are in an entry of the user's."""
 
     role: Literal["system", "user", "assistant"]
     blocks: list[AnyBlock]
@@ -152,6 +164,8 @@ class ModelRequest(Struct, kw_only=True):
 
 
 class Completion(Sourced, kw_only=True):
+    """One reply of a model, as far as it has come."""
+
     blocks: list[AnyBlock] = []
     finish: str | None = None
     """`stop`, `tool_calls`, `length`, `content_filter`, or the server's own word. None until it ends."""
@@ -168,11 +182,12 @@ class Completion(Sourced, kw_only=True):
 
     @property
     def calls(self) -> list[ToolUse]:
-        """None at all, from a reply that was cut."""
+        """Its tool calls. A reply that was cut has none, so that half a call is never run."""
         return [block for block in self.blocks if self.whole and isinstance(block, ToolUse)]
 
     @property
     def sendable(self) -> list[AnyBlock]:
+        """Its blocks, without the calls of a reply that was cut."""
         return [block for block in self.blocks if self.whole or not isinstance(block, ToolUse)]
 
     @property
@@ -183,7 +198,7 @@ class Completion(Sourced, kw_only=True):
         return "".join(block.text for block in self.blocks if isinstance(block, kind))
 
     def checked(self) -> "Completion":
-        """Raises unless a turn of ours can go on from it."""
+        """The reply itself. Raises unless a turn of ours can go on from it."""
         if words := self.text_of(Declined):
             raise TurnwardError("model_refused", f"The model refused: {words[:1_000]}")
         if not self.whole and self.finish != "length":

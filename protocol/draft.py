@@ -57,16 +57,12 @@ class Draft:
         self.assembler.add([Part(Text(), text)])
 
     def reply(self) -> Completion:
-        """As far as it has come."""
+        """The reply as far as it has come, after what was kept of earlier tries."""
         reply = self.assembler.reply()
         if self.hit:
             reply.finish = None  # It may have been in the same read as the hit.
         if not self.kept:
             return reply
         others = [block for block in reply.blocks if not isinstance(block, Text | ToolUse)]
-        blocks = [
-            *others,
-            Text(text=self.kept + reply.text),
-            *(b for b in reply.blocks if isinstance(b, ToolUse)),
-        ]
-        return replace(reply, blocks=blocks, logprobs=[])
+        calls = [block for block in reply.blocks if isinstance(block, ToolUse)]
+        return replace(reply, blocks=[*others, Text(text=self.kept + reply.text), *calls], logprobs=[])

@@ -8,8 +8,9 @@ from turnward.protocol.codes import Blame, Consequences, Outcome, consequences_o
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
-    """Why something failed. `code` is for programs and `message` for people. The rest is what a server
-    answered.
+    """Why something failed.
+
+    `code` is for programs and `message` for people. The rest is what a server answered.
     """
 
     code: str

@@ -44,6 +44,8 @@ class Reading(Struct):
 
 
 class SessionState(Struct):
+    """What the monitor shows of one session now."""
+
     session: str
     watched: bool
     readings: dict[Stream, Reading] = {}
@@ -108,6 +110,8 @@ class Notice(Struct, omit_defaults=True):
 
 
 class RouteHealth(Struct):
+    """How the latest request to one route went."""
+
     name: str
     failure: Failure | None = None
     """Of its latest request."""

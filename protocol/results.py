@@ -38,7 +38,7 @@ class Spend(Struct):
         self.output_tokens += other.output_tokens
         self.cached_tokens += other.cached_tokens
         self.reasoning_tokens += other.reasoning_tokens
-        self.estimated |= other.estimated
+        self.estimated = self.estimated or other.estimated
         self.cache_write_tokens += other.cache_write_tokens
         if other.cost is not None:
             self.cost = (self.cost or 0) + other.cost
@@ -48,12 +48,10 @@ class Spend(Struct):
         if not prices:
             return self
         cost = self.input_tokens * prices.input + self.output_tokens * prices.output
-        for tokens, price in [
-            (self.cached_tokens, prices.cached),
-            (self.cache_write_tokens, prices.cache_write),
-        ]:
-            if price is not None:
-                cost += tokens * (price - prices.input)
+        if prices.cached is not None:
+            cost += self.cached_tokens * (prices.cached - prices.input)
+        if prices.cache_write is not None:
+            cost += self.cache_write_tokens * (prices.cache_write - prices.input)
         return replace(self, cost=cost / 1e6)
 
 
@@ -106,8 +104,14 @@ class Graded(Struct, kw_only=True):
     """The whole turn's, so that a result stands alone. In a dry run, what a real one would need."""
 
     def grading_fields(self) -> dict[str, Any]:
-        """To make another kind of result with."""
+        """The fields that every graded result has, to make another kind of result with."""
         return {name: getattr(self, name) for name in Graded.__struct_fields__}
+
+
+def grading_of(error: Failure | None, *, any_succeeded: bool) -> Grading:
+    if not error:
+        return "full"
+    return "partial" if any_succeeded else "none"
 
 
 class Verdict(Graded, Generic[OutputT], kw_only=True):
@@ -166,9 +170,7 @@ def winner_of(a: float | None, b: float | None) -> Literal["a", "b"] | None:
 
 
 class Curve(Graded, kw_only=True):
-    """For each checkpoint, how likely it is that the steps so far complete the task, and the advice that
-    follows.
-    """
+    """For each checkpoint, whether the steps so far complete the task, and the advice that follows."""
 
     checkpoint_steps: list[int]
     scores: list[float | None]

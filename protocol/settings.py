@@ -351,8 +351,10 @@ class Limits(Section, frozen=True, kw_only=True):
     turns: Count = 2_048
     """Running turns. More are refused as `busy`."""
     requests: Count = 2_048
-    """Requests to models at once. The others wait. Tenants leave an eighth for those of them that have none
-    under way, and the operator's own turns may take all.
+    """Requests to models at once.
+
+    The others wait. Tenants leave an eighth for those of them that have none under way, and the operator's
+    own turns may take all.
     """
     retries: Annotated[int, Meta(ge=0, le=10)] = 2
     """Retries of one request. Then it fails."""

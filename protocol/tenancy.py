@@ -73,15 +73,17 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     expires: float = 0
 
     def session_of(self, named: str | None, default: str = "") -> SessionKey:
+        """The session that this caller means. A token that is bound to one may name no other."""
         if self.session and named not in (None, self.session):
             raise TurnwardError("forbidden", "This token is bound to another session.")
         return SessionKey(self.tenant, self.session or named or default)
 
     def covers(self, tenant: str | None, session: str) -> bool:
+        """Whether this caller may see what belongs to that session."""
         return not self.tenant or (tenant == self.tenant and self.session in (None, session))
 
     def acting_for(self, tenant: str | None) -> "Grant":
-        """The operator may act for any tenant."""
+        """The grant with which this caller acts for a tenant. The operator may act for any."""
         if self.tenant and tenant not in (None, self.tenant):
             raise TurnwardError("forbidden", "This token is another tenant's.")
         if self.tenant or not tenant:
@@ -105,7 +107,7 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise TurnwardError("forbidden", f"This token may use only: {', '.join(self.routes or ())}.")
 
     def require_checks(self, names: Iterable[str]) -> None:
-        """A check runs what it is given, with the gateway's own rights."""
+        """Refuse a check that the token does not list. A check runs with the gateway's own rights."""
         for name in names:
             if self.tenant and name not in self.checks:
                 listed = ", ".join(self.checks) or "none"
@@ -118,13 +120,13 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {name: value for name, value in environment.items() if not self.tenant or name in allowed}
 
     def require_params(self, params: Mapping[str, object]) -> None:
-        """For fields that go to the model's server as they are."""
+        """Refuse a forbidden one among the fields that go to the model's server as they are."""
         for name, value in params.items():
             if self._is_forbidden(name) and value:
                 raise _forbidden_field(name)
 
     def require_request(self, original: Original) -> None:
-        """For a proxy client's request. Its `model` is ours to read, and is bound by `routes`."""
+        """Refuse a forbidden field of a proxied request. Its `model` is bound by `routes`, elsewhere."""
         if not self.tenant:
             return
         for name in original.fields.keys() - {"model", "input"}:
@@ -135,7 +137,7 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise _forbidden_field("item_reference")
 
     def may_ask_directly(self, api: FormatName) -> bool:
-        """Outside a turn, as for a count of tokens. A server of Responses stores every tenant's replies."""
+        """Whether it may reach a server outside a turn. One of Responses stores every tenant's replies."""
         return not self.tenant or api != "responses"
 
     def _is_forbidden(self, field: str) -> bool:

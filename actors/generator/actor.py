@@ -23,6 +23,8 @@ ANSWER_NOW = (
 
 
 class Generator:
+    """Each job is one reply, and the retries of it that the guard allows."""
+
     def __init__(self, guard: Ref[Turn | None], alarm: Ref[None], max_chars: int) -> None:
         self._watchers = Watchers(guard, alarm, max_chars)
 
@@ -52,6 +54,7 @@ class Generator:
 
 
 def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSettings) -> ModelRequest:
+    """The request that follows a cut: the good part of the reply, and then what the model should do."""
     said = [Entry.of("assistant", kept)] if kept.strip() else []
     if resample.kind == "thinking":
         hurry = Entry.of("user", ANSWER_NOW.format(resample.thinking))
@@ -59,6 +62,5 @@ def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSet
     acts = has_tools(request)
     words = GO_ON if acts and guard.nudge == WRAP_UP else guard.nudge
     nudge = Entry.of("user", f"{resample.finding.summary} {words}".lstrip())
-    return replace(
-        request, entries=[*request.entries, *said, nudge], penalty=0 if acts else guard.retry_penalty
-    )
+    penalty = 0 if acts else guard.retry_penalty
+    return replace(request, entries=[*request.entries, *said, nudge], penalty=penalty)

@@ -26,7 +26,7 @@ from turnward.protocol.settings import GuardSettings
 
 READING_SECONDS = 1.0
 READING_CHARS = 32
-"""A new reading waits for both."""
+"""A new reading is sent when both so much time and so much text have passed."""
 
 
 @dataclass(eq=False)
@@ -39,12 +39,19 @@ class Resample(Exception):
 
 
 class Watchers(NamedTuple):
+    """The actors that a guarded stream tells of its readings and its hits, and the longest reply."""
+
     guard: Ref[Turn | None]
     alarm: Ref[None]
     max_chars: int
 
 
 class GuardedStream:
+    """One stream under watch.
+
+    The guard sees each frame first, and nothing waits between a hit and the stop.
+    """
+
     def __init__(
         self,
         turn: ModelTurn,
@@ -147,14 +154,13 @@ class GuardedStream:
         return "retry" if finding.rule == ThinkingLimit.name else self._settings.action
 
     def _hit(self, stream: Stream, finding: Finding) -> None:
-        """Returns only if the stream goes on."""
+        """Act on a finding. This returns only if the stream goes on."""
         turn = self._turn
         draft = self._draft
         settings = self._settings
         kind: Literal["loop", "thinking"] = "loop"
-        if (
-            finding.rule == ThinkingLimit.name
-        ):  # Whatever is done about loops, it is asked for its answer once.
+        if finding.rule == ThinkingLimit.name:
+            # Whatever is done about loops, a model that thinks too long is asked once for its answer.
             kind = "thinking"
             settings = replace(settings, on_hit="retry", cancel=True, retries=1, alarm=False)
         retry = (

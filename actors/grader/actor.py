@@ -34,6 +34,8 @@ _OWN_GUARD = GuardSettings(profile="patient")
 
 
 class Grader:
+    """Each job is one request to the verifier, unless the cache has its judgement."""
+
     def __init__(self, cache: Judgements, budget: ByteBudget, max_chars: int) -> None:
         """The cache and the budget outlive a restart, so one turn's crash costs the others nothing."""
         self._cache = cache
@@ -94,7 +96,7 @@ class Grader:
 
 
 class _Watched:
-    """The verifier's stream goes to nobody, but it can loop like any other."""
+    """Listens to the verifier's stream, which goes to nobody but can loop like any other."""
 
     def __init__(self, max_chars: int) -> None:
         self._max_chars = max_chars

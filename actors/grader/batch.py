@@ -10,7 +10,7 @@ from turnward.actors.kernel.actor import Ref
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.calls import Case, Judge, Judgement
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.results import Graded
+from turnward.protocol.results import Graded, grading_of
 
 T = TypeVar("T")
 
@@ -19,6 +19,8 @@ _BLIND = Failure("unseen_input", "The question has an image or a file that the v
 
 
 class Batch:
+    """The judgements of one operation, and the count of how they went."""
+
     def __init__(self, grader: Ref[ModelTurn], turn: ModelTurn, case: Case) -> None:
         self._grader = grader
         self._turn = turn
@@ -41,7 +43,11 @@ class Batch:
         done: Callable[[T, Judgement], None],
         too_long: Callable[[T], str],
     ) -> None:
-        """A few at a time, so that one large operation leaves room for the turns beside it."""
+        """Ask for each of `wanted`, a few at a time, so that one large operation leaves room for other turns.
+
+        `call` makes an item's message, `done` is given its judgement, and `too_long` names its prompt in an
+        error.
+        """
         queue = list(wanted)[::-1]
 
         async def work() -> None:
@@ -68,7 +74,7 @@ class Batch:
         if stopped:
             error = stopped.error or Failure("cancelled", "The turn was stopped.")
         return Graded(
-            grading="full" if not error else "partial" if self.succeeded else "none",
+            grading=grading_of(error, any_succeeded=self.succeeded > 0),
             calls=self.succeeded + self.failed - self.cached,
             failed_calls=self.failed,
             cached_calls=self.cached,
@@ -81,7 +87,8 @@ class Batch:
 
     def _count(self, judgement: Judgement) -> None:
         self.succeeded += 1
-        self.cached += judgement.cached
+        if judgement.cached:
+            self.cached += 1
         self._one_hot += judgement.one_hot
         self._masses += judgement.masses
         if judgement.blind:
@@ -92,8 +99,11 @@ class Batch:
 
     def _fail(self, failure: Failure) -> None:
         spent = failure.code == "over_budget"
-        self.failed += not spent
-        self._over_budget |= spent
-        self.given_up |= spent or failure.consequences.retry == "later"
+        if spent:
+            self._over_budget = True
+        else:
+            self.failed += 1
+        if spent or failure.consequences.retry == "later":
+            self.given_up = True
         if spent or self.error in (None, _SAMPLED):
             self.error = failure.brief()

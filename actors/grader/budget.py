@@ -12,6 +12,8 @@ SMALL = 64 * 2**10
 
 
 class ByteBudget:
+    """A bound on the bytes of the large prompts that are in flight."""
+
     def __init__(self, most: int) -> None:
         self._most = most
         self._used = 0
@@ -22,7 +24,7 @@ class ByteBudget:
 
     @asynccontextmanager
     async def holding(self, size: int, tenant: str | None) -> AsyncIterator[None]:
-        """One that is over the whole budget runs alone."""
+        """Wait for room, and hold it for the block. A prompt that is over the whole budget runs alone."""
         size = 0 if size < SMALL else min(size, self._most)
         if size:
             async with self._one_each.place_for(tenant), self._queue:

@@ -9,9 +9,11 @@ REASON = "Dry run: a placeholder, not a judgement."
 
 
 def placeholder(call: Judge, prompt: Prompt) -> Judgement:
+    """A dry run's judgement. It is the same for the same input, and means nothing."""
     noise = random.Random(f"{call.repeat}{prompt.text}")
-    scores: list[float | None] = []
     values = [random.Random(slot).uniform(0.2, 0.65) + noise.uniform(-0.1, 0.1) for slot in call.slots.value]
-    for slot, value in enumerate(values):
-        scores.append(value if call.mode != "pick" or slot == values.index(max(values)) else None)
+    scores: list[float | None] = [*values]
+    if call.mode == "pick":
+        chosen = values.index(max(values))
+        scores = [value if slot == chosen else None for slot, value in enumerate(values)]
     return Judgement(scores=scores, reasons=[REASON] * len(scores))

@@ -32,12 +32,15 @@ _SCORE_TAG = re.compile(r"<\s*+/?\s*+score", re.IGNORECASE)
 
 
 class Prompt(NamedTuple):
+    """One request to the verifier, and how its reply is to be read."""
+
     text: str
     tags: list[str | None]
     """Where each slot's grade will be. None means the whole reply."""
     prefill: str = ""
     max_tokens: int | None = None
     suspect: bool = False
+    """The text that is judged holds score tags of its own."""
 
 
 def prompt_for(call: Judge, *, can_prefill: bool) -> Prompt:
@@ -53,16 +56,16 @@ def prompt_for(call: Judge, *, can_prefill: bool) -> Prompt:
     reasons = ["Reason"] if len(names) == 1 else ["Reason 1", "Reason 2"]
     ending = [f"<{name}>?</{name}>" for name in names]
     if verifier.reasoning:
-        ending = [
-            f"{r}: one sentence on why it earns its grade, without its number" for r in reasons
-        ] + ending
+        asked = "one sentence on why it earns its grade, without its number"
+        ending = [*(f"{reason}: {asked}" for reason in reasons), *ending]
         lead = "Analyse briefly. Then end your reply with exactly these lines, with a grade in place of ?:"
     else:
         lead = "Reply with exactly these lines and nothing else, with a grade in place of ?:"
     each = "Grade each candidate on its own merits; their order means nothing. " if len(names) > 1 else ""
     text = "\n\n".join([_material(call), _criteria(call), each + _SCALES[verifier.scale], lead])
     limit = None if verifier.reasoning else 64
-    return Prompt(text + "\n" + "\n".join(ending), [f"<{name}>" for name in names], "", limit, suspect)
+    tags: list[str | None] = [f"<{name}>" for name in names]
+    return Prompt("\n".join([text, *ending]), tags, max_tokens=limit, suspect=suspect)
 
 
 def _material(call: Judge) -> str:
@@ -104,7 +107,10 @@ def _pick(call: Judge) -> str:
 
 
 def _one_token(call: Judge, can_prefill: bool) -> Prompt:
-    """As few words as will do: the models that need this form are confused by more."""
+    """The prompt for a bare grade, in as few words as will do.
+
+    The models that need it are confused by more.
+    """
     case = call.case.value
     scale = call.case.value.verifier.scale
     label = "Steps so far" if call.mode == "progress" else "Proposed answer"
@@ -115,4 +121,6 @@ def _one_token(call: Judge, can_prefill: bool) -> Prompt:
             question = f"Criterion: {question}\nDoes the proposed answer meet the criterion?"
         return Prompt("\n".join([*filter(None, lines), f"{question} Reply Yes or No."]), [None], max_tokens=2)
     text = "\n".join([*filter(None, lines), question, _SCALES[scale], "Reply with the letter only."])
-    return Prompt(text, [None], LETTER_PREFILL if can_prefill else "", 2 if can_prefill else 4)
+    if can_prefill:
+        return Prompt(text, [None], prefill=LETTER_PREFILL, max_tokens=2)
+    return Prompt(text, [None], max_tokens=4)

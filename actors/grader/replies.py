@@ -26,21 +26,21 @@ class _Pick(msgspec.Struct):
 
 
 def judgement_of(call: Judge, prompt: Prompt, completion: Completion) -> Judgement:
+    """Read the verifier's reply. It raises if there is no grade in it that can be trusted."""
     if call.mode == "pick":
         return _picked(call, completion)
     # A reasoning parser can file the letter after a prefill under reasoning.
     text = completion.text or (completion.text_of(Thought) if prompt.prefill else "")
     reply = VerifierReply(text, _tokens(completion), completion.finish or "", prompt.prefill, prompt.suspect)
     scores = [_score(call, reply, tag) for tag in prompt.tags]
+    gives_reasons = call.case.value.verifier.reasoning
+    masses = [score.mass for score in scores if score.mass is not None]
     return Judgement(
         scores=[score.value for score in scores],
-        reasons=[
-            _reason(text, slot, len(scores)) if call.case.value.verifier.reasoning else ""
-            for slot in range(len(scores))
-        ],
-        masses=[score.mass for score in scores if score.mass is not None],
-        one_hot=sum(score.one_hot for score in scores),
-        sampled=call.mode != "duel" and any(score.mass is None for score in scores),
+        reasons=[_reason(text, slot, len(scores)) if gives_reasons else "" for slot in range(len(scores))],
+        masses=masses,
+        one_hot=len([score for score in scores if score.one_hot]),
+        sampled=call.mode != "duel" and len(masses) < len(scores),
     )
 
 

@@ -25,15 +25,21 @@ _ENDING = re.compile(r"(?:[\s*_`.]|<score\w*>[^<]{0,12}</score\w*>|<\|\w+\|>|</s
 
 
 class Alternative(Struct):
+    """A token that the model could have written, as Chat Completions gives it."""
+
     token: str
     logprob: float | None
 
 
 class Token(Alternative):
+    """A token that it wrote."""
+
     top_logprobs: list[Alternative] | None = None
 
 
 class Score(NamedTuple):
+    """One grade, from 0 to 1."""
+
     value: float
     mass: float | None
     """The probability on the scale, before renormalising. None if only the sampled grade is known."""
@@ -41,6 +47,8 @@ class Score(NamedTuple):
 
 
 class VerifierReply(NamedTuple):
+    """What is read of the verifier's reply."""
+
     text: str
     tokens: list[Token]
     finish_reason: str
@@ -50,7 +58,7 @@ class VerifierReply(NamedTuple):
 
 
 def read_score(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -> Score:
-    """With no `tag`, the whole reply is the grade."""
+    """The expectation of the grade in `tag`. With no `tag`, the whole reply is the grade."""
     if not reply.tokens:
         _check_finish(reply)
         raise TurnwardError("no_logprobs", "The verifier sent no logprobs.")
@@ -89,9 +97,8 @@ def read_sampled(reply: VerifierReply, tag: str | None, scale: Scale = "t_best")
 
 
 def _check_finish(reply: VerifierReply, *, may_be_cut: bool = False) -> None:
-    if reply.finish_reason != "stop" and not (
-        reply.finish_reason == "length" and (reply.prefill or may_be_cut)
-    ):
+    cut_as_meant = reply.finish_reason == "length" and (reply.prefill or may_be_cut)
+    if reply.finish_reason != "stop" and not cut_as_meant:
         raise TurnwardError("truncated", f"The verifier's reply was cut short ({reply.finish_reason}).")
 
 

@@ -30,7 +30,7 @@ Armed = WeakKeyDictionary[Draft, tuple[SessionKey, Patch]]
 
 
 class StreamGuard:
-    """It never sees a delta. A mailbox on that path would let text out after a hit."""
+    """It never sees a delta, since a mailbox on that path would let text out after a hit."""
 
     def __init__(
         self,

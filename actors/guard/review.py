@@ -13,12 +13,15 @@ from turnward.protocol.settings import GuardSettings
 
 
 class Review(NamedTuple):
+    """What the guard would have done with a recorded conversation or text."""
+
     hit: Hit | None
     """The first that a gateway would have had. Its `step` counts the assistant's replies, from 1."""
     steps: int
     chars: int
-    """That the model wrote."""
+    """How many characters the model wrote."""
     chars_after: int
+    """How many of them came after the hit."""
 
 
 def review(entries: Sequence[Entry], guard: GuardSettings) -> Review:

@@ -23,6 +23,8 @@ RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, CounterEcho, Paraph
 
 
 class Profile(NamedTuple):
+    """A choice of rules, and how much repeated text they wait for."""
+
     rules: Sequence[type[Rule]]
     budget: int = 0
     spares_tools: bool = True
@@ -47,6 +49,8 @@ _READ_BY_NO_RULE = (
 
 
 class Watch:
+    """The rules over one stream. After its one finding, it only counts characters."""
+
     def __init__(self, settings: GuardSettings, stream: Stream, rules: Sequence[type[Rule]] = ()) -> None:
         self.chars = 0
         self._stream = stream
@@ -64,9 +68,9 @@ class Watch:
         stream = self._stream
         profile = PROFILES[settings.profile]
         budget = profile.budget if settings.budget is None else settings.budget
-        patience = Patience(
-            budget + (settings.tool_budget if stream == "tool" and profile.spares_tools else 0), stream
-        )
+        if stream == "tool" and profile.spares_tools:
+            budget += settings.tool_budget
+        patience = Patience(budget, stream)
         built = (rule(settings, patience) for rule in self._kinds or profile.rules if settings.enabled)
         self._rules = [rule for rule in built if rule.enabled()]
         self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
@@ -77,7 +81,7 @@ class Watch:
         self._due = self.chars
 
     def feed(self, chunk: str) -> Finding | None:
-        """After a finding, the watch only counts characters."""
+        """Take the next piece of the stream, and give a finding if it completes a loop."""
         self.chars += len(chunk)
         if not self._rules:
             return None
@@ -87,9 +91,9 @@ class Watch:
         fresh = self._fresh
         self._fresh = ""
         if len(fresh) <= _SLICE:
-            return self._scan(fresh, False)
+            return self._scan(fresh, final=False)
         for at in range(0, len(fresh), _SLICE):
-            if finding := self._scan(fresh[at : at + _SLICE], False):
+            if finding := self._scan(fresh[at : at + _SLICE], final=False):
                 return finding
         return None
 
@@ -102,7 +106,7 @@ class Watch:
         """The stream has ended: check its last line too."""
         fresh = self._fresh
         self._fresh = ""
-        return self._scan(fresh, True) if self._rules else None
+        return self._scan(fresh, final=True) if self._rules else None
 
     def reading(self) -> Reading:
         closest = max(self._rules, key=lambda rule: rule.level, default=None)

@@ -22,6 +22,8 @@ T_contra = TypeVar("T_contra", bound=Turn | None, contravariant=True)
 
 
 class Actor(Protocol[T_contra]):
+    """Private state, and one method that answers its messages."""
+
     async def handle(self, message: Any, turn: T_contra, /) -> object:
         """Answer one message. Each runs as a job of its own, so state is safe only between awaits."""
 
@@ -52,6 +54,8 @@ class Parcel:
 
 @dataclass(eq=False, slots=True)
 class Envelope:
+    """One call in a mailbox: its message, the scope that cancels its job, and the place for its reply."""
+
     payload: Parcel
     turn: Turn | None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
@@ -72,7 +76,7 @@ def reply_so_far(reply: object) -> None:
 
 
 class Ref(Generic[T]):
-    """What callers hold. It and its mailbox outlive the actor's restarts."""
+    """What callers hold of an actor. It and its mailbox outlive the actor's restarts."""
 
     def __init__(self, name: str, capacity: int, gate: FairLimiter | None = None) -> None:
         """A turn that has an owner waits at the `gate`, since a mailbox serves whoever came first."""

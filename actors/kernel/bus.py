@@ -13,6 +13,8 @@ E = TypeVar("E")
 
 
 class Subscription(Generic[E]):
+    """One observer's events, as an async iterator."""
+
     def __init__(self, channel: trio.MemoryReceiveChannel[bytes], kind: type[E]) -> None:
         self._channel = channel
         self._kind = kind
@@ -28,6 +30,8 @@ class Subscription(Generic[E]):
 
 
 class Bus(Generic[E]):
+    """Gives each event to every subscriber at once, and drops one that has fallen behind."""
+
     def __init__(self, kind: type[E]) -> None:
         self._kind = kind
         self._subscribers: set[trio.MemorySendChannel[bytes]] = set()

@@ -16,7 +16,7 @@ SMALL_SHARE = 1 / 32
 
 
 def count_down(counts: Counter[K], key: K) -> None:
-    """A count of nothing is dropped, so that owners who have gone take no memory."""
+    """Take one off a count. A count of nothing is dropped, so that owners who have gone take no memory."""
     counts[key] -= 1
     if not counts[key]:
         del counts[key]
@@ -34,7 +34,7 @@ class FairLimiter:
 
     @classmethod
     def within(cls, most: int) -> "FairLimiter":
-        """Its spare places are part of `most`."""
+        """A limiter whose spare places are part of `most`."""
         spare = min(max(most // 8, 1), most - 1)
         return cls(most - spare, spare)
 
@@ -55,7 +55,7 @@ class FairLimiter:
             self._grant()
 
     def _grant(self) -> None:
-        """To whoever holds fewest."""
+        """Give each free place to the waiting owner that holds fewest."""
         while self._waiting:
             owner = min(self._waiting, key=self._held.__getitem__)
             most = self._places if self._held[owner] else self._places + self._spare
@@ -75,7 +75,7 @@ class FairLimiter:
 
 
 class FairCache(Generic[K, V]):
-    """When it is full, the owner that holds most loses what it used least recently.
+    """A cache for many owners. When it is full, the one that holds most loses what it used least recently.
 
     If none holds much, the owner that has been away longest does, or those who have gone would fill it.
     """

@@ -21,6 +21,8 @@ class TooManyCrashes(RuntimeError):
 
 @dataclass(frozen=True)
 class Child(Generic[T]):
+    """One actor, as the supervisor is told of it."""
+
     ref: Ref[T]
     accepts: Any
     """The union of its messages."""
@@ -31,6 +33,8 @@ class Child(Generic[T]):
 
 @dataclass(frozen=True)
 class Restarts:
+    """How many crashes are borne in a window of seconds, and how long the pause after one is."""
+
     max_crashes: int = 10
     window: float = 10.0
     backoff: float = 0.01
@@ -75,7 +79,7 @@ class _Keeper:
             self._child.ref.close()
 
     async def _next(self) -> Envelope:
-        """All that are waiting start in one pass, or a busy loop could not keep up with the mailbox."""
+        """The next envelope. Those that wait all start in one pass, or a busy loop could not keep up."""
         try:
             return self._child.ref.mailbox.receive_nowait()
         except trio.WouldBlock:
@@ -104,20 +108,25 @@ class _Keeper:
             if isinstance(error, TurnwardError):
                 envelope.reply = error.failure
             else:
-                name = self._child.ref.name
-                log.exception("actor crashed", extra={"actor": name})
-                envelope.reply = Failure("actor_crashed", f"The {name} crashed: {type(error).__name__}.")
-                if envelope.turn is None and actor is self._actor:
-                    self._spend_a_restart(error)
-                if actor is self._actor:
-                    self._actor = self._child.build()
-                    self._on_restart(name)
+                self._crashed(actor, envelope, error)
         finally:
             self._places.release()
             envelope.done.set()
 
+    def _crashed(self, actor: Actor[Any] | None, envelope: Envelope, error: BaseException) -> None:
+        """Fail the one call, and rebuild the actor unless another job's crash has done so already."""
+        name = self._child.ref.name
+        log.exception("actor crashed", extra={"actor": name})
+        envelope.reply = Failure("actor_crashed", f"The {name} crashed: {type(error).__name__}.")
+        if actor is not self._actor:
+            return
+        if envelope.turn is None:  # A turn's job reads what others sent, so anyone could repeat its crash.
+            self._spend_a_restart(error)
+        self._actor = self._child.build()
+        self._on_restart(name)
+
     def _spend_a_restart(self, cause: BaseException) -> None:
-        """Not for a turn's job. It reads what a client or a server sent, so anyone could repeat a crash."""
+        """Back off, or give up if there have been too many crashes."""
         now = trio.current_time()
         policy = self._policy
         name = self._child.ref.name

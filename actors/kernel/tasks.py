@@ -18,7 +18,7 @@ def leaves(error: BaseException) -> list[BaseException]:
 
 
 def worst_leaf(error: BaseException) -> BaseException:
-    """A crash comes before an expected failure, which must not hide it."""
+    """The one exception to report of a group. An expected failure must not hide a crash."""
     return min(leaves(error), key=lambda leaf: isinstance(leaf, TurnwardError))
 
 
@@ -37,7 +37,7 @@ async def background() -> AsyncIterator[trio.Nursery]:
 
 
 def one_per_run(name: str, make: Callable[[], T]) -> Callable[[], T]:
-    """Like Trio's limiter of threads, it is made once for each `trio.run`."""
+    """A getter of something that is made once for each `trio.run`, as Trio's limiter of threads is."""
     held = trio.lowlevel.RunVar[T](name)
 
     def get() -> T:

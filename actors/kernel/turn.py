@@ -1,4 +1,4 @@
-"""A turn owns all the work done for it."""
+"""The turn: what owns all the work done for one command, and stops it all at once."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator

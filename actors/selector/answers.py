@@ -32,7 +32,7 @@ _NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {ord("−"):
 
 
 def final_answer(text: str, after: str | None = None) -> str | None:
-    """None if there is none, as when the text lacks the marker `after`."""
+    """The answer that a text comes to. None if there is none, as when the text lacks the marker `after`."""
     if after is not None:
         _, marker, rest = text.rpartition(after)
         return (_as_json(rest) or normalised(_boxed(rest) or _first_line(rest))) if marker else None
@@ -70,7 +70,7 @@ def normalised(answer: str) -> str | None:
 
 
 def ballots(answers: Sequence[str | None]) -> list[str | None]:
-    """`she has 18 eggs` counts for `18`, if another said just that."""
+    """What each answer counts for in a vote: `she has 18 eggs` counts for `18`, if another said just that."""
 
     def ballot(answer: str) -> str | None:
         found = _IN_WORDS.fullmatch(answer)
@@ -86,9 +86,14 @@ def _first_line(text: str) -> str:
 
 def _boxed(text: str) -> str | None:
     _, box, rest = text.rpartition("\\boxed{")
+    if not box:
+        return None
     depth = 1
-    for place, character in enumerate(rest if box else ""):
-        depth += (character == "{") - (character == "}")
+    for place, character in enumerate(rest):
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if not depth:
             return rest[:place]
     return None

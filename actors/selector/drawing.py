@@ -14,29 +14,38 @@ HOPELESS = 3
 
 
 def decide(entrants: Sequence[Entrant], options: VerifySettings) -> Decision:
+    """How many more candidates to draw now, or why the drawing is over."""
     if accepted(entrants, options) is not None and not any(entrant.placeholder for entrant in entrants):
         return Decision(stopped="accepted")
+    states = Counter(entrant.state for entrant in entrants)
+    unfinished = states["running"] + states["late"]
     left = options.n - len(entrants)
-    running = sum(entrant.state != "over" for entrant in entrants)
     wanted = left
     if options.strategy == "vote":
         first, second, *_ = [*votes(entrants).values(), 0, 0]
         lead = first - second
-        if lead >= SAFE_LEAD or lead > left + running > 0:
+        if lead >= SAFE_LEAD or lead > left + unfinished > 0:
             return Decision(stopped="agreed")
         # The fewest that could settle it. One that is late is not waited for.
-        fewest = min(SAFE_LEAD - lead, (left + running - lead) // 2 + 1)
-        wanted = fewest - sum(entrant.state == "running" for entrant in entrants)
+        fewest = min(SAFE_LEAD - lead, (left + unfinished - lead) // 2 + 1)
+        wanted = fewest - states["running"]
     if options.bar is not None:
-        one_by_one = options.refine or len(entrants) < len(options.models)
-        wanted = 0 if running else min(wanted, 1 if one_by_one else len(entrants) + 1)
+        wanted = 0 if unfinished else min(wanted, _next_wave(entrants, options))
     obstacle = _obstacle(entrants, options) if left else None
     draw = 0 if obstacle else max(0, min(wanted, left))
-    return Decision(draw) if draw or running else Decision(stopped=obstacle or "all_drawn")
+    if draw or unfinished:
+        return Decision(draw)
+    return Decision(stopped=obstacle or "all_drawn")
+
+
+def _next_wave(entrants: Sequence[Entrant], options: VerifySettings) -> int:
+    """With a bar, the waves are of 1, 2 and 4, unless each candidate must wait for the one before."""
+    one_by_one = options.refine or len(entrants) < len(options.models)
+    return 1 if one_by_one else len(entrants) + 1
 
 
 def accepted(entrants: Sequence[Entrant], options: VerifySettings) -> int | None:
-    """The best of those that reach the bar."""
+    """The place of the best candidate that reaches the bar, if any does."""
     if options.bar is None:
         return None
     if options.bar and any(entrant.placeholder for entrant in entrants):  # Their scores mean nothing.
@@ -46,7 +55,7 @@ def accepted(entrants: Sequence[Entrant], options: VerifySettings) -> int | None
 
 
 def eligible(entrants: Sequence[Entrant]) -> list[Entrant | None]:
-    """Those of the best standing, each in its place."""
+    """The candidates of the best standing, each in its place, with None for the others."""
     best = max((entrant.standing for entrant in entrants), default=0)
     return [entrant if best and entrant.standing == best else None for entrant in entrants]
 
@@ -56,7 +65,10 @@ def eligible_texts(entrants: Sequence[Entrant]) -> list[str | None]:
 
 
 def votes(entrants: Sequence[Entrant]) -> dict[str, int]:
-    """Most first, and of equals the earlier. Only sound ones can settle a vote."""
+    """The count for each answer, most first, and of equals the earlier.
+
+    Only sound candidates can settle a vote.
+    """
     return count_of([entrant.answer for entrant in entrants if entrant.sound])
 
 
@@ -71,7 +83,7 @@ def _obstacle(entrants: Sequence[Entrant], options: VerifySettings) -> StopReaso
         return "over_budget"
     needed = max(HOPELESS, len(options.models))
     refused = [bool(stop and stop.error and stop.error.consequences.blame != "model") for stop in stops]
-    if refused[-needed:] == [True] * needed:
+    if len(refused) >= needed and all(refused[-needed:]):
         return "failing"
     # With no verifier, nothing more could be accepted.
     errors = [grade.error for grade in grades[-HOPELESS:] if grade.error and grade.grading == "none"]

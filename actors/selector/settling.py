@@ -9,14 +9,14 @@ from turnward.actors.selector.tally import best_first
 from turnward.actors.selector.verdict import not_graded, strategy_name, ungraded, with_texts
 from turnward.protocol.calls import Entrant
 from turnward.protocol.errors import Failure
-from turnward.protocol.results import Dropped, Graded, Verdict
+from turnward.protocol.results import Dropped, Graded, Verdict, grading_of
 from turnward.protocol.settings import VerifySettings
 
 _QUOTED = 200
 
 
 def without_judge(entrants: Sequence[Entrant], options: VerifySettings) -> Verdict | None:
-    """None if a judge must compare them."""
+    """The verdict, if checks, votes or grades already settle it. None if a judge must compare them."""
     pool = {i: entrant for i, entrant in enumerate(eligible(entrants)) if entrant}
     first = next(iter(pool))
     if (index := accepted(entrants, options)) is not None:
@@ -36,7 +36,8 @@ def best_graded(entrants: Sequence[Entrant], options: VerifySettings) -> Verdict
     graded = [i for i, entrant in enumerate(entrants) if entrant.grade]
     if not graded:
         return None
-    return _verdict(entrants, options, graded[best_first([entrants[i].score for i in graded])[0]], "")
+    ranking = best_first([entrants[i].score for i in graded])
+    return _verdict(entrants, options, graded[ranking[0]], "")
 
 
 def salvaged(
@@ -53,7 +54,7 @@ def salvaged(
 
 
 def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
-    """With what is known of the candidates themselves, however the winner was found."""
+    """Add to a verdict what is known of the candidates themselves, however the winner was found."""
     winner = entrants[verdict.index]
     verdict.drawn = len(entrants)
     verdict.truncated = [i for i, entrant in enumerate(entrants) if entrant.text and not entrant.whole]
@@ -69,7 +70,8 @@ def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
         verdict.grading = "none"
         verdict.error = Failure("checks_failed", verdict.reason)
     verdict.verified = winner.sound and (verdict.verified or winner.vouched_for)
-    verdict.over_budget |= any(loss.outcome == "over_budget" for loss in verdict.dropped)
+    if any(loss.outcome == "over_budget" for loss in verdict.dropped):
+        verdict.over_budget = True
     return verdict
 
 
@@ -120,7 +122,7 @@ def summed(grades: Sequence[Graded]) -> Graded:
     error = next((grade.error for grade in grades if grade.error), None)
     masses = [grade.letter_mass for grade in grades if grade.letter_mass is not None]
     return Graded(
-        grading="full" if not error else "none" if all(g.grading == "none" for g in grades) else "partial",
+        grading=grading_of(error, any_succeeded=any(grade.grading != "none" for grade in grades)),
         calls=sum(grade.calls for grade in grades),
         failed_calls=sum(grade.failed_calls for grade in grades),
         cached_calls=sum(grade.cached_calls for grade in grades),

@@ -28,6 +28,8 @@ class Mark(NamedTuple):
 
 
 class Tally:
+    """What the judgements so far said of each candidate, corrected for the verifier's liking for one slot."""
+
     def __init__(self, candidates: int, criteria: int) -> None:
         self.candidates = candidates
         self.criteria = criteria
@@ -37,7 +39,7 @@ class Tally:
 
     def add(self, match: Match, scores: Sequence[float | None], reasons: Sequence[str]) -> None:
         self.results[match] = scores
-        vars(self).pop("bias", None)
+        vars(self).pop("bias", None)  # It is cached, and must be worked out again.
         for slot, (candidate, score) in enumerate(zip(match.slots, scores, strict=True)):
             if score is not None:
                 mark = Mark(match, slot, score, reasons[slot])
@@ -49,7 +51,8 @@ class Tally:
         """How much more a candidate gets in the first slot than the same one gets in the second."""
         gaps = []
         for cell in self._cells.values():
-            first, second = ([mark.score for mark in cell if mark.slot == slot] for slot in (0, 1))
+            first = [mark.score for mark in cell if mark.slot == 0]
+            second = [mark.score for mark in cell if mark.slot == 1]
             if first and second:
                 gaps.append(fmean(first) - fmean(second))
         return fmean(gaps) if gaps else 0.0
@@ -90,5 +93,10 @@ class Tally:
 
 
 def best_first(values: Sequence[float | None]) -> list[int]:
-    """Candidates with no value come last, and ties go to the earlier one."""
-    return sorted(range(len(values)), key=lambda i: math.inf if (v := values[i]) is None else -round(v, 12))
+    """The places of the values, highest first. None comes last, and ties go to the earlier."""
+
+    def rank(place: int) -> float:
+        value = values[place]
+        return math.inf if value is None else -round(value, 12)
+
+    return sorted(range(len(values)), key=rank)

@@ -57,7 +57,10 @@ def _estimate_block(block: AnyBlock) -> int:
 
 
 class Meter:
-    """Shared by a turn and all its children. Requests in flight count by their estimates."""
+    """One turn's spend and its budget, shared with all its children.
+
+    Requests in flight count by their estimates.
+    """
 
     def __init__(self, max_calls: int | None = None, max_tokens: int | None = None) -> None:
         self.usage = Usage()
@@ -77,8 +80,11 @@ class Meter:
         self.warnings[warning] = None
 
     def admit(self, prompt_tokens: int, reply_tokens: int = 0) -> int:
-        """Returns what was charged. `reply_tokens` are set aside, as far as the budget goes, so that
-        many requests at once do not spend it all on prompts and have their replies cut."""
+        """Let one request go out, or raise `over_budget`. Returns the tokens that it was charged.
+
+        `reply_tokens` are set aside, as far as the budget goes, so that many requests at once do not spend it
+        all on prompts and have their replies cut.
+        """
         if self._max_calls is not None and self._calls >= self._max_calls:
             raise TurnwardError("over_budget", f"The turn reached max_calls ({self._max_calls}).")
         self.charge(prompt_tokens)
@@ -89,7 +95,7 @@ class Meter:
         return prompt_tokens + reply_tokens
 
     def allow_another_call(self) -> None:
-        """The last was refused for how we asked. It is in `usage`, but does not use up `max_calls`."""
+        """Give back a call that was refused for how we asked. It stays in `usage`."""
         self._calls -= 1
 
     def charge(self, tokens: int) -> None:
@@ -110,10 +116,11 @@ class Meter:
         self.settle(purpose, input_tokens, Spend(1, input_tokens, output_tokens, estimated=True))
 
     def pretend_more(self, purpose: Purpose, calls: int) -> int:
-        """Like those so far, as many as `max_calls` allows. Returns how many that is."""
+        """Count more requests like those so far, as many as `max_calls` allows. Returns how many that is."""
         calls = min(calls, self.calls_left)
-        so_far = getattr(self.usage, purpose)
-        tokens = (calls * count // so_far.calls for count in (so_far.input_tokens, so_far.output_tokens))
+        so_far: Spend = getattr(self.usage, purpose)
+        input_tokens = calls * so_far.input_tokens // so_far.calls
+        output_tokens = calls * so_far.output_tokens // so_far.calls
         self._calls += calls
-        self.settle(purpose, 0, Spend(calls, next(tokens), next(tokens), estimated=True))
+        self.settle(purpose, 0, Spend(calls, input_tokens, output_tokens, estimated=True))
         return calls

@@ -29,6 +29,8 @@ class Context:
 
 
 class ModelTurn(Turn):
+    """The kernel's turn, with a context, a sink, a meter, a timeline and a source of completions."""
+
     def __init__(
         self,
         context: Context,

@@ -14,13 +14,16 @@ from turnward.protocol.tenancy import SessionKey
 
 
 class Listener(Protocol):
+    """Whoever is given the frames of a completion as they are read."""
+
     def begin(self, reply: Completion) -> None:
         """A server has accepted the request. The frames that follow are of this reply."""
 
     def take(self, frames: list[Frame]) -> bool:
         """Called with everything from one read. Raising closes the stream. True asks for `room`."""
 
-    async def room(self) -> None: ...
+    async def room(self) -> None:
+        """Wait until the listener can take more."""
 
 
 @dataclass
@@ -45,7 +48,10 @@ class Order:
 
 
 class Completer(Protocol):
+    """Where completions come from: the upstream, or a dry run's stand-in."""
+
     is_dry_run: bool
     """It asks no model, so what it meters was not spent and what it says means nothing."""
 
-    async def complete(self, route: list[Target], order: Order) -> None: ...
+    async def complete(self, route: list[Target], order: Order) -> None:
+        """Stream one reply to the listener, from the first of these servers that gives it."""

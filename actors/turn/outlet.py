@@ -15,7 +15,10 @@ _EVENT_WEIGHT = 64
 
 
 class Outlet:
-    """Putting never waits. Deltas that are still unread merge, so `seq` is given on the way out."""
+    """The sink of an owner who reads events.
+
+    Deltas that are still unread merge, so `seq` is given on the way out.
+    """
 
     def __init__(self, turn: str, session: str | None, limits: Limits) -> None:
         self.on_ready: Callable[[], object] = lambda: None

@@ -38,14 +38,15 @@ class Backlog:
 
 
 class Sink(Protocol):
-    """None of its methods waits."""
+    """Where a turn's output goes. None of its methods waits."""
 
     backlog: Backlog
 
-    def put(self, event: TurnEvent) -> None: ...
+    def put(self, event: TurnEvent) -> None:
+        """Take an event."""
 
     def stream(self, frames: list[Frame], draft: Draft) -> None:
-        """Frames that the guard has passed."""
+        """Take frames that the guard has passed."""
 
     def committed(self, draft: Draft) -> bool:
         """Whether some of its answer has gone where it cannot be taken back, which rules out a retry."""

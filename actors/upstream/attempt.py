@@ -38,6 +38,8 @@ IDLE_SLACK = 0.05
 
 
 class Attempt:
+    """One request to one server. Whatever becomes of it, its cost reaches the turn's meter."""
+
     def __init__(self, target: Target, order: Order) -> None:
         self._target = target
         self._order = order
@@ -45,7 +47,7 @@ class Attempt:
         self._prompt_tokens = order.prompt_tokens
         self._output_tokens = 0
         self._charged = 0
-        self._patience_ms = order.deadlines.first_delta_timeout_ms
+        self._silence_ms = order.deadlines.first_delta_timeout_ms
 
     async def run(self, pool: Pool, pacer: Pacer) -> Completion:
         target = self._target
@@ -69,9 +71,8 @@ class Attempt:
         accepted = False
         refused = False
         try:
-            with trio.move_on_at(
-                min(order.deadline, trio.current_time() + self._patience_ms / 1000)
-            ) as scope:
+            silent_until = trio.current_time() + self._silence_ms / 1000
+            with trio.move_on_at(min(order.deadline, silent_until)) as scope:
                 async with opening as body:
                     await _require_a_stream(body)
                     accepted = True
@@ -124,14 +125,14 @@ class Attempt:
         deadlines = self._order.deadlines
         if trio.current_time() >= self._order.deadline:
             return TurnwardError("timeout", f"The request passed timeout_ms ({deadlines.timeout_ms}).")
-        setting = (
-            "idle_timeout_ms"
-            if self._patience_ms == deadlines.idle_timeout_ms
-            else "first_delta_timeout_ms, by default five times idle_timeout_ms"
-        )
-        return Silence("timeout", f"The model sent nothing for {self._patience_ms / 1000:g} s ({setting}).")
+        if self._silence_ms == deadlines.idle_timeout_ms:
+            setting = "idle_timeout_ms"
+        else:
+            setting = "first_delta_timeout_ms, by default five times idle_timeout_ms"
+        return Silence("timeout", f"The model sent nothing for {self._silence_ms / 1000:g} s ({setting}).")
 
     async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope, pacer: Pacer) -> None:
+        """Read to the end, and move the deadline of `scope` on as the model shows life."""
         order = self._order
         reader = self._reader
         reply = self._reader.reply
@@ -139,13 +140,11 @@ class Attempt:
         async for data in chunks:
             was_done = reader.done
             was_finished = reply.finish
-            was_patient_for = self._patience_ms
+            allowed_before = self._silence_ms
             frames = reader.feed(data)
             crowded = self._hand_on(frames)
-            owed = self._prompt_tokens + self._output_tokens - self._charged
-            if owed > 0 and not reply.finish:  # A finished reply is paid for, so it is kept.
-                order.meter.charge(owed)
-                self._charged += owed
+            if not reply.finish:  # A finished reply is paid for, so it is kept.
+                self._charge_for_the_output()
             if crowded:
                 scope.deadline = order.deadline  # A slow owner is not an idle model.
                 await order.listener.room()
@@ -155,25 +154,33 @@ class Attempt:
                 scope.deadline = now + EOF_WAIT
             elif reply.finish and not was_finished:
                 scope.deadline = now + USAGE_WAIT
-            elif not reply.finish and (crowded or alive or self._patience_ms != was_patient_for):
+            elif not reply.finish and (crowded or alive or self._silence_ms != allowed_before):
                 renew_at = now + order.deadlines.idle_timeout_ms / 1000 * IDLE_SLACK
-                scope.deadline = min(order.deadline, renew_at + self._patience_ms / 1000)
+                scope.deadline = min(order.deadline, renew_at + self._silence_ms / 1000)
             if order.published and not reply.finish:  # The first token never waits.
                 behind = 2 * len(data) > READ_BYTES
+                # So that a stream which waits does not hold its last read.
                 data = b""
                 frames = []
                 await pacer.next_read(behind=behind)
 
+    def _charge_for_the_output(self) -> None:
+        owed = self._prompt_tokens + self._output_tokens - self._charged
+        if owed > 0:
+            self._order.meter.charge(owed)
+            self._charged += owed
+
     def _hand_on(self, frames: list[Frame]) -> bool:
+        """Count the frames and give them to the listener. True if it asks for a pause."""
         order = self._order
         for frame in frames:
             for block, text in frame.parts:
                 if text:
                     self._output_tokens += max(1, estimate_tokens(text) - 1)
-                    self._patience_ms = order.deadlines.idle_timeout_ms
+                    self._silence_ms = order.deadlines.idle_timeout_ms
                     order.published = True
                 elif isinstance(block, Thought | Foreign):  # It may now work unseen for minutes.
-                    self._patience_ms = order.deadlines.first_delta_timeout_ms
+                    self._silence_ms = order.deadlines.first_delta_timeout_ms
         if order.meter.first_output_at is None and order.published and order.purpose == "generator":
             order.meter.first_output_at = trio.current_time()
         try:

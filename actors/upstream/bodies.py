@@ -26,6 +26,8 @@ MAX_REDIRECTS = 3
 
 @dataclass
 class HttpRequest:
+    """A request to a model's server."""
+
     method: str
     path: str
     """After the server's base URL."""
@@ -40,6 +42,8 @@ class Unanswered(ServerError):
 
 
 class Body(NamedTuple):
+    """A response that has begun."""
+
     chunks: AsyncIterator[bytes]
     headers: Mapping[str, str]
     status: int
@@ -49,14 +53,14 @@ class Body(NamedTuple):
 async def open_body(
     pool: Pool, target: Target, request: HttpRequest, count_again: Callable[[], None] = lambda: None
 ) -> AsyncIterator[Body]:
-    """That of a successful response. Leaving the block closes it, which stops the server."""
-    route = ""
+    """The body of a successful response. Leaving the block closes it, which stops the server."""
+    way = ""
     try:
         base = httpx.URL(target.base_url)
         query = b"&".join(filter(None, [base.query, request.query.encode()]))
         path = base.raw_path.partition(b"?")[0].decode().rstrip("/") + request.path
         url = base.copy_with(path=path, query=query or None)
-        route = " through the proxy" if pool.proxy_for(url) else ""
+        way = " through the proxy" if pool.proxy_for(url) else ""
         headers = {"user-agent": "turnward", **request.headers}
         for redirects in range(MAX_REDIRECTS + 1):
             async with pool.stream(request.method, url, headers, request.content, count_again) as response:
@@ -68,15 +72,11 @@ async def open_body(
                         return
                     failure = await _failure_in(response, chunks)
                     moved = url.join(response.headers.get("location", ""))
-                    same_origin = (moved.scheme, moved.netloc) == (
-                        url.scheme,
-                        url.netloc,
+                    same_origin = (
+                        moved.scheme == url.scheme and moved.netloc == url.netloc
                     )  # So the key stays put.
-                    if (
-                        response.status_code not in (307, 308)
-                        or not same_origin
-                        or redirects == MAX_REDIRECTS
-                    ):
+                    may_follow = same_origin and response.status_code in (307, 308)
+                    if not may_follow or redirects == MAX_REDIRECTS:
                         raise TurnwardError.of(failure)
                     url = moved
                 finally:
@@ -90,7 +90,7 @@ async def open_body(
             message = "turnward has run out of file descriptors. Raise its limit (ulimit -n)."
             raise TurnwardError("busy", message) from None
         cause = str(error) or type(error).__name__
-        message = f"The connection to {target.base_url.partition('?')[0]}{route} failed: {cause}"
+        message = f"The connection to {target.base_url.partition('?')[0]}{way} failed: {cause}"
         if isinstance(error, NoResponse):
             raise Unanswered("upstream_unavailable", message) from None
         raise TurnwardError("upstream_unavailable", message) from None

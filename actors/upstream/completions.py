@@ -40,6 +40,8 @@ class _Server(NamedTuple):
 
 
 class Upstream:
+    """The client of all the model servers. It retries, falls back, and learns how each must be asked."""
+
     is_dry_run = False
 
     def __init__(self, nursery: trio.Nursery, settings: Settings, transport: Transport | None = None) -> None:
@@ -148,7 +150,7 @@ class Upstream:
 
 
 def _still_worth_learning(tried: set[str], suggested: list[str], order: Order) -> set[str]:
-    """After another refusal. One that is suggested again mended nothing.
+    """The quirks to remember, after another refusal. One that is suggested again mended nothing.
 
     One that is not may only have changed what the refusal quotes, which is too little to hold everyone to.
     """
@@ -177,7 +179,7 @@ def _suggested_quirks(failure: Failure, order: Order) -> list[str]:
 
 
 def _first_that_matters(quirks: list[str], asked: Target, order: Order) -> str | None:
-    """The first that would change the request."""
+    """The first of these quirks that would change the request."""
     for quirk in quirks:
         changed = replace(asked, quirks=asked.quirks | {quirk})
         if quirk not in asked.quirks and body_for(order.request, changed) != body_for(order.request, asked):
@@ -186,10 +188,10 @@ def _first_that_matters(quirks: list[str], asked: Target, order: Order) -> str |
 
 
 def _as_told(error: TurnwardError, target: Target) -> Failure:
+    """The failure as a caller may see it: without our key, and with advice where we have some."""
     failure = replace(error.failure, api=target.api)
-    if target.api == "chat" and re.search(
-        "reasoning_effort.*(none|tools)|tools.*reasoning_effort", failure.message
-    ):
+    needs_responses = re.search("reasoning_effort.*(none|tools)|tools.*reasoning_effort", failure.message)
+    if target.api == "chat" and needs_responses:
         advice = 'With tools, this model needs the Responses API: set `api = "responses"`.'
         failure = replace(failure, message=f"{advice} {failure.message}")
     return without_key(failure, target.secrets)

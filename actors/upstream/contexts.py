@@ -36,6 +36,8 @@ class _Running(Struct):
 
 
 class _Deaf:
+    """A listener for a request whose reply nobody wants."""
+
     def begin(self, reply: Completion) -> None: ...
 
     def take(self, frames: list[Frame]) -> bool:
@@ -45,25 +47,28 @@ class _Deaf:
 
 
 class Contexts:
+    """Finds out whether Ollama has cut a prompt to fit its context."""
+
     def __init__(self, pool: Pool, pacer: Pacer) -> None:
         self._pool = pool
         self._pacer = pacer
         self._lengths: TTLCache[tuple[str, str], int | None] = TTLCache(256, KEEP_SECONDS)
 
     async def length(self, target: Target) -> int | None:
-        """Of a model that Ollama has loaded."""
+        """The context of a model that Ollama has loaded, in tokens."""
         key = target.base_url, target.model
         with suppress(KeyError):
             return self._lengths[key]
         root = replace(target, base_url=target.base_url.rstrip("/").removesuffix("/v1"))
         length = None
         with trio.move_on_after(5), suppress(TurnwardError):
-            async with open_body(
-                self._pool, root, HttpRequest("GET", "/api/ps", headers_for(ModelRequest(), target))
-            ) as body:
+            request = HttpRequest("GET", "/api/ps", headers_for(ModelRequest(), target))
+            async with open_body(self._pool, root, request) as body:
                 loaded = codec.decode(await read_body(body.chunks, MAX_BODY_BYTES), _Running).models
             ours = [model for model in loaded if model.name in (target.model, f"{target.model}:latest")]
-            length = next((model.context_length for model in ours or loaded[: len(loaded) == 1]), None)
+            if not ours and len(loaded) == 1:  # It may be loaded under another name.
+                ours = loaded
+            length = ours[0].context_length if ours else None
         self._lengths[key] = length
         return length
 
@@ -74,9 +79,10 @@ class Contexts:
             return
         length = await self.length(target)
         sent = order.prompt_tokens
+        size = f" of {length} tokens" if length else ""
         cure = (
-            f"Ollama cuts a prompt to its context{f' of {length} tokens' if length else ''}. Raise it "
-            "with OLLAMA_CONTEXT_LENGTH, or `num_ctx` in a Modelfile."
+            f"Ollama cuts a prompt to its context{size}. "
+            "Raise it with OLLAMA_CONTEXT_LENGTH, or `num_ctx` in a Modelfile."
         )
         if order.purpose == "verifier" and await self._was_cut(target, order, reply.spend, length, sent):
             raise TurnwardError("context_overflow", cure)
@@ -91,20 +97,16 @@ class Contexts:
         far_fewer = sent > 1.5 * spend.input_tokens
         if length and counted + spend.output_tokens >= length - 1:
             return True
-        half = length // 2 if length else 1 << (counted + 1).bit_length() - 1
+        power_of_two_below = 2 ** ((counted + 1).bit_length() - 1)
+        half = length // 2 if length else power_of_two_below
         telltale = half - 1 <= counted <= half + 3
         if counted < LEAST_CONTEXT or not (telltale or (far_fewer and not length)):
             return False
         if telltale and far_fewer:
             return True
         # With a few more words, a prompt that is cut counts the same.
-        entries = [
-            Entry(
-                "user", [*order.request.entries[-1].blocks, Text(text="Take your time, and be fair to all.")]
-            )
-        ]
-        longer = replace(order.request, entries=entries, max_output_tokens=1, top_logprobs=0)
-        again = await Attempt(target, dataclasses.replace(order, request=longer, listener=_Deaf())).run(
-            self._pool, self._pacer
-        )
+        blocks = [*order.request.entries[-1].blocks, Text(text="Take your time, and be fair to all.")]
+        longer = replace(order.request, entries=[Entry("user", blocks)], max_output_tokens=1, top_logprobs=0)
+        probe = dataclasses.replace(order, request=longer, listener=_Deaf())
+        again = await Attempt(target, probe).run(self._pool, self._pacer)
         return again.spend is not None and again.spend.input_tokens == counted

@@ -62,7 +62,8 @@ class _Incoming(httpx.AsyncByteStream):
     async def read_head(self) -> None:
         size = 0
         while not self.status:
-            size += (count := await self._read())
+            count = await self._read()
+            size += count
             if not count and await _was_reset(self._stream):
                 raise httpx.ReadError("The server had closed the connection.")
             if not count:
@@ -105,7 +106,7 @@ class _Incoming(httpx.AsyncByteStream):
 
 
 class Direct(httpx.AsyncBaseTransport):
-    """For one origin, and one request at a time."""
+    """A transport for one origin, and one request at a time."""
 
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
@@ -156,7 +157,7 @@ class Direct(httpx.AsyncBaseTransport):
 
 
 def _has_spoken(stream: _Stream) -> bool:
-    """On an idle connection, that can only be a goodbye."""
+    """Whether an idle connection has something to read, which can only be a goodbye."""
     return _socket_of(stream).is_readable()
 
 

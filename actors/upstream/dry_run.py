@@ -10,6 +10,8 @@ from turnward.protocol.settings import Target
 
 
 class DryRun:
+    """What a dry run has in place of the upstream. It counts each request, and makes none."""
+
     is_dry_run = True
 
     async def complete(self, route: list[Target], order: Order) -> None:

@@ -89,7 +89,7 @@ class Breaker:
 
 
 class ServerHealth:
-    """Of one model on one server."""
+    """What is known of one model on one server."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -122,7 +122,10 @@ class ServerHealth:
             self._down_until.clear()
 
     def breaker_for(self, session: SessionKey) -> Breaker:
-        """A tenant's, or else the session's. A newcomer to a failing server begins with one request."""
+        """The breaker of a tenant, or else of the session.
+
+        A newcomer to a failing server begins with one request.
+        """
         caller = session.tenant or session
         if caller not in self._breakers:
             self._breakers[caller] = Breaker(suspect=self._failures_in_a_row >= SUSPECT_AFTER)
@@ -132,7 +135,10 @@ class ServerHealth:
         return frozenset(quirk for quirk, known in self._quirks.items() if known.get(_occasion(quirk, order)))
 
     def learn(self, quirk: str, order: Order) -> None:
-        """The request failed without it, and succeeded with it."""
+        """Remember a quirk, for requests like this one.
+
+        It failed without the quirk, and succeeded with it.
+        """
         if may_be_quoted(quirk, order.request):
             return
         self._quirks.setdefault(quirk, LRUCache(MAX_QUIRKS))[_occasion(quirk, order)] = True

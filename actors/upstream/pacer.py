@@ -16,12 +16,14 @@ LONGEST_PAUSE = 0.1
 STEP = 0.02
 BUSY = 0.25
 IDLE = 0.1
-"""Shares of a core, above which the pause grows and below which it shrinks."""
+"""Shares of a core: the pause grows above `BUSY`, and shrinks below `IDLE`."""
 SAMPLE_SECONDS = 0.1
 AT_A_TIME = 6
 
 
 class Pacer:
+    """Holds streams between their reads, for longer as the process gets busier."""
+
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._waiting = trio.lowlevel.ParkingLot()
@@ -52,7 +54,8 @@ class Pacer:
 
     async def next_read(self, *, behind: bool) -> None:
         if self._pause:
-            self._backlog |= behind
+            if behind:
+                self._backlog = True
             await self._waiting.park()
 
     async def _run(self) -> None:
@@ -66,7 +69,7 @@ class Pacer:
                 await trio.lowlevel.checkpoint()
             self._round_began = None
             self._round_took = trio.current_time() - began
-            pause = 0 if self._backlog else self._pause or SAMPLE_SECONDS
+            pause = 0 if self._backlog else (self._pause or SAMPLE_SECONDS)
             self._backlog = False
             await trio.sleep_until(began + pause)
             if (elapsed := trio.current_time() - sampled_at) >= SAMPLE_SECONDS:

@@ -32,7 +32,10 @@ class SharedPieces:
 
 
 class Payload(httpx.AsyncByteStream):
-    """It can be sent again until it is let go. httpx's own is a generator, which a cancel would abandon."""
+    """A request's body, which can be sent again until it is let go.
+
+    httpx's own is a generator, which a cancel would abandon.
+    """
 
     def __init__(self, pieces: list[_Piece]) -> None:
         self.has_gone_out = False

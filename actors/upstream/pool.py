@@ -45,6 +45,8 @@ class _Lent(Transport):
 
 
 class Pool:
+    """The idle connections, each in an httpx client of its own."""
+
     def __init__(self, nursery: trio.Nursery, transport: Transport | None) -> None:
         self._nursery = nursery
         self._transport = transport and _Lent(transport)
@@ -70,7 +72,7 @@ class Pool:
         body: Payload,
         count_again: Callable[[], None],
     ) -> AsyncIterator[httpx.Response]:
-        """Once it is connected, the deadlines are Trio's.
+        """The response to one request. Once it is connected, the deadlines are Trio's.
 
         `count_again` is called before a request that the server may have read is sent a second time.
         """

@@ -56,9 +56,9 @@ class Request:
         fenced = re.findall(
             r"==== [^\n]* \[(\d+)\] ====\n(.*?)\n==== end \[\1\] ====", self.prompt, re.DOTALL
         )
-        return [text for _, text in fenced] or re.findall(
-            r"(?:Proposed answer|Steps so far): (.*)", self.prompt
-        )
+        if fenced:
+            return [text for _, text in fenced]
+        return re.findall(r"(?:Proposed answer|Steps so far): (.*)", self.prompt)
 
 
 @dataclass(kw_only=True)
@@ -87,10 +87,12 @@ class Reply:
 
     def chunks(self, request: Request) -> Iterator[bytes]:
         """The bytes of the response's body, in the request's format."""
-        if self.raw is not None or self.status != 200:
-            yield from [self.text.encode()] if self.raw is None else self.raw
-            return
-        yield from STREAMS[request.api](self._lines(request))
+        if self.raw is not None:
+            yield from self.raw
+        elif self.status != 200:
+            yield self.text.encode()
+        else:
+            yield from STREAMS[request.api](self._lines(request))
 
     def _lines(self, request: Request) -> Lines:
         history = request.body.get(FORMATS[request.api].history, ())
@@ -99,11 +101,13 @@ class Reply:
         endless = (part for _ in repeat(None) for part in self._split(self.forever))
         if self.forever and not self.tool_calls:
             text = chain(text, endless)
-        passages += [Passage("answer", text)] if self.text or (self.forever and not self.tool_calls) else []
+        if self.text or (self.forever and not self.tool_calls):
+            passages.append(Passage("answer", text))
         for index, (name, arguments) in enumerate(self.tool_calls):
             pieces = self._split(arguments if isinstance(arguments, str) else _json(arguments))
             passages.append(Passage("tool", pieces, f"call_{len(history)}_{index}", name))
-        passages += [Passage("answer", endless)] if self.forever and self.tool_calls else []
+        if self.forever and self.tool_calls:
+            passages.append(Passage("answer", endless))
         finish = "tool_calls" if self.tool_calls and self.finish_reason == "stop" else self.finish_reason
         wants_logprobs = request.body.get("logprobs") or request.body.get("top_logprobs")
         return Lines(passages, None if self.hang else finish, self.tokens if wants_logprobs else ())
@@ -123,14 +127,16 @@ def grades(request: Request, judge: Callable[[str], float]) -> Reply:
         return Reply(
             _json({"index": scores.index(best) + 1, "confidence": best, "reason": "It scored highest."})
         )
-    tokens = []
+    reasons = []
+    marks = []
     for slot, score in enumerate(scores, 1):
-        tokens.append(_token({f"Reason{f' {slot}' if len(scores) > 1 else ''}: It earns {score:.2f}.\n": 1}))
-    for slot, score in enumerate(scores, 1):
+        label = f"Reason {slot}" if len(scores) > 1 else "Reason"
         tag = f"score_{slot}" if len(scores) > 1 else "score"
-        low = min(int(score * 19), 18)
+        low = min(int(score * 19), 18)  # The two letters beside the score share its probability.
         letters = {chr(65 + low): low + 1 - score * 19, chr(66 + low): score * 19 - low}
-        tokens += [_token({f"<{tag}>": 1}), _token(letters), _token({f"</{tag}>": 1})]
+        reasons.append(_token({f"{label}: It earns {score:.2f}.\n": 1}))
+        marks += [_token({f"<{tag}>": 1}), _token(letters), _token({f"</{tag}>": 1})]
+    tokens = reasons + marks
     return Reply("".join(token["token"] for token in tokens), tokens=tokens, chunk=64)
 
 

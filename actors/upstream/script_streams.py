@@ -11,6 +11,8 @@ from turnward.protocol.settings import FormatName
 
 
 class Passage(NamedTuple):
+    """One block of a scripted reply, in the pieces that it is sent in."""
+
     stream: Stream
     pieces: Iterable[str]
     call_id: str = ""
@@ -18,6 +20,8 @@ class Passage(NamedTuple):
 
 
 class Lines(NamedTuple):
+    """All that a scripted reply says, in no format."""
+
     passages: list[Passage]
     finish: str | None
     """None leaves the stream unfinished."""

@@ -37,7 +37,7 @@ class ScriptedUpstream(httpx.AsyncBaseTransport):
     @property
     def open(self) -> int:
         """How many replies are still being sent."""
-        return sum(not request.closed for request in self.requests)
+        return len([request for request in self.requests if not request.closed])
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for `condition`, which is tried whenever a request arrives, gets a chunk or closes."""

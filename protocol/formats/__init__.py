@@ -1,4 +1,4 @@
-"""The wire formats, behind one interface. Pure."""
+"""The wire formats, behind one interface. A format is a package here, and a line in `FORMATS`. Pure."""
 
 from itertools import takewhile
 
@@ -40,7 +40,8 @@ def _in_pieces(body: Opaque) -> list[bytes | memoryview]:
     pieces: list[bytes | memoryview] = []
     small = bytearray(b"{")
     for place, (name, value) in enumerate(body.items()):
-        small += b"," if place else b""
+        if place:
+            small += b","
         small += codec.packed(name, msgspec.json.encode) + b":"
         encoded = memoryview(value) if isinstance(value, Raw) else codec.packed(value, msgspec.json.encode)
         if len(encoded) < LARGE_FIELD_BYTES:
@@ -52,6 +53,7 @@ def _in_pieces(body: Opaque) -> list[bytes | memoryview]:
 
 
 def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
+    """A client's request in no format, with what turnward adds to it."""
     request = FORMATS[original.format].parse(original)
     request.entries += additions.entries
     request.sample = additions.sample
@@ -80,12 +82,11 @@ def entries_of(request: ModelRequest, last: int | None = None) -> list[Entry]:
 
 def opening_of(request: ModelRequest) -> str:
     """The last thing that the user said before the model first replied."""
-    original = request.original
     window = slice(OPENING_MESSAGES)
-    entries = FORMATS[original.format].entries(original, window) if original else request.entries[window]
-    said = [
-        entry.text
-        for entry in takewhile(lambda entry: entry.role != "assistant", entries)
-        if entry.role == "user"
-    ]
+    if original := request.original:
+        entries = FORMATS[original.format].entries(original, window)
+    else:
+        entries = request.entries[window]
+    opening = takewhile(lambda entry: entry.role != "assistant", entries)
+    said = [entry.text for entry in opening if entry.role == "user"]
     return said[-1] if said else ""

@@ -9,6 +9,8 @@ MAX_BLOCKS = 4_096
 
 
 class Assembler:
+    """Folds a stream's frames into a whole reply, whatever its format."""
+
     def __init__(self, reply: Completion, max_chars: int) -> None:
         self._reply = reply
         self._room = max_chars
@@ -34,8 +36,10 @@ class Assembler:
 
     def _begin(self, block: AnyBlock) -> bytearray:
         blocks = self._reply.blocks
-        calls = isinstance(block, ToolUse) and sum(isinstance(other, ToolUse) for other in blocks)
-        if calls >= MAX_TOOL_CALLS or len(blocks) >= MAX_BLOCKS:
+        calls = (
+            [other for other in blocks if isinstance(other, ToolUse)] if isinstance(block, ToolUse) else []
+        )
+        if len(calls) >= MAX_TOOL_CALLS or len(blocks) >= MAX_BLOCKS:
             raise TurnwardError(
                 "too_large", f"The reply has over {MAX_TOOL_CALLS} tool calls or {MAX_BLOCKS} blocks."
             )

@@ -1,4 +1,8 @@
-"""What a wire format is. The same one serves the upstream, which reads it, and the proxy, which writes it."""
+"""The interface of a wire format, and the helpers that the formats share.
+
+One `Format` serves the upstream, which writes requests and reads streams, and the proxy, which reads requests
+and writes streams.
+"""
 
 from collections.abc import Callable, Mapping
 from itertools import groupby
@@ -57,6 +61,7 @@ class Reader:
         self._size = 0
 
     def feed(self, data: bytes) -> list[Frame]:
+        """The frames that this read of the stream completes. A fault is kept in `error`."""
         frames = []
         self._head = self._head or data[:64]
         self._size += len(data)
@@ -84,11 +89,12 @@ class Reader:
         return frames
 
     def read(self, name: str, payload: bytes) -> Frame | None:
+        """One event of the stream as a frame, or None if it is not to be passed on."""
         raise NotImplementedError
 
 
 def event_name(kind: str) -> str:
-    """It goes into a line of our own stream."""
+    """The kind of an event, if it can safely go into a line of our own stream."""
     return kind if kind.isprintable() else ""
 
 
@@ -134,6 +140,8 @@ class Writer(Protocol):
 
 
 class Format(NamedTuple):
+    """All that the rest of turnward knows of one wire format."""
+
     path: str
     history: str
     """The field of a request that holds the conversation."""
@@ -167,6 +175,7 @@ def given(original: Original, name: str, kind: Any = Any) -> Any:
 
 
 def messages_in(original: Original, name: str) -> list[Raw]:
+    """The messages of a client's request, split once and not decoded."""
     if original.messages is None:
         original.messages = given(original, name, _Messages) or []
     return original.messages
@@ -196,6 +205,7 @@ def converted(value: object, kind: type[T], where: str) -> T:
 
 
 def own_part(block: Foreign, name: FormatName) -> Opaque:
+    """A block that only one format can say, as that format says it."""
     if block.origin != name:
         raise untranslatable(f"content of the type `{block.kind[:80]}`")
     return block.native
@@ -209,10 +219,12 @@ def extended(body: Opaque, name: str, more: list[Any]) -> None:
 
 
 def without(fields: Mapping[str, T], *names: str) -> dict[str, T]:
+    """A copy of a map, without these keys."""
     return {name: value for name, value in fields.items() if name not in names}
 
 
 def present(**fields: Any) -> Opaque:
+    """These fields, without those that are None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -239,6 +251,6 @@ def tool_spec(name: str, description: str | None, parameters: Opaque | None, str
 
 
 def joined(entries: list[Entry]) -> list[Entry]:
-    """With neighbours of one role as one entry."""
+    """The entries, with neighbours of one role made one."""
     groups = groupby(entries, lambda entry: entry.role)
     return [Entry(role, [block for entry in group for block in entry.blocks]) for role, group in groups]

@@ -9,7 +9,10 @@ from turnward.protocol.settings import FormatName
 
 
 class BlockWriter(ABC):
-    """A server's own events go out as they came. Once ours have come between them, they are renumbered."""
+    """The base of a writer whose blocks open and close. A server's own events go out as they came.
+
+    Once events of ours have come between them, they are renumbered.
+    """
 
     format: ClassVar[FormatName]
 
@@ -31,10 +34,11 @@ class BlockWriter(ABC):
     def relay(self, frames: list[Frame], reply: Completion) -> bytes:
         self._follow(reply)
         for frame in frames:
-            if reply.origin == self.format:
-                self._calling |= any(isinstance(block, ToolUse) for block, _ in frame.parts)
+            if reply.origin == self.format and any(isinstance(block, ToolUse) for block, _ in frame.parts):
+                self._calling = True
+            if not self._speaking:
+                self._speaking = any(text or not block.stream for block, text in frame.parts)
             self._held.append(frame)
-            self._speaking = self._speaking or any(text or not block.stream for block, text in frame.parts)
             if self._speaking and not self._calling:
                 self._release()
         return self._flush()
@@ -44,7 +48,8 @@ class BlockWriter(ABC):
         blocks = closing.reply.sendable
         wanted = set(map(id, blocks))
         held = [frame for frame in self._held if not frame.parts or id(frame.parts[0].block) in wanted]
-        self._renumbering |= len(held) < len(self._held)
+        if len(held) < len(self._held):
+            self._renumbering = True
         self._held = held
         self._release()
         self._begin()
@@ -64,7 +69,8 @@ class BlockWriter(ABC):
             self._held = []
             self._calling = False
             self._speaking = False
-            self._renumbering |= self._begun
+            if self._begun:
+                self._renumbering = True
             self._close()
 
     def _release(self) -> None:
@@ -75,7 +81,8 @@ class BlockWriter(ABC):
             if native:
                 self._pass(frame)
             for block, text in frame.parts:
-                self.committed |= bool(text) and isinstance(block, Text)
+                if text and isinstance(block, Text):
+                    self.committed = True
                 if text and not native and isinstance(block, Text | Thought | Declined):
                     self._begin()
                     self._write(block, text)
@@ -96,7 +103,7 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _pass(self, frame: Frame) -> None:
-        """An event of a server of this format."""
+        """Pass on an event from a server of this format."""
 
     @abstractmethod
     def _is_open(self, block: AnyBlock) -> bool: ...
@@ -107,7 +114,7 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _replay(self, block: AnyBlock) -> None:
-        """A whole block."""
+        """Write a whole block that has not gone out."""
 
     @abstractmethod
     def _close(self) -> None:

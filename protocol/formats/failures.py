@@ -1,4 +1,4 @@
-"""Servers' errors, translated once."""
+"""Turns a server's error into a `Failure` with one of our codes, and a `Failure` into OpenAI's shape."""
 
 import math
 import re
@@ -47,29 +47,13 @@ _OVERFLOW = re.compile(
 
 
 def failure_of(status: int | None, body: str, headers: Mapping[str, str], now: float) -> Failure:
-    """`status` is None for an error that came inside a stream."""
+    """What a server's error means. `status` is None for one that came inside a stream."""
     detail = _detail(body)
     inner = _inner_status(detail)
     effective = status or inner or 500
-    throttled = effective == 429 and _THROTTLE.search(body)
-    if effective == 402 or (_NO_MONEY.search(body) and not throttled) or _DAILY.search(body):
-        code = "out_of_credit"
-    elif effective != 429 and _OVERFLOW.search(body):
-        code = "context_overflow"
-    elif effective in (401, 403):
-        code = "upstream_unauthorized"
-    elif headers.get("x-should-retry") == "false":
-        code = "upstream_error"
-    elif effective == 429:
-        code = "rate_limited"
-    elif effective in (408, 409) or effective >= 500 or headers.get("x-should-retry") == "true":
-        code = "upstream_unavailable"
-    else:
-        code = "upstream_error"
     said = str(detail.get("message") or body.strip() or "no reason given")
-    if isinstance(metadata := detail.get("metadata"), dict) and metadata.get(
-        "raw"
-    ):  # OpenRouter's real reason.
+    metadata = detail.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("raw"):  # OpenRouter's real reason.
         said += f": {metadata['raw']}"
     if 300 <= effective < 400:
         said = f"it redirects to {headers.get('location', '').partition('?')[0]}"
@@ -77,7 +61,31 @@ def failure_of(status: int | None, body: str, headers: Mapping[str, str], now: f
     if wait is None and (delay := _DELAY.search(body)):
         wait = float(delay[1])
     lead = f"The server answered {status}" if status else "The server failed mid-stream"
-    return Failure(code, f"{lead}: {said}", status or inner, body, wait, tuple(passed_on(headers).items()))
+    return Failure(
+        code=_code_of(effective, body, headers.get("x-should-retry")),
+        message=f"{lead}: {said}",
+        status=status or inner,
+        body=body,
+        retry_after=wait,
+        headers=tuple(passed_on(headers).items()),
+    )
+
+
+def _code_of(status: int, body: str, should_retry: str | None) -> str:
+    throttled = status == 429 and _THROTTLE.search(body)
+    if status == 402 or (_NO_MONEY.search(body) and not throttled) or _DAILY.search(body):
+        return "out_of_credit"
+    if status != 429 and _OVERFLOW.search(body):
+        return "context_overflow"
+    if status in (401, 403):
+        return "upstream_unauthorized"
+    if should_retry == "false":
+        return "upstream_error"
+    if status == 429:
+        return "rate_limited"
+    if status in (408, 409) or status >= 500 or should_retry == "true":
+        return "upstream_unavailable"
+    return "upstream_error"
 
 
 def _inner_status(detail: Mapping[str, object]) -> int | None:
@@ -97,18 +105,17 @@ def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def openai_error(failure: Failure) -> Opaque:
-    """The server's own, if it has this shape."""
+    """The body of an error in OpenAI's shape. It is the server's own, if that has this shape."""
     with suppress(TurnwardError):
         if failure.api != "messages" and (theirs := codec.decode(failure.body or "", Opaque).get("error")):
             return {"error": theirs}
-    code = (
-        "context_length_exceeded" if failure.code == "context_overflow" else failure.code
-    )  # Clients act on it.
+    # Clients shorten their history at this code.
+    code = "context_length_exceeded" if failure.code == "context_overflow" else failure.code
     return {"error": {"type": failure.code, "code": code, "message": failure.message}}
 
 
 def without_key(failure: Failure, secrets: Iterable[str]) -> Failure:
-    """Some servers quote the key they refuse. One of a few characters is a placeholder, not a secret."""
+    """The failure with our key blanked, since some servers quote it. A very short key is a placeholder."""
     message = failure.message
     body = failure.body
     for key in secrets:

@@ -43,7 +43,10 @@ _READ_CHARS = 2_000
 
 
 def suggested_by(failure: Failure, *, grading: bool) -> list[str]:
-    """In the order in which to try them. Only a grade can do without logprobs or images."""
+    """The quirks that a refusal points to, in the order to try.
+
+    Only a grade can do without logprobs or images.
+    """
 
     def says(pattern: str) -> bool:
         return bool(re.match(pattern, (failure.body or failure.message)[:_READ_CHARS], re.I | re.S))
@@ -64,7 +67,10 @@ def may_be_quoted(quirk: str, request: ModelRequest) -> bool:
 
 
 def adapted(request: ModelRequest, quirks: frozenset[str]) -> ModelRequest:
-    """By the quirks that are the same in every format. Each format applies the others itself."""
+    """The request, changed by the quirks that are the same in every format.
+
+    Each format applies the others.
+    """
     if "five_logprobs" in quirks:
         request = replace(request, top_logprobs=min(request.top_logprobs, 5))
     if "no_logprobs" in quirks:

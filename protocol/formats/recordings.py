@@ -34,7 +34,7 @@ class _AtifStep(Struct):
 
 
 def recorded(document: Any) -> list[Entry] | None:
-    """None if it is no conversation."""
+    """The entries of a decoded document, or None if it is no conversation."""
     if isinstance(document, list):
         document = {"messages": document}
     if not isinstance(document, dict):
@@ -45,30 +45,24 @@ def recorded(document: Any) -> list[Entry] | None:
         return FORMATS[format].entries(Original(format, fields, {}), slice(None))
     atif = document.get("trajectory", document)
     if isinstance(atif, dict) and str(atif.get("schema_version")).startswith("ATIF"):
-        return [
-            entry
-            for step in converted(atif.get("steps"), list[_AtifStep], "steps")
-            for entry in _from_atif(step)
-        ]
+        steps = converted(atif.get("steps"), list[_AtifStep], "steps")
+        return [entry for step in steps for entry in _from_atif(step)]
     return None
 
 
 def _format_of(history: list[Opaque]) -> FormatName:
     parts = (part for item in history if isinstance(item.get("content"), list) for part in item["content"])
     kinds = {str(part.get("type")) for part in parts if isinstance(part, dict)}
-    if any("role" not in item and "type" in item for item in history) or kinds & {
-        "input_text",
-        "output_text",
-    }:
+    has_items = any("role" not in item and "type" in item for item in history)
+    if has_items or kinds & {"input_text", "output_text"}:
         return "responses"
     return "messages" if kinds & {"tool_use", "tool_result", "thinking", "image"} else "chat"
 
 
 def _from_atif(step: _AtifStep) -> list[Entry]:
     text = Message("user", step.message).text
-    results = [
-        Message("tool", result.content).text for result in (step.observation or _AtifObservation()).results
-    ]
+    observation = step.observation or _AtifObservation()
+    results = [Message("tool", result.content).text for result in observation.results]
     if step.source != "agent":
         said = Entry.of("user" if step.source == "user" else "system", text)
     else:

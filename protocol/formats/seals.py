@@ -15,6 +15,7 @@ PREFIX = "turnward.sealed."
 
 
 def sealed(thought: Thought) -> str:
+    """What only the thought's own format understands, as a string for another format's signature field."""
     if not without(thought.native, "field"):
         return ""
     carried = Thought(origin=thought.origin, native=thought.native)
@@ -22,6 +23,7 @@ def sealed(thought: Thought) -> str:
 
 
 def unsealed(thought: Thought, seal: object) -> Thought:
+    """The thought that `sealed` carried, if `seal` is one of ours."""
     if isinstance(seal, str) and seal.startswith(PREFIX):
         with suppress(ValueError, TurnwardError):
             carried: Thought = codec.decode(base64.b64decode(seal.removeprefix(PREFIX)), Thought)

@@ -10,7 +10,10 @@ _skim = msgspec.json.Decoder(Raw).decode
 
 
 class SseParser:
-    """Some servers omit the blank line, so an event is given as soon as its data is whole JSON."""
+    """Splits a stream into events.
+
+    Some servers omit the blank line, so data that is whole JSON is an event.
+    """
 
     def __init__(self) -> None:
         self._partial = bytearray()
@@ -64,7 +67,7 @@ def _is_whole(data: bytes) -> bool:
 
 
 def sse_event(data: object, name: str = "") -> bytes:
-    """Bytes are taken as JSON already."""
+    """One event of a stream of ours. Data that is bytes is taken as JSON already."""
     encoded = data if isinstance(data, bytes) else msgspec.json.encode(data)
     if name:
         return b"event: %b\ndata: %b\n\n" % (name.encode(), encoded)

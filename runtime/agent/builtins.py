@@ -23,7 +23,7 @@ CriteriaArgument = Annotated[
 
 
 class Arguments(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """The arguments of a built-in tool, as a model writes them."""
+    """The base of a tool's arguments. Its subclasses have no docstrings, which a model would be sent."""
 
 
 @also_takes(VerifySettings, TO_VERIFY_ANSWER)
@@ -81,6 +81,8 @@ class BestAnswer(Struct):
 
 
 class Builtin(NamedTuple):
+    """One built-in tool: what a model is told of it, what it takes, and what it gives."""
+
     description: str
     arguments: type[Arguments]
     result: type[Struct]

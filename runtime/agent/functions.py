@@ -23,6 +23,7 @@ _threads = one_per_run("tool threads", lambda: trio.CapacityLimiter(MAX_THREADS)
 
 
 def as_text(result: object) -> str:
+    """What a user's function returned, as text that can be encoded. Anything but a string becomes JSON."""
     if isinstance(result, str):
         return result.encode(errors="replace").decode()  # A file's name may hold lone surrogates.
     plain = msgspec.to_builtins(result, str_keys=True, enc_hook=_plain)
@@ -35,7 +36,10 @@ def _plain(value: Any) -> object:
 
 @contextmanager
 def no_exit() -> Iterator[None]:
-    """Code that wraps argparse or click exits on a model's bad arguments. That must not end us."""
+    """Turn `SystemExit` into a failure.
+
+    Code that wraps argparse or click exits on a model's bad arguments.
+    """
     try:
         yield
     except* SystemExit as exits:
@@ -47,7 +51,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def as_function(tool: Callable[..., Any]) -> Callable[..., Any]:
-    """A partial takes its function's name, and hides what it binds: the model may not choose that."""
+    """Give a partial its function's name, and hide what it binds, which the model may not choose."""
     if not isinstance(tool, partial):
         return tool
     try:
@@ -61,6 +65,8 @@ def as_function(tool: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class FunctionTool:
+    """A typed function as a tool. Its signature gives the schema, and its docstring the description."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         try:
@@ -88,7 +94,7 @@ class FunctionTool:
 
 
 async def called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A user's function, plain or async."""
+    """Call a user's function, which may be plain or `async`. A plain one runs in a thread."""
     call = partial(function, *args, **kwargs)
     with no_exit():
         if is_async(function):

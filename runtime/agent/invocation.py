@@ -26,7 +26,7 @@ from turnward.runtime.settings.per_turn import drawing
 
 
 class Invocation:
-    """Its text is the tool's result, as JSON."""
+    """One call of a built-in tool, as a flow. Its text is the tool's result, as JSON."""
 
     def __init__(self, agent: Agent, subagent_for: SubagentFor, name: BuiltinName, arguments: str) -> None:
         self._agent = agent
@@ -63,6 +63,7 @@ class Invocation:
         return Conclusion(text=as_text(result))
 
     async def as_tool(self, turn: ModelTurn) -> str:
+        """Run it in a child turn of an agent's, and give what the model is to read."""
         texts = []
 
         async def work() -> None:
@@ -81,7 +82,8 @@ class Invocation:
                 return self._best_answer(verification, given, turn.context.depth)
             case Lookup(template=template):
                 named = template if isinstance(template, str) and template else None
-                return Listing(Criteria(turn=turn.context.turn, name=named, template=template is True), False)
+                command = Criteria(turn=turn.context.turn, name=named, template=template is True)
+                return Listing(command, may_read_files=False)
             case Choice():
                 return Judging(verification, codec.validated(fields, Select), Inbox())
             case Pair():

@@ -39,6 +39,8 @@ def output_shape(kind: Any) -> Shape:
 
 
 class Output:
+    """The shape that a turn's answer must have."""
+
     def __init__(self, schema: Opaque, kind: Any, trusted: bool, tenant: str | None) -> None:
         """`kind` is the Python type that the schema was made from, if any."""
         require_shallow(schema, "output")
@@ -54,7 +56,7 @@ class Output:
             raise TurnwardError("bad_message", f"`output` is not a JSON Schema: {fault}")
 
     async def value_of(self, text: str) -> Any:
-        """Raises `bad_output`."""
+        """The value that an answer's text holds. Raises `bad_output` if it does not fit."""
         try:
             value = self._shape.decode(unfenced(text)) if self._shape else codec.decode(unfenced(text), Any)
             fault = None if self._shape else await self._fault([value])
@@ -76,7 +78,10 @@ class Output:
         return [Entry.of("assistant", text or "[No answer.]"), Entry.of("user", again)]
 
     async def _fault(self, value: list[Any] | None) -> str | None:
-        """A stranger's pattern can take for ever to match, and only a process can be stopped in one."""
+        """What is wrong with the one item in `value`, or with the schema itself.
+
+        A stranger's pattern can take for ever to match, and only a process can be stopped in one.
+        """
         if self._trusted:
             return _schema_fault(self.schema.schema or {}, value)
         require_shallow(value, "the answer")
@@ -104,7 +109,7 @@ def _fault_in_a_child(schema: Opaque, value: list[Any] | None) -> str | None:
 
 
 def _schema_fault(schema: Opaque, value: list[Any] | None) -> str | None:
-    """Of the one item in `value`, or of the schema itself."""
+    """What is wrong with the one item in `value`, or with the schema itself."""
     import jsonschema  # It is slow to import.
     import referencing
 

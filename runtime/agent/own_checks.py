@@ -10,7 +10,7 @@ from turnward.runtime.flows.checks import Check
 
 
 def function_check(function: Callable[[str], Any]) -> Check:
-    """It passes by returning something true."""
+    """A Python caller's function as a check. It passes a text by returning something true."""
 
     async def fault_in(text: str) -> str | None:
         try:
@@ -23,6 +23,7 @@ def function_check(function: Callable[[str], Any]) -> Check:
 
 
 async def found_by(function: Callable[[str], Any], text: str) -> str | None:
+    """The final answer that a Python caller's function finds in a text."""
     try:
         answer = await called(function, text)
     except Exception as error:

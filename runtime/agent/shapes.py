@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import without
+from turnward.protocol.formats.base import present, without
 from turnward.protocol.message import Opaque
 
 Field = tuple[str, Any, Any]
@@ -18,22 +18,25 @@ Field = tuple[str, Any, Any]
 
 
 class Shape(NamedTuple):
+    """A Python type, as a JSON Schema and a way to read JSON as a value of it."""
+
     schema: Opaque
     decode: Callable[[str], Any]
     """Raises a TurnwardError that says what is wrong."""
 
 
 def schema_of(kind: Any) -> Opaque:
-    """With the object at the top, where model servers want it."""
+    """The JSON Schema of a type, with the object at the top, where model servers want it."""
     [top], definitions = msgspec.json.schema_components([kind])
     if "$ref" in top:
         name = top["$ref"].rpartition("/")[2]
         recursive = top["$ref"].encode() + b'"' in msgspec.json.encode(definitions)
         top = without(definitions[name] if recursive else definitions.pop(name), "title")
-    return top | ({"$defs": definitions} if definitions else {})
+    return top | present(**{"$defs": definitions or None})
 
 
 def shape_of(kind: Any) -> Shape:
+    """The shape of a type. Pydantic is used only for its own types."""
     if not _needs_pydantic(kind):
         return Shape(schema_of(kind), partial(codec.decode, kind=kind))
     import pydantic

@@ -14,7 +14,10 @@ from turnward.runtime.flows.verification import Verification
 
 
 class StopLoss:
-    """A sub-agent's stops only that sub-agent."""
+    """Has the Tracker score an agent's steps beside it, and ends the turn when the Tracker gives up.
+
+    A sub-agent's stop-loss stops only that sub-agent.
+    """
 
     def __init__(self, verification: Verification, turn: ModelTurn, problem: str) -> None:
         self._verification = verification

@@ -21,6 +21,8 @@ UNRETURNED = "Error: the turn was stopped before this call returned."
 
 
 class Tool(NamedTuple):
+    """A tool of one turn, and who runs it."""
+
     spec: ToolSpec
     run: Callable[[ModelTurn, str], Awaitable[str]] | None
     """It is given a turn of its own to work in. None for a tool that the turn's owner runs."""
@@ -29,6 +31,8 @@ class Tool(NamedTuple):
 
 
 class Toolbox:
+    """The tools of one turn, by name."""
+
     def __init__(self, tools: Iterable[Tool], settings: Settings, inbox: Inbox) -> None:
         self._settings = settings
         self._inbox = inbox
@@ -45,7 +49,7 @@ class Toolbox:
         return Toolbox(filter(wanted, self.tools.values()), self._settings, self._inbox)
 
     async def run(self, turn: ModelTurn, step: int, calls: list[ToolUse], outputs: list[ToolOutput]) -> None:
-        """Each output is filled in as its call returns."""
+        """Run one step's calls at once. Each of `outputs` is filled in as its call returns."""
         async with trio.open_nursery() as nursery:
             for call, output in zip(calls, outputs, strict=True):
                 nursery.start_soon(self._call, turn, step, call, output)

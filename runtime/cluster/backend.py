@@ -21,6 +21,8 @@ RENEW_SECONDS = 3_600
 
 
 class BrokerBackend:
+    """The ledger's store in the broker: a hash for each table, one for their revisions, and their times."""
+
     name = "broker"
     poll_seconds = 1.0
     """Each write is also announced. Polling covers an announcement that is lost."""
@@ -38,9 +40,8 @@ class BrokerBackend:
         if trio.current_time() > self._renewed_at + RENEW_SECONDS:
             await self.write({})
         async with self.broker.call() as redis:
-            now = {
-                name.decode(): mark.decode() for name, mark in (await redis.hgetall(self._revisions)).items()
-            }
+            revisions = await redis.hgetall(self._revisions)
+            now = {name.decode(): mark.decode() for name, mark in revisions.items()}
             times = await redis.zmscore(self._times, [*known])
             found = {}
             written = {table: at or 0 for table, at in zip(known, times, strict=True)}

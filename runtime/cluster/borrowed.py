@@ -35,14 +35,16 @@ _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and
 
 
 class Borrowed:
-    def __init__(self, cluster: Cluster, key: TurnKey, after: int, ring: Ring, patience: float) -> None:
+    """A connection's hold on a detached turn that runs in another process. It pulls the events from there."""
+
+    def __init__(self, cluster: Cluster, key: TurnKey, after: int, ring: Ring, grace: float) -> None:
         self.id = uuid.uuid4().hex
         self.finished = False
         self._cluster = cluster
         self._key = key
         self._after = after
         self._ring = ring
-        self._patience = patience
+        self._grace = grace
         self._node: str | None = None
         self._unread: list[TurnEvent | Error] = []
         self._unsent: deque[Deliver] = deque()
@@ -122,7 +124,7 @@ class Borrowed:
                 await self._cluster.send(node, pull)
             except StoreError as error:
                 self._heard_at = trio.current_time()
-                if self._heard_at > reachable_at + self._patience:
+                if self._heard_at > reachable_at + self._grace:
                     raise TurnwardError("cannot_resume", f"{error} Try again.") from None
                 await trio.sleep(RECONNECT_SECONDS)
                 continue

@@ -21,6 +21,8 @@ PROBE_SECONDS = 2.0
 
 
 class Broker:
+    """The connection to the broker. It is made anew after any failure, and nothing waits for it meanwhile."""
+
     def __init__(self, url: str, prefix: str, node: str) -> None:
         self.node = node
         self._receive: Receive = lambda received: None
@@ -40,7 +42,10 @@ class Broker:
 
     @asynccontextmanager
     async def call(self) -> AsyncIterator[Redis]:
-        """One at a time and shielded, because a cancelled command can wedge the client's pool."""
+        """The client, for one caller at a time.
+
+        It is shielded, since a cancelled command can wedge its pool.
+        """
         async with self._lock:
             redis = self._redis
             session = self._session
@@ -93,7 +98,7 @@ class Broker:
         return bool(listeners)
 
     async def broadcast(self, data: bytes) -> int:
-        """The count that publishing gives would include anyone who watches the broker with a pattern."""
+        """Send to all the others. They are counted apart, since publishing also counts anyone's pattern."""
         async with self.call() as redis:
             others = sum((await redis.pubsub_numsub(self._everyone)).values()) - 1
             if others > 0:

@@ -13,6 +13,8 @@ return 1
 
 
 class BrokerVault:
+    """A vault in the broker, with a key for each value."""
+
     def __init__(self, broker: Broker, name: str) -> None:
         self._broker = broker
         self._prefix = broker.key(name, "")

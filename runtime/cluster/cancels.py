@@ -40,6 +40,8 @@ class _Cancelled(Ask[None]):
 
 
 class Cancels:
+    """Stops turns here, passes on the cancels of turns that are not here, and obeys those of the others."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -58,7 +60,7 @@ class Cancels:
         ledger.when_adopted("cancels", self._obey_stored)
 
     def cancel(self, key: TurnKey, keep: int | None = None, grant: Grant = OPERATOR) -> None:
-        """It never waits."""
+        """Stop the turn wherever it runs. It never waits."""
         cancel = StoredCancel(key.session.stored, key.name, time.time(), keep, HOST)
         if running := self._live.get(key):
             running.deliver(Cancel(turn=key.name, keep=keep))
@@ -88,7 +90,7 @@ class Cancels:
         self._ledger.put("cancels", row, cancel)
 
     def _make_room(self) -> None:
-        """From the tenant that has most, so that one cannot push out another's."""
+        """Drop the oldest cancel of the tenant that has most, so that one cannot push out another's."""
         rows = self._ledger.rows("cancels")
         if len(rows) >= MAX_CANCELS:
             tenants = {row: cancel.key.session.tenant for row, cancel in rows.items()}
@@ -100,7 +102,7 @@ class Cancels:
             self._obey_once(row, cancel)
 
     def _obey_once(self, row: str, cancel: StoredCancel) -> None:
-        """And not on a later turn that happens to have the same name."""
+        """Obey a cancel the first time that it comes, and not on a later turn of the same name."""
         if self._obeyed.get(row):
             return
         self._obeyed[row] = True

@@ -60,14 +60,14 @@ class Link(Protocol):
     async def start(self, nursery: trio.Nursery, receive: Receive) -> None: ...
 
     async def send(self, node: str, data: bytes) -> bool:
-        """False if that node is not listening. It may raise StoreError."""
+        """Send to one process. False if it is not listening. It may raise StoreError."""
 
     async def broadcast(self, data: bytes) -> int:
-        """Returns to how many others it went. It may raise StoreError."""
+        """Send to all the others, and say how many they are. It may raise StoreError."""
 
 
 def new_node(family: str | None = None) -> str:
-    """The workers behind one port are a family, and any other process is one alone."""
+    """A name for a process. The workers behind one port are a family, and any other process is one alone."""
     return f"{family or uuid.uuid4().hex[:12]}-{uuid.uuid4().hex[:8]}"
 
 
@@ -76,6 +76,8 @@ def family_of(node: str) -> str:
 
 
 class Answers(NamedTuple, Generic[R]):
+    """What the processes answered to one question."""
+
     values: list[R]
     complete: bool
     """False if some process could not be reached, or did not answer."""
@@ -149,9 +151,8 @@ class _LinkState:
         """All that are waiting go out together, so a burst costs one round trip."""
         while True:
             batch = [await self._unsent.receive()]
-            batch += [
-                self._unsent.receive_nowait() for _ in range(self._unsent.statistics().current_buffer_used)
-            ]
+            waiting = self._unsent.statistics().current_buffer_used
+            batch += [self._unsent.receive_nowait() for _ in range(waiting)]
             try:
                 reached = await self.link.broadcast(codec.packed([letter for letter, _ in batch]))
             except StoreError:  # The store reports the broker's outage.
@@ -203,12 +204,16 @@ class _LinkState:
 
 
 class Cluster:
+    """Tells and asks the other processes. Each kind of message has one listener or one answerer."""
+
     def __init__(self, nursery: trio.Nursery, node: str, hub: Link | None, beyond: Link | None) -> None:
         """`hub` reaches the other workers behind our port, and `beyond` reaches everyone else."""
         self.node = node
         self._nursery = nursery
         self._family = [_LinkState(hub)] if hub else []
-        self._lines = [*self._family, *([_LinkState(beyond)] if beyond else [])]
+        self._lines = [*self._family]
+        if beyond:
+            self._lines.append(_LinkState(beyond))
         self._listeners: dict[str, tuple[type, Callable[[Any], Any]]] = {}
         self._answerers: dict[str, tuple[type, Callable[[Any], Awaitable[Any]]]] = {}
         self._numbers = count()
@@ -218,11 +223,11 @@ class Cluster:
         return next((line.problem for line in self._lines if line.problem), None)
 
     def hear(self, kind: type[M], listener: Callable[[M], object]) -> None:
-        """It is called as each message arrives, so in order. It must not wait."""
+        """Call `listener` as each such message arrives, so in order. It must not wait."""
         self._listeners[kind.__name__] = (kind, listener)
 
     def answer(self, kind: type[M], answerer: Callable[[M], Awaitable[object]]) -> None:
-        """It runs in a task of its own. A TurnwardError from it is raised in whoever asked."""
+        """Run `answerer` in a task for each such question. Its TurnwardError is raised in whoever asked."""
         self._answerers[kind.__name__] = (kind, answerer)
 
     async def start(self) -> None:
@@ -233,7 +238,7 @@ class Cluster:
             self._nursery.start_soon(self._keep_pinging)
 
     def tell_others(self, message: Ask[None], *, family_only: bool = False) -> None:
-        """It never waits."""
+        """Send a message to all the others. It never waits."""
         for line in self._family if family_only else self._lines:
             line.post(self._letter(message, to_all=True), _Poll())
 
@@ -262,7 +267,7 @@ class Cluster:
         return Answers(values, all(poll.complete for poll in polls.values()))
 
     async def ask_all(self, question: Ask[R], *, family_only: bool = False) -> Answers[R]:
-        """This process too. The others are asked whatever becomes of our own answer."""
+        """Ask this process and the others. They are asked whatever becomes of our own answer."""
         _, answerer = self._answerers[type(question).__name__]
         ours: list[R] = []
 
@@ -275,7 +280,7 @@ class Cluster:
         return Answers([*ours, *theirs.values], theirs.complete)
 
     async def send(self, node: str, message: Ask[None]) -> bool:
-        """To one process. False if it is not listening. It may raise StoreError."""
+        """Send to one process. False if it is not listening. It may raise StoreError."""
         own_family = self._family and family_of(node) == family_of(self.node)
         line = self._lines[0] if own_family else self._lines[-1]
         return await line.link.send(node, codec.packed([self._letter(message)]))
@@ -284,7 +289,7 @@ class Cluster:
         return _Letter(self.node, type(message).__name__, Raw(codec.packed(message)), number, to_all)
 
     async def _keep_pinging(self) -> None:
-        """So that health tells of a frozen process, and of its return, even with no turns."""
+        """Ask the others now and then, so that health tells of a frozen process even with no turns."""
         while True:
             await trio.sleep(PING_SECONDS)
             await self.ask_others(_Ping())
@@ -321,7 +326,7 @@ class Cluster:
         return codec.packed(listener(codec.decode(bytes(letter.body), message_type, binary=True)))
 
     async def _reply(self, line: _LinkState, letter: _Letter, reply: _Reply, is_a_copy: bool) -> None:
-        """Even with nothing to say, since the asker counts its replies."""
+        """Answer a question, even with nothing to say, since the asker counts its replies."""
         if letter.kind in self._answerers and not is_a_copy:
             message_type, answerer = self._answerers[letter.kind]
             try:

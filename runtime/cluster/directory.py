@@ -16,6 +16,8 @@ KEEP_SECONDS = 3_600
 
 
 class Directory:
+    """Says which process runs each detached turn, under keys that expire."""
+
     def __init__(self, vault: Vault, node: str, ours: Callable[[], Collection[TurnKey]]) -> None:
         self._vault = vault
         self._node = node.encode()

@@ -33,10 +33,12 @@ HUB_SECONDS = 5.0
 
 
 class FrozenWorker(Exception):
-    pass
+    """A worker has missed too many beats in a row."""
 
 
 class Hub:
+    """The first process's end. It passes letters between its workers, and keeps their vaults in memory."""
+
     def __init__(self, settings: Settings, vaults: Mapping[str, Vault]) -> None:
         self._settings = settings
         self._vaults = vaults
@@ -44,7 +46,7 @@ class Hub:
         self._workers: dict[str, Pipe] = {}
 
     async def serve(self, stream: trio.SocketStream, ready: trio.Event) -> None:
-        """One worker, until it has gone. Raises FrozenWorker."""
+        """Serve one worker until it has gone. Raises FrozenWorker."""
         node = new_node(self._family)
         pipe = Pipe(stream)
         missed = 0
@@ -113,7 +115,7 @@ class HubClient:
         self._calls: dict[int, trio.MemorySendChannel[Result]] = {}
 
     async def run(self, task_status: trio.TaskStatus[Settings]) -> None:
-        """Returns if the hub has gone."""
+        """Read from the hub, and return when it has gone. `task_status` is given the settings."""
 
         async def take(note: Note) -> None:
             match note:
@@ -185,7 +187,7 @@ class HubClient:
 
 
 class HubVault:
-    """One that the hub keeps in its memory."""
+    """A vault that the hub keeps in its memory."""
 
     def __init__(self, hub: HubClient, name: str) -> None:
         self._hub = hub

@@ -29,6 +29,8 @@ E = TypeVar("E")
 
 
 class Lease(Protocol):
+    """A connection's hold on one turn: it takes the turn's events, and delivers commands to it."""
+
     finished: bool
     """Nothing more will come."""
 
@@ -49,7 +51,7 @@ def refusal(error: TurnwardError, key: TurnKey) -> Error:
 
 
 def without_values(event: E) -> E:
-    """For an `ended` that cannot be encoded. Only its messages and output hold someone else's values."""
+    """A failed `ended` for one that cannot be encoded. Only its messages and output hold others' values."""
     if not isinstance(event, Ended):
         return event
     verdict = event.verdict and replace(event.verdict, output=None)
@@ -150,7 +152,7 @@ class Resumable:
 
 
 class Detached:
-    """Each is kept until it has had no owner for the grace period, whether it has ended or not."""
+    """The detached turns of this process. Each is kept until it has had no owner for the grace period."""
 
     def __init__(self, nursery: trio.Nursery, limits: Limits) -> None:
         self.turns: dict[TurnKey, _Kept] = {}
@@ -170,7 +172,7 @@ class Detached:
         return Resumable(kept, -1, ring, self._limits.detach_ms / 1000)
 
     def forget(self, session: SessionKey) -> None:
-        """Its turns that have ended, so that their text cannot be resumed."""
+        """Drop a session's turns that have ended, so that their text cannot be resumed."""
         for key, kept in list(self.turns.items()):
             if key.session == session and kept.live.ended:
                 self.turns.pop(key).expiry.cancel()

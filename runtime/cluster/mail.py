@@ -19,31 +19,42 @@ PULL_SECONDS = 1.0
 
 
 class _Mail(Ask[None]):
+    """What two processes say about a detached turn: one runs it, and the other has its client."""
+
     lease: str
 
 
 class Pull(_Mail):
+    """Asks for the events after `after`.
+
+    It can be repeated if mail is lost, and a slow client sends fewer.
+    """
+
     node: str
     key: TurnKey
     after: int
 
 
 class Events(_Mail):
+    """Answers a pull."""
+
     after: int
     events: list[TurnEvent | Error]
     finished: bool
 
 
 class Deliver(_Mail):
+    """Passes on a client's command."""
+
     key: TurnKey
     command: Cancel | Step | ToolResult | Approval
 
 
 class Release(_Mail):
-    pass
+    """Says that the client has gone."""
 
 
 async def post(cluster: Cluster, node: str, mail: _Mail) -> None:
-    """For mail whose loss a later pull, or a deadline, makes good."""
+    """Send mail whose loss a later pull, or a deadline, makes good."""
     with suppress(StoreError):
         await cluster.send(node, mail)

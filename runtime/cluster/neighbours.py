@@ -27,6 +27,8 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 class Neighbours:
+    """A `Link` to the other processes that share our home."""
+
     def __init__(self, home: str, node: str) -> None:
         self._home = Path(os.path.expanduser(home))
         self._addresses: list[str] = []

@@ -19,6 +19,8 @@ class _Note(Struct, tag=True):
 
 
 class Hello(_Note):
+    """The hub gives a new worker its name and the settings."""
+
     node: str
     settings: Settings
 
@@ -46,28 +48,36 @@ class Alive(_Note):
 
 
 class Members(_Note):
+    """The hub names the workers that take letters."""
+
     nodes: list[str]
 
 
 class Letter(_Note):
+    """A message of the cluster's, on its way."""
+
     to: str | None
     """None is everyone else."""
     data: bytes
 
 
 class Get(_Note):
+    """A worker reads a value from one of the hub's vaults."""
+
     id: int
     vault: str
     key: str
 
 
 class Swap(Get):
+    """A worker changes such a value."""
+
     old: bytes | None
     new: bytes | None
 
 
 class Result(_Note):
-    """Of a Get or a Swap."""
+    """The hub answers a `Get` or a `Swap`."""
 
     id: int
     value: bytes | None = None
@@ -79,13 +89,15 @@ Note = Hello | Joined | Greeting | Ready | Alive | Members | Letter | Get | Swap
 
 
 class Pipe:
+    """Notes in both directions over one socket, each after its length."""
+
     def __init__(self, stream: trio.SocketStream) -> None:
         self._stream = stream
         self._unsent = bytearray()
         self._writer = trio.lowlevel.ParkingLot()
 
     def send(self, note: Note) -> None:
-        """It never waits. A peer that has stopped reading is cut off."""
+        """Queue a note. It never waits, and a peer that has stopped reading is cut off."""
         data = msgspec.msgpack.encode(note)
         if len(self._unsent) > MAX_UNSENT_BYTES:
             self._stream.socket.close()
@@ -94,7 +106,7 @@ class Pipe:
             self._writer.unpark()
 
     async def run(self, take: Callable[[Note], Awaitable[None]]) -> None:
-        """Until the other end has gone, or says what we cannot read."""
+        """Give each note to `take`, until the other end has gone or says what we cannot read."""
         held = bytearray()
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError, msgspec.DecodeError):
             async with self._stream, background() as nursery:
@@ -103,7 +115,7 @@ class Pipe:
                     held += data
                     while len(held) >= (end := 4 + int.from_bytes(held[:4])):
                         note = msgspec.msgpack.decode(held[4:end], type=Note)
-                        held[:end] = b""
+                        del held[:end]
                         await take(note)
 
     async def _write(self) -> None:

@@ -28,6 +28,8 @@ FORGET_SECONDS = 600.0
 
 
 class Peers:
+    """Tells the others of our sessions through the ledger, and lists theirs with ours."""
+
     def __init__(
         self, cluster: Cluster, live: Mapping[TurnKey, LiveTurn], ledger: Ledger, guard: Ref[Turn | None]
     ) -> None:
@@ -45,7 +47,7 @@ class Peers:
     async def sessions(
         self, most: int = SHOWN_SESSIONS, also: Sequence[SessionKey] = ()
     ) -> list[SessionState]:
-        """Ours, then theirs. Those with a running turn come first."""
+        """The sessions of every process, ours first. Those with a running turn come before the rest."""
         theirs = []
         for node, presence in self._ledger.rows("presence").items():
             if node != self.node:

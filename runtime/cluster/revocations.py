@@ -26,6 +26,8 @@ class _ListRevoked(Ask[dict[str, float]]):
 
 
 class Revocations:
+    """For each tenant, the time before which its tokens are no longer good."""
+
     def __init__(
         self, cluster: Cluster, ledger: Ledger, store: Store | None, live: Mapping[TurnKey, LiveTurn]
     ) -> None:
@@ -38,7 +40,7 @@ class Revocations:
         ledger.when_adopted("revoked", self._stop_revoked_turns)
 
     async def revoke(self, tenant: str) -> None:
-        """Every token that the tenant has now, and the turns that they started."""
+        """Refuse every token that the tenant has now, and stop the turns that they started."""
         for name, at in list(self._ledger.rows("revoked").items()):
             if at < time.time() - MAX_TTL_SECONDS:  # Its tokens have all expired.
                 self._ledger.delete("revoked", name)
@@ -47,7 +49,7 @@ class Revocations:
         await self._cluster.ask_others(_Revoked(times))
 
     async def catch_up(self, task_status: trio.TaskStatus[None]) -> None:
-        """The others may know of some that they could not store. Any that is silent is asked again."""
+        """Ask the others for revocations that they could not store. Any that is silent is asked again."""
         complete = await self._ask_the_others()
         task_status.started()
         while not complete:
@@ -61,7 +63,7 @@ class Revocations:
         return answers.complete
 
     def require_current(self, grant: Grant) -> None:
-        """For all but a stop. A token is refused unless it is known to be good."""
+        """Refuse a token unless it is known to be good. Only a stop is let past this."""
         self.require_unrevoked(grant)
         grant.require_unexpired()
         if grant.tenant and self._store and not self._store.is_known:

@@ -21,14 +21,18 @@ MAX_UNSENT_ERRORS = 256
 
 @dataclass
 class _Loan:
+    """One of our detached turns, while another process has its client."""
+
     pull: Pull | None
-    """The one that awaits its answer."""
+    """The pull that awaits its answer."""
     news: trio.Event = field(default_factory=trio.Event)
     errors: list[Error] = field(default_factory=list)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
 class Shared(Detached):
+    """Detached turns that any process can resume: ours are lent out, and the others' are borrowed."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
@@ -88,7 +92,7 @@ class Shared(Detached):
                 loan.scope.cancel()
 
     async def _lend(self, first: Pull, loan: _Loan) -> None:
-        """Until it is released, or the pulls stop. Then the turn's grace period begins."""
+        """Answer pulls until the turn is released or they stop. Then its grace period begins."""
         lease = None
         try:
             with loan.scope:
@@ -97,9 +101,8 @@ class Shared(Detached):
                     loan.scope.deadline = trio.current_time() + 2 * LOST_SECONDS
                     await self._answer(loan, lease)
         except TurnwardError as error:
-            await post(
-                self._cluster, first.node, Events(first.lease, first.after, [refusal(error, first.key)], True)
-            )
+            refused = Events(first.lease, first.after, [refusal(error, first.key)], finished=True)
+            await post(self._cluster, first.node, refused)
         finally:
             del self._loans[first.lease]
             if lease:

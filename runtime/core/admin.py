@@ -19,6 +19,8 @@ from turnward.runtime.state.accounts import Account
 
 @dataclass(frozen=True)
 class Admin:
+    """What a door may do for the operator: change settings, manage tenants, and see how the runtime is."""
+
     observers: Observers
     revocations: Revocations
     cluster: Cluster
@@ -31,7 +33,7 @@ class Admin:
         return self._overrides.settings()
 
     def changed_settings(self) -> Mapping[str, Any]:
-        """Those changed at run time, by dotted key."""
+        """The settings that were changed at run time, by dotted key."""
         return self._overrides.changes()
 
     def configure(self, patch: Patch) -> None:

@@ -47,6 +47,8 @@ class _Newcomer(Ask[None]):
 
 
 class Admission:
+    """Decides in two steps: `admit` at once, in this process, and `enter` with the others and the store."""
+
     def __init__(
         self,
         live: Mapping[TurnKey, LiveTurn],
@@ -66,7 +68,7 @@ class Admission:
         cluster.answer(_Newcomer, self._make_way_for)
 
     def admit(self, command: Opening, session: SessionKey, grant: Grant) -> Earlier:
-        """What this process can decide at once. It changes nothing."""
+        """Refuse what this process can refuse at once. It changes nothing."""
         if self.closed:
             raise TurnwardError("shutdown", "The runtime is shutting down, and takes no new turns.")
         self._revocations.require_current(grant)
@@ -87,7 +89,7 @@ class Admission:
         return earlier
 
     async def enter(self, live: LiveTurn) -> None:
-        """What takes the other processes or the store to decide. It runs inside the turn, and may fail it."""
+        """Ask the other processes to make way, and take a place in the quota. It may fail the turn."""
         command = live.command
         # A proxied turn has a name of its own and no history, and an unnamed session is one connection's.
         if not isinstance(command, Forward) and (command.session or live.grant.session):
@@ -98,7 +100,7 @@ class Admission:
             await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.is_dry_run)
 
     def leave(self, live: LiveTurn) -> trio.Event | None:
-        """The event is set when the turn's usage has been stored."""
+        """Give up the turn's place in its quota. The event is set when its usage has been stored."""
         if not live.grant.tenant:
             return None
         counts = live.life.was_admitted and not live.turn.upstream.is_dry_run
@@ -137,7 +139,7 @@ def _require_no_clash(namesake: LiveTurn | None, earlier: Earlier) -> None:
 
 
 def _require_storable(message: str | Message | None) -> None:
-    """A history is JSON, and MessagePack can say more. It is refused before anything is paid for."""
+    """Refuse a message that a history could not hold: that is JSON, and MessagePack can say more."""
     if isinstance(message, Message):
         require_shallow([message.content, message.reasoning_details], "message")
         packed(message, msgspec.json.encode)

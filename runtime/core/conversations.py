@@ -30,6 +30,7 @@ WRITE_SECONDS = 30.0
 
 
 def speaks(command: Opening) -> bool:
+    """Whether a command adds to its session's history."""
     return isinstance(command, Start) and command.message is not None
 
 
@@ -42,6 +43,8 @@ class Addition:
 
 
 class Conversations:
+    """Puts the changes to each session's history in order. One turn at a time may add to it."""
+
     def __init__(self, nursery: trio.Nursery, histories: Histories) -> None:
         self.speaking: dict[SessionKey, LiveTurn] = {}
         """By session, the turn that will add to its history."""
@@ -57,13 +60,13 @@ class Conversations:
         return entries
 
     async def entries_before(self, live: LiveTurn) -> list[Entry]:
-        """The turn's exchange will be added only if nothing newer than the turn has followed these."""
+        """The history that a turn follows. Its exchange is added only if nothing newer has come since."""
         await self.settled(live.key.session)
         entries, live.follows = await self._histories.read(live.key.session)
         return entries
 
     async def require_quiet(self, session: SessionKey) -> None:
-        """Returns when no turn of this process will write to it."""
+        """Return when no turn of this process will write to the session, or refuse."""
         if speaker := self.speaking.get(session):
             if not speaker.turn.stopped:
                 message = "A turn is adding to this session's history. Cancel it first."
@@ -77,7 +80,7 @@ class Conversations:
         await self._histories.replace(session, [entry_of(message) for message in messages])
 
     async def silence(self, session: SessionKey) -> None:
-        """Stop the turn that would add to it."""
+        """Stop the turn that would add to the session."""
         while speaker := self.speaking.get(session):
             await speaker.stop_and_wait()
 
@@ -89,13 +92,16 @@ class Conversations:
         self._after_the_rest(session, partial(self._histories.replace, session, []))
 
     def cut(self, key: TurnKey, keep: int, asked_at: float | None = None) -> None:
-        """It does not wait, but whoever reads the history next does."""
+        """Shorten a turn's answer in the history.
+
+        It does not wait, but whoever reads the history next does.
+        """
         if self._pending[key.session.tenant] >= MAX_PENDING:
             raise TurnwardError("busy", f"{MAX_PENDING} changes to histories are waiting.")
         self._after_the_rest(key.session, partial(self._histories.cut, *key, keep, asked_at or time.time()))
 
     def add(self, live: LiveTurn, exchange: list[Entry]) -> Addition:
-        """It does not wait, and goes on even if the turn ends first."""
+        """Add a turn's exchange. It does not wait, and the write goes on even if the turn ends first."""
         addition = Addition()
 
         async def append() -> None:
@@ -118,7 +124,7 @@ class Conversations:
             await written.wait()
 
     def _after_the_rest(self, session: SessionKey, change: Callable[[], Awaitable[None]]) -> None:
-        """After the change before it, and after the exchange of a turn that has been stopped."""
+        """Make a change after the one before it, and after the exchange of a turn that has been stopped."""
         before = self._unwritten.get(session, [])[-1:]
         if (speaker := self.speaking.get(session)) and speaker.turn.stopped:
             before.append(speaker.stored)

@@ -20,11 +20,13 @@ from turnward.protocol.records import Notice
 from turnward.protocol.settings import Settings
 
 MAILBOX = 256
-BRIEF_JOBS = 256
+QUICK_JOBS = 256
 """For an actor whose jobs never wait."""
 
 
 class Crew:
+    """A reference to each of the six actors, and how the supervisor builds them."""
+
     def __init__(
         self,
         settings: Callable[[], Settings],
@@ -44,12 +46,11 @@ class Crew:
         new_guard = partial(guard.StreamGuard, settings, ledger, guard.Armed(), announce)
         new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)
         judgements = grader.Judgements(lambda key: key[0], limits.cached_judgements)
-        new_grader = partial(
-            grader.Grader, judgements, ByteBudget(limits.judgement_bytes), limits.reply_chars
-        )
+        budget = ByteBudget(limits.judgement_bytes)
+        new_grader = partial(grader.Grader, judgements, budget, limits.reply_chars)
         self.children: list[Child[Any]] = [
-            Child(self.alarm, alarm.Accepts, new_alarm, BRIEF_JOBS),
-            Child(self.guard, guard.Accepts, new_guard, BRIEF_JOBS),
+            Child(self.alarm, alarm.Accepts, new_alarm, QUICK_JOBS),
+            Child(self.guard, guard.Accepts, new_guard, QUICK_JOBS),
             Child(self.generator, generator.Accepts, new_generator, limits.requests),
             Child(self.grader, grader.Accepts, new_grader, limits.requests),
             Child(self.selector, selector.Accepts, partial(selector.Selector, self.grader), limits.turns),

@@ -32,8 +32,9 @@ STORE_SECONDS = 10.0
 
 
 class Engine:
-    """Takes each turn through the states of `flows/states.py`. What it does while RUNNING is its flow's
-    affair.
+    """Takes each turn through the states of `flows/states.py`.
+
+    While it is RUNNING, its flow does the work.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Engine:
         self._observers = observers
 
     def start(self, live: LiveTurn, flow: Flow, earlier: list[LiveTurn]) -> None:
-        """`earlier` have been stopped, and end first."""
+        """Give the turn its place and its task. The turns in `earlier` have been stopped, and end first."""
         self._live[live.key] = live
         if speaks(live.command):
             self._conversations.speaking[live.key.session] = live
@@ -132,7 +133,7 @@ def _exchange_of(live: LiveTurn, conclusion: Conclusion) -> list[Entry]:
 async def _wait_for_the_store(
     live: LiveTurn, ended: Ended, addition: Addition | None, usage_written: trio.Event | None
 ) -> None:
-    """So that what `ended` tells of is stored. If the store is slow, the writes go on after it."""
+    """Wait a bounded time until what `ended` tells of is stored, and add to `ended` what went wrong."""
     was_stopped = live.told_to_stop or ended.outcome != "completed"
     live.store_wait.deadline = trio.current_time() + (STOPPED_STORE_SECONDS if was_stopped else STORE_SECONDS)
     with live.store_wait:

@@ -126,7 +126,7 @@ class _Wiring:
             self._nursery.start_soon(self._peers.keep_announcing)
 
     async def stop(self) -> None:
-        """Each of these waits is bounded."""
+        """End every turn, and write what is unwritten. Each of these waits is bounded."""
         await self.node.turns.drain(0)
         await self._conversations.flush()
         await self._storage.accounts.flush()

@@ -1,4 +1,4 @@
-"""Those who watch from outside."""
+"""Tells metrics, logs, traces and subscribers what has happened. None of them can delay or fail a turn."""
 
 import logging
 from collections.abc import Callable
@@ -13,6 +13,8 @@ Observer = Callable[[Notice, TurnSummary | None], None]
 
 
 class Observers:
+    """Those who are told of each notice: functions in this process, and the subscribers of `bus`."""
+
     def __init__(self) -> None:
         self.bus = Bus(Notice)
         self._observers: list[Observer] = [_log]

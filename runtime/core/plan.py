@@ -50,7 +50,7 @@ from turnward.runtime.settings.routing import NoServers, Routing
 
 
 class _Parts(NamedTuple):
-    """All that reaches outside the process."""
+    """All that reaches outside the process, for each of which a dry run has a stand-in."""
 
     upstream: Completer
     routing: type[Routing]
@@ -60,6 +60,8 @@ class _Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
+    """Makes the turn and the flow of each command."""
+
     settings: Callable[[], Settings]
     crew: Crew
     upstream: Upstream
@@ -69,7 +71,7 @@ class Planner:
     def plan(
         self, command: Opening, session: SessionKey, caller: Caller, sink: Sink
     ) -> tuple[LiveTurn, Flow]:
-        """Raises for a command that cannot be carried out, before its turn starts."""
+        """The turn and its flow. Raises for a command that cannot be carried out, before its turn starts."""
         if command.dry_run:
             parts = _Parts(DryRun(), NoServers, DryExaminers, dict.fromkeys(self.providers))
         else:
@@ -88,9 +90,8 @@ class Planner:
         command = live.command
         settings = live.settings
         crew = self.crew
-        routing = parts.routing(
-            settings, command.original if isinstance(command, Forward) else None, caller.grant
-        )
+        original = command.original if isinstance(command, Forward) else None
+        routing = parts.routing(settings, original, caller.grant)
         if command.model:
             routing.require_allowed(command.model)
         checks = [function_check(function) for function in caller.checks]

@@ -25,6 +25,8 @@ class _Erase(Ask[None]):
 
 
 class Sessions:
+    """What a door may do with sessions: their histories, their hits, and whether they are watched."""
+
     def __init__(
         self,
         conversations: Conversations,
@@ -49,7 +51,7 @@ class Sessions:
         return messages_of(await self._conversations.entries(session))
 
     async def replace(self, session: SessionKey, messages: Sequence[Message]) -> None:
-        """Refused while a turn is adding to it, in any process."""
+        """Replace a history. It is refused while a turn is adding to it, in any process."""
         theirs = await self._cluster.ask_others(_RequireQuiet(session))
         await self._conversations.replace(session, messages)
         if not messages:  # Nothing is left to show a silent process's turn that it has been overtaken.
@@ -64,7 +66,7 @@ class Sessions:
         _require_gone_everywhere(theirs)
 
     def forget(self, session: SessionKey) -> None:
-        """The history of a connection's own session. It does not wait."""
+        """Drop the history of a connection's own session. It does not wait."""
         self._conversations.forget(session)
 
     async def states(self, most: int = SHOWN_SESSIONS, also: Sequence[SessionKey] = ()) -> list[SessionState]:

@@ -33,6 +33,8 @@ def histories_in_memory(limits: Limits) -> MemoryVault:
 
 
 class Places(NamedTuple):
+    """Where this process keeps each thing."""
+
     backend: Backend | None
     histories: Vault
     accounts: ListedVault
@@ -113,7 +115,7 @@ class Storage:
         return [problem for problem in dict.fromkeys(problems) if problem]
 
     def status(self) -> dict[str, str]:
-        """For health, which anyone may read."""
+        """The state of the store in one word, for health, which anyone may read."""
         if not self.store:
             return {}
         name = self.store.backend.name
@@ -128,7 +130,7 @@ class Storage:
 
 
 async def _keep_sweeping(vault: Vault, health: StoreHealth) -> None:
-    """This also finds trouble before a turn does, and finds when it is over."""
+    """Remove what has expired, now and then. This also finds trouble before a turn does, and its end."""
     while True:
         with suppress(StoreError):
             with health.watching():

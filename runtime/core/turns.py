@@ -24,6 +24,8 @@ from turnward.runtime.flows.live import Caller, LiveTurn
 
 @dataclass(frozen=True)
 class Turns:
+    """What a door may do with turns: launch them, reach them, and see them all to their end."""
+
     live: Mapping[TurnKey, LiveTurn]
     """Those of this process."""
     detached: Detached
@@ -59,7 +61,7 @@ class Turns:
         return Outlet(command.turn, named, self.settings().limits)
 
     def deliver(self, session: SessionKey, command: Addressed) -> None:
-        """To a turn of this process. A cancel's `keep` also reaches one that has ended."""
+        """Give a command to a turn of this process. A cancel's `keep` also reaches one that has ended."""
         key = TurnKey(session, command.turn)
         if live := self.live.get(key):
             live.deliver(command)
@@ -67,7 +69,7 @@ class Turns:
             self._conversations.cut(key, command.keep)
 
     def cancel(self, key: TurnKey, keep: int | None, grant: Grant) -> None:
-        """Wherever it runs."""
+        """Stop a turn, wherever it runs."""
         self._cancels.cancel(key, keep, grant)
 
     def stop_all(self, reason: Stop) -> None:

@@ -39,6 +39,8 @@ McpContext = ServerRequestContext[Any]
 
 
 class _Tools:
+    """The built-in tools over MCP. Each call is a turn of its own."""
+
     def __init__(self, turns: Turns, limits: Limits) -> None:
         self._turns = turns
         self._limits = limits
@@ -89,7 +91,7 @@ def _schema(arguments: Opaque) -> Opaque:
 
 
 async def _report_progress(context: McpContext, usage: Usage) -> None:
-    """By the clock, not by event: a client may take a silent tool for a dead one."""
+    """Report by the clock, not by event: a client may take a silent tool for a dead one."""
     for tick in count(1):
         message = f"{usage.generator.calls} answers written, {usage.verifier.calls} judgements made"
         await context.session.report_progress(tick, None, message)

@@ -1,4 +1,4 @@
-"""Responses that the routes share."""
+"""What the routes of the gateway and the proxy share: reading a body, and making a response."""
 
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
 async def json_body(request: Request) -> bytes:
-    """Not through Starlette, which would keep it until the response ends. It comes in one piece."""
+    """A request's body, which comes in one piece. Starlette's way would keep it until the response ends."""
     if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
         message = f"The body has the content-encoding {encoding[:40]}. Send it uncompressed."
         raise TurnwardError.of(Failure("unsupported", message, status=415))
@@ -92,16 +92,22 @@ class Responder:
     async def stream(self, data: bytes, *, last: bool = False, status: int = 200) -> None:
         if not self.begun:
             self.begun = True
-            headers = {**_HEADERS, "content-type": "text/event-stream", "x-accel-buffering": "no"} | dict(
-                self.headers
-            )
+            headers = {
+                **_HEADERS,
+                "content-type": "text/event-stream",
+                "x-accel-buffering": "no",
+                **self.headers,
+            }
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await self._send({"type": "http.response.start", "status": status, "headers": raw})
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
 class Deferred(Response):
-    """Starlette streams from a generator, which cannot safely hold a turn open. This runs a function."""
+    """A response that a function writes.
+
+    Starlette streams from a generator, which cannot safely hold a turn.
+    """
 
     def __init__(self, write: Callable[[Responder], Awaitable[None]]) -> None:
         self._write = write

@@ -30,7 +30,10 @@ class Conclusion(Struct, kw_only=True):
 
 
 class Flow(Protocol):
-    async def run(self, turn: ModelTurn) -> Conclusion: ...
+    """What a turn does while it runs. It holds its drafts, so that a stop does not lose what was paid for."""
+
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        """Do the work, inside the turn."""
 
     def so_far(self, stop: Stop) -> Conclusion:
         """What can be saved, if `run` was stopped or failed."""

@@ -29,6 +29,8 @@ Finder = Callable[[str], Awaitable[str | None]]
 
 
 class Check(NamedTuple):
+    """A named test of a candidate's text."""
+
     name: str
     fault_in: Callable[[str], Awaitable[str | None]]
     """None if the text passes."""
@@ -48,10 +50,11 @@ class Examiner:
     """See `Entrant.placeholder`."""
 
     async def examine(self, text: str, timeline: Timeline, whole: bool = True) -> Entrant:
-        """One that was cut short is not checked: half a program is not run."""
+        """Run the checks, and find the final answer. A text that was cut short is not checked."""
         answer = await self.answer_in(text) if self.answer_in else None
         entrant = Entrant(body=ByRef(text), whole=whole, answer=answer, placeholder=self.placeholders)
-        for check in self.checks if whole else ():
+        checks = self.checks if whole else ()  # Half a program is not run.
+        for check in checks:
             with timeline.during("check", check.name) as checking:
                 fault = await self._fault(check, text)
                 checking.span.facts["passed"] = fault is None
@@ -81,17 +84,17 @@ class Examiners:
     own_finder: Finder | None = None
 
     def of_answers(self, options: VerifySettings) -> Examiner:
-        """For what a model writes. The operator's default checks run on that for everyone."""
+        """The examiner of what a model writes. The operator's default checks run on that for everyone."""
         self.grant.require_checks(name for name in options.checks if name not in self.settings.verify.checks)
         return self._examiner(options)
 
     def of_given_texts(self, options: VerifySettings) -> Examiner:
-        """For candidates that the caller supplies, which even a default check would run."""
+        """The examiner of candidates that the caller supplies, which even a default check would run."""
         self.grant.require_checks(options.checks)
         return self._examiner(options)
 
     def named(self, name: str, variables: Mapping[str, str] | None = None) -> Check:
-        """Only the operator's settings hold commands."""
+        """The check of that name. Only the operator's settings hold commands."""
         if name not in self.settings.checks:
             known = ", ".join(self.settings.checks) or "none"
             message = f"There is no check {name!r}. The operator names them under `checks`: {known}."

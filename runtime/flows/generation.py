@@ -1,4 +1,4 @@
-"""A flow's way to the Generator."""
+"""A flow's way to StreamGuard and the Generator: the steps `guard` and `generate`."""
 
 from dataclasses import dataclass
 
@@ -28,6 +28,8 @@ STUCK = (
 
 @dataclass(frozen=True)
 class Generation:
+    """How one turn generates: its actors, its routes, and its own options."""
+
     generator: Ref[ModelTurn]
     stream_guard: Ref[Turn | None]
     alarm: Ref[None]
@@ -81,7 +83,7 @@ class Generation:
         return draft.reply()
 
     async def final(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
-        """A candidate, which may not call tools."""
+        """Generate a candidate under guard. It may not call tools."""
         request = replace(request, tool_choice="none", sample=draft.candidate or 0)
         await self._arm(turn, draft)
         reply = await self.generate(request, turn, draft)
@@ -90,7 +92,7 @@ class Generation:
         return reply
 
     async def adopt(self, text: str, turn: ModelTurn, draft: Draft) -> Completion:
-        """Text that was written elsewhere comes whole, so it is guarded whole."""
+        """Take text that was written elsewhere as the draft's. It comes whole, so it is guarded whole."""
         await self._arm(turn, draft)
         guard = draft.guard
         watch = Watch(guard, "answer")

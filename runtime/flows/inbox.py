@@ -16,6 +16,8 @@ MAX_WAITING_STEPS = 64
 
 
 class Inbox:
+    """What a turn's owner sends it while it runs: steps, tools' results and approvals."""
+
     def __init__(self) -> None:
         self._steps: deque[Step] = deque()
         self._results: dict[str, dict[type, ToolResult | Approval]] = {}
@@ -29,7 +31,7 @@ class Inbox:
         self._arrival.unpark_all()
 
     def add_result(self, result: ToolResult | Approval) -> None:
-        """One that comes too late, or again, is harmless."""
+        """Take the answer to a call. One that comes too late, or again, is harmless."""
         if result.id in self._results:
             self._results[result.id].setdefault(type(result), result)
             self._arrival.unpark_all()
@@ -41,7 +43,7 @@ class Inbox:
 
     @contextmanager
     def expecting(self, call_id: str) -> Iterator[str]:
-        """An id that no other call of this turn has had. Some servers give every call the same one."""
+        """Await answers under an id that no other call of this turn has had. Some servers repeat theirs."""
         if call_id in self._used:
             call_id = f"{call_id}+{len(self._used)}"
         self._used.add(call_id)

@@ -12,16 +12,19 @@ from turnward.protocol.asking import ByRef
 from turnward.protocol.calls import Assess, Case, Entrant
 from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.errors import Stop, TurnwardError
-from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, winner_of
+from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, grading_of, winner_of
 from turnward.protocol.settings import MAX_STEPS, VerifySettings
 from turnward.runtime.flows import official
 from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows.checks import Examiner
 from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.per_turn import options_of
 
 
 class Judging:
+    """The flow of `select`, `compare` and `track`."""
+
     def __init__(self, verification: Verification, command: Select | Compare | Track, inbox: Inbox) -> None:
         self._verification = verification
         self._command = command
@@ -32,9 +35,9 @@ class Judging:
         self._official = command.engine == "official"
         self._selection: Selection | None = None
         self._curve: Curve | None = None
-        self._examiner = (
-            verification.examiners.of_given_texts(self._options) if isinstance(command, Select) else None
-        )
+        self._examiner: Examiner | None = None
+        if isinstance(command, Select):
+            self._examiner = verification.examiners.of_given_texts(self._options)
         if self._official and self._examiner and (self._examiner.checks or not self._options.judged):
             raise TurnwardError("bad_message", "`engine: official` takes neither checks nor `vote`.")
 
@@ -149,12 +152,14 @@ def _joined(before: Curve, latest: Curve) -> Curve:
         checkpoint_steps=before.checkpoint_steps + latest.checkpoint_steps,
         scores=scores,
         error=error,
-        grading="none" if all(score is None for score in scores) else "partial" if error else "full",
+        grading=grading_of(error, any_succeeded=any(score is not None for score in scores)),
         **{name: getattr(before, name) + getattr(latest, name) for name in counts},
     )
 
 
 class Listing:
+    """The flow of `criteria`."""
+
     def __init__(self, command: Criteria, may_read_files: bool) -> None:
         self._name = "TEMPLATE" if command.template else command.name
         self._may_read_files = may_read_files

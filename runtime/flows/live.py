@@ -59,7 +59,7 @@ class Caller:
 
 @dataclass(eq=False)
 class LiveTurn:
-    """A turn from its launch to its `ended`: what its door delivers commands to, and what the engine runs."""
+    """A turn from its launch to its `ended`. Its door delivers commands to it, and the engine runs it."""
 
     command: Opening
     settings: Settings
@@ -112,7 +112,7 @@ class LiveTurn:
                 raise TurnwardError("bad_message", "Only an online `track` takes steps.")
 
     def began_by(self, moment: float, host: str) -> bool:
-        """`moment` is by the clock of `host`. In doubt it had begun, so that a stop is not missed."""
+        """Whether it had begun at `moment`, by the clock of `host`. In doubt it had, so no stop is missed."""
         return self.began <= moment + (0 if host == HOST else CLOCK_SKEW)
 
     def stop(self, reason: Stop) -> None:

@@ -56,7 +56,7 @@ async def select(turn: ModelTurn, case: Case, command: Select) -> Verdict:
 async def compare(turn: ModelTurn, case: Case, command: Compare) -> Comparison:
     options = _rubric(case) | {"n_evaluations": command.n_evaluations or 1}
     answer = await _call(turn, case, "compare", [command.trajectory_a, command.trajectory_b], options)
-    a, b = (score or 0.0 for score in answer.scores)
+    a, b = [score or 0.0 for score in answer.scores]
     return Comparison(
         reward_a=a,
         reward_b=b,

@@ -16,6 +16,8 @@ from turnward.runtime.settings.routing import Routing
 
 @dataclass(frozen=True)
 class Verification:
+    """How one turn verifies: its actors, its routes, and its checks."""
+
     selector: Ref[ModelTurn]
     tracker: Ref[ModelTurn]
     routing: Routing
@@ -27,7 +29,7 @@ class Verification:
         return self.routing.settings
 
     def rubric(self, named: CriteriaSpec | None) -> Rubric:
-        """The operator's default may be a path even when the caller's choice may not."""
+        """The named rubric, or the operator's default, which may be a path even if the caller's may not."""
         if named is None:
             return library.load(self.settings.verify.criteria, paths=True)
         return library.load(named, paths=self.may_read_files)
@@ -46,7 +48,7 @@ class Verification:
         )
 
     def for_a_tool(self) -> "Verification":
-        """A model names no path, and the caller's functions are for the turn's own answer."""
+        """The same within a built-in tool. A model names no path, and gets none of the caller's functions."""
         examiners = replace(self.examiners, own_checks=(), own_finder=None)
         return replace(self, may_read_files=False, examiners=examiners)
 

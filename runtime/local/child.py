@@ -33,7 +33,9 @@ def main(model: str) -> None:
         params.verbosity = 0
         params.endpoint_slots = True
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = min(cores, max(4, cores // 2))
+        threads = min(cores, max(4, cores // 2))
+        params.cpuparams.n_threads = threads
+        params.cpuparams_batch.n_threads = threads
         server = xllamacpp.Server(params)
         print(server.listening_address, flush=True)
     except ImportError as error:

@@ -19,7 +19,10 @@ def is_smollm2(config: dict[str, Any]) -> bool:
 
 
 def convert(source: Path, target: Path) -> None:
-    config, tokenizer, chat = (json.loads((source / name).read_bytes()) for name in FILES[:3])
+    """Write SmolLM2's safetensors as a Q8_0 GGUF file. It knows this one family, on purpose."""
+    config = json.loads((source / "config.json").read_bytes())
+    tokenizer = json.loads((source / "tokenizer.json").read_bytes())
+    chat = json.loads((source / "tokenizer_config.json").read_bytes())
     heads = config["num_attention_heads"]
     kv_heads = config["num_key_value_heads"]
     writer = gguf.GGUFWriter(target, "llama")
@@ -50,7 +53,7 @@ def convert(source: Path, target: Path) -> None:
     writer.add_chat_template(chat["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, weights in _tensors(source / FILES[3]):
+    for name, weights in _tensors(source / "model.safetensors"):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates adjacent pairs, where transformers rotates the two halves of a head.
             count = heads if "q_proj" in name else kv_heads
@@ -65,7 +68,7 @@ def convert(source: Path, target: Path) -> None:
 
 
 def _tensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    """Read by hand, because numpy, and so the safetensors package, has no bfloat16."""
+    """Each tensor, read by hand, because numpy, and so the safetensors package, has no bfloat16."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))

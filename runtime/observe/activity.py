@@ -29,6 +29,8 @@ class Minute(Struct):
 
 
 class TurnRecord(Struct, kw_only=True, omit_defaults=True):
+    """One turn, as the page lists it."""
+
     id: str
     time: float
     tenant: str | None
@@ -64,6 +66,8 @@ class TurnRecord(Struct, kw_only=True, omit_defaults=True):
 
 
 class Summary(Struct):
+    """What one process has done lately."""
+
     minutes: list[Minute]
     routes: list[RouteHealth]
     running: int
@@ -78,6 +82,8 @@ class _ListTurns(Ask[list[TurnRecord]]):
 
 
 class Activity:
+    """Keeps this process's recent turns, and gathers those of the others."""
+
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
         self._minutes: deque[Minute] = deque(maxlen=MINUTES)
@@ -88,11 +94,11 @@ class Activity:
         admin.cluster.answer(_ListTurns, self._list_turns)
 
     async def summaries(self) -> list[Summary]:
-        """One for each worker and node."""
+        """The summary of each worker and node."""
         return (await self._admin.cluster.ask_all(_Summarise())).values
 
     async def turns(self, only: str | None = None) -> list[TurnRecord]:
-        """Those of every worker and node. With an id, that one and its spans."""
+        """The recent turns of every worker and node. With an id, only that one, with its spans."""
         lists = (await self._admin.cluster.ask_all(_ListTurns(only))).values
         return [record for records in lists for record in records]
 
@@ -109,8 +115,9 @@ class Activity:
             self._minutes.append(Minute(start))
         minute = self._minutes[-1]
         minute.turns += 1
-        minute.failed += record.outcome in ("failed", "timed_out")
-        minute.cut += sum(span.kind == "hit" and bool(span.facts["cut"]) for span in summary.spans)
+        if record.outcome in ("failed", "timed_out"):
+            minute.failed += 1
+        minute.cut += len([span for span in summary.spans if span.kind == "hit" and span.facts["cut"]])
         minute.tokens += record.tokens
         minute.cost += record.cost or 0
 

@@ -1,4 +1,4 @@
-"""Logs as JSON, one object a line."""
+"""Writes the gateway's log as JSON, one object a line."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message"}
 
 
 class JsonFormatter(logging.Formatter):
-    """An exception's own message is left out, because it can quote a prompt."""
+    """A record as one object. An exception's own message is left out, because it can quote a prompt."""
 
     def format(self, record: logging.LogRecord) -> str:
         entry: dict[str, object] = {

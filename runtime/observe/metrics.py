@@ -24,6 +24,8 @@ class _Report(Ask[bytes]):
 
 
 class Metrics:
+    """The counters of this process, which it keeps as an observer."""
+
     def __init__(self, admin: Admin) -> None:
         self._cluster = admin.cluster
         admin.observers.add(self._note)
@@ -84,6 +86,8 @@ class Metrics:
 
 
 class _Summed:
+    """Several workers' reports, as the metrics of one process."""
+
     def __init__(self, reports: Sequence[bytes]) -> None:
         self._reports = reports
 

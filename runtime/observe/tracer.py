@@ -22,7 +22,7 @@ _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT
 
 
 def current_traceparent() -> str | None:
-    """Of the span that the calling code is in."""
+    """The `traceparent` of the span that the calling code is in."""
     if "opentelemetry.trace" not in sys.modules:
         return None
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -39,7 +39,7 @@ async def open_traced_node(
     providers: Mapping[str, Provider] | None = None,
     hub: HubClient | None = None,
 ) -> AsyncIterator[Node]:
-    """Its turns go through the host's provider if there is one, even one that is set up later."""
+    """A node whose turns are traced, through the host's provider even if that is set up later."""
     own = _own_provider() if any(map(os.environ.get, _ENDPOINTS)) else None
 
     def note(notice: Notice, summary: TurnSummary | None) -> None:

@@ -13,6 +13,8 @@ from turnward.protocol.records import Span, TurnSummary
 from turnward.runtime.agent.functions import as_text
 
 _OPERATIONS = {"turn": "invoke_agent", "attempt": "chat", "tool": "execute_tool"}
+_NAMES = {"attempt": "gen_ai.request.model", "tool": "gen_ai.tool.name"}
+"""By the kind of a span, the attribute that holds its name."""
 _NOT_ERRORS = ("cancelled", "settled", "replaced")
 
 
@@ -61,15 +63,12 @@ def export(provider: "trace.TracerProvider", summary: TurnSummary) -> None:
 
 
 def _attributes(span: Span) -> Opaque:
-    named = {"attempt": "gen_ai.request.model", "tool": "gen_ai.tool.name"}.get(
-        span.kind, f"turnward.{span.kind}"
-    )
+    named = _NAMES.get(span.kind, f"turnward.{span.kind}")
     attributes = {named: span.name, "gen_ai.operation.name": _OPERATIONS.get(span.kind), **_facts(span)}
     if span.kind == "attempt":
         attributes["gen_ai.provider.name"] = "anthropic" if span.facts["api"] == "messages" else "openai"
-        attributes["gen_ai.response.finish_reasons"] = (
-            [span.facts["finish"]] if "finish" in span.facts else None
-        )
+        if "finish" in span.facts:
+            attributes["gen_ai.response.finish_reasons"] = [span.facts["finish"]]
     if span.spend:
         attributes["gen_ai.usage.input_tokens"] = span.spend.input_tokens
         attributes["gen_ai.usage.output_tokens"] = span.spend.output_tokens

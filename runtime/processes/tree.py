@@ -1,4 +1,4 @@
-"""A command and all that it starts, as one thing that ends with its block."""
+"""Runs a command so that it, and all that it starts, ends with the block that runs it."""
 
 import logging
 import os
@@ -27,6 +27,8 @@ _WARDEN = str(Path(__file__).with_name("warden.py"))
 
 
 class ProcessTree:
+    """A running command and its descendants, under a warden."""
+
     def __init__(self, warden: trio.Process, lifeline: socket.socket) -> None:
         assert warden.stdin and warden.stdout
         self.stdin = warden.stdin
@@ -105,6 +107,8 @@ async def open_tree(
 
 
 class Finished(NamedTuple):
+    """A command's exit status, and the end of its output."""
+
     status: int
     output: bytes
 

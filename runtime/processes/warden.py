@@ -26,6 +26,8 @@ PREFIX = "FOR_THE_COMMAND_"
 
 
 class Warden:
+    """The command, and whatever it has left to this process."""
+
     def __init__(self, command: list[str]) -> None:
         self.status: int | None = None
         ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)

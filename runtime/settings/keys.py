@@ -21,7 +21,10 @@ _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def flatten(values: Mapping[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A map of criteria, and whatever is inside `params`, is a value, not a section."""
+    """Settings by dotted key.
+
+    A map of criteria, and whatever is inside `params`, is a value and not a section.
+    """
     flat: dict[str, Any] = {}
     for key, value in values.items():
         is_value = key == "criteria" or path[-1:] == ("params",) or (path == ("routes",) and not value)
@@ -33,6 +36,7 @@ def flatten(values: Mapping[str, Any], path: tuple[str, ...] = ()) -> dict[str, 
 
 
 def nested(flat: Mapping[str, Any]) -> Patch:
+    """Settings by dotted key, as sections again."""
     values: Patch = {}
     for dotted, value in flat.items():
         for key in reversed(_path(dotted)):
@@ -109,7 +113,8 @@ def from_text(key: str, text: str) -> Any:
 def _kind_of(key: str) -> Any:
     kind: Any = Settings
     for part in _path(key):
-        kind = Prices if kind == Prices | None else kind
+        if kind == Prices | None:
+            kind = Prices
         if get_origin(kind) is dict:
             kind = get_args(kind)[1]
         elif _is_a_section(kind) and part in options_in(kind):

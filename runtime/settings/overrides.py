@@ -25,12 +25,15 @@ log = logging.getLogger("turnward")
 
 
 class Overrides:
+    """The settings in force: those that the process started with, and over them the changes in the ledger."""
+
     def __init__(
         self, base: Settings, ledger: Ledger, check: Callable[[Settings], None], on_change: Callable[[], None]
     ) -> None:
         """`check` raises for a change that is valid in itself, but that this process cannot honour."""
         self.problem: str | None = None
-        self._base = self._current = base
+        self._base = base
+        self._current = base
         self._ledger = ledger
         self._check = check
         self._on_change = on_change

@@ -1,4 +1,4 @@
-"""From a command's own options to the settings that its turn runs with."""
+"""Lays a command's own options over the settings, to give those that its turn runs with."""
 
 from msgspec.structs import replace
 
@@ -69,7 +69,7 @@ def _without_our_keys(base: Settings, command: Opening) -> Settings:
 
 
 def _leaves_the_verifiers_server(model: str | None, base: Settings, grant: Grant) -> bool:
-    """A route has its own server. So has a model that a token lists, since `routes` name none on this one."""
+    """Whether the model is on another server: a route is, and so is one that a token lists."""
     if model in base.routes:
         return True
     has_its_own = base.verifier.base_url not in (None, base.base_url)
@@ -77,12 +77,12 @@ def _leaves_the_verifiers_server(model: str | None, base: Settings, grant: Grant
 
 
 def options_of(settings: Settings, command: Assessing) -> VerifySettings:
-    """Its candidates are given, so nothing about drawing them applies."""
+    """The options of a command whose candidates are given, so that nothing about drawing them applies."""
     own = given_in(command, offered(VerifySettings, TO_SELECT))
     return replace(settings.verify, accept=None, refine=False, **own)
 
 
 def drawing(base: VerifySettings, patch: Patch) -> VerifySettings:
-    """Unless `n` is given too, it grows to let each of `models` answer."""
+    """The `verify` settings with a patch. Unless that gives `n`, it grows to let each of `models` answer."""
     options = patched(base, patch)
     return options if "n" in patch else replace(options, n=max(options.n, len(options.models)))

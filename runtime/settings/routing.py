@@ -1,4 +1,4 @@
-"""From a model's name to the servers that are asked, in order."""
+"""Finds the servers to ask for a model, in order, and the key and headers for each."""
 
 import re
 from collections.abc import Mapping
@@ -23,13 +23,15 @@ _HOP_BY_HOP = re.compile(
 
 @dataclass(frozen=True)
 class Routing:
+    """The settings, as one caller may use them."""
+
     settings: Settings
     client: Original | None = None
     """The proxied request, whose format and credentials a route may ask for."""
     grant: Grant = OPERATOR
 
     def generator(self, model: str | None = None) -> list[Target]:
-        """With no model named, the default one, or else the first that the token lists."""
+        """The servers for an answer. With no model named, the default one, or else the token's first."""
         if model:
             self.require_allowed(model)
         elif self.grant.routes and not self.allows(self.settings.model):
@@ -37,7 +39,10 @@ class Routing:
         return self._route(model or self.settings.model)
 
     def verifier(self) -> list[Target]:
-        """A token that may not use the operator's verifier has its own model judge."""
+        """The servers for a judgement.
+
+        A token that may not use the operator's verifier has its own model judge.
+        """
         own = self.settings.verifier
         model = own.model or self.settings.model
         if own.base_url not in (None, self.settings.base_url):
@@ -98,7 +103,8 @@ class Routing:
         key = route.api_key
         headers = {name.lower(): value for name, value in route.headers.items()}
         if route.client_credentials and client and client.format == api:
-            key = None if key_in(client.headers) else key
+            if key_in(client.headers):
+                key = None
             headers = end_to_end(client.headers) | headers
         elif route.client_credentials and client:
             key = key_in(client.headers) or key
@@ -117,7 +123,7 @@ class Routing:
 
 
 class NoServers(Routing):
-    """A dry run's. It needs no server and no key, though a token's `routes` still bind it."""
+    """A dry run's routing. It needs no server and no key, though a token's `routes` still bind it."""
 
     def _with_fallbacks(self, name: str, route: Route) -> list[Target]:
         return []

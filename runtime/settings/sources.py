@@ -25,12 +25,16 @@ _FOR_ONE_SERVER = ("api_key", "api_key_env", "dialect", "headers")
 
 
 class Layer(NamedTuple):
+    """The settings that one source gives."""
+
     name: str
     values: dict[str, Any]
     """By dotted key."""
 
 
 class Loaded(NamedTuple):
+    """The settings, and where each came from."""
+
     settings: Settings
     sources: dict[str, str]
     """For each key that is not at its default, the layer it came from."""
@@ -48,7 +52,7 @@ def shown(settings: Settings) -> Patch:
 
 
 def load(arguments: Patch, *, file: Path | None = None, defaults: Layer | None = None) -> Loaded:
-    """`defaults` give way to anything that the user has set."""
+    """Gather and check the settings. `defaults` give way to anything that the user has set."""
     dotenv_values = _read(Path(".env"), lambda path: dotenv.dotenv_values(path, encoding="utf-8-sig"))
     if file and not file.is_file():
         raise TurnwardError("bad_setting", f"There is no settings file {file}.")
@@ -72,7 +76,8 @@ def load(arguments: Patch, *, file: Path | None = None, defaults: Layer | None =
     sources: dict[str, str] = {}
     for layer in layers:
         for key in _given_for_other_servers(flat, layer.values):
-            del flat[key], sources[key]
+            del flat[key]
+            del sources[key]
         flat |= layer.values
         sources |= dict.fromkeys(layer.values, layer.name)
     for key, name in list(flat.items()):

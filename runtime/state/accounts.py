@@ -26,8 +26,9 @@ from turnward.runtime.state.health import StoreError, StoreHealth
 from turnward.runtime.state.vault import ListedVault, update
 
 RENEW_SECONDS = 5.0
-LEASE_SECONDS = 20.0
-"""A dead node's turns stop counting when their lease runs out."""
+"""How often a running turn's place in its quota is renewed."""
+SLOT_SECONDS = 20.0
+"""A dead node's turns stop counting when their slot runs out."""
 KEEP_SECONDS = 400 * 86_400
 RETRY_SECONDS = 0.5
 OVERDUE_SECONDS = 1.0
@@ -38,6 +39,8 @@ log = logging.getLogger("turnward")
 
 
 class Tab(Struct):
+    """A sum of turns and what they spent."""
+
     turns: int = 0
     tokens: int = 0
     cost: float = 0
@@ -49,11 +52,13 @@ class Tab(Struct):
 
 
 class Account(Struct):
+    """One tenant's value in the vault."""
+
     period_ends: float = 0
     period: Tab = msgspec.field(default_factory=Tab)
     total: Tab = msgspec.field(default_factory=Tab)
     running: dict[str, float] = {}
-    """When each turn's lease ends."""
+    """When each turn's slot in the quota runs out."""
     billed: dict[str, int] = {}
     """By process, the number of its last bill. The one that wrote longest ago comes first."""
 
@@ -66,6 +71,8 @@ class _Bill(NamedTuple):
 
 
 class Accounts:
+    """Holds tenants to their quotas, and bills their turns."""
+
     def __init__(self, nursery: trio.Nursery, vault: ListedVault, health: StoreHealth) -> None:
         self._nursery = nursery
         self._vault = vault
@@ -86,25 +93,25 @@ class Accounts:
         return f"The usage of {sum(map(len, self._bills.values()))} turns is waiting to be written."
 
     async def enter(self, tenant: str, turn: str, quota: Quota, *, spends: bool) -> None:
-        """Raises if the tenant is at its quota. Call `leave` either way."""
-        lease = f"{self._name}:{turn}"
+        """Count a turn as running, or raise if the tenant is at its quota. Call `leave` either way."""
+        slot = f"{self._name}:{turn}"
 
         def admit(account: Account) -> None:
-            account.running.pop(lease, None)  # It is there if another process made us try again.
+            account.running.pop(slot, None)  # It is there if another process made us try again.
             if spends:
                 _begin_period(account, quota)
             _require_room(account, quota)
-            account.running[lease] = time.time() + LEASE_SECONDS
-            self._running.setdefault(tenant, set()).add(lease)
+            account.running[slot] = time.time() + SLOT_SECONDS
+            self._running.setdefault(tenant, set()).add(slot)
 
         await self._write(tenant, admit)
 
     def leave(self, tenant: str, turn: str, quota: Quota, spend: Spend | None) -> trio.Event | None:
-        """It does not wait. The event is set when the vault has it. With no `spend`, no turn is counted."""
-        lease = f"{self._name}:{turn}"
-        if lease not in self._running.get(tenant, ()):
+        """Bill a turn, unless `spend` is None. It does not wait: the event is set when the vault has it."""
+        slot = f"{self._name}:{turn}"
+        if slot not in self._running.get(tenant, ()):
             return None
-        self._running[tenant].remove(lease)
+        self._running[tenant].remove(slot)
         if not self._running[tenant]:
             del self._running[tenant]
         if spend:
@@ -113,7 +120,7 @@ class Accounts:
         return self._write_soon(tenant)
 
     async def read(self, tenant: str | None = None) -> dict[str, Account]:
-        """One tenant's, or everyone's, with what we have yet to write."""
+        """One tenant's account, or everyone's, with what we have yet to write."""
         with self._health.watching():
             values = {tenant: await self._vault.get(tenant)} if tenant else await self._vault.values()
             return {name: self._with_ours(name, value) for name, value in values.items()}
@@ -125,7 +132,10 @@ class Accounts:
                 self._write_soon(tenant)
 
     async def flush(self) -> None:
-        """At shutdown. What still cannot be written goes to the log, so that it is not lost unseen."""
+        """Write what is left, at shutdown.
+
+        What cannot be written goes to the log, so it is not lost unseen.
+        """
         with trio.move_on_after(FLUSH_SECONDS):
             for tenant in {*self._bills, *self._being_written}:
                 with suppress(StoreError):
@@ -155,7 +165,7 @@ class Accounts:
         self._being_written.remove(tenant)
 
     async def _write(self, tenant: str, change: Callable[[Account], None] = lambda account: None) -> None:
-        """Every write takes along our leases and our bills."""
+        """Every write takes along our slots and our bills."""
         last_bill = 0
 
         def changed(value: bytes | None) -> bytes:
@@ -172,8 +182,8 @@ class Accounts:
 
     def _with_ours(self, tenant: str, value: bytes | None) -> Account:
         account = _current(value)
-        theirs = {lease: ends for lease, ends in account.running.items() if not lease.startswith(self._name)}
-        account.running = theirs | dict.fromkeys(self._running.get(tenant, ()), time.time() + LEASE_SECONDS)
+        theirs = {slot: ends for slot, ends in account.running.items() if not slot.startswith(self._name)}
+        account.running = theirs | dict.fromkeys(self._running.get(tenant, ()), time.time() + SLOT_SECONDS)
         for bill in self._bills.get(tenant, ()):
             if bill.number > account.billed.get(self._name, 0):
                 _begin_period(account, bill.quota)
@@ -204,7 +214,7 @@ def _current(value: bytes | None) -> Account:
     except TurnwardError:
         raise StoreError("A tenant's account is damaged.", damaged=True) from None
     now = time.time()
-    account.running = {lease: ends for lease, ends in account.running.items() if ends > now}
+    account.running = {slot: ends for slot, ends in account.running.items() if ends > now}
     if account.period_ends <= now:
         account.period = Tab()
     return account

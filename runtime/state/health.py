@@ -21,7 +21,7 @@ class StoreError(OperatorError):
 
 
 class StoreHealth:
-    """An outage is logged once as it begins, and once as it ends."""
+    """Whether one store works. An outage is logged once as it begins, and once as it ends."""
 
     def __init__(self, name: str) -> None:
         self.name = name

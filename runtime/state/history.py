@@ -35,7 +35,10 @@ HistoryEnd = tuple[str | None, float] | None
 
 
 class Histories:
-    """Only whole exchanges are dropped, so no tool's output is orphaned."""
+    """Reads and changes histories in a vault.
+
+    Only whole exchanges are dropped, so no tool's output is orphaned.
+    """
 
     def __init__(self, vault: Vault, health: StoreHealth, settings: Settings) -> None:
         self._health = health
@@ -49,7 +52,7 @@ class Histories:
         return [entry for kept in exchanges for entry in kept.entries], _end_of(exchanges)
 
     async def append(self, session: SessionKey, exchange: Remembered, follows: HistoryEnd) -> bool:
-        """False if it is too large to keep."""
+        """Add an exchange, and drop the oldest that no longer fit. False if it alone is too large to keep."""
         if _size(exchange) > self._most:  # Keep the question and the answer, if the steps between do not fit.
             exchange.entries = [exchange.entries[0], Entry.of("assistant", exchange.entries[-1].text)]
         if _size(exchange) > self._most:
@@ -61,7 +64,8 @@ class Histories:
             if was_overtaken:  # The others went on while this process did not answer.
                 raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
             sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
-            return [*kept, exchange][-sum(size <= self._most for size in sizes) :]
+            fitting = len([size for size in sizes if size <= self._most])
+            return [*kept, exchange][-fitting:]
 
         await self._change(session, appended)
         return True
@@ -70,8 +74,9 @@ class Histories:
         """Shorten the answer of the last turn of that name that had begun by then."""
 
         def shortened(kept: list[Remembered]) -> list[Remembered]:
-            for exchange in [one for one in kept if one.turn == turn and one.began <= asked_at][-1:]:
-                exchange.entries = as_heard(exchange.entries, keep)
+            named = [exchange for exchange in kept if exchange.turn == turn and exchange.began <= asked_at]
+            if named:
+                named[-1].entries = as_heard(named[-1].entries, keep)
             return kept
 
         await self._change(session, shortened)
@@ -97,6 +102,7 @@ class Histories:
 
 
 def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
+    """The exchange, with only the first `keep` characters of its answer."""
     answer = exchange[-1].text
     if keep >= len(answer) or answer == UNANSWERED:
         return exchange

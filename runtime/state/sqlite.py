@@ -54,7 +54,7 @@ class SqliteFile:
         """An abandoned call keeps it, so no later write can overtake that one."""
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """In one transaction. A cancel returns at once, and the work may still be done."""
+        """Do `work` in one transaction, in a thread. A cancel returns at once, and it may still be done."""
         async with self._queue:
             wary = trio.current_time() < self._failed_at + WARY_SECONDS
             lock_seconds = WARY_LOCK_SECONDS if wary else self._lock_seconds
@@ -150,7 +150,10 @@ class SqliteBackend:
 
 
 class SqliteVault:
-    """A damaged one is left for the operator: a new file would forget histories and reset every quota."""
+    """A vault in a file.
+
+    A damaged one is left alone: a new file would forget histories and reset every quota.
+    """
 
     def __init__(self, home: str, name: str) -> None:
         self._file = SqliteFile(home, f"{name}.sqlite3", _VAULT, lock_seconds=5)
@@ -191,7 +194,8 @@ class SqliteVault:
         try:
             return await self._file.run(work)
         except StoreError as error:
-            self._damaged |= error.damaged
+            if error.damaged:
+                self._damaged = True
             raise
 
 

@@ -25,12 +25,16 @@ EVERY_TENANT = ""
 
 
 class Snapshot(NamedTuple):
+    """One table, as a backend holds it."""
+
     revision: str | None
     """Changes with every write. None if the backend has never seen the table, or has lost writes to it."""
     rows: dict[str, bytes]
 
 
 class Backend(Protocol):
+    """Where the ledger is stored: SQLite, or the broker."""
+
     name: str
     poll_seconds: float
     notice: str | None
@@ -40,10 +44,12 @@ class Backend(Protocol):
         """The tables whose revision is not the known one."""
 
     async def write(self, changes: Changes) -> None:
-        """All or nothing."""
+        """Write the changes, all or none."""
 
 
 class Store:
+    """Writes the ledger's changes to a backend, and gives the ledger what others have written there."""
+
     def __init__(self, ledger: Ledger, backend: Backend, on_written: Callable[[], None]) -> None:
         self.backend = backend
         self.health = StoreHealth(backend.name)
@@ -82,7 +88,10 @@ class Store:
             self.health.failed(StoreError(f"{self.backend.name} is slow, so changes are not stored yet."))
 
     async def close(self) -> None:
-        """At shutdown. What still cannot be written goes to the log, so that it is not lost unseen."""
+        """Write what is left, at shutdown.
+
+        What cannot be written goes to the log, so it is not lost unseen.
+        """
         await self.flush()
         if lost := self._unwritten():
             revoked = [key for table, key in lost if table == "revoked" and key in self._ledger.rows(table)]

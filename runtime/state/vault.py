@@ -18,23 +18,31 @@ _locks = one_per_run("vault locks", WeakValueDictionary[tuple[int, str], trio.Lo
 
 
 class Vault(Protocol):
-    """Its calls end within a bounded time, and raise StoreError."""
+    """Values by key, changed by compare-and-swap.
+
+    Its calls end within a bounded time, and raise StoreError.
+    """
 
     async def get(self, key: str) -> bytes | None: ...
 
     async def swap(self, key: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
-        """Only if the value is still `old`. None is no value."""
+        """Write `new`, but only if the value is still `old`. None is no value."""
 
     async def sweep(self) -> None:
         """Remove what has expired. It also shows whether the vault can be used."""
 
 
 class ListedVault(Vault, Protocol):
+    """A vault whose values can all be read at once."""
+
     async def values(self) -> dict[str, bytes]: ...
 
 
 async def update(vault: Vault, key: str, change: Callable[[bytes | None], bytes | None], ttl: float) -> None:
-    """`change` is run again if another process wrote first. Our own tasks take turns instead."""
+    """Change one value.
+
+    `change` is run again if another process wrote first. Our own tasks take turns instead.
+    """
     async with _locks().setdefault((id(vault), key), trio.Lock()):
         while True:
             old = await vault.get(key)
@@ -43,7 +51,7 @@ async def update(vault: Vault, key: str, change: Callable[[bytes | None], bytes 
 
 
 class MemoryVault:
-    """It forgets nothing by age. When it is full, the tenant that has most loses what it used least."""
+    """A vault in this process. When it is full, the tenant that has most loses what it used least."""
 
     def __init__(self, most: int, most_bytes: int) -> None:
         self._most_bytes = most_bytes

@@ -1,6 +1,7 @@
 """What a rule is."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from turnward.protocol.conversation import Stream
@@ -10,7 +11,14 @@ MAX_SHOWN_UNIT = 1_024
 NUMBER = re.compile(r"[\d〇零一二三四五六七八九十百千]+")
 
 
+def how_many(test: Callable[[str], bool], text: str) -> int:
+    """The number of characters that pass a test such as `str.isdigit`."""
+    return len(list(filter(test, text)))
+
+
 class Finding(NamedTuple):
+    """What a rule found: which unit was repeated, how often, and where."""
+
     rule: str
     unit: str
     repeats: int
@@ -35,7 +43,10 @@ class Patience(NamedTuple):
 
 
 class Rule:
-    """A rule chooses the offsets it looks at from the text alone, so chunking cannot move a hit."""
+    """One way to tell that a stream has begun to loop. It is made anew for each stream.
+
+    A rule chooses the offsets that it looks at from the text alone, so chunking cannot move a hit.
+    """
 
     name: str
     due = 0
@@ -52,6 +63,7 @@ class Rule:
         self.patience = patience
 
     def enabled(self) -> bool:
+        """Whether the settings leave it on."""
         return True
 
     def scan(self, text: str, base: int, final: bool) -> Finding | None:

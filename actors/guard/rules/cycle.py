@@ -16,7 +16,7 @@ _BOUNDARIES = tuple(map(re.compile, (r"\n+", r"[.!?]\s+|[。！？]", r"[,;:]\s+
 
 
 def is_data(unit: str) -> bool:
-    """Separators, leaders, numbers, literals and DNA: things with no word in them."""
+    """Whether a text has no word in it, as with separators, leaders, numbers, literals and DNA."""
     distinct = set(unit)
     if len(distinct) <= 2 or distinct <= set("ACGTUN \n") or distinct <= set("acgt\n"):
         return True
@@ -33,7 +33,10 @@ def _readable_start(unit: str) -> int:
 
 
 class Cycle(Rule):
-    """Every few characters, look for the periods that could complete before the next look."""
+    """The tail is one unit, repeated exactly.
+
+    Every few characters, it looks for the periods that could complete before the next look.
+    """
 
     name = "cycle"
 
@@ -43,13 +46,14 @@ class Cycle(Rule):
         self._step = max(1, min(self._least(self._shortest) // 2, 256))
         self._data = max(settings.data_chars, patience.data_budget)
         self._most = max(self._least(self._longest), self._data)
-        self._look = self.due = self._shortest + self._step
+        self._look = self._shortest + self._step
+        self.due = self._look
         self._pending: list[tuple[int, int, int]] = []
         self.reach = self._most + self._longest + self._step
 
     def _periods(self) -> tuple[int, int]:
-        s = self.settings
-        return s.min_unit, min(s.max_unit, s.window // s.repeats)
+        settings = self.settings
+        return settings.min_unit, min(settings.max_unit, settings.window // settings.repeats)
 
     def _least(self, period: int) -> int:
         """How many characters must equal those one period before them."""
@@ -101,7 +105,7 @@ class Cycle(Rule):
 
 
 class PlainCycle(Cycle):
-    """With no allowance for data, and leaving floods of one or two characters alone."""
+    """`Cycle` with no allowance for data, which leaves floods of one or two characters alone."""
 
     def _budget(self, unit: str) -> int:
         return self.patience.budget if len(set(unit)) > 2 else sys.maxsize

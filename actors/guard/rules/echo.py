@@ -9,7 +9,7 @@ they need no spaces, and the search needs no table beside the text itself.
 import re
 from typing import ClassVar
 
-from turnward.actors.guard.rules.base import NUMBER, Finding, Patience, Rule
+from turnward.actors.guard.rules.base import NUMBER, Finding, Patience, Rule, how_many
 from turnward.actors.guard.rules.cycle import is_data
 from turnward.actors.guard.rules.rows import ends_in_data
 from turnward.protocol.settings import GuardSettings
@@ -103,11 +103,10 @@ class Echo(Rule):
             self._fenced or self.patience.stream == "tool" or 10 * len(_CODE.findall(recent)) > len(recent)
         )
         # Code is drafted, corrected and written again, and its tests look alike. Only a fourth copy counts.
-        old = (
-            source.rfind(probe, first, max(first, before)) >= 0
-            if in_code
-            else twice or (once >= 0 and self.credit > 0)
-        )
+        if in_code:
+            old = source.rfind(probe, first, max(first, before)) >= 0
+        else:
+            old = twice or (once >= 0 and self.credit > 0)
         if not old:
             if self._score:
                 self._score = max(0.0, self._score - self.penalty * gain)
@@ -128,7 +127,7 @@ class Echo(Rule):
 
 
 class CounterEcho(Echo):
-    """The same, with numbers masked: only a counter is moving."""
+    """An echo with its numbers masked: only a counter is moving."""
 
     name = "counter"
     _masked = ""
@@ -153,8 +152,8 @@ class CounterEcho(Echo):
         recent = text[max(0, at - 160) : at]
         if not any(map(str.isalnum, recent[-self.probe :])):
             return 0
-        digits = sum(map(str.isdigit, recent))
-        letters = sum(map(str.isalpha, recent))
+        digits = how_many(str.isdigit, recent)
+        letters = how_many(str.isalpha, recent)
         if letters and letters >= self.settings.numbered_share * (letters + digits):
             if self._in_data(text, at):
                 return _DATA_WEIGHT
@@ -175,7 +174,7 @@ class Paraphrase(Echo):
 
     def weight(self, text: str, at: int) -> float:
         recent = text[max(0, at - 160) : at]
-        if is_data(recent[-16:]) or 8 * sum(map(str.isdigit, recent)) > len(recent):
+        if is_data(recent[-16:]) or 8 * how_many(str.isdigit, recent) > len(recent):
             return 0
         return _DATA_WEIGHT if self._in_data(text, at) else 1
 
@@ -184,6 +183,7 @@ def _marching(numbers: list[int]) -> bool:
     """Whether, read as rows of a few columns, nearly every column moves by a constant step."""
     for columns in range(1, min(9, len(numbers) // 3 + 1)):
         triples = list(zip(numbers, numbers[columns:], numbers[2 * columns :], strict=False))
-        if sum(a + c == 2 * b for a, b, c in triples) >= 0.9 * len(triples):
+        even_steps = [b for a, b, c in triples if a + c == 2 * b]
+        if len(even_steps) >= 0.9 * len(triples):
             return True
     return False

@@ -1,6 +1,6 @@
 """A flood of one or two characters, or of whitespace."""
 
-from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.actors.guard.rules.base import Finding, Patience, Rule, how_many
 from turnward.protocol.settings import GuardSettings
 
 _LOOK = 20
@@ -8,6 +8,8 @@ _STRIDE = 48
 
 
 class Flood(Rule):
+    """The tail is a flood of one or two characters, or of whitespace."""
+
     name = "flood"
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
@@ -34,12 +36,17 @@ class Flood(Rule):
             return None
         recent = text[max(0, at - self.reach) : at]
         length = len(recent) - len(recent.rstrip(None if blank else tail))
-        # Dividers and padding run for a line or two. Letters do not, and ideographs even less.
-        share = 1 if 4 * sum(map(str.isalpha, tail)) < _LOOK else 3 if tail.isascii() else 5
-        needed = max(self.settings.flood_chars // share, self.patience.data_budget, 1)
+        needed = max(self.settings.flood_chars // _haste(tail), self.patience.data_budget, 1)
         self.level = min(1.0, length / needed)
         if length < needed:
             self.due = base + at + min(_STRIDE, needed - length)
             return None
         unit = "".join(dict.fromkeys(recent[-length:]))
         return Finding(self.name, unit, length // len(unit), base + at, base + at - length + len(unit))
+
+
+def _haste(tail: str) -> int:
+    """How many times sooner a flood of this is cut. Dividers run for a line or two, and letters do not."""
+    if 4 * how_many(str.isalpha, tail) < _LOOK:
+        return 1
+    return 3 if tail.isascii() else 5  # An ideograph says more than a letter.

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter, deque
 
-from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, NUMBER, Finding, Patience, Rule
+from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, NUMBER, Finding, Patience, Rule, how_many
 from turnward.actors.guard.rules.cycle import is_data
 from turnward.actors.guard.rules.rows import DIGITS, carries_data
 from turnward.protocol.settings import GuardSettings
@@ -16,6 +16,8 @@ _ALNUM = re.compile(r"[^\W_]")
 
 
 class LineRule(Rule):
+    """The base of the rules that are given whole lines."""
+
     reach = MAX_LINE + 1
     due = sys.maxsize
     per_line = True
@@ -39,9 +41,11 @@ class LineRule(Rule):
         ):
             start = self._start
             end = base + (stop or size)
-            self._start = self._searched = end
-            line = " ".join(text[start - base : end - base].split()) if end - start <= MAX_LINE else None
-            if line is None:
+            self._start = end
+            self._searched = end
+            if end - start <= MAX_LINE:
+                line = " ".join(text[start - base : end - base].split())
+            else:
                 line = f"{start:x}".translate(_UNMASKABLE)
             self.mark(line)
             if _ALNUM.search(line) and (finding := self.line(line, start, end)):
@@ -85,8 +89,8 @@ class PlainNumbered(LineRule):
         self.level = min(1.0, (self._count - 1) / (needed - 1))
         if self._count < needed or end - self._since < self.patience.data_budget:
             return None
-        letters = least * sum(map(str.isalpha, shape))
-        digits = sum(sum(map(str.isdigit, row)) for row in self._rows)
+        letters = least * how_many(str.isalpha, shape)
+        digits = sum(how_many(str.isdigit, row) for row in self._rows)
         if letters < self.settings.numbered_share * (letters + digits):
             self.level = 0.0
             return None
@@ -94,14 +98,15 @@ class PlainNumbered(LineRule):
 
 
 class Numbered(PlainNumbered):
-    """It waits longer for rows of data, which end by themselves, and for commands on a file's lines."""
+    """`PlainNumbered`, but it waits longer for rows of data, which end by themselves, and within code."""
 
     _DATA_FACTOR = 10
     _fenced = False
     _data_at = -1
 
     def mark(self, line: str) -> None:
-        self._fenced ^= line.startswith("```")
+        if line.startswith("```"):
+            self._fenced = not self._fenced
 
     def needed(self) -> int:
         least = self.settings.numbered_lines
@@ -135,7 +140,8 @@ class Density(LineRule):
         lines = self._lines
         lines.append(line)
         self._starts.append(start)
-        del lines[: -self.settings.density_lines], self._starts[: -self.settings.density_lines]
+        del lines[: -self.settings.density_lines]
+        del self._starts[: -self.settings.density_lines]
         repeats = len(lines) - len(set(lines))
         self.level = min(1.0, repeats / self._needed)
         if repeats < self._needed or len(lines) < self.settings.density_lines:

@@ -17,6 +17,8 @@ class _Count:
 
 
 class Phrase(Rule):
+    """A phrase that the user listed comes back densely."""
+
     name = "phrase"
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:

@@ -18,7 +18,7 @@ def carries_data(lines: Sequence[str]) -> bool:
 
 
 def ends_in_data(text: str) -> bool:
-    """The same, of the lines that are like one of the last few whole ones."""
+    """Whether the lines that are like one of the last few whole ones carry data."""
     lines = [line for line in text.split("\n")[1:-1] if DIGITS.search(line)]
     shapes = [DIGITS.sub("#", line) for line in lines]
     alike = (

@@ -2,7 +2,7 @@
 
 import re
 
-from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.actors.guard.rules.base import Finding, Patience, Rule, how_many
 from turnward.protocol.settings import GuardSettings
 
 _BREAK = re.compile(r"""[^\w '’"“”‑–—*&/()（）「」・-]""")
@@ -11,11 +11,15 @@ _CJK = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
 
 
 class Salad(Rule):
+    """Words run on, ever new, with no sentence ending."""
+
     name = "salad"
 
     def __init__(self, settings: GuardSettings, patience: Patience) -> None:
         super().__init__(settings, patience)
-        self.due = self.reach = self._needed = settings.salad_chars + patience.budget
+        self._needed = settings.salad_chars + patience.budget
+        self.due = self._needed
+        self.reach = self._needed
 
     def enabled(self) -> bool:
         return self.settings.salad_chars > 0
@@ -34,13 +38,13 @@ class Salad(Rule):
 
 
 def _is_words(stretch: str) -> bool:
-    """Not base64, hex, DNA, proteins or a row of numbers."""
+    """Whether it is words, and not base64, hex, DNA, proteins or a row of numbers."""
     size = len(stretch)
     if 2 * len(_CJK.findall(stretch)) > size:
         return True
     if (
-        sum(map(str.islower, stretch)) < 0.6 * size
-        or 20 * sum(map(str.isdigit, stretch)) > size
+        how_many(str.islower, stretch) < 0.6 * size
+        or 20 * how_many(str.isdigit, stretch) > size
         or len(set(stretch)) < 16
     ):
         return False

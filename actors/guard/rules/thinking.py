@@ -5,7 +5,7 @@ from turnward.protocol.settings import GuardSettings
 
 
 class ThinkingLimit(Rule):
-    """No loop, but it too is cut where it fires."""
+    """Reasoning has gone on for too long. That is no loop, but it too is cut where this fires."""
 
     name = "reasoning_chars"
 

@@ -68,7 +68,7 @@ ResultKind = Literal["failure", "absence", "pending", "bare", "other"]
 
 
 def fingerprint(result: str) -> int:
-    """Equal for results that differ only in times, ids and pids."""
+    """A number that is equal for results that differ only in times, ids and pids."""
     if len(result) <= 2 * _EDGE:
         return hash(_VOLATILE.sub("#", result))
     head = _VOLATILE.sub("#", result[:_EDGE])
@@ -78,7 +78,7 @@ def fingerprint(result: str) -> int:
 
 
 def kind_of(result: str) -> ResultKind:
-    """`bare` is an acknowledgement, which is the same however well the work is going."""
+    """What sort of result it is. `bare` is an acknowledgement, the same however well the work is going."""
     text = result if len(result) <= 2 * _EDGE else f"{result[:_EDGE]}\n{result[-_EDGE:]}"
     text = _NO_FAILURE.sub("", text)
     if _FAILURE.search(text):
@@ -98,24 +98,27 @@ def waits(action: str) -> bool:
 
 
 def is_go_on(message: str) -> bool:
-    """What a program says between steps, where a person would say something of their own."""
+    """Whether it is what a program says between steps, where a person would say something of their own."""
     return bool(_GO_ON.fullmatch(message[: 2 * _EDGE]))
 
 
 def commands_in(reply: str) -> str:
-    """Those of an agent that writes them as text. They come last, after any thinking aloud."""
-    return "\n".join(found[0] for found in _COMMAND.finditer(reply[-8_000:])) or (
-        reply[-8_000:] if "```" in reply else ""
-    )
+    """The commands of an agent that writes them as text. They come last, after any thinking aloud."""
+    tail = reply[-8_000:]
+    if commands := "\n".join(found[0] for found in _COMMAND.finditer(tail)):
+        return commands
+    return tail if "```" in reply else ""
 
 
 class Wish(NamedTuple):
     """What a person's request says about repeating."""
 
     times: int = 0
-    """Even if it fails."""
+    """How often it asks for one thing to be done, even if that fails."""
     things: int = 0
+    """The largest number of anything that it asks for."""
     open_ended: bool = False
+    """It asks to wait, or to go on until something happens."""
 
     @classmethod
     def of(cls, request: str) -> "Wish":

@@ -17,23 +17,29 @@ _SHOWN = 200
 
 
 class StepLoop(NamedTuple):
+    """A loop across an agent's steps."""
+
     finding: Finding
     earlier: int
     """How often it could have been found in the last few steps. That is how often the agent was told."""
 
 
 def step_loop(trail: Trail, guard: GuardSettings) -> StepLoop | None:
-    """Read from the conversation alone, so it serves a proxy's client, who keeps the history, too."""
+    """The loop that the agent is in now, if any.
+
+    It is read from the conversation, so it serves the proxy too.
+    """
     if not guard.enabled:
         return None
     if not (finding := stuck(trail.moves, trail.wish, guard)):
         return None
     before = (trail.moves[:-back] for back in range(1, 2 * guard.repeats + guard.retries))
-    return StepLoop(finding, sum(bool(stuck(moves, trail.wish, guard)) for moves in before))
+    found_before = [moves for moves in before if stuck(moves, trail.wish, guard)]
+    return StepLoop(finding, len(found_before))
 
 
 def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
-    """Most steps are a call and its result, so more is read only if that many entries hold too few."""
+    """The last steps of a request's conversation. More is read only if the first window holds too few."""
     opening = opening_of(request)
     length = len(request.original.messages or ()) if request.original else len(request.entries)
     for entries_a_step in (2, ENTRIES_A_STEP):
@@ -47,21 +53,19 @@ def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
 
 
 def stuck(moves: list[Move], wish: Wish, guard: GuardSettings) -> Finding | None:
+    """The finding, if the agent's last move shows that it is learning nothing."""
     if len(moves) < guard.repeats or not moves[-1].results:
         return None
     last = moves[-1]
     repeats = guard.repeats
     if not any(other.ends_like(move) for move in moves[-2:] for other in moves if other is not move):
         return None  # The usual case, and the cheap one.
-    alike = sum(move.action == last.action for move in moves)
+    alike = [move.action for move in moves].count(last.action)
     asked_for = wish.times if last.kind == "failure" else wish.things
     if asked_for >= repeats and alike < asked_for + repeats:
         return None
-    if (
-        any(move.waits for move in moves[-2:])
-        or last.kind == "pending"
-        or (wish.open_ended and last.kind != "failure")
-    ):
+    told_to_wait = wish.open_ended and last.kind != "failure"
+    if told_to_wait or any(move.waits for move in moves[-2:]) or last.kind == "pending":
         return _waiting_in_vain(moves, 6 * repeats)
     return (
         _cycle(moves, repeats)
@@ -91,15 +95,11 @@ def _cycle(moves: list[Move], repeats: int) -> Finding | None:
         return a.repeats(b) and (a.result == b.result or a.kind == "failure")
 
     for period in range(1, LONGEST_CYCLE + 1):
-        run = next(
-            (i for i in range(period, len(steps)) if not same(steps[i], steps[i - period])), len(steps)
-        )
-        if run >= period * repeats:
+        breaks = (i for i in range(period, len(steps)) if not same(steps[i], steps[i - period]))
+        rounds = next(breaks, len(steps)) // period
+        if rounds >= repeats:
             return _found(
-                "tool_cycle",
-                moves[-period:],
-                run // period,
-                f"gave the same result {run // period} times in a row",
+                "tool_cycle", moves[-period:], rounds, f"gave the same result {rounds} times in a row"
             )
     return None
 
@@ -114,26 +114,22 @@ def _nothing_new(moves: list[Move], span: int) -> Finding | None:
     if len(old) < 0.8 * span:
         return None
     distinct = list({move.action: move for move in old}.values())
-    return _found(
-        "tool_cycle",
-        distinct,
-        len(old),
-        f"came again and again: {len(old)} of the last {span} steps brought nothing new",
-    )
+    what = f"came again and again: {len(old)} of the last {span} steps brought nothing new"
+    return _found("tool_cycle", distinct, len(old), what)
 
 
 def _same_result(moves: list[Move], needed: int) -> Finding | None:
     """Whatever is tried, the same comes of it."""
     last = moves[-1]
-    if len(moves) > 2 and last.tool == moves[-3].tool and not last.ends_like(moves[-2]):
-        trying = [last, moves[-2]] if last.action not in {move.action for move in moves[:-1]} else [last]
-    else:
-        trying = [last]
+    trying = [last]
+    alternates = len(moves) > 2 and last.tool == moves[-3].tool and not last.ends_like(moves[-2])
+    if alternates and last.action not in {move.action for move in moves[:-1]}:
+        trying.append(moves[-2])  # A new edit, after a test that may keep failing in the same way.
     for check in (move for move in trying if move.acts):
         same = [move for move in moves if move.tool == check.tool and move.ends_like(check)]
         if len(same) < needed or check.kind in ("bare", "pending"):
             continue
-        jitters = sum(_roughly(move.action) == _roughly(check.action) for move in same)
+        jitters = [_roughly(move.action) for move in same].count(_roughly(check.action))
         if jitters >= needed or len(same) >= (needed if check.kind == "failure" else 1.8 * needed):
             return _found(
                 "same_result", [check], len(same), f"and steps like it gave the same result {len(same)} times"

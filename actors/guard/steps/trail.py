@@ -59,7 +59,10 @@ class Move:
         return frozenset(filter(str.isalpha, f"{self.result[:300]} {self.result[-300:]}".split()))
 
     def ends_like(self, other: "Move") -> bool:
-        """Times and ids aside. Most results are told apart by their words, before that slow test."""
+        """Whether the results are the same, times and ids aside.
+
+        Most differ in words, which is quick to see.
+        """
         if self.result == other.result:
             return True
         apart = len(self._words) + len(other._words) - 2 * len(self._words & other._words)
@@ -70,6 +73,8 @@ class Move:
 
 
 class Trail:
+    """A conversation as the moves that an agent has made since a person last spoke."""
+
     def __init__(self, repeats: int, request: str = "") -> None:
         """`request` is what the person opened with, if the entries to come begin later than that."""
         self.longest = 8 * repeats
@@ -88,7 +93,8 @@ class Trail:
             for output in entry.outputs:
                 if self._awaiting:
                     self._awaiting.results.append(_content(output.blocks))
-                    self._awaiting.failed |= output.error
+                    if output.error:
+                        self._awaiting.failed = True
             if said := _content([block for block in entry.blocks if not isinstance(block, ToolOutput)]):
                 self._hear(said)
 
@@ -123,7 +129,8 @@ class Trail:
                 self.moves = []  # What always gave the same has given something else: perhaps a person spoke.
         elif automatic and self._has_replied:
             if move and not (is_go_on(said) and len(said) < 80):
-                self.moves[-1] = self._awaiting = dataclasses.replace(move, results=[*move.results, said])
+                self._awaiting = dataclasses.replace(move, results=[*move.results, said])
+                self.moves[-1] = self._awaiting
         else:
             self.moves = []
             self._awaiting = None
@@ -131,7 +138,7 @@ class Trail:
 
 
 def spelt(call: ToolUse) -> str:
-    """The same for the same call, however its JSON was laid out."""
+    """A call as text that is the same for the same call, however its JSON was laid out."""
     arguments = call.text
     with suppress(msgspec.DecodeError, RecursionError):
         arguments = msgspec.json.encode(msgspec.json.decode(arguments), order="sorted").decode()
@@ -139,7 +146,7 @@ def spelt(call: ToolUse) -> str:
 
 
 def _content(blocks: Sequence[Block]) -> str:
-    """A new picture is news too."""
+    """The blocks as text. A picture leaves a mark of its own, since a new one is news too."""
     unseen = (
         f"[file of {len(repr(block))}, {hash(repr(block)) % 10**9}]"
         for block in blocks

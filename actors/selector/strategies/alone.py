@@ -7,6 +7,8 @@ from turnward.actors.selector.tally import Match
 
 
 class Alone(Strategy):
+    """Each candidate by itself: for a verifier that takes one a prompt, or for a pool of one."""
+
     def most(self) -> int:
         return self.tally.candidates * self.tally.criteria * (self.evaluations or 1)
 

@@ -9,7 +9,10 @@ from turnward.protocol.calls import Mode
 
 
 class Strategy:
-    """A pure schedule. Each round that it yields is bought, and in the tally, before it goes on."""
+    """Which judgements to buy, as a pure schedule.
+
+    Each round that it yields is in the tally before it goes on.
+    """
 
     mode: ClassVar[Mode] = "grade"
 
@@ -20,6 +23,7 @@ class Strategy:
         self.pivots = pivots
 
     def rounds(self) -> Iterator[list[Match]]:
+        """The matches to buy, a round at a time. Those of one round are bought together."""
         raise NotImplementedError
 
     def most(self) -> int:

@@ -9,6 +9,10 @@ from turnward.actors.selector.tally import Match, best_first
 
 
 class Pivot(Strategy):
+    """The Probabilistic Pivot Tournament of LLM-as-a-Verifier: a ring, and then the best few meet all the
+    others.
+    """
+
     def most(self) -> int:
         size = self.tally.candidates
         rest = max(0, size - (self.pivots or 2))

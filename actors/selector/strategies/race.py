@@ -14,10 +14,13 @@ NEGLIGIBLE = 0.01
 
 
 class Race(Strategy):
+    """One ring, and then more judgements only for the candidates that could still win."""
+
     def rounds(self) -> Iterator[list[Match]]:
         size = self.tally.candidates
         criteria = range(self.tally.criteria)
-        met = Counter(ring := self.ring())
+        ring = self.ring()
+        met = Counter(ring)
         yield self.matches(ring, 1)
         left = size * (self.evaluations - 1) if self.evaluations else (3 * size) // 2 - 1
         while left:
@@ -33,7 +36,7 @@ class Race(Strategy):
             left -= len(pairs)
 
     def _challengers(self, leader: int, others: list[int]) -> list[int]:
-        """Closest first. One whose judgements all failed is closest: nothing has ruled it out."""
+        """Those that could still win, closest first. One whose judgements all failed is closest."""
         tally = self.tally
         noise = self.tally.noise()
         behind: dict[int, float] = {}

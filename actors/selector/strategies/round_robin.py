@@ -12,6 +12,8 @@ ROUND = 16_384
 
 
 class RoundRobin(Strategy):
+    """Every pair on every criterion."""
+
     def most(self) -> int:
         return math.comb(self.tally.candidates, 2) * self.tally.criteria * (self.evaluations or 2)
 

@@ -7,6 +7,11 @@ from turnward.actors.selector.tally import Match, best_first
 
 
 class Pick(Strategy):
+    """The strategy `score`: one request that sees every candidate and names the best.
+
+    It needs no logprobs.
+    """
+
     mode = "pick"
 
     def rounds(self) -> Iterator[list[Match]]:

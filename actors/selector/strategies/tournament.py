@@ -8,6 +8,8 @@ from turnward.actors.selector.tally import Match
 
 
 class Tournament(Strategy):
+    """A knockout: n-1 matches of one request each. It needs no logprobs."""
+
     mode = "duel"
 
     def rounds(self) -> Iterator[list[Match]]:
@@ -30,6 +32,6 @@ class Tournament(Strategy):
         return sorted(range(len(played)), key=lambda i: (not wins[i], len(played[i]) > wins[i], -wins[i]))
 
     def _winner(self, match: Match) -> int:
-        """Of a failed match, one that has won before goes on. Of a tie, the earlier candidate."""
+        """Who goes on: after a failed match one that has won before, and after a tie the earlier."""
         grades = self.tally.results.get(match) or [len(self.tally.marks[i]) for i in match.slots]
         return max(zip(match.slots, grades, strict=True), key=lambda pair: (pair[1], -pair[0]))[0]

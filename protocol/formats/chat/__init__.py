@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions."""
+"""The format of OpenAI's Chat Completions, which most servers speak."""
 
 from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.chat import request

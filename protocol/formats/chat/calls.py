@@ -50,6 +50,8 @@ class _Open:
 
 
 class Fragments:
+    """Puts tool calls together from their fragments, which servers number and label in every way."""
+
     def __init__(self) -> None:
         self._open: dict[int | None, _Open] = {}
         self._count = 0
@@ -66,7 +68,8 @@ class Fragments:
         held = self._open.get(fragment.index)
         if not held or _starts_another(fragment, text or "", held):
             held = _Open(ToolUse(id=f"call_{self._count}", name="", origin="chat"))
-            self._open[fragment.index] = self._open[None] = held
+            self._open[fragment.index] = held
+            self._open[None] = held  # A fragment with no index belongs to the latest call.
             self._count += 1
         call = held.call
         call.id = fragment.id or call.id

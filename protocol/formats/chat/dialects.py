@@ -1,4 +1,4 @@
-"""How OpenAI-compatible servers differ."""
+"""How the servers of Chat Completions differ. A dialect is a value in `DIALECTS`, and a `DialectName`."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from turnward.protocol.settings import DialectName, Target
 
 @dataclass(frozen=True)
 class Dialect:
+    """What one kind of server needs to be sent, beyond the common API."""
+
     address: str | None = None
     """A pattern for the host and port that give this kind of server away."""
     output_limit: str = "max_tokens"

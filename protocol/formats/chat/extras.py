@@ -10,13 +10,15 @@ class _Pieces(list[str]):
 
 
 def absorb(whole: Opaque, part: Opaque) -> None:
+    """Add a delta's fields that we do not know to `whole`, for a client that wants the reply whole."""
     for key, value in part.items():
         held = whole.get(key)
         if isinstance(value, str):
             if not isinstance(held, _Pieces):
                 held = _Pieces()
                 whole[key] = held
-            held += [value] if value else []
+            if value:
+                held.append(value)
         elif isinstance(value, dict):
             if not isinstance(held, dict):
                 held = {}
@@ -29,6 +31,7 @@ def absorb(whole: Opaque, part: Opaque) -> None:
 
 
 def settled(whole: Any) -> Any:
+    """What `absorb` has gathered, as plain values."""
     if isinstance(whole, _Pieces):
         return whole[0] if len(set(whole)) == 1 else "".join(whole)
     if isinstance(whole, dict):

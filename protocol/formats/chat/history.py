@@ -1,6 +1,7 @@
-"""Between chat messages, which our own API takes too, and entries."""
+"""Turns chat messages, which our own API takes too, into entries and back."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -25,10 +26,11 @@ def entry_of(message: Message) -> Entry:
         blocks.append(Thought(text=message.reasoning_content or "", origin="chat", native=details))
     blocks += content
     for call in message.tool_calls or ():
-        name = call.function.name
-        arguments = call.function.arguments
+        function = call.function
         extra = present(extra_content=call.extra_content)
-        blocks.append(ToolUse(id=call.id, name=name, text=arguments, origin="chat", native=extra))
+        blocks.append(
+            ToolUse(id=call.id, name=function.name, text=function.arguments, origin="chat", native=extra)
+        )
     return Entry(message.role, blocks, origin="chat", native=native)
 
 
@@ -41,12 +43,11 @@ def _sayable(entry: Entry) -> Entry:
     def can_be_said(block: AnyBlock) -> bool:
         return not isinstance(block, Foreign) or block.origin == "chat"
 
-    blocks = [
-        replace(block, blocks=[*filter(can_be_said, block.blocks)])
-        if isinstance(block, ToolOutput)
-        else block
-        for block in filter(can_be_said, entry.blocks)
-    ]
+    blocks = []
+    for block in filter(can_be_said, entry.blocks):
+        if isinstance(block, ToolOutput):
+            block = replace(block, blocks=[*filter(can_be_said, block.blocks)])
+        blocks.append(block)
     return replace(entry, blocks=blocks)
 
 
@@ -65,9 +66,8 @@ def split(entry: Entry) -> Iterator[Message]:
     if entry.role == "assistant":
         thoughts = [block for block in entry.blocks if isinstance(block, Thought)]
         message.reasoning_content = "".join(thought.text for thought in thoughts) or None
-        message.reasoning_details = [
-            d for t in thoughts for d in t.native_in("chat").get("reasoning_details", ())
-        ] or None
+        details = [thought.native_in("chat").get("reasoning_details", ()) for thought in thoughts]
+        message.reasoning_details = list(chain.from_iterable(details)) or None
         message.tool_calls = [tool_call_of(call) for call in entry.calls] or None
     yield message
 

@@ -22,7 +22,7 @@ _KNOWN = {"role", "content", "refusal", "tool_calls", "reasoning_details", *_THO
 
 
 class _ContentPart(Struct):
-    """Mistral's."""
+    """A part of a delta's content, which Mistral sends as a list."""
 
     type: str
     text: str = ""
@@ -74,7 +74,10 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class ChatReader(Reader):
-    """A frame's kind is `content` if it is no more than that, and so can be passed on untouched."""
+    """Reads a stream of chunks.
+
+    A frame that is only text has the kind `content`, and is passed on untouched.
+    """
 
     format = "chat"
 
@@ -114,7 +117,8 @@ class ChatReader(Reader):
         if not fields.keys() <= _KNOWN and (unknown := present(**without(fields, *_KNOWN))):
             absorb(self.reply.native["message"], unknown)
         delta = msgspec.convert(fields, _Delta)
-        self._said |= bool(delta.content or delta.tool_calls)
+        if delta.content or delta.tool_calls:
+            self._said = True
         kind = "content" if plain and delta.content and not delta.tool_calls else ""
         return Frame(self._parts(delta), payload, kind)
 
@@ -128,7 +132,7 @@ class ChatReader(Reader):
     def _parts(self, delta: _Delta) -> list[Part]:
         parts = []
         if thought := delta.reasoning_content or delta.reasoning:
-            self._thought.native["field"] = _THOUGHT_FIELDS[not delta.reasoning_content]
+            self._thought.native["field"] = "reasoning_content" if delta.reasoning_content else "reasoning"
             parts.append(Part(self._thought, thought))
         if delta.reasoning_details:
             self._thought.native.setdefault("reasoning_details", []).extend(delta.reasoning_details)
@@ -136,7 +140,8 @@ class ChatReader(Reader):
         if isinstance(delta.content, list):
             for part in delta.content:
                 parts += [Part(self._thought, inner.text) for inner in part.thinking]
-                parts += [Part(self._text, part.text)] if part.type == "text" else []
+                if part.type == "text":
+                    parts.append(Part(self._text, part.text))
         elif delta.content:
             parts += self._split(self._think.feed(delta.content))
         if delta.refusal:

@@ -1,4 +1,4 @@
-"""The request of Chat Completions."""
+"""Reads a client's request in Chat Completions, and writes ours to a server of that format."""
 
 import re
 from collections.abc import Iterator
@@ -145,9 +145,8 @@ def render(request: ModelRequest, target: Target) -> Opaque:
     }
     with_tools = has_tools(request)
     sends_back = with_tools and "no_reasoning_back" not in target.quirks
-    extended(
-        body, "messages", [m for entry in request.entries for m in _messages(entry, dialect, sends_back)]
-    )
+    messages = [message for entry in request.entries for message in _messages(entry, dialect, sends_back)]
+    extended(body, "messages", messages)
     if with_tools:
         body |= _tools(request)
     body = _sampling(request, target) | body
@@ -187,14 +186,14 @@ def _sampling(request: ModelRequest, target: Target) -> Opaque:
 
 
 def _thinking(request: ModelRequest, target: Target, dialect: Dialect) -> Opaque:
+    """The fields that turn thinking off, where it is not wanted or the server would refuse."""
+
     def among(models: str) -> bool:
         return bool(models and re.match(models, target.model))
 
-    if request.tools and (among(dialect.tools_need_no_thinking) or "no_effort_with_tools" in target.quirks):
-        return {"reasoning_effort": "none"}
-    if request.top_logprobs and (
-        among(dialect.thinking_models) or "no_effort_with_logprobs" in target.quirks
-    ):
+    refuses_tools = among(dialect.tools_need_no_thinking) or "no_effort_with_tools" in target.quirks
+    refuses_logprobs = among(dialect.thinking_models) or "no_effort_with_logprobs" in target.quirks
+    if (request.tools and refuses_tools) or (request.top_logprobs and refuses_logprobs):
         return {"reasoning_effort": "none"}
     return dialect.no_thinking if request.brief and not dialect.thinking_models else {}
 
@@ -203,13 +202,12 @@ def _messages(entry: Entry, dialect: Dialect, sends_back: bool) -> Iterator[Opaq
     """Reasoning goes back only in a conversation with tools, and only in the field that the server reads."""
     name = dialect.reasoning_back if sends_back else None
     if name == "as it came":
-        fields = [
-            block.native_in("chat").get("field") for block in entry.blocks if isinstance(block, Thought)
-        ]
-        name = "reasoning" if "reasoning" in fields else "reasoning_content"
+        thoughts = [block for block in entry.blocks if isinstance(block, Thought)]
+        came_in = [thought.native_in("chat").get("field") for thought in thoughts]
+        name = "reasoning" if "reasoning" in came_in else "reasoning_content"
     for message in split(entry):
-        thought = message.reasoning_details if name == "reasoning_details" else message.reasoning_content
-        bare = without(asdict(message), "reasoning_content", "reasoning_details")
-        yield present(
-            **bare, **({name: thought or dialect.no_reasoning} if name and entry.role == "assistant" else {})
-        )
+        fields = without(asdict(message), "reasoning_content", "reasoning_details")
+        if name and entry.role == "assistant":
+            thought = message.reasoning_details if name == "reasoning_details" else message.reasoning_content
+            fields[name] = thought or dialect.no_reasoning
+        yield present(**fields)

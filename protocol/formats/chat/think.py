@@ -10,7 +10,7 @@ _MAX_LEADING_SPACE = 64
 
 
 class ThinkSplitter:
-    """Only a `<think>` that opens the reply is one. A later one is text about the tag."""
+    """Parts the reasoning that a server left in the answer. Only a `<think>` that opens the reply counts."""
 
     def __init__(self, opened: bool = False) -> None:
         """`opened` is for a model whose prompt ends with the opening tag."""
@@ -40,11 +40,13 @@ class ThinkSplitter:
         if closed:
             self._state = "answer"
         elif (cut := thought.rfind("<")) >= 0 and CLOSE.startswith(thought[cut:]):
-            thought, self._held = thought[:cut], thought[cut:]
+            self._held = thought[cut:]
+            thought = thought[:cut]
         pieces: list[tuple[Stream, str]] = [("reasoning", thought), ("answer", answer)]
         return [piece for piece in pieces if piece[1]]
 
     def flush(self) -> list[tuple[Stream, str]]:
         held = self._held
         self._held = ""
-        return [("reasoning" if self._state == "reasoning" else "answer", held)] if held else []
+        stream: Stream = "reasoning" if self._state == "reasoning" else "answer"
+        return [(stream, held)] if held else []

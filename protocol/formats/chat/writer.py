@@ -1,4 +1,4 @@
-"""The reply of Chat Completions, written."""
+"""Writes a reply in Chat Completions, for a client of the proxy."""
 
 import time
 
@@ -14,6 +14,8 @@ from turnward.protocol.message import Opaque
 
 
 class ChatWriter:
+    """One reply, as chunks or whole. Its tool calls, finish and usage wait for the end."""
+
     def __init__(self, original: Original, turn: str, model: str) -> None:
         self.committed = False
         self._wants_usage = bool((given(original, "stream_options", Opaque) or {}).get("include_usage"))
@@ -39,7 +41,11 @@ class ChatWriter:
 
     def end(self, closing: Closing) -> bytes:
         reply = closing.reply
-        delta, logprobs = ({}, None) if self._introduced else (_message(reply), _logprobs(reply))
+        delta: Opaque = {}
+        logprobs = None
+        if not self._introduced:  # Nothing has been streamed, so all of it goes now.
+            delta = _message(reply)
+            logprobs = _logprobs(reply)
         if closing.notice:
             delta["content"] = delta.get("content", "") + closing.notice
         if reply.calls:
@@ -86,7 +92,8 @@ class ChatWriter:
         delta = choice["delta"]
         if not (choice.get("logprobs") or any(delta.values())):
             return b""
-        self.committed |= bool(delta.get("content"))
+        if delta.get("content"):
+            self.committed = True
         if not self._introduced:
             self._introduced = True
             delta["role"] = delta.get("role") or "assistant"
@@ -103,10 +110,8 @@ def _field(block: Block) -> str:
 
 
 def _message(reply: Completion) -> Opaque:
-    message: Opaque = settled(reply.native_in("chat").get("message", {})) | {
-        "role": "assistant",
-        "content": "",
-    }
+    message: Opaque = settled(reply.native_in("chat").get("message", {}))
+    message |= {"role": "assistant", "content": ""}
     for block in reply.blocks:
         name = _field(block)
         text = block.text

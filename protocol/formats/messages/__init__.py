@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""The format of Anthropic's Messages."""
 
 from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.messages import request

@@ -1,4 +1,4 @@
-"""Between the content blocks of Messages and ours."""
+"""Turns the content blocks of Messages into ours and back."""
 
 import re
 
@@ -65,10 +65,8 @@ def fields_of(block: AnyBlock) -> Opaque:
             signature = native.get("signature", "") if native else sealed(block)
             return native | {"type": "thinking", "thinking": block.text, "signature": signature}
         case Image() if found := _DATA_URL.match(block.url):
-            return {
-                "type": "image",
-                "source": {"type": "base64", "media_type": found[1], "data": block.url[found.end() :]},
-            }
+            source = {"type": "base64", "media_type": found[1], "data": block.url[found.end() :]}
+            return {"type": "image", "source": source}
         case Image():
             return {"type": "image", "source": {"type": "url", "url": block.url}}
         case ToolUse():
@@ -92,7 +90,7 @@ def _safe(call_id: str) -> str:
 
 
 def _input(arguments: str) -> Opaque:
-    """It must be an object. A model that wrote something else is shown that, and so is its tool."""
+    """A call's arguments, which must be an object. A model that wrote something else is shown that."""
     try:
         parsed: Opaque = codec.decode(arguments.strip() or "{}", Opaque)
     except TurnwardError:

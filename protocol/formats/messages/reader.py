@@ -1,4 +1,4 @@
-"""The stream of Messages, read."""
+"""Reads a server's stream in the format of Messages."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ _decode_delta = msgspec.json.Decoder(_Delta).decode
 
 
 class MessagesReader(Reader):
-    """`native` has the opening `message`, and the two closing events, which the writer sends last."""
+    """Keeps the opening `message` and the two closing events in `native`, for the writer to send last."""
 
     format = "messages"
 
@@ -85,8 +85,8 @@ class MessagesReader(Reader):
                 self._end(event, payload)
                 return None
             case "message_stop":
-                self.done = True
                 self.reply.native["stop"] = msgspec.json.decode(payload)
+                self.done = True
                 return None
         return Frame(parts, payload, event_name(kind))
 
@@ -133,6 +133,10 @@ def _spend_of(fields: Opaque) -> Spend | None:
     read = usage.cache_read_input_tokens or 0
     written = usage.cache_creation_input_tokens or 0
     spend = Spend(
-        1, usage.input_tokens + read + written, usage.output_tokens, read, cache_write_tokens=written
+        calls=1,
+        input_tokens=usage.input_tokens + read + written,
+        output_tokens=usage.output_tokens,
+        cached_tokens=read,
+        cache_write_tokens=written,
     )
     return spend if min(spend.input_tokens, spend.output_tokens) >= 0 else None

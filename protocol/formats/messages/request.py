@@ -1,4 +1,4 @@
-"""The request of Messages."""
+"""Reads a client's request in Messages, and writes ours to a server of that format."""
 
 import re
 from typing import Literal
@@ -142,8 +142,10 @@ def render(request: ModelRequest, target: Target) -> Opaque:
         _drop_unsigned_thinking(body, target)
     elif merged and merged[0].role == "system":
         body["system"] = merged.pop(0).text
-    spoken = joined([Entry("assistant" if e.role == "assistant" else "user", e.blocks) for e in merged])
-    extended(body, "messages", [message for entry in spoken if (message := _message(entry))["content"]])
+    spoken = joined(
+        [Entry("assistant" if entry.role == "assistant" else "user", entry.blocks) for entry in merged]
+    )
+    extended(body, "messages", [message for message in map(_message, spoken) if message["content"]])
     if request.brief and "thinking" in body.keys() | target.params.keys():
         body["thinking"] = {"type": "disabled"}
     if has_tools(request):
@@ -215,9 +217,8 @@ def _drop_unsigned_thinking(body: Opaque, target: Target) -> None:
             return raw
         return message | {"content": kept} if kept else None
 
-    body["messages"] = [
-        message for message in map(cleaned, codec.decode(history, list[Raw])) if message is not None
-    ]
+    messages = map(cleaned, codec.decode(history, list[Raw]))
+    body["messages"] = [message for message in messages if message is not None]
 
 
 def _is_refused(block: object, signs: bool) -> bool:

@@ -1,4 +1,4 @@
-"""The reply of Messages, written."""
+"""Writes a reply in the format of Messages, for a client of the proxy."""
 
 from contextlib import suppress
 
@@ -42,6 +42,8 @@ def anthropic_error(failure: Failure) -> Opaque:
 
 
 class MessagesWriter(BlockWriter):
+    """One reply, as events or as a whole message."""
+
     format = "messages"
 
     def __init__(self, original: Original, turn: str, model: str) -> None:
@@ -151,9 +153,9 @@ class MessagesWriter(BlockWriter):
 def _is_writable(block: AnyBlock) -> bool:
     if block.origin == "messages" or isinstance(block, ToolUse):
         return True
-    return bool(block.text or (isinstance(block, Thought) and sealed(block))) and not isinstance(
-        block, Foreign
-    )
+    if isinstance(block, Foreign):
+        return False
+    return bool(block.text or (isinstance(block, Thought) and sealed(block)))
 
 
 def _end_of(closing: Closing) -> Opaque:
@@ -173,5 +175,7 @@ def _end_of(closing: Closing) -> Opaque:
         "usage": usage,
     }
     if closing.as_the_server_ended_it("messages"):
-        end |= reply.native["end"] | ({} if total.calls == 1 and reply.spend else {"usage": usage})
+        end |= reply.native["end"]
+        if total.calls != 1 or not reply.spend:  # The server's own count is then not the turn's.
+            end["usage"] = usage
     return end | {"turnward": closing.report}

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""The format of OpenAI's Responses."""
 
 from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.failures import openai_error

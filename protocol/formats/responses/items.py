@@ -1,4 +1,4 @@
-"""Between the items of Responses and our entries."""
+"""Turns the items of Responses into our entries and back."""
 
 from collections.abc import Iterator
 
@@ -58,20 +58,16 @@ def text_of_item(item: Opaque) -> str:
     if item.get("type") in ("message", "reasoning"):
         parts = [*_parts(item.get("summary")), *_parts(item.get("content"))]
         return "".join(str(part.get("text") or "") for part in parts)
-    text = (
-        item.get("arguments", item.get("input"))
-        if item.get("type") in ("function_call", "custom_tool_call")
-        else ""
-    )
+    if item.get("type") not in ("function_call", "custom_tool_call"):
+        return ""
+    text = item.get("arguments", item.get("input"))
     return text if isinstance(text, str) else ""
 
 
 def _parts(content: object) -> list[Opaque]:
-    return (
-        [{"type": "input_text", "text": content}]
-        if isinstance(content, str)
-        else converted(content or [], list[Opaque], "content")
-    )
+    if isinstance(content, str):
+        return [{"type": "input_text", "text": content}]
+    return converted(content or [], list[Opaque], "content")
 
 
 def _content(content: object) -> list[Text | Image | Foreign]:
@@ -100,7 +96,7 @@ def items_of(entry: Entry) -> Iterator[Opaque]:
 
 
 def _written(block: AnyBlock) -> Opaque | None:
-    """Nothing is stored at the server, so an id would be refused as not found."""
+    """A block of the model's as an item. It has no id: the server stores nothing, and would not find it."""
     native = block.native_in("responses")
     match block:
         case Text() | Declined() if block.text:

@@ -1,4 +1,4 @@
-"""The stream of Responses, read."""
+"""Reads a server's stream in the format of Responses."""
 
 from typing import Any
 
@@ -64,7 +64,7 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class ResponsesReader(Reader):
-    """A block is an item. `native` has the latest `response`, and the closing event."""
+    """Makes a block of each item. It keeps the latest `response` and the closing event in `native`."""
 
     format = "responses"
 
@@ -107,11 +107,13 @@ class ResponsesReader(Reader):
         return Frame(parts, payload, event_name(kind))
 
     def _add(self, item: Opaque, index: int | None) -> AnyBlock:
-        block = self._blocks[index] = self._blocks[str(item.get("id"))] = block_of_item(item)
+        block = block_of_item(item)
+        self._blocks[index] = block
+        self._blocks[str(item.get("id"))] = block
         return block
 
     def _finish(self, block: AnyBlock, item: Opaque) -> Part:
-        """With its text, if none of that came as deltas."""
+        """The end of an item, with its text if none of that came as deltas."""
         block.native = item
         text = "" if id(block) in self._streamed else text_of_item(item)
         self._streamed.add(id(block))
@@ -120,27 +122,32 @@ class ResponsesReader(Reader):
     def _end(self, kind: str, fields: Opaque, payload: bytes) -> Frame:
         response = msgspec.convert(fields, _Response)
         reply = self.reply
-        self.done = True
         reply.native["end"] = without(msgspec.json.decode(payload), "response")
+        self.done = True
         parts = []
         if not self._blocks:  # Some servers send nothing else.
             parts = [self._finish(self._add(item, None), item) for item in response.output or ()]
         if kind == "response.incomplete" or response.status == "incomplete":
             reason = (response.incomplete_details or _Why()).reason
             reply.finish = _INCOMPLETE.get(reason, reason)
+        elif any(isinstance(block, ToolUse) for block in self._blocks.values()):
+            reply.finish = "tool_calls"
         else:
-            reply.finish = (
-                "tool_calls" if any(isinstance(b, ToolUse) for b in self._blocks.values()) else "stop"
-            )
-        if (usage := response.usage) and min(usage.input_tokens, usage.output_tokens) >= 0:
-            read = usage.input_tokens_details or _Details()
-            thought = usage.output_tokens_details or _Details()
-            reply.spend = Spend(
-                1,
-                usage.input_tokens,
-                usage.output_tokens,
-                read.cached_tokens or 0,
-                thought.reasoning_tokens or 0,
-            )
-            reply.spend.cache_write_tokens = read.cache_write_tokens or 0
+            reply.finish = "stop"
+        usage = response.usage
+        if usage and min(usage.input_tokens, usage.output_tokens) >= 0:
+            reply.spend = _spend_of(usage)
         return Frame(parts)
+
+
+def _spend_of(usage: _Usage) -> Spend:
+    read = usage.input_tokens_details or _Details()
+    written = usage.output_tokens_details or _Details()
+    return Spend(
+        calls=1,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=read.cached_tokens or 0,
+        reasoning_tokens=written.reasoning_tokens or 0,
+        cache_write_tokens=read.cache_write_tokens or 0,
+    )

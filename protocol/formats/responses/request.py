@@ -1,4 +1,4 @@
-"""The request of Responses."""
+"""Reads a client's request in Responses, and writes ours to a server of that format."""
 
 from itertools import groupby
 from typing import Literal
@@ -152,12 +152,10 @@ def _sampling(request: ModelRequest, target: Target) -> Opaque:
         fields |= present(temperature=request.temperature, top_p=request.top_p)
     if request.max_output_tokens:
         fields["max_output_tokens"] = max(request.max_output_tokens, MIN_OUTPUT_TOKENS)
-    if output := request.output:
-        fields["text"] = {
-            "format": present(type="json_schema", **asdict(output))
-            if output.schema
-            else {"type": "json_object"}
-        }
+    if request.output and request.output.schema:
+        fields["text"] = {"format": present(type="json_schema", **asdict(request.output))}
+    elif request.output:
+        fields["text"] = {"format": {"type": "json_object"}}
     if request.tools and "no_encrypted_reasoning" not in target.quirks:
         include.append("reasoning.encrypted_content")
     if request.top_logprobs:

@@ -35,6 +35,8 @@ class _Tool(Struct):
 
 
 class Declared(NamedTuple):
+    """A client's tool as a plain function, and what is needed to give its calls back."""
+
     spec: ToolSpec
     name: str
     namespace: str | None
@@ -49,7 +51,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 def declared_in(original: Original) -> dict[str, Declared]:
-    """By the name that a server of another format knows each under."""
+    """A request's tools, by the name that a server of another format knows each under."""
     tools = given(original, "tools", list[_Tool]) or []
     if b"additional_tools" in bytes(original.fields.get("input", b"")):
         for item in given(original, "input", str | list[Opaque]):

@@ -1,4 +1,4 @@
-"""The reply of Responses, written. Its text is sent several times, and every copy must agree."""
+"""Writes a reply in the format of Responses. Its text is sent several times, and every copy must agree."""
 
 import time
 from dataclasses import dataclass, field
@@ -38,6 +38,7 @@ _SUMMARY = _Lane(
     "response.reasoning_summary_text", "response.reasoning_summary_part", "summary", "summary_text"
 )
 _REASONING = _Lane("response.reasoning_text", "response.content_part", "content", "reasoning_text")
+_BY_BLOCK = {Text: _ANSWER, Thought: _SUMMARY, Declined: _REFUSAL}
 _BY_PART = {lane.part_type: lane for lane in (_ANSWER, _REFUSAL, _SUMMARY, _REASONING)}
 _BY_DELTA = {f"{lane.text_events}.delta": lane for lane in _BY_PART.values()}
 _CALL_EVENTS = {"arguments": "response.function_call_arguments", "input": "response.custom_tool_call_input"}
@@ -45,7 +46,7 @@ _CALL_EVENTS = {"arguments": "response.function_call_arguments", "input": "respo
 
 @dataclass
 class _Item:
-    """One that is open, as far as the client has seen it."""
+    """An item that is open, as far as the client has seen it."""
 
     block: AnyBlock
     index: int
@@ -55,6 +56,8 @@ class _Item:
 
 
 class ResponsesWriter(BlockWriter):
+    """One reply, as events or as a whole response."""
+
     format = "responses"
 
     def __init__(self, original: Original, turn: str, model: str) -> None:
@@ -174,9 +177,9 @@ class ResponsesWriter(BlockWriter):
         return item
 
     def _inner(self, item: _Item, kind: str, **fields: object) -> None:
-        place = (
-            {f"{item.lane.holder}_index": len(item.fields.get(item.lane.holder) or ())} if item.lane else {}
-        )
+        place = {}
+        if item.lane:
+            place[f"{item.lane.holder}_index"] = len(item.fields.get(item.lane.holder) or ())
         self._event(kind, item_id=item.fields.get("id"), output_index=item.index, **place, **fields)
 
     def _write(self, block: Text | Thought | Declined, text: str) -> None:
@@ -187,9 +190,7 @@ class ResponsesWriter(BlockWriter):
             item = self._start(
                 block, {"type": "message", "role": "assistant", "status": "in_progress", "content": []}
             )
-        self._write_in(
-            item, item.lane or {Text: _ANSWER, Thought: _SUMMARY, Declined: _REFUSAL}[type(block)], text
-        )
+        self._write_in(item, item.lane or _BY_BLOCK[type(block)], text)
 
     def _write_in(self, item: _Item, lane: _Lane, text: str) -> None:
         if not item.lane:
@@ -265,10 +266,12 @@ class ResponsesWriter(BlockWriter):
         if closing.as_the_server_ended_it("responses"):
             theirs = without(reply.native.get("response", {}), "id")
             rest = reply.native["end"]
-            unchanged = len(theirs.get("output") or ()) == len(self._output) and reply.whole
-            unchanged &= all(block.native or isinstance(block, Declined) for block in reply.blocks)
-            theirs = theirs if unchanged else without(theirs, "output")
-            theirs = theirs if closing.usage.calls == 1 and reply.spend else without(theirs, "usage")
+            same_items = reply.whole and len(theirs.get("output") or ()) == len(self._output)
+            all_theirs = all(block.native or isinstance(block, Declined) for block in reply.blocks)
+            if not (same_items and all_theirs):
+                theirs = without(theirs, "output")
+            if closing.usage.calls != 1 or not reply.spend:
+                theirs = without(theirs, "usage")
         self._response |= ours | theirs | {"turnward": closing.report}
         self._event(f"response.{status}", **without(rest, "type"), response=self._response)
 
@@ -278,7 +281,7 @@ def _logprobs(lane: _Lane) -> Opaque:
 
 
 def _error_of(failure: Failure) -> Opaque:
-    """In the codes by which clients decide whether to ask again."""
+    """A failure in the codes by which clients decide whether to ask again."""
     codes = {
         "context_overflow": "context_length_exceeded",
         "rate_limited": "rate_limit_exceeded",

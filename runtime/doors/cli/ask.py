@@ -1,4 +1,4 @@
-"""`turnward ask`: the main job."""
+"""`turnward ask`: generates several guarded answers to a question, and prints the best."""
 
 import sys
 from argparse import ArgumentParser
@@ -28,7 +28,7 @@ from turnward.runtime.settings.routing import Routing
 
 
 class _Prompt(Struct):
-    """Other fields are the file's own business."""
+    """One row of a batch. Any other fields are the file's own business."""
 
     id: Any = None
     prompt: str | None = None

@@ -21,11 +21,15 @@ from turnward.runtime.doors.cli.shell import Shell, print_json
 
 
 class Row(NamedTuple):
+    """One line of a batch's input."""
+
     number: int
     data: bytes
 
 
 class Answered(NamedTuple):
+    """What is printed for one row, and whether it succeeded."""
+
     output: Opaque
     ok: bool
 
@@ -64,6 +68,8 @@ def rows_of(
 
 @dataclass
 class RowBatch:
+    """Answers many rows at once, and reports them in order."""
+
     args: Namespace
     next_row: Callable[[], Awaitable[Row | None]]
     answer: Callable[[Row], Awaitable[Answered]]
@@ -72,7 +78,7 @@ class RowBatch:
     """What else decides an answer. A row that was done on other terms is not done."""
 
     async def run(self, report: Callable[[Answered], None]) -> int:
-        """Returns the exit status."""
+        """Give each row's answer to `report`, and return the exit status."""
         if self.args.resume and not self.args.output:
             raise TurnwardError("bad_input", "--resume needs --output FILE.")
         failed = False
@@ -90,12 +96,14 @@ class RowBatch:
                     await pending.done.wait()
                     assert pending.answered
                     report(pending.answered)
-                    failed |= not pending.answered.ok
-                    keys += [pending.key] if journal else []
+                    if not pending.answered.ok:
+                        failed = True
+                    if journal:
+                        keys.append(pending.key)
                     advance()
             if journal:
                 journal.put_in_order(keys)
-        return int(failed)
+        return 1 if failed else 0
 
     async def _read(
         self, nursery: trio.Nursery, send: trio.MemorySendChannel[_Pending], journal: Journal | None
@@ -117,7 +125,8 @@ class RowBatch:
         with send:
             while row := await self.next_row():
                 digest = hashlib.sha256(terms + row.data).hexdigest()[:20]  # Lines may be added or moved.
-                copies.update([digest] if journal else [])
+                if journal:
+                    copies[digest] += 1
                 pending = _Pending(row, f"{digest}-{copies[digest]}")
                 if journal and (output := journal.done(pending.key)):
                     pending.answered = Answered(output, True)
@@ -136,10 +145,9 @@ async def print_batch(
     *,
     arrays: bool = False,
 ) -> int:
-    """To standard output, unless there is an `--output`. With `arrays`, a line may be a JSON array."""
+    """Answer each row, to standard output or to `--output`. With `arrays`, a line may be a JSON array."""
     args = shell.args
     args.jobs = min(args.jobs, node.settings.limits.turns)
-    batch = RowBatch(
-        args, rows_of(source, source.line if arrays else source.row), answer, source.count_rows()
-    )
+    read = source.line if arrays else source.row
+    batch = RowBatch(args, rows_of(source, read), answer, source.count_rows())
     return await batch.run(lambda answered: None if args.output else print_json(answered.output))

@@ -16,6 +16,8 @@ _ON_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
 
 
 class ChildCommand:
+    """The command that `turnward run` starts. Signals to us are passed on to it."""
+
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._process: trio.Process | None = None
@@ -66,7 +68,7 @@ async def open_child() -> AsyncIterator[ChildCommand]:
 
 
 def _sent_by_the_terminal(number: int) -> bool:
-    """Then the command has it already. The terminal itself is asked, since our input may be a pipe."""
+    """Whether the command has this signal already. The terminal is asked, since our input may be a pipe."""
     if signal.Signals(number).name not in _ON_THE_KEYBOARD:
         return False
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:

@@ -41,6 +41,8 @@ PROBE_CHARS = 2_000
 
 
 class _Trial(NamedTuple):
+    """How well the verifier told right from wrong in one form."""
+
     right: int
     gap: float
     bias: float | None
@@ -82,7 +84,7 @@ def _say(good: bool, what: str, detail: str) -> bool:
 
 
 async def _generator(node: Node) -> bool:
-    """It sets no output limit, which a model that thinks first would spend unseen."""
+    """Check that the model answers. No output limit is set, which a model that thinks would spend unseen."""
     began = trio.current_time()
     first = None
     async with Runtime(node).turn("Count from one to five.", timeout_ms=600_000, verify=False) as turn:
@@ -90,31 +92,23 @@ async def _generator(node: Node) -> bool:
         async for event in turn:
             if isinstance(event, Delta):
                 first = first or trio.current_time()
-                text += event.text if event.stream == "answer" else ""
+                if event.stream == "answer":
+                    text += event.text
                 if event.stream == "reasoning" or len(text) > PROBE_CHARS:
                     turn.cancel()
         ended = await turn.result()
-    if not _say(
-        not ended.error, "connection", ended.error.message if ended.error else "the generator answers"
-    ):
-        return False
+    if ended.error:
+        return _say(False, "connection", ended.error.message)
+    _say(True, "connection", "the generator answers")
     if "</think>" in text:
-        _say(
-            False,
-            "reasoning",
-            "it is in the answer. Set `opens_thinking = true`, or turn on the server's parser",
-        )
+        cure = "Set `opens_thinking = true`, or turn on the server's parser"
+        _say(False, "reasoning", f"it is in the answer. {cure}")
     if length := await node.upstream.contexts.length(Routing(node.settings).generator()[0]):
-        _say(
-            True,
-            "context",
-            f"Ollama keeps {length} tokens, and cuts the rest. OLLAMA_CONTEXT_LENGTH raises that",
-        )
-    return _say(
-        bool(first),
-        "streaming",
-        f"the first delta came after {first - began:.2f} s" if first else "no text came",
-    )
+        cure = "OLLAMA_CONTEXT_LENGTH raises that"
+        _say(True, "context", f"Ollama keeps {length} tokens, and cuts the rest. {cure}")
+    if not first:
+        return _say(False, "streaming", "no text came")
+    return _say(True, "streaming", f"the first delta came after {first - began:.2f} s")
 
 
 async def _verifier(node: Node) -> bool:
@@ -161,10 +155,11 @@ async def _try(node: Node, form: VerifierSettings) -> _Trial:
             n_evaluations=1,
         )
 
+    orders = (1, -1) if form.form == "pair" else (1,)
     settings = replace(node.settings, verifier=verifier, home=None, broker_url=None)
     async with open_node(settings) as trial, trio.open_nursery() as nursery:
         for number in range(len(QUESTIONS)):
-            for order in (1, -1) if form.form == "pair" else (1,):
+            for order in orders:
                 nursery.start_soon(judge, number, order)
     leads: dict[tuple[int, int], float] = {}
     for key, verdict in verdicts.items():
@@ -178,4 +173,5 @@ async def _try(node: Node, form: VerifierSettings) -> _Trial:
         for number in range(len(QUESTIONS))
     ]
     bias = fmean(leads.values()) if form.form == "pair" else None
-    return _Trial(sum(gap > 0 for gap in gaps), fmean(gaps), bias, verdicts[0, 1])
+    right = [gap for gap in gaps if gap > 0]
+    return _Trial(len(right), fmean(gaps), bias, verdicts[0, 1])

@@ -1,4 +1,4 @@
-"""Reading a file or a pipe without blocking the event loop."""
+"""Reads a command's input, from a file or a pipe, without blocking the event loop."""
 
 import os
 import stat
@@ -18,10 +18,14 @@ _BOM = b"\xef\xbb\xbf"
 
 
 class Identified(msgspec.Struct):
+    """The one field that is read of a row that was refused."""
+
     id: Any = None
 
 
 class Input:
+    """A file, or standard input, to be read whole or by lines."""
+
     def __init__(self, name: str | None) -> None:
         try:
             # Not sys.stdin: Python aborts at exit if an abandoned thread holds that object's lock.
@@ -33,12 +37,12 @@ class Input:
         self.line_number = 0
 
     def count_rows(self) -> int | None:
-        """Of a plain file, before any of it is read."""
+        """How many lines of a plain file are not blank. Call it before anything is read."""
         if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
             return None
         start = self._file.tell()
         with open(self._file.fileno(), "rb", closefd=False) as lines:
-            count = sum(not line.isspace() for line in lines)
+            count = sum(1 for line in lines if not line.isspace())
         self._file.seek(start)
         return count
 
@@ -55,12 +59,14 @@ class Input:
         """The next line that is not blank, or None at the end."""
         searched = 0
         while True:
-            if (end := self._held.find(b"\n", searched) + 1) == 0:
+            end = self._held.find(b"\n", searched) + 1
+            if not end:
                 searched = len(self._held)
                 if data := await self.some():
                     self._hold(data)
                     continue
-                if not (end := len(self._held)):
+                end = len(self._held)
+                if not end:
                     return None
             line = bytes(self._held[:end]).removeprefix(_BOM).strip()
             searched = 0

@@ -22,7 +22,10 @@ class _Mark(Struct):
 
 
 class Journal:
-    """Only each row's place is kept in memory."""
+    """A batch's output file. A row is on disk as soon as it is done, so a killed run can go on.
+
+    Only each row's place is kept in memory.
+    """
 
     def __init__(self, path: Path, resume: bool) -> None:
         self._path = path

@@ -16,7 +16,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 def fitted(settings: Settings) -> Settings:
-    """Raises the limit on open files. If it is still low, admission is cut to fit: a turn takes two."""
+    """Raise the limit on open files. If it is still low, give settings that fit it: a turn takes two."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft = max(soft, 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
@@ -27,18 +27,13 @@ def fitted(settings: Settings) -> Settings:
     logging.getLogger("turnward").warning(
         "ulimit -n is low, so limits are lowered", extra={"connections": each}
     )
-    return replace(
-        settings,
-        limits=replace(
-            limits, connections=min(limits.connections, each), requests=min(limits.requests, each)
-        ),
-    )
+    lowered = replace(limits, connections=min(limits.connections, each), requests=min(limits.requests, each))
+    return replace(settings, limits=lowered)
 
 
 def tune_memory() -> None:
     gc.freeze()  # Otherwise each full collection walks every imported module, while all turns wait.
     gc.set_threshold(5_000, 10, 10)
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(
-            _M_MMAP_THRESHOLD, 128 * 2**10
-        )  # So that a request's body goes back to the system when freed.
+        # So that a request's body goes back to the system when it is freed.
+        mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)

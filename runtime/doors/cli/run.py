@@ -1,4 +1,4 @@
-"""`turnward run -- COMMAND`: a gateway for the life of one child."""
+"""`turnward run -- COMMAND`: runs an agent, with a private proxy between it and its model."""
 
 import argparse
 import logging
@@ -71,9 +71,8 @@ def _codex_setting(command: list[str]) -> _CodexSetting | None:
         return None
     config: dict[str, Any] = {}
     with suppress(OSError, ValueError):
-        config = tomllib.loads(
-            Path(os.environ.get("CODEX_HOME", "~/.codex"), "config.toml").expanduser().read_text("utf-8-sig")
-        )
+        path = Path(os.environ.get("CODEX_HOME", "~/.codex"), "config.toml").expanduser()
+        config = tomllib.loads(path.read_text("utf-8-sig"))
     name = config.get("model_provider")
     if provider := config.get("model_providers", {}).get(name):
         return _CodexSetting(f"model_providers.{name}.base_url", provider.get("base_url"))
@@ -82,12 +81,14 @@ def _codex_setting(command: list[str]) -> _CodexSetting | None:
 
 def _without_a_proxy_for_loopback() -> dict[str, str]:
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    return dict.fromkeys(
-        ("no_proxy", "NO_PROXY"), exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
-    )
+    if exempt != "*":
+        exempt = f"{exempt},127.0.0.1".lstrip(",")
+    return {"no_proxy": exempt, "NO_PROXY": exempt}
 
 
 class _Tally:
+    """Counts the run's requests, loops and spend, for the line that is printed at its end."""
+
     def __init__(self) -> None:
         self._spend = Spend()
         self._rules: Counter[str] = Counter()

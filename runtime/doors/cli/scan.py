@@ -20,7 +20,6 @@ from turnward.protocol import codec
 from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Hit
-from turnward.protocol.formats.base import present
 from turnward.protocol.formats.recordings import recorded
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import GuardSettings
@@ -59,12 +58,19 @@ async def run(shell: Shell) -> int:
         return 1 if found.hit else 0
     with progress_bar("scan", None if args.jsonl else len(args.files)) as advance:
         for name in args.files or [None]:
-            await (scanner.rows(Input(name), advance) if args.jsonl else scanner.file(name, advance))
+            if args.jsonl:
+                await scanner.rows(Input(name), advance)
+            else:
+                await scanner.file(name, advance)
     warn(scanner.summary())
-    return 2 if scanner.unread else int(bool(scanner.rules) and not args.jsonl)
+    if scanner.unread:
+        return 2
+    return 1 if scanner.rules and not args.jsonl else 0
 
 
 class _Scanner:
+    """Runs the guard over each input, and keeps count for the summary."""
+
     def __init__(self, guard: GuardSettings, stream: Stream) -> None:
         self._guard = guard
         self._stream = stream
@@ -122,7 +128,8 @@ class _Scanner:
         if rules:
             said += f" ({rules}). After that point came {self._chars_after} of the {self._chars} characters"
             said += f" that the model wrote ({self._chars_after / max(1, self._chars):.1%})"
-            said += f", and {self._steps_after} of its {self._steps} steps" if self._steps else ""
+            if self._steps:
+                said += f", and {self._steps_after} of its {self._steps} steps"
         return said + (f". {self.unread} could not be read." if self.unread else ".")
 
     def _row(self, document: Opaque) -> Review:
@@ -151,11 +158,11 @@ def _of_text(watch: Watch, finding: Finding | None, stream: Stream) -> Review:
 
 def _fields(hit: Hit) -> Opaque:
     fields = {name: getattr(hit, name) for name in ("rule", "unit", "repeats", "offset", "start")}
-    return (
-        fields
-        | present(summary=hit.summary or None)
-        | ({"step": hit.step, "stream": hit.stream} if hit.step else {})
-    )
+    if hit.summary:
+        fields["summary"] = hit.summary
+    if hit.step:
+        fields |= {"step": hit.step, "stream": hit.stream}
+    return fields
 
 
 def _describe(found: Review) -> str:

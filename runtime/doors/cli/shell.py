@@ -35,7 +35,10 @@ def inert(text: str) -> str:
 
 
 def warn(text: str) -> None:
-    """If nobody reads it, that changes neither what the command does nor its exit status."""
+    """Print to standard error.
+
+    If nobody reads it, that changes neither what the command does nor its status.
+    """
     if sys.stderr is None:  # It was closed, and print() would write to standard output.
         return
     try:
@@ -92,7 +95,8 @@ class Shell:
     async def watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             task_status.started()
-            async for self.signal in signals:
+            async for number in signals:
+                self.signal = number
                 self.on_signal()
                 self.on_signal = self.scope.cancel
 
@@ -110,7 +114,7 @@ class Shell:
     async def settings(
         self, *, stored: bool = False, defaults: sources.Layer | None = None, extra: Patch | None = None
     ) -> AsyncIterator[Settings]:
-        """With any local model running. `stored` ones have a home even if none is set."""
+        """The settings, with any local model running. `stored` ones have a home even if none is set."""
         loaded = self.load(extra, defaults)  # First, so that a bad setting is reported before any download.
         async with AsyncExitStack() as stack:
             if self.args.local:

@@ -9,7 +9,7 @@ from turnward.protocol.formats.recordings import recorded
 
 
 def as_track(document: Any) -> Any:
-    """A step is a reply with all that answers it, and the task is what the user said first."""
+    """A recorded run as the fields of `track`. A step is a reply with all that answers it."""
     entries = recorded(document)
     if entries is None:
         return document
@@ -24,9 +24,6 @@ def as_track(document: Any) -> Any:
             task.append(entry.text)
     if not steps:
         raise TurnwardError("bad_message", "The run has no step by the assistant.")
-    own = {
-        key: document[key]
-        for key in ("id", *Track.__struct_fields__)
-        if isinstance(document, dict) and key in document
-    }
+    given = document if isinstance(document, dict) else {}
+    own = {key: given[key] for key in ("id", *Track.__struct_fields__) if key in given}
     return {"problem": "\n\n".join(task)} | own | {"steps": [transcript(step) for step in steps]}

@@ -1,4 +1,4 @@
-"""A turn, drawn in the terminal as it happens."""
+"""Draws a turn in the terminal as it happens."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -33,6 +33,8 @@ class _Card:
 
 
 class LiveView:
+    """A panel for each candidate, with the end of its text and how it stands."""
+
     def __init__(self) -> None:
         self._cards: dict[int | None, _Card] = {}
         self._live = Live(self, refresh_per_second=10)
@@ -69,11 +71,8 @@ class LiveView:
                 self._score(scores)
             case Ended(verdict=verdict) if verdict:
                 self._score(verdict.scores or [])
-                self._mark(
-                    verdict.index,
-                    "chosen" if verdict.score is None else f"best, {verdict.score:.2f}",
-                    "green",
-                )
+                status = "chosen" if verdict.score is None else f"best, {verdict.score:.2f}"
+                self._mark(verdict.index, status, "green")
 
     def _card(self, index: int | None) -> _Card:
         return self._cards.setdefault(index, _Card())
@@ -94,5 +93,6 @@ class LiveView:
         for index, card in cards:
             text = Text(inert(card.text).strip(), style="" if card.stream == "answer" else "dim italic")
             tail = Text("\n").join(list(text.wrap(console, options.max_width - 4))[-rows:])
-            title = Text(inert(f"{'agent' if index is None else f'candidate {index}'}: {card.status}"))
+            author = "agent" if index is None else f"candidate {index}"
+            title = Text(inert(f"{author}: {card.status}"))
             yield Panel(tail, title=title, title_align="left", border_style=card.colour)

@@ -34,6 +34,8 @@ DETACHED_TURNS = 100_000
 
 
 class Workers:
+    """Starts the worker processes, and replaces one that dies."""
+
     def __init__(self, hub: Hub, listeners: Sequence[trio.socket.SocketType], host: str, level: str) -> None:
         self._hub = hub
         self._options = [host, level]
@@ -42,7 +44,7 @@ class Workers:
         self._stopping = False
 
     def stop(self, seconds: float) -> None:
-        """One that has not exited in that time is killed."""
+        """Ask each worker to exit. One that has not in that time is killed."""
         self._stopping = True
         for child, life in self._children.items():
             child.terminate()

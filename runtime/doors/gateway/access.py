@@ -31,6 +31,8 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Access:
+    """Decides who gets in, from the headers of each request."""
+
     def __init__(self, settings: Settings, host: str, revocations: Revocations | None = None) -> None:
         """With no `revocations`, it lets no tenant in."""
         self._token = settings.token
@@ -44,14 +46,17 @@ class Access:
 
     @property
     def cookie(self) -> str:
-        """Derived from the token, so that it holds on every node and the browser never stores the token."""
+        """The cookie of a login. It is derived from the token, so it holds on every node and reveals none."""
         return hmac.new((self._token or "").encode(), b"browser login", "sha256").hexdigest()
 
     def accepts(self, token: str) -> bool:
         return not self._token or _same(token, self._token)
 
     def check(self, method: str, path: str, headers: MutableHeaders) -> Grant:
-        """It takes our tokens out of the headers, so that no route can send one on."""
+        """The caller's grant, or a Refusal.
+
+        It takes our tokens out of the headers, so that none is sent on.
+        """
         if path in PUBLIC and "upgrade" not in headers:
             return NOBODY
         self._check_place(headers.get("host", "").lower(), headers.get("origin"))
@@ -62,7 +67,8 @@ class Access:
         for name in ("authorization", "x-api-key"):
             if any(token in headers.get(name, "") for token in filter(None, [self._token, *tenants])):
                 del headers[name]
-        for grant in tenants.values():  # It wins over the cookie of an operator's browser.
+        if tenants:  # A tenant's token wins over the cookie of an operator's browser.
+            grant = next(iter(tenants.values()))
             self._require_current(grant, only_stops=path == "/api/cancel")
             return grant
         cookie = cookie_parser(headers.get("cookie", "")).get(COOKIE, "")
@@ -114,7 +120,9 @@ def _offered(headers: Headers) -> list[str]:
 
 
 def _same(given: str, secret: str) -> bool:
-    """In constant time, the length included."""
-    return hmac.compare_digest(
-        *(hashlib.sha256(s.encode(errors="replace")).digest() for s in (given, secret))
-    )
+    """Compare in constant time, the length included."""
+
+    def digest(text: str) -> bytes:
+        return hashlib.sha256(text.encode(errors="replace")).digest()
+
+    return hmac.compare_digest(digest(given), digest(secret))

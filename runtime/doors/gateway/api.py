@@ -36,6 +36,8 @@ class _Watch(Struct, forbid_unknown_fields=True):
 
 
 class _Api:
+    """The routes for health, settings, the choice of sessions and metrics."""
+
     def __init__(self, turns: Turns, sessions: Sessions, admin: Admin) -> None:
         self._turns = turns
         self._sessions = sessions
@@ -66,9 +68,9 @@ class _Api:
         return await saved(self._admin, request, settings=sources.shown(self._admin.settings()))
 
     async def monitor(self, request: Request) -> Response:
-        wish = await body_of(request, _Watch)
-        await self._sessions.watch(acting_as(request).session_of(wish.session), wish.watched)
-        return await saved(self._admin, request, session=wish.session, watched=wish.watched)
+        choice = await body_of(request, _Watch)
+        await self._sessions.watch(acting_as(request).session_of(choice.session), choice.watched)
+        return await saved(self._admin, request, session=choice.session, watched=choice.watched)
 
     async def events(self, request: Request) -> Response:
         async def write(reply: Responder) -> None:

@@ -27,7 +27,7 @@ _SLICE = 64 * 2**10
 
 
 class Refusal(TurnwardError):
-    """Of a request, before any route sees it."""
+    """A request is turned away, before any route sees it."""
 
     def __init__(
         self, code: str, message: str, *, status: int | None = None, page: bytes | None = None
@@ -38,6 +38,8 @@ class Refusal(TurnwardError):
 
 
 class HttpConnection:
+    """One client's socket. It serves requests one after another, or is handed to the WebSocket."""
+
     def __init__(
         self,
         stream: trio.SocketStream,
@@ -85,7 +87,8 @@ class HttpConnection:
         self._method = ""
         with trio.move_on_after(self._limits.handshake_ms / 1000) as slow:
             while (request := http.next_event()) is h11.NEED_DATA:
-                head += (data := await self._stream.receive_some())
+                data = await self._stream.receive_some()
+                head += data
                 http.receive_data(data)
         if slow.cancelled_caught and head:
             raise Refusal("slow_handshake", "The request came too slowly (limits.handshake_ms).")

@@ -25,6 +25,8 @@ class _Listable(Protocol):
 
 
 class Query(Struct):
+    """Searching, filtering and paging, the same for hits, sessions and turns."""
+
     q: str = ""
     session: str | None = None
     tenant: str | None = None
@@ -43,7 +45,10 @@ class Query(Struct):
             raise TurnwardError("bad_message", f"In the query: {error}") from None
 
     def found(self, rows: Iterable[Listed], words: Callable[[Listed], str]) -> list[Listed]:
-        """Newest first. `q` is looked for in a row's session, its tenant and its `words`."""
+        """The rows that match, newest first.
+
+        `q` is looked for in a row's session, its tenant and its `words`.
+        """
         matching = (
             row
             for row in rows

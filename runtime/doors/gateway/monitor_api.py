@@ -49,6 +49,8 @@ class _SessionRow(Struct):
 
 
 class MonitorApi:
+    """The routes that the page reads. All of them are the operator's."""
+
     def __init__(self, sessions: Sessions, admin: Admin) -> None:
         self._sessions = sessions
         self._admin = admin
@@ -105,7 +107,9 @@ class MonitorApi:
         for record in await self._activity.turns():
             row(record.tenant, record.session, record.time).turns += 1
         for hit in await self._sessions.hits():
-            row(hit.tenant, hit.session, hit.time).hits += query.rule in (None, hit.rule)
+            of_the_hit = row(hit.tenant, hit.session, hit.time)
+            if query.rule in (None, hit.rule):
+                of_the_hit.hits += 1
         for state in await self._sessions.states(self._admin.settings().limits.sessions, list(rows)):
             row(state.tenant or None, state.session, 0).state = state
         active = [one for one in rows.values() if one.last >= query.since and (one.hits or not query.rule)]
@@ -120,9 +124,10 @@ class MonitorApi:
         return json_response(query.page(query.found(await self._activity.turns(), words)))
 
     async def turn(self, request: Request) -> Response:
-        for record in await self._activity.turns(request.path_params["id"]):
-            return json_response(record)
-        raise TurnwardError("not_found", "That turn is no longer among the recent ones.")
+        records = await self._activity.turns(request.path_params["id"])
+        if not records:
+            raise TurnwardError("not_found", "That turn is no longer among the recent ones.")
+        return json_response(records[0])
 
     async def markdown(self, request: Request) -> Response:
         text = (await body_of(request, _Markdown)).text
@@ -130,7 +135,7 @@ class MonitorApi:
 
 
 def _rendered(text: str) -> str:
-    """Each reference to a link repeats its address, so short text can render as gigabytes."""
+    """Markdown as HTML. Each reference to a link repeats its address, so short text could become gigabytes."""
     tokens = _MARKDOWN.parse(text)
     attributes = (
         value for token in tokens for child in token.children or () for value in child.attrs.values()

@@ -26,6 +26,8 @@ _HEADERS = {
 
 
 class Pages:
+    """The routes for the page's files, the browser client, and logging in."""
+
     def __init__(self, access: Access) -> None:
         folder = files("turnward.runtime.doors.gateway") / "page"
         self._access = access
@@ -45,7 +47,7 @@ class Pages:
         return self._file(request.path_params.get("name", "index.html"))
 
     async def client(self, request: Request) -> Response:
-        """Any page may load it."""
+        """The browser client or its types, which any page may load."""
         response = self._file(request.scope["path"].removeprefix("/"))
         response.headers["access-control-allow-origin"] = "*"
         return response

@@ -34,7 +34,10 @@ class _ByPath(Access):
 
 @asynccontextmanager
 async def open_private_proxy(node: Node, before: Mapping[str, str] | None) -> AsyncIterator[dict[str, str]]:
-    """Yields the child's base URLs. They lead to our own server, or to where they led `before`."""
+    """A gateway that is only a proxy, for one child process.
+
+    It yields the child's base URLs. They lead to our own server, or to where they led `before`.
+    """
     prefix = f"/{secrets.token_hex(12)}"
     vendors = Vendors(before) if before else None
 

@@ -48,6 +48,8 @@ Routes = Callable[[Proxy, SideRoutes], Sequence[BaseRoute]]
 
 
 class Gateway:
+    """The routes of one process, and the connections that it has accepted."""
+
     def __init__(self, node: Node, access: Access, url: str, routes: Routes | None) -> None:
         """`routes` stand in for the usual ones."""
         self.url = url
@@ -76,7 +78,7 @@ class Gateway:
                 await trio.sleep(0.01)
 
     async def listen(self, listener: trio.socket.SocketType, nursery: trio.Nursery) -> None:
-        """Past the spare descriptors, clients wait in the kernel's queue."""
+        """Accept connections for ever. Past the spare descriptors, clients wait in the kernel's queue."""
 
         async def serve(stream: trio.SocketStream) -> None:
             try:
@@ -109,11 +111,8 @@ class Gateway:
         self._open += 1
         try:
             if self._open > (most := self._limits.connections):
-                await door.refuse(
-                    Refusal(
-                        "busy", f"{most} connections are open (limits.connections, or half of ulimit -n)."
-                    )
-                )
+                message = f"{most} connections are open (limits.connections, or half of ulimit -n)."
+                await door.refuse(Refusal("busy", message))
             else:
                 await door.serve()
         except Exception as error:
@@ -132,9 +131,9 @@ class Gateway:
             raise Refusal("unsupported", "Responses are served over HTTP only.", status=426)
         if path != "/v1/turns":
             raise Refusal("not_found", "The WebSocket is at /v1/turns.")
-        patience = (1 + MISSED_HEARTBEATS) * self._limits.heartbeat_ms / 1000
+        silent_seconds = (1 + MISSED_HEARTBEATS) * self._limits.heartbeat_ms / 1000
         try:
-            with open_wire(stream, head, patience) as wire, wire.alive:
+            with open_wire(stream, head, silent_seconds) as wire, wire.alive:
                 async with background() as nursery:
                     await self._converse(nursery, wire, grant)
         except UnicodeError:
@@ -163,9 +162,8 @@ async def open_gateway(
 ) -> AsyncIterator[Gateway]:
     with ExitStack() as stack:
         listeners = [stack.enter_context(sock) for sock in await listen(host, port)]
-        async with gateway_on(
-            node, listeners, access or Access(node.settings, host, node.admin.revocations), routes
-        ) as gateway:
+        access = access or Access(node.settings, host, node.admin.revocations)
+        async with gateway_on(node, listeners, access, routes) as gateway:
             yield gateway
 
 
@@ -178,7 +176,8 @@ async def listen(host: str, port: int) -> list[trio.socket.SocketType]:
 
 def url_of(listeners: Sequence[trio.socket.SocketType]) -> str:
     address, port = listeners[0].getsockname()[:2]
-    return f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    host = f"[{address}]" if ":" in address else address
+    return f"http://{host}:{port}"
 
 
 @asynccontextmanager

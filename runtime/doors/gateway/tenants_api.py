@@ -36,17 +36,19 @@ class _Messages(Struct, forbid_unknown_fields=True):
 
 
 def acting_as(request: Request) -> Grant:
-    """The operator may act for a tenant, with `?tenant=`."""
+    """The grant that a request acts with. The operator may act for a tenant, with `?tenant=`."""
     return grant_of(request).acting_for(request.query_params.get("tenant"))
 
 
 async def saved(admin: Admin, request: Request, **result: object) -> Response:
-    """A change is in force at once. `problems` tells the operator if it could not be stored."""
+    """The response to a change, which is in force at once. `problems` says if it could not be stored."""
     await admin.flush()
     return json_response({**result, "problems": [] if grant_of(request).tenant else admin.problems()})
 
 
 class TenantsApi:
+    """The routes for tokens, usage, histories, hits and cancels."""
+
     def __init__(self, turns: Turns, sessions: Sessions, admin: Admin, access: Access) -> None:
         self._turns = turns
         self._sessions = sessions

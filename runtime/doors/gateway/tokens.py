@@ -18,6 +18,8 @@ from turnward.protocol.tenancy import MAX_TTL_SECONDS, Grant, TenantName
 
 
 class TokenRequest(Struct, forbid_unknown_fields=True):
+    """What the operator asks for a tenant's token to allow."""
+
     tenant: TenantName
     ttl_s: Annotated[float, Meta(gt=0, le=MAX_TTL_SECONDS)] = 900
     session: Name | None = None
@@ -27,13 +29,15 @@ class TokenRequest(Struct, forbid_unknown_fields=True):
 
 
 class Tokens:
+    """Signs and reads tenants' tokens. Any node that has the master token can check one."""
+
     def __init__(self, master: str, quota: Quota) -> None:
         self._master = master
         self._quota = quota
 
     @cached_property
     def _key(self) -> bytes:
-        """Slow to derive, or a tenant could test guesses at the master token against its own signature."""
+        """The signing key. It is slow to derive, or a tenant could test guesses at the master token."""
         return hashlib.scrypt(self._master.encode(), salt=b"turnward tenant tokens", n=2**14, r=8, p=1)
 
     def mint(self, asked: TokenRequest) -> tuple[str, Grant]:
@@ -50,7 +54,7 @@ class Tokens:
         return jwt.encode(claims, self._key, "HS256"), grant
 
     def read(self, token: str) -> Grant | None:
-        """None if it is not one of ours. It may have expired."""
+        """The grant in a token, which may have expired. None if the token is not one of ours."""
         if token.count(".") != 2 or not token.isascii():
             return None
         try:

@@ -13,7 +13,17 @@ from trio_websocket import ConnectionClosed, WebSocketConnection
 from turnward.actors.kernel.turn import failure_from
 from turnward.protocol import codec
 from turnward.protocol.bounds import require_few_values
-from turnward.protocol.commands import Cancel, Command, Name, Opening, Ping, Resume, Step, ToolResult
+from turnward.protocol.commands import (
+    Addressed,
+    Cancel,
+    Command,
+    Name,
+    Opening,
+    Ping,
+    Resume,
+    Step,
+    ToolResult,
+)
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, Pong, TurnEvent
 from turnward.protocol.tenancy import Grant, TurnKey
@@ -34,6 +44,8 @@ class _Address(msgspec.Struct):
 
 
 class Connection:
+    """One client's commands and the turns that it holds."""
+
     def __init__(
         self,
         turns: Turns,
@@ -59,14 +71,15 @@ class Connection:
         self._writer = trio.lowlevel.ParkingLot()
 
     async def serve(self, nursery: trio.Nursery) -> None:
-        """`nursery` is this connection's own, and ends when this returns."""
+        """Read commands until the client leaves. `nursery` is this connection's own, and ends with it."""
         nursery.start_soon(self._write, nursery.cancel_scope)
         nursery.start_soon(self._ping)
         try:
             await self._read()
         finally:
             while self._leases:
-                self._leases.popitem()[0].release()
+                lease, _ = self._leases.popitem()
+                lease.release()
             if self._has_own_history:
                 self._sessions.forget(self._grant.session_of(None, self._session))
 
@@ -114,46 +127,64 @@ class Connection:
             self._revocations.require_current(self._grant)
         else:  # Turns that are running may be seen to their end with a token that has since expired.
             self._revocations.require_unrevoked(self._grant)
-        named = command.session or self._grant.session
-        turns = self._turns
-        key = TurnKey(self._grant.session_of(named, self._session), command.turn)
+        key = TurnKey(self._grant.session_of(self._named_session(command), self._session), command.turn)
         most = self._limits.turns_per_connection
         if isinstance(command, Opening | Resume) and len(self._leases) >= most:
             raise TurnwardError("busy", f"This connection has {most} turns (limits.turns_per_connection).")
-        match command:
-            case Opening():
-                if TurnKey(key.session, command.replaces or "") not in turns.live:
-                    turns.require_room()
-                outlet = turns.outlet_for(command, key.session)
-                live = turns.launch(command, key.session, Caller(grant=self._grant), outlet)
-                self._has_own_history |= speaks(command) and not named
-                hold = turns.detached.keep if command.detach else Attached
-                self._leases[hold(live, outlet, self._ring)] = key
-            case Resume(after=after):
-                resumed = turns.detached.resume(key, after, self._ring)
-                for earlier in [lease for lease, held in self._leases.items() if held == key]:
-                    del self._leases[earlier]  # Our own: its `superseded` would end the new hold.
-                    earlier.release()
-                self._leases[resumed] = key
-            case _ if key in turns.live:
-                turns.deliver(key.session, command)
-            case Cancel() if named:
-                turns.cancel(key, command.keep, self._grant)
-            case Cancel() if command.keep is not None and self._has_own_history:
-                turns.deliver(key.session, command)
-            case _ if lease := next((lease for lease, held in self._leases.items() if held == key), None):
-                lease.deliver(command)
-            case _ if not named and any(
-                turn == command.turn and session != key.session for session, turn in self._leases.values()
-            ):
-                raise TurnwardError(
-                    "unknown_turn", "That turn was started in a named session: give `session`."
-                )
-            case Step():  # A cancel or a result that crosses the turn's end is harmless, and not refused.
-                raise TurnwardError("unknown_turn", "No turn of that name is running.")
+        if isinstance(command, Opening):
+            self._launch(command, key)
+        elif isinstance(command, Resume):
+            self._resume(command, key)
+        else:
+            self._deliver(command, key)
+
+    def _named_session(self, command: Addressed) -> str | None:
+        """None means the connection's own."""
+        return command.session or self._grant.session
+
+    def _launch(self, command: Opening, key: TurnKey) -> None:
+        turns = self._turns
+        if TurnKey(key.session, command.replaces or "") not in turns.live:
+            turns.require_room()
+        outlet = turns.outlet_for(command, key.session)
+        live = turns.launch(command, key.session, Caller(grant=self._grant), outlet)
+        if speaks(command) and not self._named_session(command):
+            self._has_own_history = True
+        hold = turns.detached.keep if command.detach else Attached
+        self._leases[hold(live, outlet, self._ring)] = key
+
+    def _resume(self, command: Resume, key: TurnKey) -> None:
+        resumed = self._turns.detached.resume(key, command.after, self._ring)
+        for earlier in self._leases_on(key):
+            del self._leases[earlier]  # It is our own, and its `superseded` would end the new hold.
+            earlier.release()
+        self._leases[resumed] = key
+
+    def _deliver(self, command: Command, key: TurnKey) -> None:
+        """To the turn, wherever it runs.
+
+        A cancel or a result that crosses its end is harmless, and not refused.
+        """
+        named = self._named_session(command)
+        if key in self._turns.live:
+            self._turns.deliver(key.session, command)
+        elif isinstance(command, Cancel) and named:
+            self._turns.cancel(key, command.keep, self._grant)
+        elif isinstance(command, Cancel) and command.keep is not None and self._has_own_history:
+            self._turns.deliver(key.session, command)
+        elif leases := self._leases_on(key):
+            leases[0].deliver(command)
+        elif not named and any(held.name == key.name for held in self._leases.values()):
+            raise TurnwardError("unknown_turn", "That turn was started in a named session: give `session`.")
+        elif isinstance(command, Step):
+            raise TurnwardError("unknown_turn", "No turn of that name is running.")
+
+    def _leases_on(self, key: TurnKey) -> list[Lease]:
+        return [lease for lease, held in self._leases.items() if held == key]
 
     def _ring(self, item: Lease | Error | Pong) -> None:
-        self._unread_answers += isinstance(item, Error | Pong)
+        if isinstance(item, Error | Pong):
+            self._unread_answers += 1
         self._ready.append(item)
         self._writer.unpark()
 

@@ -8,17 +8,20 @@ import trio
 
 
 class Wire(trio.abc.Stream):
-    """Replays the handshake that the door has read, and notices a peer that shows no life."""
+    """The socket under a WebSocket.
+
+    It replays the handshake that the door read, and notices a lifeless peer.
+    """
 
     def __init__(
-        self, stream: trio.SocketStream, plain: socket.socket, replay: bytes, patience: float
+        self, stream: trio.SocketStream, plain: socket.socket, replay: bytes, silent_seconds: float
     ) -> None:
-        self.alive = trio.CancelScope(deadline=trio.current_time() + patience)
-        """Cancelled once the peer has neither sent nor read for `patience` seconds."""
+        self.alive = trio.CancelScope(deadline=trio.current_time() + silent_seconds)
+        """Cancelled once the peer has neither sent nor read for `silent_seconds` seconds."""
         self._stream = stream
         self._plain = plain
         self._replay = replay
-        self._patience = patience
+        self._silent_seconds = silent_seconds
         self._between_frames = False
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
@@ -56,15 +59,15 @@ class Wire(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
     def _revive(self) -> None:
-        self.alive.deadline = trio.current_time() + self._patience
+        self.alive.deadline = trio.current_time() + self._silent_seconds
 
 
 @contextmanager
-def open_wire(stream: trio.SocketStream, replay: bytes, patience: float) -> Iterator[Wire]:
+def open_wire(stream: trio.SocketStream, replay: bytes, silent_seconds: float) -> Iterator[Wire]:
     plain = socket.socket(fileno=stream.socket.fileno())
     try:
         plain.setblocking(False)
-        wire = Wire(stream, plain, replay, patience)
+        wire = Wire(stream, plain, replay, silent_seconds)
         yield wire
         if wire.alive.cancelled_caught:
             wire.farewell(1011)

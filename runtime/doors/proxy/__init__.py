@@ -1,1 +1,1 @@
-"""The OpenAI-compatible door."""
+"""The proxy: a door that looks like a model's server, in any of the three formats."""

@@ -18,6 +18,7 @@ from turnward.runtime.flows.live import LiveTurn
 CONTINUED_WITHIN_SECONDS = 600
 _TAIL = 200
 _FENCE = re.compile(r"^[ \t]*(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
+_STREAMS = {"answer": "the answer", "reasoning": "the model's reasoning", "tool": "a tool call"}
 _OTHER_RULES = {
     "tool_cycle": "stopped this agent: the same steps kept giving the same results. Tell it what to change.",
     "same_result": "stopped this agent: whatever it tried gave the same result. Tell it what to change.",
@@ -29,12 +30,17 @@ _TRANSLATABLE = (None, "stop", "tool_calls", "length", "content_filter")
 
 
 class Endings:
+    """Decides whether a reply that we cut ends as a token limit or with a notice."""
+
     def __init__(self, sessions: int) -> None:
         self._cut: TTLCache[SessionKey, str] = TTLCache(sessions, CONTINUED_WITHIN_SECONDS)
         """By session, the end of the text that last ended as a token limit."""
 
     def closing(self, intake: Intake, live: LiveTurn, last_hit: Hit | None) -> Closing:
-        """Raises for a turn that failed, or was stopped in a way that only an error can tell."""
+        """How the reply ends.
+
+        Raises for a turn that failed, or was stopped in a way that only an error can tell.
+        """
         ended = live.ended
         stop = live.turn.stopped
         reply = live.reply or Completion()
@@ -63,9 +69,8 @@ class Endings:
         if not (shortened or (tellable and cause.code in ("cancelled", "deadline"))):
             raise TurnwardError.of(cause)
         reply.finish = None
-        if (shortened or intake.ending == "notice") and self._ends_as_a_limit(
-            intake, reply.text, live.settings.guard
-        ):
+        may_end_as_a_limit = shortened or intake.ending == "notice"
+        if may_end_as_a_limit and self._ends_as_a_limit(intake, reply.text, live.settings.guard):
             return Closing(reply, ended.usage, report)
         gap = "\n\n" if reply.text else ""
         return Closing(reply, ended.usage, report, f"{gap}{NOTICE_MARK}{_why(ended)}]")
@@ -104,11 +109,9 @@ def _in_a_fence(text: str) -> bool:
 
 
 def _why(ended: Ended) -> str:
-    """One line. It quotes nothing, because a model would take that up again."""
+    """The notice's one line. It quotes nothing, because a model would take that up again."""
     if ended.hit:
-        what = {"answer": "the answer", "reasoning": "the model's reasoning", "tool": "a tool call"}[
-            ended.hit.stream
-        ]
+        what = _STREAMS[ended.hit.stream]
         if ended.hit.rule in _OTHER_RULES:
             return _OTHER_RULES[ended.hit.rule]
         return f"cut this reply: {what} began to repeat itself (rule: {ended.hit.rule})."

@@ -25,6 +25,8 @@ KEEP_ALIVE_SECONDS = 2.0
 
 
 class Proxy:
+    """Runs each request for a completion as a turn."""
+
     def __init__(self, turns: Turns) -> None:
         self.replying = 0
         self._turns = turns
@@ -32,7 +34,7 @@ class Proxy:
         self._endings = Endings(turns.settings().limits.sessions)
 
     async def complete(self, format: FormatName, request: Request, route: Route | None = None) -> Response:
-        """`route` stands in for the top-level server."""
+        """Answer one request. `route` stands in for the top-level server."""
         proxy = self._settings().proxy
         grant = grant_of(request)
         try:
@@ -43,16 +45,16 @@ class Proxy:
         return Deferred(partial(self._reply, intake, Caller(grant=grant, route=route)))
 
     async def _reply(self, intake: Intake, caller: Caller, client: Responder) -> None:
-        """The gateway cancels this when the client leaves."""
+        """Run the turn and write its reply. The gateway cancels this when the client leaves."""
         command = intake.command
         format = intake.original.format
         settings = self._settings()
         self.replying += 1
         try:
-            writer = FORMATS[format].writer(
-                intake.original, command.turn, command.model or settings.model or ""
-            )
-            sink = (StreamedReply if intake.streamed else ProxyReply)(writer, settings.limits, intake.let_go)
+            model = command.model or settings.model or ""
+            writer = FORMATS[format].writer(intake.original, command.turn, model)
+            kind_of_sink = StreamedReply if intake.streamed else ProxyReply
+            sink = kind_of_sink(writer, settings.limits, intake.let_go)
             live = self._turns.launch(command, intake.session, caller, sink)
             guard = patched(live.settings.guard, switch(command.guard))
             sink.may_be_retried = guard.action == "retry" or bool(guard.reasoning_chars)
@@ -81,9 +83,8 @@ class Proxy:
 async def _follow(sink: ProxyReply, client: Responder, waits: bool) -> None:
     """Nothing is sent before there is something to say, so an early error keeps its status."""
     while True:
-        with trio.move_on_after(
-            KEEP_ALIVE_SECONDS if waits or client.begun or sink.working else math.inf
-        ) as quiet:
+        keeps_alive = waits or client.begun or sink.working
+        with trio.move_on_after(KEEP_ALIVE_SECONDS if keeps_alive else math.inf) as quiet:
             data = await sink.take()
         if quiet.cancelled_caught:
             data = sink.unsent() + sink.writer.keep_alive()

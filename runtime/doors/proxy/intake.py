@@ -1,4 +1,4 @@
-"""From a client's request to a `forward` command."""
+"""Reads a proxy client's request, and makes a `forward` command of it."""
 
 import hashlib
 import re
@@ -37,6 +37,8 @@ _SUFFIX = re.compile(r"(.*)\+verify(\d*)")
 
 @dataclass
 class Intake:
+    """The command of one request, and what is needed to write its reply."""
+
     command: Forward
     original: Original
     session: SessionKey
@@ -70,7 +72,7 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
         model = suffix[1]
         options.setdefault("verify", {"n": int(suffix[2][:9])} if suffix[2] else True)
     ending = patched(proxy, present(ending=options.pop("ending", None))).ending
-    ours, *theirs = (_as_utf_8(original.headers.get(name, "")) for name in _SESSION_HEADERS)
+    ours, *theirs = [_as_utf_8(original.headers.get(name, "")) for name in _SESSION_HEADERS]
     session = ours or grant.session or next(filter(None, theirs), None) or _session_of(original)
     fields = {"turn": uuid.uuid4().hex[:12], "session": session, "model": model or None}
     fields["traceparent"] = original.headers.get("traceparent", "")[:200] or None
@@ -101,7 +103,10 @@ def _last_reply(original: Original) -> str | None:
 
 
 def _session_of(original: Original) -> str:
-    """By what the user opened with. Not the system prompt, into which many agents write the time."""
+    """A session's name, by what the user opened with.
+
+    Not by the system prompt, which often holds the time.
+    """
     entries = FORMATS[original.format].entries(original, slice(OPENING_MESSAGES))
     opening = takewhile(lambda entry: entry.role != "assistant", entries)
     said = [entry.blocks for entry in opening if entry.role == "user"]

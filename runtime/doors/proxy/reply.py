@@ -12,7 +12,7 @@ from turnward.protocol.settings import Limits
 
 
 class ProxyReply:
-    """Keeps everything for the end."""
+    """The sink of a proxied turn that is not streamed. It keeps everything for the end."""
 
     def __init__(self, writer: Writer, limits: Limits, let_go: Callable[[], None]) -> None:
         """`let_go` frees the request, once it can no longer be sent again."""
@@ -36,14 +36,11 @@ class ProxyReply:
             self._reader.unpark()
 
     def stream(self, frames: list[Frame], draft: Draft) -> None:
-        """The draft has them."""
+        """The draft has the frames, so this only frees the request once it cannot be sent again."""
         final = self.writer.committed or not self.may_be_retried
-        if (
-            self._let_go
-            and final
-            and draft.candidate is None
-            and any(p.text for f in frames for p in f.parts)
-        ):
+        if not (self._let_go and final and draft.candidate is None):
+            return
+        if any(part.text for frame in frames for part in frame.parts):
             self._let_go()
             self._let_go = None
 
@@ -64,7 +61,7 @@ class ProxyReply:
 
 
 class StreamedReply(ProxyReply):
-    """Passes on the turn's own stream as it comes, though never a candidate's."""
+    """The sink of a streamed one. It passes on the turn's own stream as it comes, but never a candidate's."""
 
     def stream(self, frames: list[Frame], draft: Draft) -> None:
         if draft.candidate is not None:

@@ -34,12 +34,14 @@ class _Listing(Struct):
 
 
 class SideRoutes:
+    """The proxy's routes that start no turn."""
+
     def __init__(self, upstream: Upstream, settings: Callable[[], Settings]) -> None:
         self._upstream = upstream
         self._settings = settings
 
     async def models(self, request: Request) -> Response:
-        """In a shape that the clients of all three formats read."""
+        """The list of models, or one of them, in a shape that the clients of all three formats read."""
         format: FormatName = "messages" if "anthropic-version" in request.headers else "chat"
         grant = grant_of(request)
         try:
@@ -51,11 +53,9 @@ class SideRoutes:
         if (wanted := request.path_params.get("name")) is None:
             return json_response({"object": "list", "data": models, "has_more": False})
         found = next((model for model in models if model["id"] == wanted), None)
-        return (
-            json_response(found)
-            if found
-            else refusal_in(format, Failure("not_found", "There is no such model."))
-        )
+        if not found:
+            return refusal_in(format, Failure("not_found", "There is no such model."))
+        return json_response(found)
 
     async def count_tokens(self, format: FormatName, request: Request) -> Response:
         """The server's own count if it can give one, and otherwise our estimate."""
@@ -77,9 +77,8 @@ class SideRoutes:
             return refusal_in(format, error.failure)
 
     async def stored_response(self, request: Request) -> Response:
-        original = original_of(
-            "responses", await json_body(request) or b"{}", request, self._settings().proxy
-        )
+        body = await json_body(request) or b"{}"
+        original = original_of("responses", body, request, self._settings().proxy)
         target = self._target(original, request)
         if target.api != "responses":
             raise untranslatable(f"a request to /responses/{request.path_params['rest'][:80]}")
@@ -91,9 +90,8 @@ class SideRoutes:
         async def write(client: Responder) -> None:
             try:
                 async with self._upstream.call(target, request) as body:
-                    client.headers = passed_on(body.headers) | {
-                        "content-type": body.headers.get("content-type", "application/json")
-                    }
+                    content_type = body.headers.get("content-type", "application/json")
+                    client.headers = passed_on(body.headers) | {"content-type": content_type}
                     async for chunk in body.chunks:
                         await client.stream(chunk, status=body.status)
                 await client.stream(b"", last=True, status=body.status)
@@ -111,17 +109,11 @@ class SideRoutes:
         settings = self._settings()
         named: list[Opaque] = [{"id": name} for name in settings.routes]
         try:
-            target = Routing(
-                replace(settings, routes={}, fallbacks=(), verifier=VerifierSettings()), client
-            ).generator("any")[0]
-            listing = await self._fetch(
-                target, HttpRequest("GET", "/models", headers_for(ModelRequest(), target)), grant
-            )
-            return named + [
-                model
-                for model in codec.decode(listing, _Listing).data
-                if model.get("id") not in settings.routes
-            ]
+            top_level = replace(settings, routes={}, fallbacks=(), verifier=VerifierSettings())
+            target = Routing(top_level, client).generator("any")[0]
+            request = HttpRequest("GET", "/models", headers_for(ModelRequest(), target))
+            listing = codec.decode(await self._fetch(target, request, grant), _Listing)
+            return named + [model for model in listing.data if model.get("id") not in settings.routes]
         except TurnwardError:
             if named:  # They work without the top-level server.
                 return named
@@ -135,9 +127,9 @@ class SideRoutes:
 
 
 def _as_asked(request: Request, original: Original, target: Target) -> HttpRequest:
-    fields = without(original.fields, "turnward") | (
-        {"model": target.model} if "model" in original.fields else {}
-    )
+    fields: Opaque = without(original.fields, "turnward")
+    if "model" in fields:
+        fields["model"] = target.model
     headers = {"content-type": "application/json"} | headers_for(ModelRequest(original=original), target)
     path = request.url.path.partition("/v1")[2]
     content = Payload.of(msgspec.json.encode(fields) if fields else b"")

@@ -26,6 +26,8 @@ _CHATGPT = "https://chatgpt.com/backend-api/codex"
 
 
 class Vendors:
+    """For `turnward run`: each of a child's base URLs is pointed at us, and leads on to where it led before."""
+
     def __init__(self, before: Mapping[str, str]) -> None:
         """`before` has each variable's URL."""
         self._before = {name.lower(): url.strip().rstrip("/") for name, url in before.items()}
@@ -36,7 +38,7 @@ class Vendors:
                 raise TurnwardError("bad_setting", f"In {name}: {error}") from None
 
     def path_for(self, variable: str) -> str:
-        """It ends in /v1 only if the other did, because some clients go by that."""
+        """Our path for a variable. It ends in /v1 only if its URL did, because some clients go by that."""
         name = variable.lower()
         return f"/{name}/v1" if self._before[name].endswith("/v1") else f"/{name}"
 

@@ -27,6 +27,8 @@ TIMEOUT = 10.0
 
 
 class Address:
+    """A gateway's URL and the token for it."""
+
     def __init__(self, url: str, token: TokenSource) -> None:
         self._url = url
         self._token = token

@@ -14,6 +14,8 @@ from turnward.runtime.agent.shapes import Shape
 
 
 class Followed:
+    """One turn, as the gateway's client follows it."""
+
     def __init__(self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None) -> None:
         self.turn = command.turn
         self.session = command.session
@@ -37,8 +39,10 @@ class Followed:
         return bool(self.ended or self.error)
 
     def note_sent(self, command: Addressed) -> None:
-        if isinstance(command, Cancel | ToolResult | Approval):
-            self.unconfirmed["" if isinstance(command, Cancel) else command.id] = command
+        if isinstance(command, Cancel):
+            self.unconfirmed[""] = command
+        elif isinstance(command, ToolResult | Approval):
+            self.unconfirmed[command.id] = command
 
     def end(self, ended: Ended) -> None:
         self.ended = ended

@@ -76,11 +76,10 @@ class TurnHandle(Generic[OutputT]):
     ) -> None:
         """Answer a call to a tool that was declared by its schema. `fatal` fails the whole turn."""
         text = as_text(content)
-        self._send(
-            ToolResult(
-                turn=self.name, session=self._session, id=call.id, content=text, error=error, fatal=fatal
-            )
+        result = ToolResult(
+            turn=self.name, session=self._session, id=call.id, content=text, error=error, fatal=fatal
         )
+        self._send(result)
 
     def approve(self, call: ApprovalNeeded) -> None:
         """Let a call that waits for approval run."""
@@ -131,7 +130,7 @@ class TurnHandle(Generic[OutputT]):
 
 
 class Api(ABC):
-    """Options are the fields of the WebSocket command of the same name, and are checked the same way."""
+    """The calls that every runtime and client has. Options are checked as the WebSocket's commands are."""
 
     @abstractmethod
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]: ...
@@ -244,7 +243,7 @@ class Api(ABC):
 
 
 def _take_caller(options: dict[str, Any]) -> Caller:
-    """Remove what cannot be put in a message."""
+    """Take out of the options what cannot be put in a message: functions, types, paths and a route."""
     choosing = options
     if isinstance(options.get("verify"), dict):
         choosing = dict(options["verify"])

@@ -20,6 +20,8 @@ SILENT_SECONDS = 30.0
 
 
 class LineUser(Protocol):
+    """Whoever sends over the connection, and is told what becomes of it."""
+
     def heard(self, frame: str | bytes) -> None: ...
 
     def dropped(self, why: str) -> None:
@@ -32,10 +34,12 @@ class LineUser(Protocol):
 
 
 class Line:
-    def __init__(self, address: Address, user: LineUser, patience: float) -> None:
+    """A connection to the gateway that is made again when it is needed again."""
+
+    def __init__(self, address: Address, user: LineUser, reconnect_s: float) -> None:
         self._address = address
         self._user = user
-        self._patience = patience
+        self._reconnect_s = reconnect_s
         self._unsent: deque[bytes] = deque()
         self._writer = trio.lowlevel.ParkingLot()
         self._closing = False
@@ -58,7 +62,7 @@ class Line:
             await self._closed.wait()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        """Raises if the first connection cannot be made."""
+        """Keep the connection for as long as it is needed. Raises if the first one cannot be made."""
         async with self._address.socket() as socket:
             self._connected = True
             task_status.started()
@@ -71,7 +75,7 @@ class Line:
         self._closed.set()
 
     async def _redial(self) -> None:
-        until = trio.current_time() + self._patience
+        until = trio.current_time() + self._reconnect_s
         pause = 0.1
         while True:
             await trio.sleep(pause * random.uniform(0.5, 1))

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Portal:
-    """Neither call waits for Trio. AnyIO's own do, which would hold up the caller's event loop."""
+    """Makes calls in Trio's thread, and never waits for it. AnyIO's own does, which would hold up a loop."""
 
     def __init__(self, token: trio.lowlevel.TrioToken) -> None:
         self._token = token

@@ -76,7 +76,7 @@ def _path(session: str) -> str:
 
 
 class _Turns:
-    """Those that one client follows, over its line."""
+    """The turns that one client follows, over its one connection."""
 
     def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
         self.line = Line(address, self, reconnect_s)

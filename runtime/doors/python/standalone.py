@@ -42,20 +42,19 @@ class Guard:
         """The reply has ended: check its last line too. What is fed next is a new reply."""
         watches = self._watches
         self._watches = {}
-        return next(
-            (hit_of(finding, stream) for stream, watch in watches.items() if (finding := watch.finish())),
-            None,
-        )
+        for stream, watch in watches.items():
+            if finding := watch.finish():
+                return hit_of(finding, stream)
+        return None
 
     def stuck(self, conversation: Conversation) -> Hit | None:
         """Whether an agent is stuck now, as the gateway asks before each step."""
         entries = _entries(conversation)
         loop = step_loop(trail_of(ModelRequest(entries=entries), self._settings), self._settings)
-        return (
-            hit_of(loop.finding, "tool", sum(entry.role == "assistant" for entry in entries))
-            if loop
-            else None
-        )
+        if not loop:
+            return None
+        replies = [entry for entry in entries if entry.role == "assistant"]
+        return hit_of(loop.finding, "tool", len(replies))
 
 
 def _entries(conversation: Conversation) -> list[Entry]:

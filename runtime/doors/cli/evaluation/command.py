@@ -84,19 +84,12 @@ async def run(shell: Shell) -> int:
         print(f"At most {spent(paid)}.")
     elif trials:
         summaries = summarise(trials)
+        failed = len(rows) - len(trials)
         if args.json:
-            print_json(
-                {
-                    "questions": len(trials),
-                    "failed": len(rows) - len(trials),
-                    "methods": summaries,
-                    "usage": paid,
-                }
-            )
+            print_json({"questions": len(trials), "failed": failed, "methods": summaries, "usage": paid})
         else:
-            print(
-                f"{len(trials)} of {len(rows)} questions. Spending is for one question.\n\n{table(summaries)}"
-            )
+            print(f"{len(trials)} of {len(rows)} questions. Spending is for one question.\n")
+            print(table(summaries))
             print(f"This run made {spent(paid)}.")
         if plot:
             plot(summaries)

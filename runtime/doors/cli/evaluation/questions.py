@@ -23,6 +23,8 @@ _FACTOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|[π√^])")
 
 
 class KnownQuestion(NamedTuple):
+    """A question, with the answer or the check that says what is right."""
+
     id: object
     text: str
     answer: str | None
@@ -34,7 +36,8 @@ class KnownQuestion(NamedTuple):
         if "" in given and isinstance(given[""], list):
             raise TurnwardError("bad_input", "The row has more cells than the header. Quote any comma.")
         cells = {name: as_text(value).strip() for name, value in given.items() if value is not None}
-        text, answer = (next(filter(None, map(cells.get, names)), None) for names in (_ASKED, _EXPECTED))
+        text = _first_filled(cells, _ASKED)
+        answer = _first_filled(cells, _EXPECTED)
         if not text:
             raise TurnwardError("bad_input", f"The row has none of the fields {', '.join(_ASKED)}.")
         answer = answer and (final_answer(answer) or answer)
@@ -47,14 +50,21 @@ class KnownQuestion(NamedTuple):
         return given == self.answer
 
 
+def _first_filled(cells: dict[str, str], names: tuple[str, ...]) -> str | None:
+    return next((cells[name] for name in names if cells.get(name)), None)
+
+
 def _last_number(text: str) -> str | None:
-    """None if it is only part of an expression: 1/2 is not 2."""
-    for number in [*_NUMBER.finditer(text)][-1:]:
-        before = text[: number.start()]
-        after = text[number.end() :]
-        if not (_OPERATOR_BEFORE.search(before) or _FACTOR_AFTER.match(after)):
-            return normalised(number[0])
-    return None
+    """The last number in a text. None if it is only part of an expression: 1/2 is not 2."""
+    numbers = list(_NUMBER.finditer(text))
+    if not numbers:
+        return None
+    number = numbers[-1]
+    before = text[: number.start()]
+    after = text[number.end() :]
+    if _OPERATOR_BEFORE.search(before) or _FACTOR_AFTER.match(after):
+        return None
+    return normalised(number[0])
 
 
 async def read_questions(name: str) -> list[Row]:

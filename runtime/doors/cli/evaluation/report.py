@@ -15,6 +15,8 @@ SIGNIFICANT = 0.05
 
 
 class MethodSummary(Struct):
+    """How one way of choosing did over all the questions. Spending is the mean for one question."""
+
     method: str
     accuracy: float
     low: float
@@ -35,11 +37,12 @@ def summarise(trials: Sequence[Mapping[str, Played]]) -> list[MethodSummary]:
 def _summary(method: str, trials: Sequence[Mapping[str, Played]]) -> MethodSummary:
     played = [trial[method] for trial in trials]
     count = len(trials)
-    accuracy = fmean(one.right for one in played)
+    accuracy = len([one for one in played if one.right]) / count
     centre = (accuracy + Z**2 / (2 * count)) / (1 + Z**2 / count)
     spread = Z * math.sqrt(accuracy * (1 - accuracy) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
-    gained = sum(trial[method].right > trial["one"].right for trial in trials)
-    lost = sum(trial[method].right < trial["one"].right for trial in trials)
+    changes = [trial[method].right for trial in trials if trial[method].right != trial["one"].right]
+    gained = changes.count(True)
+    lost = changes.count(False)
     tail = sum(math.comb(gained + lost, k) for k in range(min(gained, lost) + 1)) / 2 ** (gained + lost)
     costs = [one.bill.cost for one in played if one.bill.cost is not None]
     return MethodSummary(
@@ -67,9 +70,9 @@ def table(summaries: list[MethodSummary]) -> str:
     lines.append("")
     for row in summaries[1:-1]:
         points = 100 * (row.accuracy - summaries[0].accuracy)
-        sure = (
-            "within noise" if row.p_value >= SIGNIFICANT else "a real gain" if points > 0 else "a real loss"
-        )
+        sure = "a real gain" if points > 0 else "a real loss"
+        if row.p_value >= SIGNIFICANT:
+            sure = "within noise"
         lines.append(
             f"{row.method}: {points:+.1f} points against one sample, {sure} (p = {row.p_value:.2g})."
         )
@@ -77,7 +80,10 @@ def table(summaries: list[MethodSummary]) -> str:
 
 
 def plotter(path: Path) -> Callable[[list[MethodSummary]], None]:
-    """Raises now, before anything is paid for, if the plot could not be made."""
+    """The function that saves the plot.
+
+    It raises now, before anything is paid for, if that could not be done.
+    """
     try:
         from matplotlib.figure import Figure
     except ModuleNotFoundError as error:

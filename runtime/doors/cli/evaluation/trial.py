@@ -27,6 +27,8 @@ BEST_POSSIBLE = "best possible"
 
 
 class Bill(Struct):
+    """What some work for one question took."""
+
     tokens: float = 0
     cost: float | None = None
     seconds: float = 0
@@ -36,7 +38,7 @@ class Bill(Struct):
         return cls(spend.input_tokens + spend.output_tokens, spend.cost, trio.current_time() - began)
 
     def plus(self, *others: "Bill") -> "Bill":
-        """After this one, the others side by side."""
+        """The bill of this work and then of the others side by side."""
         costs = [bill.cost for bill in (self, *others) if bill.cost is not None]
         return Bill(
             self.tokens + sum(other.tokens for other in others),
@@ -49,6 +51,8 @@ class Bill(Struct):
 
 
 class Played(Struct):
+    """How one way of choosing did on one question."""
+
     right: bool
     samples: int
     bill: Bill
@@ -62,6 +66,8 @@ class _Sample(NamedTuple):
 
 @dataclass
 class Trial:
+    """One question. Its samples are drawn once, and each way of choosing is played on them."""
+
     runtime: Runtime
     options: VerifySettings
     question: KnownQuestion
@@ -107,8 +113,8 @@ class Trial:
         text = f"{ended.text} {index}" if self.dry_run else ended.text
         marked = await self.examiner.examine(text, Timeline.begin("marking"), ended.finish_reason != "length")
         answer = final_answer(text, self.options.answer_after)
-        right = bool(marked.passed) or not self.examiner.checks
-        right &= self.question.answer is None or self.question.is_answered_by(answer)
+        passes = bool(marked.passed) or not self.examiner.checks
+        right = passes and (self.question.answer is None or self.question.is_answered_by(answer))
         self.samples[index] = _Sample(
             Entrant(body=ByRef(text), whole=marked.whole, answer=answer), right, bill
         )
@@ -130,7 +136,8 @@ class Trial:
             wave = samples[len(entrants) : len(entrants) + decision.draw]
             bill = bill.plus(*(sample.bill for sample in wave))
             for sample in wave:
-                entrants.append(entrant := replace(sample.entrant))
+                entrant = replace(sample.entrant)
+                entrants.append(entrant)
                 if options.bar and entrant.sound and accepted(entrants, options) is None:
                     grade, judging = await self._select([entrant.text or ""], "race")
                     entrant.grade = replace(grade, breakdown=None)

@@ -243,7 +243,7 @@ export interface Refusal {
   retry_after?: number;
 }
 
-/** Why something failed. `code` is for programs and `message` for people. The rest is what a server */
+/** Why something failed. */
 export interface Failure {
   code: string;
   message: string;
@@ -354,7 +354,7 @@ export interface Comparison {
   breakdown: Record<string, Array<number | null>> | null;
 }
 
-/** For each checkpoint, how likely it is that the steps so far complete the task, and the advice that */
+/** For each checkpoint, whether the steps so far complete the task, and the advice that follows. */
 export interface Curve {
   grading: "full" | "none" | "partial";
   calls: number;
