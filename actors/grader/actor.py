@@ -81,9 +81,9 @@ class Grader:
             listener = _Watched(self._max_chars)
             session = turn.context.session
             order = Order(request, case.deadlines, "verifier", session, turn.meter, timeline, listener)
-            order.quirks = frozenset(to_try)
+            order.quirks_to_try = frozenset(to_try)
             await turn.upstream.complete(case.route, order)
-            return listener.assembler.reply().checked(), order.quirks
+            return listener.assembler.reply().checked(), order.answered_with
 
         reply, quirks = await ask()
         if turn.upstream.is_dry_run:

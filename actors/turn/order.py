@@ -37,8 +37,10 @@ class Order:
     meter: Meter
     timeline: Timeline
     listener: Listener
-    quirks: frozenset[str] = frozenset()
-    """Those that its caller wants tried. Afterwards, those with which it was answered."""
+    quirks_to_try: frozenset[str] = frozenset()
+    """The quirks that its caller wants, beside those that the server is known to need."""
+    answered_with: frozenset[str] = frozenset()
+    """The quirks of the request that was answered."""
     deadline: float = math.inf
     published: bool = False
     """Output has gone out, so another attempt would repeat it."""

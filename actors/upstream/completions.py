@@ -114,8 +114,8 @@ class Upstream:
 
     async def _ask(self, target: Target, health: ServerHealth, order: Order) -> None:
         """A refusal is met with one quirk at a time, so that those which mend it are known."""
-        tried = set(order.quirks)
-        asked = replace(target, quirks=health.quirks_for(order) | order.quirks)
+        tried = set(order.quirks_to_try)
+        asked = replace(target, quirks=health.quirks_for(order) | order.quirks_to_try)
         answered = False
         try:
             while not answered:
@@ -160,7 +160,7 @@ def _still_worth_learning(tried: set[str], suggested: list[str], order: Order) -
 def _note_quirks(health: ServerHealth, order: Order, in_force: frozenset[str], new: set[str]) -> None:
     for quirk in new:
         health.learn(quirk, order)
-    order.quirks = in_force
+    order.answered_with = in_force
     if "no_temperature" in in_force and order.purpose == "generator":
         order.meter.warn(_NO_TEMPERATURE)
 

@@ -24,8 +24,9 @@ def certificates() -> ssl.SSLContext:
 
 
 class Proxies:
-    """The proxies that the environment names. httpx ignores an IPv4 range in NO_PROXY, and fails on an IPv6
-    one.
+    """The proxies that the environment names.
+
+    httpx's own reading of NO_PROXY ignores an IPv4 range, and fails on an IPv6 one.
     """
 
     def __init__(self) -> None:

@@ -9,9 +9,7 @@ from turnward.actors.selector.tally import Match, best_first
 
 
 class Pivot(Strategy):
-    """The Probabilistic Pivot Tournament of LLM-as-a-Verifier: a ring, and then the best few meet all the
-    others.
-    """
+    """The Probabilistic Pivot Tournament of LLM-as-a-Verifier: a ring, then the best few meet the rest."""
 
     def most(self) -> int:
         size = self.tally.candidates

@@ -135,7 +135,7 @@ class MonitorApi:
 
 
 def _rendered(text: str) -> str:
-    """Markdown as HTML. Each reference to a link repeats its address, so short text could become gigabytes."""
+    """Markdown as HTML. Each use of a link repeats its address, so short text could become gigabytes."""
     tokens = _MARKDOWN.parse(text)
     attributes = (
         value for token in tokens for child in token.children or () for value in child.attrs.values()

@@ -26,7 +26,7 @@ _CHATGPT = "https://chatgpt.com/backend-api/codex"
 
 
 class Vendors:
-    """For `turnward run`: each of a child's base URLs is pointed at us, and leads on to where it led before."""
+    """For `turnward run`: each base URL of a child's points at us, and leads on to where it led before."""
 
     def __init__(self, before: Mapping[str, str]) -> None:
         """`before` has each variable's URL."""
