@@ -43,7 +43,7 @@ class Deadlines(Struct, frozen=True, kw_only=True):
 class Generate(Ask[None], kw_only=True):
     """To the Generator: stream one reply into `draft`, which has been armed."""
 
-    route: list[Target]
+    targets: list[Target]
     request: ByRef[ModelRequest]
     deadlines: Deadlines
     draft: ByRef[Draft]
@@ -115,7 +115,7 @@ class Case(Struct, kw_only=True):
     context: str
     rubric: Rubric
     verifier: VerifierSettings
-    route: list[Target]
+    targets: list[Target]
     """Empty if no judgement will be bought."""
     deadlines: Deadlines
     attachments: list[Image | Foreign] = []

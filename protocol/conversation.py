@@ -155,7 +155,7 @@ class ModelRequest(Struct, kw_only=True):
     """The output limit is only our guess at a short reply, which a model that thinks first cannot keep to."""
     top_logprobs: int = 0
     prefill: str = ""
-    brief: bool = False
+    no_thinking: bool = False
     """Ask the server not to think first."""
     repeats_wanted: int = 0
     """How many times the user asked for one thing to be done."""

@@ -12,14 +12,14 @@ from turnward.protocol.formats.base import Part
 from turnward.protocol.settings import GuardSettings
 
 
-class Brief(NamedTuple):
+class CandidateOptions(NamedTuple):
     """How one candidate's request differs from the turn's."""
 
     model: str | None = None
     feedback: Sequence[Entry] = ()
 
 
-AS_ASKED = Brief()
+AS_ASKED = CandidateOptions()
 
 
 class Draft:
@@ -32,9 +32,11 @@ class Draft:
     guard: GuardSettings
     """The settings by which its stream is watched. They are set by `Arm`, before anything is generated."""
 
-    def __init__(self, candidate: int | None = None, step: int = 0, brief: Brief = AS_ASKED) -> None:
+    def __init__(
+        self, candidate: int | None = None, step: int = 0, options: CandidateOptions = AS_ASKED
+    ) -> None:
         self.candidate = candidate
-        self.brief = brief
+        self.options = options
         self.begin_step(step)
 
     def begin_step(self, step: int) -> None:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from turnward.protocol import codec
 from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import given
+from turnward.protocol.formats.base import field_of
 from turnward.protocol.settings import FormatName, Quota
 
 MAX_TTL_SECONDS = 30 * 86_400
@@ -130,9 +130,11 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if not self.tenant:
             return
         for name in original.fields.keys() - {"model", "input"}:
-            if self._is_forbidden(name) and given(original, name):
+            if self._is_forbidden(name) and field_of(original, name):
                 raise _forbidden_field(name)
-        items = given(original, "input", str | list[_InputItem]) if original.format == "responses" else None
+        items = (
+            field_of(original, "input", str | list[_InputItem]) if original.format == "responses" else None
+        )
         if isinstance(items, list) and any(item.is_a_reference for item in items):
             raise _forbidden_field("item_reference")
 

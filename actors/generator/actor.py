@@ -8,7 +8,7 @@ from turnward.actors.generator.guarded import GuardedStream, Resample, Watchers
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.actors.turn.order import Order
+from turnward.actors.turn.order import CompletionJob
 from turnward.protocol.calls import Generate
 from turnward.protocol.conversation import Entry, ModelRequest
 from turnward.protocol.formats.base import has_tools
@@ -35,7 +35,7 @@ class Generator:
         while True:
             stream = GuardedStream(turn, draft, request, self._watchers, retried)
             try:
-                order = Order(
+                job = CompletionJob(
                     request,
                     call.deadlines,
                     "generator",
@@ -44,7 +44,7 @@ class Generator:
                     turn.timeline,
                     stream,
                 )
-                await turn.upstream.complete(call.route, order)
+                await turn.upstream.complete(call.targets, job)
                 return stream.finish()
             except Resample as resample:
                 retried[resample.kind] += 1
@@ -58,7 +58,7 @@ def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSet
     said = [Entry.of("assistant", kept)] if kept.strip() else []
     if resample.kind == "thinking":
         hurry = Entry.of("user", ANSWER_NOW.format(resample.thinking))
-        return replace(request, entries=[*request.entries, *said, hurry], brief=True)
+        return replace(request, entries=[*request.entries, *said, hurry], no_thinking=True)
     acts = has_tools(request)
     words = GO_ON if acts and guard.nudge == WRAP_UP else guard.nudge
     nudge = Entry.of("user", f"{resample.finding.summary} {words}".lstrip())

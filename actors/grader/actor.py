@@ -13,7 +13,7 @@ from turnward.actors.grader.replies import judgement_of
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.shares import FairCache
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.actors.turn.order import Order
+from turnward.actors.turn.order import CompletionJob
 from turnward.actors.turn.timeline import Timeline
 from turnward.protocol.calls import Judge, Judgement
 from turnward.protocol.codec import packed
@@ -51,9 +51,11 @@ class Grader:
 
     async def _answer(self, call: Judge, turn: ModelTurn) -> Judgement:
         case = call.case.value
-        prefills = [target.api == "chat" and dialect_of(target).prefill is not None for target in case.route]
+        prefills = [
+            target.api == "chat" and dialect_of(target).prefill is not None for target in case.targets
+        ]
         prompt = prompt_for(call, can_prefill=bool(prefills) and all(prefills))
-        identity = (prompt, call.mode, call.repeat, case.verifier, case.route, case.attachments)
+        identity = (prompt, call.mode, call.repeat, case.verifier, case.targets, case.attachments)
         key = (turn.context.grant.tenant, hashlib.sha256(packed(identity, msgspec.json.encode)).digest())
         name = ", ".join(criterion.id for criterion in call.criteria) or call.mode
         with turn.timeline.during("judgement", name) as judging:
@@ -74,16 +76,16 @@ class Grader:
             terse=bool(prompt.max_tokens) and not case.verifier.max_output_tokens,
             top_logprobs=TOP_LOGPROBS if call.mode in ("grade", "progress") else 0,
             prefill=prompt.prefill,
-            brief=not case.verifier.reasoning,
+            no_thinking=not case.verifier.reasoning,
         )
 
         async def ask(*to_try: str) -> tuple[Completion, frozenset[str]]:
             listener = _Watched(self._max_chars)
             session = turn.context.session
-            order = Order(request, case.deadlines, "verifier", session, turn.meter, timeline, listener)
-            order.quirks_to_try = frozenset(to_try)
-            await turn.upstream.complete(case.route, order)
-            return listener.assembler.reply().checked(), order.answered_with
+            job = CompletionJob(request, case.deadlines, "verifier", session, turn.meter, timeline, listener)
+            job.quirks_to_try = frozenset(to_try)
+            await turn.upstream.complete(case.targets, job)
+            return listener.assembler.reply().checked(), job.answered_with
 
         reply, quirks = await ask()
         if turn.upstream.is_dry_run:

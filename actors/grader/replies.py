@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from turnward.actors.grader.prompts import Prompt
-from turnward.actors.grader.scores import Score, Token, VerifierReply, read_sampled, read_score
+from turnward.actors.grader.scores import Grade, Token, VerifierReply, read_sampled, read_score
 from turnward.protocol import codec
 from turnward.protocol.calls import Judge, Judgement
 from turnward.protocol.conversation import Completion, Thought
@@ -51,7 +51,7 @@ def _tokens(completion: Completion) -> list[Token]:
         raise TurnwardError("bad_response", f"The server sent unreadable logprobs: {error}") from None
 
 
-def _score(call: Judge, reply: VerifierReply, tag: str | None) -> Score:
+def _score(call: Judge, reply: VerifierReply, tag: str | None) -> Grade:
     scale = call.case.value.verifier.scale
     if call.mode != "duel":
         try:

@@ -37,7 +37,7 @@ class Token(Alternative):
     top_logprobs: list[Alternative] | None = None
 
 
-class Score(NamedTuple):
+class Grade(NamedTuple):
     """One grade, from 0 to 1."""
 
     value: float
@@ -57,7 +57,7 @@ class VerifierReply(NamedTuple):
     """The graded text holds score tags of its own, so any tag in the reply may be a quotation."""
 
 
-def read_score(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -> Score:
+def read_score(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -> Grade:
     """The expectation of the grade in `tag`. With no `tag`, the whole reply is the grade."""
     if not reply.tokens:
         _check_finish(reply)
@@ -87,13 +87,13 @@ def read_score(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -
     if total < MIN_MASS:
         raise TurnwardError("low_mass", f"The verifier put only {total:.0%} of its probability on the scale.")
     value = sum(values[grade] * mass for grade, mass in masses.items()) / total
-    return Score(min(value, 1.0), min(total, 1.0), max(masses.values()) > 0.9999 * total)
+    return Grade(min(value, 1.0), min(total, 1.0), max(masses.values()) > 0.9999 * total)
 
 
-def read_sampled(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -> Score:
+def read_sampled(reply: VerifierReply, tag: str | None, scale: Scale = "t_best") -> Grade:
     """The grade as written, for servers and strategies with no logprobs."""
     grade = _locate(reply, reply.text.removeprefix(reply.prefill), tag, scale)[1]
-    return Score(VALUES[scale][grade.upper()], None)
+    return Grade(VALUES[scale][grade.upper()], None)
 
 
 def _check_finish(reply: VerifierReply, *, may_be_cut: bool = False) -> None:

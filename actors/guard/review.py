@@ -50,7 +50,7 @@ def hit_of(finding: Finding, stream: Stream, step: int = 0) -> Hit:
 
 
 def _across_steps(trail: Trail, guard: GuardSettings, step: int) -> Hit | None:
-    finding = stuck(trail.moves, trail.wish, guard) if guard.enabled else None
+    finding = stuck(trail.moves, trail.requested, guard) if guard.enabled else None
     return hit_of(finding, "tool", step) if finding else None
 
 
@@ -60,5 +60,5 @@ def _within(reply: Entry, trail: Trail, guard: GuardSettings, step: int) -> Hit 
         text = "".join(block.text for block in reply.blocks if block.stream == stream)
         if finding := watch.feed(text) or watch.finish():
             return hit_of(finding, stream, step)
-    finding = repeated_call(reply.calls, trail.wish.things, guard)
+    finding = repeated_call(reply.calls, trail.requested.things, guard)
     return hit_of(finding, "tool", step) if finding else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.actors.guard.rules.base import Finding, Rule, RuleBudget
 from turnward.actors.guard.rules.cycle import Cycle, LongCycle, PlainCycle
 from turnward.actors.guard.rules.echo import CounterEcho, Echo, Paraphrase
 from turnward.actors.guard.rules.flood import Flood
@@ -70,8 +70,8 @@ class Watch:
         budget = profile.budget if settings.budget is None else settings.budget
         if stream == "tool" and profile.spares_tools:
             budget += settings.tool_budget
-        patience = Patience(budget, stream)
-        built = (rule(settings, patience) for rule in self._kinds or profile.rules if settings.enabled)
+        rule_budget = RuleBudget(budget, stream)
+        built = (rule(settings, rule_budget) for rule in self._kinds or profile.rules if settings.enabled)
         self._rules = [rule for rule in built if rule.enabled()]
         self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
         self._text = ""

@@ -61,13 +61,13 @@ class Selector:
     async def _grade_alone(self, call: Consider, place: int, turn: ModelTurn) -> Verdict:
         pool = Distinct([*[None] * place, call.entrants[place].text])
         try:
-            judging = _Judging(
+            judgements = _Judgements(
                 self._grader, turn, call.case.value, pool, replace(call.options, strategy="race")
             )
-            await judging.buy()
+            await judgements.buy()
         except TurnwardError as error:
             return ungraded(pool.candidates, "race", not_graded(error.failure))
-        return judging.verdict()
+        return judgements.verdict()
 
     async def _choose(self, call: Choose, turn: ModelTurn) -> Verdict:
         verdict = without_judge(call.entrants, call.options)
@@ -80,16 +80,16 @@ class Selector:
 
     async def _compare(self, call: Choose, turn: ModelTurn) -> Verdict:
         pool = Distinct(eligible_texts(call.entrants))
-        judging = _Judging(self._grader, turn, call.case.value, pool, call.options)
+        judgements = _Judgements(self._grader, turn, call.case.value, pool, call.options)
         try:
-            await judging.buy()
+            await judgements.buy()
         finally:
-            if judging.has_begun:  # So that a deadline does not lose what was paid for.
-                reply_so_far(judging.verdict())
-        return judging.verdict()
+            if judgements.has_begun:  # So that a deadline does not lose what was paid for.
+                reply_so_far(judgements.verdict())
+        return judgements.verdict()
 
 
-class _Judging:
+class _Judgements:
     """The judgements of one pool: a strategy says which to buy, and a tally keeps what they said."""
 
     def __init__(

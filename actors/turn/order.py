@@ -27,7 +27,7 @@ class Listener(Protocol):
 
 
 @dataclass
-class Order:
+class CompletionJob:
     """A completion that is wanted, from whichever server."""
 
     request: ModelRequest
@@ -55,5 +55,5 @@ class Completer(Protocol):
     is_dry_run: bool
     """It asks no model, so what it meters was not spent and what it says means nothing."""
 
-    async def complete(self, route: list[Target], order: Order) -> None:
+    async def complete(self, targets: list[Target], job: CompletionJob) -> None:
         """Stream one reply to the listener, from the first of these servers that gives it."""

@@ -7,7 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS, estimate_tokens
-from turnward.actors.turn.order import Order
+from turnward.actors.turn.order import CompletionJob
 from turnward.actors.upstream.bodies import (
     MAX_ERROR_BYTES,
     Body,
@@ -40,45 +40,45 @@ IDLE_SLACK = 0.05
 class Attempt:
     """One request to one server. Whatever becomes of it, its cost reaches the turn's meter."""
 
-    def __init__(self, target: Target, order: Order) -> None:
+    def __init__(self, target: Target, job: CompletionJob) -> None:
         self._target = target
-        self._order = order
+        self._job = job
         self._reader = FORMATS[target.api].reader(target)
-        self._prompt_tokens = order.prompt_tokens
+        self._prompt_tokens = job.prompt_tokens
         self._output_tokens = 0
         self._charged = 0
-        self._silence_ms = order.deadlines.first_delta_timeout_ms
+        self._silence_ms = job.deadlines.first_delta_timeout_ms
 
     async def run(self, pool: Pool, pacer: Pacer) -> Completion:
         target = self._target
-        with self._order.timeline.during("attempt", target.model) as attempt:
-            attempt.span.facts |= {"route": target.name, "api": target.api, "purpose": self._order.purpose}
+        with self._job.timeline.during("attempt", target.model) as attempt:
+            attempt.span.facts |= {"route": target.name, "api": target.api, "purpose": self._job.purpose}
             reply = await self._run(pool, pacer, attempt.span)
             attempt.span.facts["finish"] = reply.finish or ""
             return reply
 
     async def _run(self, pool: Pool, pacer: Pacer, span: Span) -> Completion:
-        order = self._order
+        job = self._job
         reader = self._reader
         reply = self._reader.reply
         request = self._http_request(pool)
         opening = open_body(pool, self._target, request, self._count_again)
         await trio.lowlevel.checkpoint_if_cancelled()
-        if order.deadlines.timeout_ms:  # From the first attempt. Our own queue does not count.
-            order.deadline = min(order.deadline, trio.current_time() + order.deadlines.timeout_ms / 1000)
-        expected = min(order.request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
-        self._charged = order.meter.admit(self._prompt_tokens, expected if order.purpose == "verifier" else 0)
+        if job.deadlines.timeout_ms:  # From the first attempt. Our own queue does not count.
+            job.deadline = min(job.deadline, trio.current_time() + job.deadlines.timeout_ms / 1000)
+        expected = min(job.request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
+        self._charged = job.meter.admit(self._prompt_tokens, expected if job.purpose == "verifier" else 0)
         accepted = False
         refused = False
         try:
             silent_until = trio.current_time() + self._silence_ms / 1000
-            with trio.move_on_at(min(order.deadline, silent_until)) as scope:
+            with trio.move_on_at(min(job.deadline, silent_until)) as scope:
                 async with opening as body:
                     await _require_a_stream(body)
                     accepted = True
                     reply.headers = passed_on(body.headers)
                     reply.route = self._target.name
-                    order.listener.begin(reply)
+                    job.listener.begin(reply)
                     with pacer.streaming():
                         await self._stream(body.chunks, scope, pacer)
         except TurnwardError as error:
@@ -89,7 +89,7 @@ class Attempt:
         finally:
             taken = accepted or (request.content.has_gone_out and not refused)
             span.spend = self._spend().priced(self._target.prices) if taken else Spend(1)
-            order.meter.settle(order.purpose, self._charged, span.spend)
+            job.meter.settle(job.purpose, self._charged, span.spend)
         if scope.cancelled_caught and not (reply.finish or reader.done):
             raise self._timeout()
         self._hand_on(reader.flush())
@@ -97,8 +97,8 @@ class Attempt:
 
     def _count_again(self) -> None:
         """The request is being sent a second time, and the server dropped the first at once."""
-        self._order.meter.admit(0)
-        self._order.meter.settle(self._order.purpose, 0, Spend(1))
+        self._job.meter.admit(0)
+        self._job.meter.settle(self._job.purpose, 0, Spend(1))
 
     def _spend(self) -> Spend:
         """What the server has reported, and an estimate of the rest if the reply was cut."""
@@ -109,9 +109,9 @@ class Attempt:
         return replace(known, output_tokens=max(known.output_tokens, self._output_tokens), estimated=True)
 
     def _http_request(self, pool: Pool) -> HttpRequest:
-        request = self._order.request
+        request = self._job.request
         target = self._target
-        headers = {"content-type": "application/json", "x-turnward-purpose": self._order.purpose}
+        headers = {"content-type": "application/json", "x-turnward-purpose": self._job.purpose}
         query = request.original.query if request.original and request.original.format == target.api else ""
         return HttpRequest(
             "POST",
@@ -122,8 +122,8 @@ class Attempt:
         )
 
     def _timeout(self) -> TurnwardError:
-        deadlines = self._order.deadlines
-        if trio.current_time() >= self._order.deadline:
+        deadlines = self._job.deadlines
+        if trio.current_time() >= self._job.deadline:
             return TurnwardError("timeout", f"The request passed timeout_ms ({deadlines.timeout_ms}).")
         if self._silence_ms == deadlines.idle_timeout_ms:
             setting = "idle_timeout_ms"
@@ -133,7 +133,7 @@ class Attempt:
 
     async def _stream(self, chunks: AsyncIterator[bytes], scope: trio.CancelScope, pacer: Pacer) -> None:
         """Read to the end, and move the deadline of `scope` on as the model shows life."""
-        order = self._order
+        job = self._job
         reader = self._reader
         reply = self._reader.reply
         renew_at = -math.inf
@@ -146,8 +146,8 @@ class Attempt:
             if not reply.finish:  # A finished reply is paid for, so it is kept.
                 self._charge_for_the_output()
             if crowded:
-                scope.deadline = order.deadline  # A slow owner is not an idle model.
-                await order.listener.room()
+                scope.deadline = job.deadline  # A slow owner is not an idle model.
+                await job.listener.room()
             now = trio.current_time()
             alive = now > renew_at and any(frame.parts for frame in frames)  # A keep-alive has none.
             if reader.done and not was_done:
@@ -155,9 +155,9 @@ class Attempt:
             elif reply.finish and not was_finished:
                 scope.deadline = now + USAGE_WAIT
             elif not reply.finish and (crowded or alive or self._silence_ms != allowed_before):
-                renew_at = now + order.deadlines.idle_timeout_ms / 1000 * IDLE_SLACK
-                scope.deadline = min(order.deadline, renew_at + self._silence_ms / 1000)
-            if order.published and not reply.finish:  # The first token never waits.
+                renew_at = now + job.deadlines.idle_timeout_ms / 1000 * IDLE_SLACK
+                scope.deadline = min(job.deadline, renew_at + self._silence_ms / 1000)
+            if job.published and not reply.finish:  # The first token never waits.
                 behind = 2 * len(data) > READ_BYTES
                 # So that a stream which waits does not hold its last read.
                 data = b""
@@ -167,24 +167,24 @@ class Attempt:
     def _charge_for_the_output(self) -> None:
         owed = self._prompt_tokens + self._output_tokens - self._charged
         if owed > 0:
-            self._order.meter.charge(owed)
+            self._job.meter.charge(owed)
             self._charged += owed
 
     def _hand_on(self, frames: list[Frame]) -> bool:
         """Count the frames and give them to the listener. True if it asks for a pause."""
-        order = self._order
+        job = self._job
         for frame in frames:
             for block, text in frame.parts:
                 if text:
                     self._output_tokens += max(1, estimate_tokens(text) - 1)
-                    self._silence_ms = order.deadlines.idle_timeout_ms
-                    order.published = True
+                    self._silence_ms = job.deadlines.idle_timeout_ms
+                    job.published = True
                 elif isinstance(block, Thought | Foreign):  # It may now work unseen for minutes.
-                    self._silence_ms = order.deadlines.first_delta_timeout_ms
-        if order.meter.first_output_at is None and order.published and order.purpose == "generator":
-            order.meter.first_output_at = trio.current_time()
+                    self._silence_ms = job.deadlines.first_delta_timeout_ms
+        if job.meter.first_output_at is None and job.published and job.purpose == "generator":
+            job.meter.first_output_at = trio.current_time()
         try:
-            crowded = order.listener.take(frames)
+            crowded = job.listener.take(frames)
         except RecursionError:  # JSON can be just shallow enough to read, and too deep to write.
             raise TurnwardError("bad_response", "The server sent JSON that is nested too deeply.") from None
         if self._reader.error:

@@ -12,10 +12,10 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.kernel.shares import FairCache, FairLimiter
-from turnward.actors.turn.order import Order
+from turnward.actors.turn.order import CompletionJob
 from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
-from turnward.actors.upstream.contexts import Contexts
+from turnward.actors.upstream.contexts import OllamaContext
 from turnward.actors.upstream.health import ServerHealth, is_for_everyone, is_servers_fault
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool, Transport
@@ -56,19 +56,19 @@ class Upstream:
         self._slots = trio.Semaphore(settings.limits.requests)
         self.shares = FairLimiter.within(settings.limits.requests)
         """A tenant's request holds a place here before it takes a slot, whichever door it came by."""
-        self.contexts = Contexts(self._pool, self.pacer)
+        self.ollama = OllamaContext(self._pool, self.pacer)
 
-    async def complete(self, route: list[Target], order: Order) -> None:
-        """Each of the route's servers in turn, and then all again, for as long as nothing has gone out."""
+    async def complete(self, targets: list[Target], job: CompletionJob) -> None:
+        """Ask each server in turn, and then all again, for as long as nothing has gone out."""
         for retried in count():
-            failure = await self._ask_each(route, order)
+            failure = await self._ask_each(targets, job)
             if not failure:
                 return
             wait = failure.retry_after
             if wait is None:
                 wait = min(0.5 * 2**retried, 8) * random.uniform(0.75, 1)
-            in_time = wait <= MAX_RETRY_AFTER and trio.current_time() + wait < order.deadline
-            if failure.consequences.retry != "automatic" or retried >= order.deadlines.retries or not in_time:
+            in_time = wait <= MAX_RETRY_AFTER and trio.current_time() + wait < job.deadline
+            if failure.consequences.retry != "automatic" or retried >= job.deadlines.retries or not in_time:
                 raise TurnwardError.of(failure)
             await trio.sleep(wait)
 
@@ -84,58 +84,58 @@ class Upstream:
         except TurnwardError as error:
             raise TurnwardError.of(_as_told(error, target)) from None
 
-    async def _ask_each(self, route: list[Target], order: Order) -> Failure | None:
+    async def _ask_each(self, targets: list[Target], job: CompletionJob) -> Failure | None:
         """The last failure, if every server failed and another try could mend it."""
         failure = None
-        up = [target for target in route if not self._health(target).is_down_for(order.session)]
-        down = [target for target in route if target not in up]
+        up = [target for target in targets if not self._health(target).is_down_for(job.session)]
+        down = [target for target in targets if target not in up]
         for target in [*up, *down]:
             if failure and up and target in down:  # One that is down only stands in for those that cannot.
                 break
             health = self._health(target)
-            health.note_trying(order.session)
+            health.note_trying(job.session)
             try:
-                async with _breaker(health, order):
-                    await self._ask(target, health, order)
+                async with _breaker(health, job):
+                    await self._ask(target, health, job)
             except TurnwardError as error:
-                if error.code == "unsupported" and target is not route[0]:  # It cannot carry this request.
+                if error.code == "unsupported" and target is not targets[0]:  # It cannot carry this request.
                     continue
                 failure = error.failure
                 if is_servers_fault(error) and error.code != "breaker_open":
-                    health.note_failure(order.session, failure)
-                if order.published or not is_servers_fault(error):
+                    health.note_failure(job.session, failure)
+                if job.published or not is_servers_fault(error):
                     raise
-                if len(route) > 1:
+                if len(targets) > 1:
                     log.warning("a route failed", extra={"route": target.name, "error": failure.code})
             else:
                 health.note_success()
                 return None
         return failure
 
-    async def _ask(self, target: Target, health: ServerHealth, order: Order) -> None:
+    async def _ask(self, target: Target, health: ServerHealth, job: CompletionJob) -> None:
         """A refusal is met with one quirk at a time, so that those which mend it are known."""
-        tried = set(order.quirks_to_try)
-        asked = replace(target, quirks=health.quirks_for(order) | order.quirks_to_try)
+        tried = set(job.quirks_to_try)
+        asked = replace(target, quirks=health.quirks_for(job) | job.quirks_to_try)
         answered = False
         try:
             while not answered:
                 try:
                     async with self._slots:
-                        reply = await Attempt(asked, order).run(self._pool, self.pacer)
-                        await self.contexts.check(asked, order, reply)
+                        reply = await Attempt(asked, job).run(self._pool, self.pacer)
+                        await self.ollama.check(asked, job, reply)
                     answered = True
                 except TurnwardError as error:
-                    suggested = _suggested_quirks(error.failure, order)
-                    quirk = _first_that_matters(suggested, asked, order)
+                    suggested = _suggested_quirks(error.failure, job)
+                    quirk = _first_that_matters(suggested, asked, job)
                     if not quirk:
                         error.failure = _as_told(error, target)
                         raise
-                    tried = _still_worth_learning(tried, suggested, order) | {quirk}
+                    tried = _still_worth_learning(tried, suggested, job) | {quirk}
                     asked = replace(asked, quirks=asked.quirks | {quirk})
-                    order.meter.allow_another_call()
+                    job.meter.allow_another_call()
         finally:
-            if answered or order.published:  # A reply that was cut shows as much as a whole one.
-                _note_quirks(health, order, asked.quirks, tried)
+            if answered or job.published:  # A reply that was cut shows as much as a whole one.
+                _note_quirks(health, job, asked.quirks, tried)
 
     def health(self) -> list[ServerHealth]:
         return [health for _, health in self._servers.items()]
@@ -149,40 +149,40 @@ class Upstream:
         return health
 
 
-def _still_worth_learning(tried: set[str], suggested: list[str], order: Order) -> set[str]:
+def _still_worth_learning(tried: set[str], suggested: list[str], job: CompletionJob) -> set[str]:
     """The quirks to remember, after another refusal. One that is suggested again mended nothing.
 
     One that is not may only have changed what the refusal quotes, which is too little to hold everyone to.
     """
-    return {quirk for quirk in tried if quirk not in suggested and not is_for_everyone(quirk, order)}
+    return {quirk for quirk in tried if quirk not in suggested and not is_for_everyone(quirk, job)}
 
 
-def _note_quirks(health: ServerHealth, order: Order, in_force: frozenset[str], new: set[str]) -> None:
+def _note_quirks(health: ServerHealth, job: CompletionJob, in_force: frozenset[str], new: set[str]) -> None:
     for quirk in new:
-        health.learn(quirk, order)
-    order.answered_with = in_force
-    if "no_temperature" in in_force and order.purpose == "generator":
-        order.meter.warn(_NO_TEMPERATURE)
+        health.learn(quirk, job)
+    job.answered_with = in_force
+    if "no_temperature" in in_force and job.purpose == "generator":
+        job.meter.warn(_NO_TEMPERATURE)
 
 
-def _breaker(health: ServerHealth, order: Order) -> AbstractAsyncContextManager[None]:
+def _breaker(health: ServerHealth, job: CompletionJob) -> AbstractAsyncContextManager[None]:
     """Only grading comes in such bursts that a failing server must be spared."""
-    if order.purpose == "verifier":
-        return health.breaker_for(order.session).attempt(order.session)
+    if job.purpose == "verifier":
+        return health.breaker_for(job.session).attempt(job.session)
     return nullcontext()
 
 
-def _suggested_quirks(failure: Failure, order: Order) -> list[str]:
-    if order.published:  # Asking again would repeat it.
+def _suggested_quirks(failure: Failure, job: CompletionJob) -> list[str]:
+    if job.published:  # Asking again would repeat it.
         return []
-    return suggested_by(failure, grading=order.purpose == "verifier")
+    return suggested_by(failure, grading=job.purpose == "verifier")
 
 
-def _first_that_matters(quirks: list[str], asked: Target, order: Order) -> str | None:
+def _first_that_matters(quirks: list[str], asked: Target, job: CompletionJob) -> str | None:
     """The first of these quirks that would change the request."""
     for quirk in quirks:
         changed = replace(asked, quirks=asked.quirks | {quirk})
-        if quirk not in asked.quirks and body_for(order.request, changed) != body_for(order.request, asked):
+        if quirk not in asked.quirks and body_for(job.request, changed) != body_for(job.request, asked):
             return quirk
     return None
 

@@ -8,7 +8,7 @@ from cachetools import TTLCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnward.actors.turn.order import Order
+from turnward.actors.turn.order import CompletionJob
 from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, open_body, read_body
 from turnward.actors.upstream.pacer import Pacer
@@ -46,7 +46,7 @@ class _Deaf:
     async def room(self) -> None: ...
 
 
-class Contexts:
+class OllamaContext:
     """Finds out whether Ollama has cut a prompt to fit its context."""
 
     def __init__(self, pool: Pool, pacer: Pacer) -> None:
@@ -72,25 +72,25 @@ class Contexts:
         self._lengths[key] = length
         return length
 
-    async def check(self, target: Target, order: Order, reply: Completion) -> None:
+    async def check(self, target: Target, job: CompletionJob, reply: Completion) -> None:
         """A grade from a cut prompt is no grade. An answer from one is still given, with a warning."""
         fingerprint = reply.native_in("chat").get("head", {}).get("system_fingerprint")
         if not reply.spend or not (fingerprint == "fp_ollama" or dialect_of(target) is DIALECTS["ollama"]):
             return
         length = await self.length(target)
-        sent = order.prompt_tokens
+        sent = job.prompt_tokens
         size = f" of {length} tokens" if length else ""
         cure = (
             f"Ollama cuts a prompt to its context{size}. "
             "Raise it with OLLAMA_CONTEXT_LENGTH, or `num_ctx` in a Modelfile."
         )
-        if order.purpose == "verifier" and await self._was_cut(target, order, reply.spend, length, sent):
+        if job.purpose == "verifier" and await self._was_cut(target, job, reply.spend, length, sent):
             raise TurnwardError("context_overflow", cure)
-        if order.purpose == "generator" and length and max(sent, reply.spend.input_tokens + 1) >= length:
-            order.meter.warn(f"The model may not have seen the start of the conversation. {cure}")
+        if job.purpose == "generator" and length and max(sent, reply.spend.input_tokens + 1) >= length:
+            job.meter.warn(f"The model may not have seen the start of the conversation. {cure}")
 
     async def _was_cut(
-        self, target: Target, order: Order, spend: Spend, length: int | None, sent: int
+        self, target: Target, job: CompletionJob, spend: Spend, length: int | None, sent: int
     ) -> bool:
         """By version, a cut prompt counts as the context, one less, or just over half of it."""
         counted = spend.input_tokens
@@ -105,8 +105,8 @@ class Contexts:
         if telltale and far_fewer:
             return True
         # With a few more words, a prompt that is cut counts the same.
-        blocks = [*order.request.entries[-1].blocks, Text(text="Take your time, and be fair to all.")]
-        longer = replace(order.request, entries=[Entry("user", blocks)], max_output_tokens=1, top_logprobs=0)
-        probe = dataclasses.replace(order, request=longer, listener=_Deaf())
+        blocks = [*job.request.entries[-1].blocks, Text(text="Take your time, and be fair to all.")]
+        longer = replace(job.request, entries=[Entry("user", blocks)], max_output_tokens=1, top_logprobs=0)
+        probe = dataclasses.replace(job, request=longer, listener=_Deaf())
         again = await Attempt(target, probe).run(self._pool, self._pacer)
         return again.spend is not None and again.spend.input_tokens == counted

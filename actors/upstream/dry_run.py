@@ -3,7 +3,7 @@
 import trio
 
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS
-from turnward.actors.turn.order import Order
+from turnward.actors.turn.order import CompletionJob
 from turnward.protocol.conversation import Completion, Text
 from turnward.protocol.formats.base import Frame, Part
 from turnward.protocol.settings import Target
@@ -14,10 +14,10 @@ class DryRun:
 
     is_dry_run = True
 
-    async def complete(self, route: list[Target], order: Order) -> None:
+    async def complete(self, targets: list[Target], job: CompletionJob) -> None:
         await trio.lowlevel.checkpoint()
-        request = order.request
+        request = job.request
         reply_tokens = min(request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
-        order.meter.pretend(order.purpose, order.prompt_tokens, reply_tokens)
-        order.listener.begin(Completion(finish="stop"))
-        order.listener.take([Frame([Part(Text(), f"[Dry run: placeholder {request.sample}]")])])
+        job.meter.pretend(job.purpose, job.prompt_tokens, reply_tokens)
+        job.listener.begin(Completion(finish="stop"))
+        job.listener.take([Frame([Part(Text(), f"[Dry run: placeholder {request.sample}]")])])

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 from cachetools import LRUCache
 
-from turnward.actors.turn.order import Order
+from turnward.actors.turn.order import CompletionJob
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER
 from turnward.protocol.formats.quirks import may_be_quoted, occasion_of
@@ -131,22 +131,22 @@ class ServerHealth:
             self._breakers[caller] = Breaker(suspect=self._failures_in_a_row >= SUSPECT_AFTER)
         return self._breakers[caller]
 
-    def quirks_for(self, order: Order) -> frozenset[str]:
-        return frozenset(quirk for quirk, known in self._quirks.items() if known.get(_occasion(quirk, order)))
+    def quirks_for(self, job: CompletionJob) -> frozenset[str]:
+        return frozenset(quirk for quirk, known in self._quirks.items() if known.get(_occasion(quirk, job)))
 
-    def learn(self, quirk: str, order: Order) -> None:
+    def learn(self, quirk: str, job: CompletionJob) -> None:
         """Remember a quirk, for requests like this one.
 
         It failed without the quirk, and succeeded with it.
         """
-        if may_be_quoted(quirk, order.request):
+        if may_be_quoted(quirk, job.request):
             return
-        self._quirks.setdefault(quirk, LRUCache(MAX_QUIRKS))[_occasion(quirk, order)] = True
+        self._quirks.setdefault(quirk, LRUCache(MAX_QUIRKS))[_occasion(quirk, job)] = True
 
 
-def is_for_everyone(quirk: str, order: Order) -> bool:
-    return not _occasion(quirk, order)
+def is_for_everyone(quirk: str, job: CompletionJob) -> bool:
+    return not _occasion(quirk, job)
 
 
-def _occasion(quirk: str, order: Order) -> bytes:
-    return occasion_of(quirk, order.request, order.session.tenant, order.session.name)
+def _occasion(quirk: str, job: CompletionJob) -> bytes:
+    return occasion_of(quirk, job.request, job.session.tenant, job.session.name)

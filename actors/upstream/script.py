@@ -9,7 +9,7 @@ from itertools import chain, repeat
 import msgspec
 from msgspec import Raw
 
-from turnward.actors.upstream.script_streams import STREAMS, Lines, Passage
+from turnward.actors.upstream.script_streams import STREAMS, Passage, ScriptedLines
 from turnward.protocol.conversation import Original
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.formats.chat.history import messages_of
@@ -94,7 +94,7 @@ class Reply:
         else:
             yield from STREAMS[request.api](self._lines(request))
 
-    def _lines(self, request: Request) -> Lines:
+    def _lines(self, request: Request) -> ScriptedLines:
         history = request.body.get(FORMATS[request.api].history, ())
         passages = [Passage("reasoning", self._split(self.reasoning))] if self.reasoning else []
         text = self._split(self.text)
@@ -110,7 +110,7 @@ class Reply:
             passages.append(Passage("answer", endless))
         finish = "tool_calls" if self.tool_calls and self.finish_reason == "stop" else self.finish_reason
         wants_logprobs = request.body.get("logprobs") or request.body.get("top_logprobs")
-        return Lines(passages, None if self.hang else finish, self.tokens if wants_logprobs else ())
+        return ScriptedLines(passages, None if self.hang else finish, self.tokens if wants_logprobs else ())
 
     def _split(self, text: str) -> Iterator[str]:
         return (text[at : at + self.chunk] for at in range(0, len(text), self.chunk))

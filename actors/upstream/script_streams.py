@@ -19,7 +19,7 @@ class Passage(NamedTuple):
     tool: str = ""
 
 
-class Lines(NamedTuple):
+class ScriptedLines(NamedTuple):
     """All that a scripted reply says, in no format."""
 
     passages: list[Passage]
@@ -28,7 +28,7 @@ class Lines(NamedTuple):
     logprobs: Sequence[Opaque]
 
 
-def _chat(lines: Lines) -> Iterator[bytes]:
+def _chat(lines: ScriptedLines) -> Iterator[bytes]:
     def chunk(**fields: object) -> bytes:
         return sse_event(
             {"id": "scripted", "object": "chat.completion.chunk", "created": 0, "model": "scripted"} | fields
@@ -63,7 +63,7 @@ def _chat(lines: Lines) -> Iterator[bytes]:
         yield chunk(choices=[], usage=usage) + b"data: [DONE]\n\n"
 
 
-def _messages(lines: Lines) -> Iterator[bytes]:
+def _messages(lines: ScriptedLines) -> Iterator[bytes]:
     def event(kind: str, **fields: object) -> bytes:
         return sse_event({"type": kind, **fields}, kind)
 
@@ -107,7 +107,7 @@ def _messages(lines: Lines) -> Iterator[bytes]:
         yield event("message_delta", delta=delta, usage={"output_tokens": sent}) + event("message_stop")
 
 
-def _responses(lines: Lines) -> Iterator[bytes]:
+def _responses(lines: ScriptedLines) -> Iterator[bytes]:
     numbers = count()
     output = []
     sent = 0
@@ -184,7 +184,7 @@ def _item_of(passage: Passage) -> tuple[Opaque, Opaque, str, str]:
     )
 
 
-STREAMS: dict[FormatName, Callable[[Lines], Iterator[bytes]]] = {
+STREAMS: dict[FormatName, Callable[[ScriptedLines], Iterator[bytes]]] = {
     "chat": _chat,
     "messages": _messages,
     "responses": _responses,

@@ -57,7 +57,7 @@ def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
     request = FORMATS[original.format].parse(original)
     request.entries += additions.entries
     request.sample = additions.sample
-    request.brief = request.brief or additions.brief
+    request.no_thinking = request.no_thinking or additions.no_thinking
     request.penalty = additions.penalty
     if additions.tool_choice:
         request.tool_choice = additions.tool_choice

@@ -163,7 +163,7 @@ class Format(NamedTuple):
     """Marks the messages of a request that its writer reads."""
 
 
-def given(original: Original, name: str, kind: Any = Any) -> Any:
+def field_of(original: Original, name: str, kind: Any = Any) -> Any:
     """A field of a client's request, or None."""
     raw = original.fields.get(name)
     if raw is None or raw == _NULL:
@@ -177,7 +177,7 @@ def given(original: Original, name: str, kind: Any = Any) -> Any:
 def messages_in(original: Original, name: str) -> list[Raw]:
     """The messages of a client's request, split once and not decoded."""
     if original.messages is None:
-        original.messages = given(original, name, _Messages) or []
+        original.messages = field_of(original, name, _Messages) or []
     return original.messages
 
 
@@ -187,7 +187,7 @@ _NULL = Raw(b"null")
 def refuse_the_rest(original: Original, known: str) -> None:
     """`known` names the fields that a translation carries, or that it can lose without harm."""
     for name in sorted(original.fields.keys() - {"model", "stream", *known.split(), *original.droppable}):
-        if given(original, name):
+        if field_of(original, name):
             raise untranslatable(f"the field `{name[:80]}`. If it can be left out, name it in `proxy.drop`")
 
 
@@ -223,7 +223,7 @@ def without(fields: Mapping[str, T], *names: str) -> dict[str, T]:
     return {name: value for name, value in fields.items() if name not in names}
 
 
-def present(**fields: Any) -> Opaque:
+def drop_none(**fields: Any) -> Opaque:
     """These fields, without those that are None."""
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -233,7 +233,7 @@ def bearer(request: ModelRequest, target: Target) -> dict[str, str]:
 
 
 def has_tools(request: ModelRequest) -> bool:
-    return bool(request.tools or (request.original and given(request.original, "tools", list[Raw])))
+    return bool(request.tools or (request.original and field_of(request.original, "tools", list[Raw])))
 
 
 class Typed(Struct):
@@ -247,7 +247,7 @@ def unsupported(what: str) -> TurnwardError:
 
 
 def tool_spec(name: str, description: str | None, parameters: Opaque | None, strict: bool | None) -> ToolSpec:
-    return ToolSpec(name, description or "", **present(parameters=parameters, strict=strict))
+    return ToolSpec(name, description or "", **drop_none(parameters=parameters, strict=strict))
 
 
 def joined(entries: list[Entry]) -> list[Entry]:

@@ -102,7 +102,7 @@ def _sampling_of(request: ModelRequest) -> object:
     fields = request.original.fields if request.original else {}
     theirs = [bytes(fields.get(name, b"")) for name in _SAMPLING]
     params = [request.params.get(name) for name in _SAMPLING]
-    return request.temperature, params, request.brief, theirs
+    return request.temperature, params, request.no_thinking, theirs
 
 
 def _without_images(entry: Entry) -> Entry:

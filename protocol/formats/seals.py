@@ -14,7 +14,7 @@ from turnward.protocol.formats.base import without
 PREFIX = "turnward.sealed."
 
 
-def sealed(thought: Thought) -> str:
+def as_signature(thought: Thought) -> str:
     """What only the thought's own format understands, as a string for another format's signature field."""
     if not without(thought.native, "field"):
         return ""
@@ -22,10 +22,10 @@ def sealed(thought: Thought) -> str:
     return PREFIX + base64.b64encode(msgspec.json.encode(carried)).decode()
 
 
-def unsealed(thought: Thought, seal: object) -> Thought:
+def from_signature(thought: Thought, signature: object) -> Thought:
     """The thought that `sealed` carried, if `seal` is one of ours."""
-    if isinstance(seal, str) and seal.startswith(PREFIX):
+    if isinstance(signature, str) and signature.startswith(PREFIX):
         with suppress(ValueError, TurnwardError):
-            carried: Thought = codec.decode(base64.b64decode(seal.removeprefix(PREFIX)), Thought)
+            carried: Thought = codec.decode(base64.b64decode(signature.removeprefix(PREFIX)), Thought)
             return replace(carried, text=thought.text)
     return thought

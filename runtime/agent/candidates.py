@@ -97,7 +97,7 @@ class Subagents:
         tools = self._tools_of(agent)
         try:
             with no_exit():
-                messages = messages_of([ROLE, *entries, *draft.brief.feedback])
+                messages = messages_of([ROLE, *entries, *draft.options.feedback])
                 answer = await provider(Subtask(messages, tools, draft.candidate or 0))
                 text = as_text(answer or "")
         except Exception as raised:

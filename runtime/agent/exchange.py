@@ -15,7 +15,7 @@ from turnward.protocol.settings import BuiltinName, Settings
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, spec_of
 from turnward.runtime.agent.candidates import Subagents
 from turnward.runtime.agent.functions import FunctionTool
-from turnward.runtime.agent.invocation import Invocation
+from turnward.runtime.agent.invocation import BuiltinFlow
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.toolbox import Tool, Toolbox
@@ -27,7 +27,7 @@ from turnward.runtime.flows.verification import Verification
 from turnward.runtime.state.history import UNANSWERED
 
 
-class Exchange:
+class AgentFlow:
     """A `start` command: an answer, after any tools, in a conversation that it may add to."""
 
     def __init__(
@@ -122,7 +122,7 @@ class Exchange:
         return replace(conclusion, exchange=[*self._entries[self._added_from :], Entry("assistant", blocks)])
 
     async def _invoke(self, name: BuiltinName, turn: ModelTurn, arguments: str) -> str:
-        return await Invocation(self._agent, self._subagents, name, arguments).as_tool(turn)
+        return await BuiltinFlow(self._agent, self._subagents, name, arguments).as_tool(turn)
 
 
 def _own(function: FunctionTool) -> Tool:

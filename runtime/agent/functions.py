@@ -90,10 +90,12 @@ class FunctionTool:
 
     async def call(self, arguments: str) -> str:
         given = self._shape.decode(arguments.strip() or "{}")
-        return as_text(await called(self.function, **{name: getattr(given, name) for name in self._names}))
+        return as_text(
+            await call_user_function(self.function, **{name: getattr(given, name) for name in self._names})
+        )
 
 
-async def called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+async def call_user_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function, which may be plain or `async`. A plain one runs in a thread."""
     call = partial(function, *args, **kwargs)
     with no_exit():

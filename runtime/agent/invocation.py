@@ -20,12 +20,12 @@ from turnward.runtime.agent.loop import Agent
 from turnward.runtime.flows.answer import Answer, Terms
 from turnward.runtime.flows.base import Conclusion, Flow
 from turnward.runtime.flows.inbox import Inbox
-from turnward.runtime.flows.judging import Judging, Listing
+from turnward.runtime.flows.judging import JudgingFlow, ListingFlow
 from turnward.runtime.flows.verification import Verification
-from turnward.runtime.settings.per_turn import drawing
+from turnward.runtime.settings.per_turn import verify_settings_with
 
 
-class Invocation:
+class BuiltinFlow:
     """One call of a built-in tool, as a flow. Its text is the tool's result, as JSON."""
 
     def __init__(self, agent: Agent, subagent_for: SubagentFor, name: BuiltinName, arguments: str) -> None:
@@ -83,16 +83,16 @@ class Invocation:
             case Lookup(template=template):
                 named = template if isinstance(template, str) and template else None
                 command = Criteria(turn=turn.context.turn, name=named, template=template is True)
-                return Listing(command, may_read_files=False)
+                return ListingFlow(command, trusted=False)
             case Choice():
-                return Judging(verification, codec.validated(fields, Select), Inbox())
+                return JudgingFlow(verification, codec.validated(fields, Select), Inbox())
             case Pair():
-                return Judging(verification, codec.validated(fields, Compare), Inbox())
-        return Judging(verification, codec.validated(fields, Track), Inbox())
+                return JudgingFlow(verification, codec.validated(fields, Compare), Inbox())
+        return JudgingFlow(verification, codec.validated(fields, Track), Inbox())
 
     def _best_answer(self, verification: Verification, asked: Question, depth: int) -> Answer:
         own = without(msgspec.to_builtins(asked), "question") | {"context": asked.context}
-        options = drawing(verification.settings.verify, own)
+        options = verify_settings_with(verification.settings.verify, own)
         # Its candidates get no built-in tool, so it cannot recurse.
         toolbox = self._agent.toolbox.only(lambda tool: options.generation == "subagent" and not tool.builtin)
         agent = dataclasses.replace(self._agent, toolbox=toolbox, output=None)

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import present, without
+from turnward.protocol.formats.base import drop_none, without
 from turnward.protocol.message import Opaque
 
 Field = tuple[str, Any, Any]
@@ -32,7 +32,7 @@ def schema_of(kind: Any) -> Opaque:
         name = top["$ref"].rpartition("/")[2]
         recursive = top["$ref"].encode() + b'"' in msgspec.json.encode(definitions)
         top = without(definitions[name] if recursive else definitions.pop(name), "title")
-    return top | present(**{"$defs": definitions or None})
+    return top | drop_none(**{"$defs": definitions or None})
 
 
 def shape_of(kind: Any) -> Shape:

@@ -14,7 +14,7 @@ from turnward.protocol.results import Usage
 from turnward.protocol.tenancy import TurnKey
 from turnward.runtime.cluster.cluster import Cluster
 from turnward.runtime.cluster.directory import Directory
-from turnward.runtime.cluster.leases import NO_SUCH_TURN, Ring, refusal
+from turnward.runtime.cluster.leases import NO_SUCH_TURN, Notify, refusal
 from turnward.runtime.cluster.mail import (
     PULL_SECONDS,
     RECONNECT_SECONDS,
@@ -34,16 +34,16 @@ MAX_UNSENT = 256
 _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and usage went with it.")
 
 
-class Borrowed:
+class RemoteLease:
     """A connection's hold on a detached turn that runs in another process. It pulls the events from there."""
 
-    def __init__(self, cluster: Cluster, key: TurnKey, after: int, ring: Ring, grace: float) -> None:
+    def __init__(self, cluster: Cluster, key: TurnKey, after: int, notify: Notify, grace: float) -> None:
         self.id = uuid.uuid4().hex
         self.finished = False
         self._cluster = cluster
         self._key = key
         self._after = after
-        self._ring = ring
+        self._notify = notify
         self._grace = grace
         self._node: str | None = None
         self._unread: list[TurnEvent | Error] = []
@@ -142,4 +142,4 @@ class Borrowed:
         self._after = max([self._after, *(event.seq for event in events if not isinstance(event, Error))])
         self._news.set()
         if events:
-            self._ring(self)
+            self._notify(self)

@@ -126,7 +126,7 @@ class _LinkState:
     """
 
     def __init__(self, link: Link) -> None:
-        self.link = link
+        self.transport = link
         self.polls: dict[int, _Poll] = {}
         self._silent = 0
         self._answering: set[str] = set()
@@ -154,7 +154,7 @@ class _LinkState:
             waiting = self._unsent.statistics().current_buffer_used
             batch += [self._unsent.receive_nowait() for _ in range(waiting)]
             try:
-                reached = await self.link.broadcast(codec.packed([letter for letter, _ in batch]))
+                reached = await self.transport.broadcast(codec.packed([letter for letter, _ in batch]))
             except StoreError:  # The store reports the broker's outage.
                 reached = None
             for _, poll in batch:
@@ -211,16 +211,16 @@ class Cluster:
         self.node = node
         self._nursery = nursery
         self._family = [_LinkState(hub)] if hub else []
-        self._lines = [*self._family]
+        self._links = [*self._family]
         if beyond:
-            self._lines.append(_LinkState(beyond))
+            self._links.append(_LinkState(beyond))
         self._listeners: dict[str, tuple[type, Callable[[Any], Any]]] = {}
         self._answerers: dict[str, tuple[type, Callable[[Any], Awaitable[Any]]]] = {}
         self._numbers = count()
 
     @property
     def problem(self) -> str | None:
-        return next((line.problem for line in self._lines if line.problem), None)
+        return next((link.problem for link in self._links if link.problem), None)
 
     def hear(self, kind: type[M], listener: Callable[[M], object]) -> None:
         """Call `listener` as each such message arrives, so in order. It must not wait."""
@@ -231,33 +231,33 @@ class Cluster:
         self._answerers[kind.__name__] = (kind, answerer)
 
     async def start(self) -> None:
-        for line in self._lines:
-            await line.link.start(self._nursery, partial(self._receive, line))
-            self._nursery.start_soon(line.keep_sending)
-        if self._lines:
+        for link in self._links:
+            await link.transport.start(self._nursery, partial(self._receive, link))
+            self._nursery.start_soon(link.keep_sending)
+        if self._links:
             self._nursery.start_soon(self._keep_pinging)
 
     def tell_others(self, message: Ask[None], *, family_only: bool = False) -> None:
         """Send a message to all the others. It never waits."""
-        for line in self._family if family_only else self._lines:
-            line.post(self._letter(message, to_all=True), _Poll())
+        for link in self._family if family_only else self._links:
+            link.post(self._letter(message, to_all=True), _Poll())
 
     async def ask_others(self, question: Ask[R], *, family_only: bool = False) -> Answers[R]:
-        lines = self._family if family_only else self._lines
+        links = self._family if family_only else self._links
         number = next(self._numbers)
-        polls = {line: _Poll() for line in lines}
+        polls = {link: _Poll() for link in links}
         try:
-            for line, poll in polls.items():
-                line.polls[number] = poll
-                line.post(self._letter(question, number, to_all=True), poll)
+            for link, poll in polls.items():
+                link.polls[number] = poll
+                link.post(self._letter(question, number, to_all=True), poll)
             with trio.move_on_after(SILENCE_SECONDS):
                 for poll in polls.values():
                     await poll.settled.wait()
         finally:
-            for line in lines:
-                line.polls.pop(number, None)
-        for line, poll in polls.items():
-            line.note_outcome(poll)
+            for link in links:
+                link.polls.pop(number, None)
+        for link, poll in polls.items():
+            link.note_outcome(poll)
         values = []
         for reply in (reply for poll in polls.values() for reply in poll.replies.values()):
             if reply.error:
@@ -282,8 +282,8 @@ class Cluster:
     async def send(self, node: str, message: Ask[None]) -> bool:
         """Send to one process. False if it is not listening. It may raise StoreError."""
         own_family = self._family and family_of(node) == family_of(self.node)
-        line = self._lines[0] if own_family else self._lines[-1]
-        return await line.link.send(node, codec.packed([self._letter(message)]))
+        link = self._links[0] if own_family else self._links[-1]
+        return await link.transport.send(node, codec.packed([self._letter(message)]))
 
     def _letter(self, message: Ask[Any], number: int | None = None, *, to_all: bool = False) -> _Letter:
         return _Letter(self.node, type(message).__name__, Raw(codec.packed(message)), number, to_all)
@@ -294,30 +294,30 @@ class Cluster:
             await trio.sleep(PING_SECONDS)
             await self.ask_others(_Ping())
 
-    def _receive(self, line: _LinkState, received: bytes | Ask[None]) -> None:
+    def _receive(self, link: _LinkState, received: bytes | Ask[None]) -> None:
         if isinstance(received, Left):
-            line.note_gone(received.node)
+            link.note_gone(received.node)
         with _logging_faults():
             if isinstance(received, bytes):
                 for letter in codec.decode(received, list[_Letter | _Reply], binary=True):
                     with _logging_faults():
-                        self._open(line, letter)
+                        self._open(link, letter)
             elif type(received).__name__ in self._listeners:
                 _, listener = self._listeners[type(received).__name__]
                 listener(received)
 
-    def _open(self, line: _LinkState, letter: _Letter | _Reply) -> None:
+    def _open(self, link: _LinkState, letter: _Letter | _Reply) -> None:
         if isinstance(letter, _Reply):
-            line.take(letter)
+            link.take(letter)
             return
         if letter.to_all and letter.sender == self.node:  # The broker sends to its sender too.
             return
         from_the_family = family_of(letter.sender) == family_of(self.node)
-        is_a_copy = letter.to_all and from_the_family and line not in self._family  # The hub brings it too.
+        is_a_copy = letter.to_all and from_the_family and link not in self._family  # The hub brings it too.
         heard = None if is_a_copy else self._hear(letter)
         if letter.number is not None:
             reply = _Reply(self.node, letter.number, heard)
-            self._nursery.start_soon(self._reply, line, letter, reply, is_a_copy)
+            self._nursery.start_soon(self._reply, link, letter, reply, is_a_copy)
 
     def _hear(self, letter: _Letter) -> bytes | None:
         if letter.kind not in self._listeners:
@@ -325,7 +325,7 @@ class Cluster:
         message_type, listener = self._listeners[letter.kind]
         return codec.packed(listener(codec.decode(bytes(letter.body), message_type, binary=True)))
 
-    async def _reply(self, line: _LinkState, letter: _Letter, reply: _Reply, is_a_copy: bool) -> None:
+    async def _reply(self, link: _LinkState, letter: _Letter, reply: _Reply, is_a_copy: bool) -> None:
         """Answer a question, even with nothing to say, since the asker counts its replies."""
         if letter.kind in self._answerers and not is_a_copy:
             message_type, answerer = self._answerers[letter.kind]
@@ -337,7 +337,7 @@ class Cluster:
             except Exception as raised:
                 reply.error = failure_from(raised)
         with _logging_faults(), suppress(StoreError):  # The asker reports our silence.
-            await line.link.send(letter.sender, codec.packed([reply]))
+            await link.transport.send(letter.sender, codec.packed([reply]))
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from turnward.runtime.cluster.pipe import (
     Hello,
     Joined,
     Letter,
+    LocalConnection,
     Members,
     Note,
-    Pipe,
     Ready,
     Result,
     Swap,
@@ -43,12 +43,12 @@ class Hub:
         self._settings = settings
         self._vaults = vaults
         self._family = uuid.uuid4().hex[:12]
-        self._workers: dict[str, Pipe] = {}
+        self._workers: dict[str, LocalConnection] = {}
 
     async def serve(self, stream: trio.SocketStream, ready: trio.Event) -> None:
         """Serve one worker until it has gone. Raises FrozenWorker."""
         node = new_node(self._family)
-        pipe = Pipe(stream)
+        pipe = LocalConnection(stream)
         missed = 0
 
         async def take(note: Note) -> None:
@@ -86,7 +86,7 @@ class Hub:
         for pipe in self._workers.values():
             pipe.send(Members(list(self._workers)))
 
-    def _pass_on(self, letter: Letter, sender: Pipe) -> None:
+    def _pass_on(self, letter: Letter, sender: LocalConnection) -> None:
         for node, pipe in self._workers.items():
             if letter.to == node or (letter.to is None and pipe is not sender):
                 pipe.send(letter)
@@ -106,7 +106,7 @@ class HubClient:
 
     def __init__(self, stream: trio.SocketStream) -> None:
         self.node = ""
-        self._pipe = Pipe(stream)
+        self._pipe = LocalConnection(stream)
         self._receive: Receive = lambda received: None
         self._others: set[str] = set()
         self._joined = trio.Event()

@@ -42,7 +42,7 @@ class Lease(Protocol):
         """The owner has gone."""
 
 
-Ring = Callable[[Lease], None]
+Notify = Callable[[Lease], None]
 """Tells a lease's owner that there is something to take."""
 
 
@@ -60,14 +60,14 @@ def without_values(event: E) -> E:
     )
 
 
-class Attached:
+class AttachedLease:
     """The hold on an ordinary turn, which ends with its owner."""
 
-    def __init__(self, live: LiveTurn, outlet: Outlet, ring: Ring) -> None:
+    def __init__(self, live: LiveTurn, outlet: Outlet, notify: Notify) -> None:
         self.finished = False
         self._live = live
         self._outlet = outlet
-        outlet.on_ready = lambda: ring(self)
+        outlet.on_ready = lambda: notify(self)
 
     def take(self) -> list[TurnEvent | Error]:
         events: list[TurnEvent | Error] = list(iter(self._outlet.take, None))
@@ -88,7 +88,7 @@ class _Kept:
     def __init__(self, live: LiveTurn, outlet: Outlet, limit: int) -> None:
         self.live = live
         self.outlet = outlet
-        self.holder: Resumable | None = None
+        self.holder: DetachedLease | None = None
         self.expiry = trio.CancelScope()
         self.last = -1
         self._sent: deque[tuple[int, TurnEvent]] = deque()
@@ -114,21 +114,21 @@ class _Kept:
         return [self._sent[back][1] for back in range(after - self.last, 0)]
 
 
-class Resumable:
+class DetachedLease:
     """The hold on a detached turn. A later `resume` takes it away."""
 
-    def __init__(self, kept: _Kept, after: int, ring: Ring, grace: float) -> None:
+    def __init__(self, kept: _Kept, after: int, notify: Notify, grace: float) -> None:
         self.finished = False
         self.after = after
         self._kept = kept
-        self._ring = ring
+        self._notify = notify
         self._grace = grace
         earlier = kept.holder
         kept.holder = self
-        kept.outlet.on_ready = lambda: ring(self)
+        kept.outlet.on_ready = lambda: notify(self)
         kept.expiry.deadline = float("inf")
         if earlier:
-            earlier._ring(earlier)
+            earlier._notify(earlier)
 
     def take(self) -> list[TurnEvent | Error]:
         kept = self._kept
@@ -151,7 +151,7 @@ class Resumable:
             kept.expiry.deadline = trio.current_time() + self._grace
 
 
-class Detached:
+class DetachedTurns:
     """The detached turns of this process. Each is kept until it has had no owner for the grace period."""
 
     def __init__(self, nursery: trio.Nursery, limits: Limits) -> None:
@@ -159,7 +159,7 @@ class Detached:
         self._nursery = nursery
         self._limits = limits
 
-    def keep(self, live: LiveTurn, outlet: Outlet, ring: Ring) -> Resumable:
+    def keep(self, live: LiveTurn, outlet: Outlet, notify: Notify) -> DetachedLease:
         if len(self.turns) >= self._limits.turns:
             self._make_room()
         key = live.key
@@ -169,7 +169,7 @@ class Detached:
         self.turns[key] = kept
         self._changed(key)
         self._nursery.start_soon(self._expire, key, kept)
-        return Resumable(kept, -1, ring, self._limits.detach_ms / 1000)
+        return DetachedLease(kept, -1, notify, self._limits.detach_ms / 1000)
 
     def forget(self, session: SessionKey) -> None:
         """Drop a session's turns that have ended, so that their text cannot be resumed."""
@@ -177,10 +177,10 @@ class Detached:
             if key.session == session and kept.live.ended:
                 self.turns.pop(key).expiry.cancel()
 
-    def resume(self, key: TurnKey, after: int, ring: Ring) -> Lease:
-        return self.hold(key, after, ring)
+    def resume(self, key: TurnKey, after: int, notify: Notify) -> Lease:
+        return self.hold(key, after, notify)
 
-    def hold(self, key: TurnKey, after: int, ring: Ring) -> Resumable:
+    def hold(self, key: TurnKey, after: int, notify: Notify) -> DetachedLease:
         kept = self.turns.get(key)
         if kept is None:
             raise TurnwardError("cannot_resume", NO_SUCH_TURN)
@@ -192,8 +192,8 @@ class Detached:
             raise TurnwardError(
                 "cannot_resume", f"Events before {kept.oldest} are gone (limits.replay_bytes)."
             )
-        lease = Resumable(kept, after, ring, self._limits.detach_ms / 1000)
-        ring(lease)
+        lease = DetachedLease(kept, after, notify, self._limits.detach_ms / 1000)
+        notify(lease)
         return lease
 
     def _make_room(self) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 import trio
 
 from turnward.runtime.cluster.cluster import Left, Receive, family_of
-from turnward.runtime.cluster.pipe import Greeting, Letter, Note, Pipe
+from turnward.runtime.cluster.pipe import Greeting, Letter, LocalConnection, Note
 
 log = logging.getLogger("turnward")
 
@@ -33,7 +33,7 @@ class Neighbours:
         self._home = Path(os.path.expanduser(home))
         self._addresses: list[str] = []
         self._node = node
-        self._pipes: dict[str, Pipe] = {}
+        self._pipes: dict[str, LocalConnection] = {}
 
     async def start(self, nursery: trio.Nursery, receive: Receive) -> None:
         """It listens before it connects, so of two that start together at least one finds the other."""
@@ -107,7 +107,9 @@ class Neighbours:
             with _shut_afterwards(connection):
                 if _user_of(connection) == os.geteuid():  # Any user can reach such a socket, or make one.
                     folder = await trio.to_thread.run_sync(_folder_at, self._home, abandon_on_cancel=True)
-                    pipe = Pipe(trio.SocketStream(trio.socket.from_stdlib_socket(connection.dup())))
+                    pipe = LocalConnection(
+                        trio.SocketStream(trio.socket.from_stdlib_socket(connection.dup()))
+                    )
                     pipe.send(Greeting(self._node, folder))
                     await pipe.run(take)
         except OSError as error:  # Such as when no descriptor is free.

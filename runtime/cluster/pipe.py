@@ -88,7 +88,7 @@ class Result(_Note):
 Note = Hello | Joined | Greeting | Ready | Alive | Members | Letter | Get | Swap | Result
 
 
-class Pipe:
+class LocalConnection:
     """Notes in both directions over one socket, each after its length."""
 
     def __init__(self, stream: trio.SocketStream) -> None:

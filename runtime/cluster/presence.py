@@ -18,7 +18,7 @@ from turnward.protocol.records import Presence, SessionState
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster, Left
 from turnward.runtime.flows.live import LiveTurn
-from turnward.runtime.settings.per_turn import switch
+from turnward.runtime.settings.per_turn import section_patch
 
 SHOWN_SESSIONS = 200
 PRESENCE_SECONDS = 1.0
@@ -27,7 +27,7 @@ STALE_SECONDS = 15.0
 FORGET_SECONDS = 600.0
 
 
-class Peers:
+class PeerSessions:
     """Tells the others of our sessions through the ledger, and lists theirs with ours."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Peers:
         for key, running in live.items():
             state = states[key.session]
             state.running.append(key.name)
-            own = switch(running.command.guard) if isinstance(running.command, Generating) else {}
+            own = section_patch(running.command.guard) if isinstance(running.command, Generating) else {}
             if "enabled" in own:
                 state.guarded = (state.guarded or {}) | {key.name: own["enabled"]}
         return sorted(states.values(), key=lambda state: not state.running)[: most + len(also)]

@@ -9,10 +9,17 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, TurnEvent
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import TurnKey
-from turnward.runtime.cluster.borrowed import LOST_SECONDS, Borrowed
+from turnward.runtime.cluster.borrowed import LOST_SECONDS, RemoteLease
 from turnward.runtime.cluster.cluster import Cluster, Connected
 from turnward.runtime.cluster.directory import Directory
-from turnward.runtime.cluster.leases import Detached, Lease, Resumable, Ring, refusal, without_values
+from turnward.runtime.cluster.leases import (
+    DetachedLease,
+    DetachedTurns,
+    Lease,
+    Notify,
+    refusal,
+    without_values,
+)
 from turnward.runtime.cluster.mail import PULL_SECONDS, Deliver, Events, Pull, Release, post
 from turnward.runtime.state.vault import Vault
 
@@ -30,7 +37,7 @@ class _Loan:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
-class Shared(Detached):
+class ClusterTurns(DetachedTurns):
     """Detached turns that any process can resume: ours are lent out, and the others' are borrowed."""
 
     def __init__(
@@ -45,7 +52,7 @@ class Shared(Detached):
         self._cluster = cluster
         self._cancel = cancel
         self._directory = Directory(directory, cluster.node, lambda: self.turns)
-        self._borrowed: dict[str, Borrowed] = {}
+        self._borrowed: dict[str, RemoteLease] = {}
         self._loans: dict[str, _Loan] = {}
         cluster.hear(Pull, self._read)
         cluster.hear(Events, self._read)
@@ -54,17 +61,17 @@ class Shared(Detached):
         cluster.hear(Connected, lambda connected: self._directory.changed(*self.turns))
         nursery.start_soon(self._directory.run)
 
-    def resume(self, key: TurnKey, after: int, ring: Ring) -> Lease:
+    def resume(self, key: TurnKey, after: int, notify: Notify) -> Lease:
         if key in self.turns:
-            return self.hold(key, after, ring)
+            return self.hold(key, after, notify)
         if len(self._borrowed) >= (most := self._limits.turns):
             raise TurnwardError("busy", f"{most} turns of other nodes are resumed here (limits.turns).")
-        lease = Borrowed(self._cluster, key, after, ring, self._limits.detach_ms / 1000)
+        lease = RemoteLease(self._cluster, key, after, notify, self._limits.detach_ms / 1000)
         self._borrowed[lease.id] = lease
         self._nursery.start_soon(self._borrow, lease)
         return lease
 
-    async def _borrow(self, lease: Borrowed) -> None:
+    async def _borrow(self, lease: RemoteLease) -> None:
         await lease.run(self._directory, self._cancel)
         del self._borrowed[lease.id]
 
@@ -108,7 +115,7 @@ class Shared(Detached):
             if lease:
                 lease.release()
 
-    async def _answer(self, loan: _Loan, lease: Resumable) -> None:
+    async def _answer(self, loan: _Loan, lease: DetachedLease) -> None:
         while not loan.pull:
             loan.news = trio.Event()
             await loan.news.wait()

@@ -16,7 +16,7 @@ from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster
 from turnward.runtime.cluster.revocations import Revocations
-from turnward.runtime.core.conversations import Conversations, speaks
+from turnward.runtime.core.conversations import Conversations, adds_to_history
 from turnward.runtime.flows.live import HOST, LiveTurn
 from turnward.runtime.state.accounts import Accounts
 
@@ -27,7 +27,7 @@ class Earlier(NamedTuple):
     """The turns of this process that must end before a new one starts."""
 
     replaced: LiveTurn | None
-    speaker: LiveTurn | None
+    writer: LiveTurn | None
 
     def make_way(self) -> list[LiveTurn]:
         if self.replaced:
@@ -41,7 +41,7 @@ class _Newcomer(Ask[None]):
 
     key: TurnKey
     replaces: str | None
-    speaks: bool
+    adds_to_history: bool
     began: float
     host: str
 
@@ -79,7 +79,7 @@ class Admission:
             grant.require_request(command.original)
         earlier = Earlier(
             self._live.get(TurnKey(session, command.replaces or "")),
-            self._conversations.speaking.get(session) if speaks(command) else None,
+            self._conversations.writers.get(session) if adds_to_history(command) else None,
         )
         _require_no_clash(self._live.get(TurnKey(session, command.turn)), earlier)
         inherits_a_place = earlier.replaced and not earlier.replaced.is_replaced
@@ -94,7 +94,7 @@ class Admission:
         # A proxied turn has a name of its own and no history, and an unnamed session is one connection's.
         if not isinstance(command, Forward) and (command.session or live.grant.session):
             await self._cluster.ask_others(
-                _Newcomer(live.key, command.replaces, speaks(command), live.began, HOST)
+                _Newcomer(live.key, command.replaces, adds_to_history(command), live.began, HOST)
             )
         if tenant := live.grant.tenant:
             await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.is_dry_run)
@@ -119,18 +119,18 @@ class Admission:
         session = new.key.session
         earlier = Earlier(
             if_earlier(self._live.get(TurnKey(session, new.replaces or ""))),
-            if_earlier(self._conversations.speaking.get(session)) if new.speaks else None,
+            if_earlier(self._conversations.writers.get(session)) if new.adds_to_history else None,
         )
         _require_no_clash(if_earlier(self._live.get(new.key)), earlier)
         for live in earlier.make_way():
             await live.life.wait_for_the_end()
-        if new.speaks:
+        if new.adds_to_history:
             await self._conversations.settled(session)
 
 
 def _require_no_clash(namesake: LiveTurn | None, earlier: Earlier) -> None:
-    speaker = earlier.speaker
-    if speaker and speaker is not earlier.replaced and not speaker.turn.stopped:
+    writer = earlier.writer
+    if writer and writer is not earlier.replaced and not writer.turn.stopped:
         raise TurnwardError(
             "session_busy", "Another turn is adding to this session's history. Use `replaces`."
         )

@@ -18,7 +18,7 @@ from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.flows.live import LiveTurn
-from turnward.runtime.state.history import Histories, Remembered
+from turnward.runtime.state.history import Histories, StoredExchange
 
 log = logging.getLogger("turnward")
 
@@ -29,7 +29,7 @@ CHANGES_AT_ONCE = 4
 WRITE_SECONDS = 30.0
 
 
-def speaks(command: Opening) -> bool:
+def adds_to_history(command: Opening) -> bool:
     """Whether a command adds to its session's history."""
     return isinstance(command, Start) and command.message is not None
 
@@ -46,7 +46,7 @@ class Conversations:
     """Puts the changes to each session's history in order. One turn at a time may add to it."""
 
     def __init__(self, nursery: trio.Nursery, histories: Histories) -> None:
-        self.speaking: dict[SessionKey, LiveTurn] = {}
+        self.writers: dict[SessionKey, LiveTurn] = {}
         """By session, the turn that will add to its history."""
         self._nursery = nursery
         self._histories = histories
@@ -67,11 +67,11 @@ class Conversations:
 
     async def require_quiet(self, session: SessionKey) -> None:
         """Return when no turn of this process will write to the session, or refuse."""
-        if speaker := self.speaking.get(session):
-            if not speaker.turn.stopped:
+        if writer := self.writers.get(session):
+            if not writer.turn.stopped:
                 message = "A turn is adding to this session's history. Cancel it first."
                 raise TurnwardError("session_busy", message)
-            await speaker.life.wait_for_the_end()
+            await writer.life.wait_for_the_end()
         await self.settled(session)
 
     async def replace(self, session: SessionKey, messages: Sequence[Message]) -> None:
@@ -81,8 +81,8 @@ class Conversations:
 
     async def silence(self, session: SessionKey) -> None:
         """Stop the turn that would add to the session."""
-        while speaker := self.speaking.get(session):
-            await speaker.stop_and_wait()
+        while writer := self.writers.get(session):
+            await writer.stop_and_wait()
 
     async def erase(self, session: SessionKey) -> None:
         await self.settled(session)
@@ -106,8 +106,8 @@ class Conversations:
 
         async def append() -> None:
             try:
-                remembered = Remembered(exchange, live.key.name, live.began)
-                addition.kept = await self._histories.append(live.key.session, remembered, live.follows)
+                stored = StoredExchange(exchange, live.key.name, live.began)
+                addition.kept = await self._histories.append(live.key.session, stored, live.follows)
             except Exception as raised:
                 addition.failure = failure_from(raised)
                 raise
@@ -126,8 +126,8 @@ class Conversations:
     def _after_the_rest(self, session: SessionKey, change: Callable[[], Awaitable[None]]) -> None:
         """Make a change after the one before it, and after the exchange of a turn that has been stopped."""
         before = self._unwritten.get(session, [])[-1:]
-        if (speaker := self.speaking.get(session)) and speaker.turn.stopped:
-            before.append(speaker.stored)
+        if (writer := self.writers.get(session)) and writer.turn.stopped:
+            before.append(writer.stored)
 
         async def in_turn() -> None:
             async with self._changing.place_for(session.tenant):

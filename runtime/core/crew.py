@@ -24,7 +24,7 @@ QUICK_JOBS = 256
 """For an actor whose jobs never wait."""
 
 
-class Crew:
+class Actors:
     """A reference to each of the six actors, and how the supervisor builds them."""
 
     def __init__(

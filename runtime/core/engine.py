@@ -16,7 +16,7 @@ from turnward.protocol.records import Notice
 from turnward.protocol.results import Graded
 from turnward.protocol.tenancy import TurnKey
 from turnward.runtime.core.admission import Admission
-from turnward.runtime.core.conversations import Addition, Conversations, speaks
+from turnward.runtime.core.conversations import Addition, Conversations, adds_to_history
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.flows.base import Conclusion, Flow
 from turnward.runtime.flows.live import STOPPED_STORE_SECONDS, LiveTurn
@@ -54,8 +54,8 @@ class Engine:
     def start(self, live: LiveTurn, flow: Flow, earlier: list[LiveTurn]) -> None:
         """Give the turn its place and its task. The turns in `earlier` have been stopped, and end first."""
         self._live[live.key] = live
-        if speaks(live.command):
-            self._conversations.speaking[live.key.session] = live
+        if adds_to_history(live.command):
+            self._conversations.writers[live.key.session] = live
         self._nursery.start_soon(self._run, live, flow, earlier)
 
     async def _run(self, live: LiveTurn, flow: Flow, earlier: list[LiveTurn]) -> None:
@@ -95,7 +95,7 @@ class Engine:
             conclusion = conclusion or flow.so_far(stop)
             conclusion.exchange = _exchange_of(live, conclusion)
             ended = live.conclude(stop, conclusion)
-            if speaks(live.command) and conclusion.exchange:
+            if adds_to_history(live.command) and conclusion.exchange:
                 addition = self._conversations.add(live, conclusion.exchange)
             if addition or usage_written is not None:
                 await _wait_for_the_store(live, ended, addition, usage_written)
@@ -109,8 +109,8 @@ class Engine:
     def _send(self, live: LiveTurn, ended: Ended) -> None:
         if self._live.get(live.key) is live:
             del self._live[live.key]
-        if self._conversations.speaking.get(live.key.session) is live:
-            del self._conversations.speaking[live.key.session]
+        if self._conversations.writers.get(live.key.session) is live:
+            del self._conversations.writers[live.key.session]
         try:
             live.turn.sink.put(ended)
         except Exception:

@@ -21,14 +21,14 @@ from turnward.runtime.agent.candidates import Provider, require_provider
 from turnward.runtime.cluster.cancels import Cancels
 from turnward.runtime.cluster.cluster import Cluster, new_node
 from turnward.runtime.cluster.hub import HubClient
-from turnward.runtime.cluster.leases import Detached
-from turnward.runtime.cluster.presence import Peers
+from turnward.runtime.cluster.leases import DetachedTurns
+from turnward.runtime.cluster.presence import PeerSessions
 from turnward.runtime.cluster.revocations import Revocations
-from turnward.runtime.cluster.shared import Shared
+from turnward.runtime.cluster.shared import ClusterTurns
 from turnward.runtime.core.admin import Admin
 from turnward.runtime.core.admission import Admission
 from turnward.runtime.core.conversations import Conversations
-from turnward.runtime.core.crew import Crew
+from turnward.runtime.core.crew import Actors
 from turnward.runtime.core.engine import Engine
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
@@ -72,8 +72,8 @@ class _Wiring:
         observers = Observers()
         overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
         upstream = Upstream(nursery, settings, transport)
-        crew = Crew(overrides.settings, upstream.shares, ledger, observers.announce)
-        self._crew = crew
+        actors = Actors(overrides.settings, upstream.shares, ledger, observers.announce)
+        self._actors = actors
 
         name = hub.node if hub else new_node()
         places = places_for(settings, name, hub)
@@ -82,17 +82,17 @@ class _Wiring:
         self._storage = storage
         conversations = Conversations(nursery, storage.histories)
         self._conversations = conversations
-        peers = Peers(cluster, live, ledger, crew.guard)
+        peers = PeerSessions(cluster, live, ledger, actors.guard)
         self._peers = peers
         cancels = Cancels(cluster, ledger, live, conversations.cut)
         revocations = Revocations(cluster, ledger, storage.store, live)
         if places.directory:
-            detached: Detached = Shared(nursery, limits, cluster, places.directory, cancels.cancel)
+            detached: DetachedTurns = ClusterTurns(nursery, limits, cluster, places.directory, cancels.cancel)
         else:
-            detached = Detached(nursery, limits)
+            detached = DetachedTurns(nursery, limits)
 
         admission = Admission(live, limits, conversations, revocations, storage.accounts, cluster)
-        planner = Planner(overrides.settings, crew, upstream, conversations, providers)
+        planner = Planner(overrides.settings, actors, upstream, conversations, providers)
         engine = Engine(nursery, live, admission, conversations, observers)
         self.node = Node(
             Turns(
@@ -106,7 +106,7 @@ class _Wiring:
                 conversations,
                 upstream.pacer,
             ),
-            Sessions(conversations, detached, crew, peers, cluster, storage.flush),
+            Sessions(conversations, detached, actors, peers, cluster, storage.flush),
             Admin(observers, revocations, cluster, overrides, storage, upstream, live),
             upstream,
         )
@@ -140,7 +140,7 @@ class _Wiring:
             self.node.admin.observers.announce(Notice("restarted", detail=actor))
 
         try:
-            await supervise(self._crew.children, restarted, task_status=task_status)
+            await supervise(self._actors.children, restarted, task_status=task_status)
         except TooManyCrashes as error:
             self.node.turns.stop_all(Stop.of(Failure("actor_stopped", f"Too many crashes. {error}.")))
             raise
@@ -148,7 +148,7 @@ class _Wiring:
     def _tell_the_guard(self) -> None:
         async def tell() -> None:
             with suppress(TurnwardError):  # It crashed, which its supervisor has reported.
-                await self._crew.guard.ask(Reconsider(), None)
+                await self._actors.guard.ask(Reconsider(), None)
 
         self._nursery.start_soon(tell)
 

@@ -30,22 +30,22 @@ from turnward.protocol.commands import (
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.agent.candidates import Provider, Subagents, no_subagent
-from turnward.runtime.agent.exchange import Exchange
-from turnward.runtime.agent.invocation import Invocation
+from turnward.runtime.agent.exchange import AgentFlow
+from turnward.runtime.agent.invocation import BuiltinFlow
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.own_checks import found_by, function_check
 from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.core.conversations import Conversations
-from turnward.runtime.core.crew import Crew
+from turnward.runtime.core.crew import Actors
 from turnward.runtime.flows.base import Flow
 from turnward.runtime.flows.checks import Check, DryExaminers, Examiners
-from turnward.runtime.flows.forward import Forwarding
+from turnward.runtime.flows.forward import ProxyFlow
 from turnward.runtime.flows.generation import Generation
-from turnward.runtime.flows.judging import Judging, Listing
+from turnward.runtime.flows.judging import JudgingFlow, ListingFlow
 from turnward.runtime.flows.live import Caller, LiveTurn
 from turnward.runtime.flows.verification import Verification
-from turnward.runtime.settings.per_turn import settings_for, switch
+from turnward.runtime.settings.per_turn import section_patch, settings_for
 from turnward.runtime.settings.routing import NoServers, Routing
 
 
@@ -63,7 +63,7 @@ class Planner:
     """Makes the turn and the flow of each command."""
 
     settings: Callable[[], Settings]
-    crew: Crew
+    actors: Actors
     upstream: Upstream
     conversations: Conversations
     providers: Mapping[str, Provider]
@@ -89,7 +89,7 @@ class Planner:
     def _flow(self, live: LiveTurn, caller: Caller, parts: _Parts) -> Flow:
         command = live.command
         settings = live.settings
-        crew = self.crew
+        actors = self.actors
         original = command.original if isinstance(command, Forward) else None
         routing = parts.routing(settings, original, caller.grant)
         if command.model:
@@ -97,7 +97,7 @@ class Planner:
         checks = [function_check(function) for function in caller.checks]
         output = None
         if isinstance(command, Start) and command.output is not None:
-            output = Output(command.output, caller.output_type, caller.may_read_files, caller.grant.tenant)
+            output = Output(command.output, caller.output_type, caller.trusted, caller.grant.tenant)
             checks.insert(0, Check("output", output.fault_in, vouches=False))
         if command.dry_run:
             output = None  # A placeholder has no shape.
@@ -105,18 +105,18 @@ class Planner:
             command = replace(command, engine="turnward")  # llm-verifier makes its own requests.
         finder = caller.finder and partial(found_by, caller.finder)
         verification = Verification(
-            selector=crew.selector,
-            tracker=crew.tracker,
+            selector=actors.selector,
+            tracker=actors.tracker,
             routing=routing,
-            may_read_files=caller.may_read_files,
+            trusted=caller.trusted,
             examiners=parts.examiners(self.settings(), caller.grant, caller.route, checks, finder),
         )
         generation = Generation(
-            generator=crew.generator,
-            stream_guard=crew.guard,
-            alarm=crew.alarm,
+            generator=actors.generator,
+            stream_guard=actors.guard,
+            alarm=actors.alarm,
             routing=routing,
-            guard_overrides=switch(command.guard) if isinstance(command, Generating) else {},
+            guard_overrides=section_patch(command.guard) if isinstance(command, Generating) else {},
             # A proxy's client sees the error, and has a retry policy of its own.
             retries=0 if isinstance(command, Forward) else settings.limits.retries,
             params=command.params if isinstance(command, Start) else {},
@@ -125,13 +125,13 @@ class Planner:
             case Start():
                 subagents = Subagents(parts.providers, caller.tools)
                 earlier = partial(self.conversations.entries_before, live)
-                return Exchange(generation, verification, command, subagents, live.inbox, earlier, output)
+                return AgentFlow(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():
-                return Forwarding(generation, verification, command)
+                return ProxyFlow(generation, verification, command)
             case Invoke():
                 agent = Agent(generation, verification, Toolbox((), settings, live.inbox))
-                return Invocation(agent, no_subagent, command.tool, command.arguments)
+                return BuiltinFlow(agent, no_subagent, command.tool, command.arguments)
             case Select() | Compare() | Track():
-                return Judging(verification, command, live.inbox)
+                return JudgingFlow(verification, command, live.inbox)
         assert isinstance(command, Criteria)
-        return Listing(command, caller.may_read_files)
+        return ListingFlow(command, caller.trusted)

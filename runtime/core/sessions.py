@@ -10,10 +10,10 @@ from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, SessionState
 from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey
 from turnward.runtime.cluster.cluster import Answers, Cluster
-from turnward.runtime.cluster.leases import Detached
-from turnward.runtime.cluster.presence import SHOWN_SESSIONS, Peers
+from turnward.runtime.cluster.leases import DetachedTurns
+from turnward.runtime.cluster.presence import SHOWN_SESSIONS, PeerSessions
 from turnward.runtime.core.conversations import Conversations
-from turnward.runtime.core.crew import Crew
+from turnward.runtime.core.crew import Actors
 
 
 class _RequireQuiet(Ask[None]):
@@ -30,17 +30,17 @@ class Sessions:
     def __init__(
         self,
         conversations: Conversations,
-        detached: Detached,
-        crew: Crew,
-        peers: Peers,
+        detached: DetachedTurns,
+        actors: Actors,
+        peers: PeerSessions,
         cluster: Cluster,
         flush: Callable[[], Awaitable[None]],
     ) -> None:
         """`flush` brings the ledger and the store into step."""
         self._conversations = conversations
         self._detached = detached
-        self._alarm = crew.alarm
-        self._guard = crew.guard
+        self._alarm = actors.alarm
+        self._guard = actors.guard
         self._peers = peers
         self._cluster = cluster
         self._flush = flush

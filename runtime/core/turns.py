@@ -14,7 +14,7 @@ from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cancels import Cancels
-from turnward.runtime.cluster.leases import Detached
+from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.core.admission import Admission
 from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.core.engine import SHUTDOWN, Engine
@@ -28,7 +28,7 @@ class Turns:
 
     live: Mapping[TurnKey, LiveTurn]
     """Those of this process."""
-    detached: Detached
+    detached: DetachedTurns
     settings: Callable[[], Settings]
     _admission: Admission
     _planner: Planner

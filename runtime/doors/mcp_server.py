@@ -16,7 +16,7 @@ from turnward.criteria import library
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Invoke
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import present, without
+from turnward.protocol.formats.base import drop_none, without
 from turnward.protocol.message import Opaque
 from turnward.protocol.options import TO_MCP, offered
 from turnward.protocol.results import Usage
@@ -79,7 +79,7 @@ class _Tools:
         arguments = as_text(without(given, *_OPTIONS))
         if len(arguments) > (most := self._limits.message_bytes):
             raise TurnwardError("too_large", f"The arguments are over limits.message_bytes ({most}).")
-        options = present(**{name: given.get(name) for name in _OPTIONS})
+        options = drop_none(**{name: given.get(name) for name in _OPTIONS})
         return validated(
             {"turn": uuid.uuid4().hex[:12], "tool": tool, "arguments": arguments, **options}, Invoke
         )

@@ -9,7 +9,7 @@ from turnward.actors.selector.verdict import not_graded, strategy_name, ungraded
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Generating
 from turnward.protocol.conversation import Completion, Entry, ModelRequest, attachments, transcript
-from turnward.protocol.draft import Brief, Draft
+from turnward.protocol.draft import CandidateOptions, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Discard
 from turnward.protocol.formats import entries_of
@@ -136,7 +136,7 @@ class Answer:
         """Discard the answer, so that the next `run` writes another."""
         for stream in ("answer", "reasoning"):
             turn.emit(Discard(stream=stream, keep=0, step=self._draft.step))
-        self._draft = Draft(brief=Brief(feedback=feedback))
+        self._draft = Draft(options=CandidateOptions(feedback=feedback))
 
     def unverified(self, reply: Completion, cause: Failure) -> Conclusion:
         """End with a reply that should have been verified, and a verdict that says why it was not."""
@@ -216,4 +216,4 @@ def _first_draft(terms: Terms | None) -> Draft:
     if not terms:
         return Draft()
     model = terms.options.model_for(0) if terms.options.include_draft else None
-    return Draft(candidate=0, brief=Brief(model))
+    return Draft(candidate=0, options=CandidateOptions(model))

@@ -14,7 +14,7 @@ from turnward.actors.selector.settling import salvaged
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.calls import Case, Decision, Entrant
 from turnward.protocol.conversation import Completion, Entry
-from turnward.protocol.draft import Brief, Draft
+from turnward.protocol.draft import CandidateOptions, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import CandidateEnded
 from turnward.protocol.results import StopReason, Verdict
@@ -120,8 +120,8 @@ class BestOf:
         index = len(self._candidates)
         options = self._options
         turn = parent.for_candidate(index, is_subagent=options.generation == "subagent")
-        brief = Brief(options.model_for(index), self._feedback() if options.refine else ())
-        self._candidates.append(_Candidate(turn, Draft(index, self._step, brief), trio.current_time()))
+        own = CandidateOptions(options.model_for(index), self._feedback() if options.refine else ())
+        self._candidates.append(_Candidate(turn, Draft(index, self._step, own), trio.current_time()))
         self._entrants.append(Entrant(state="running"))
         return index
 
@@ -205,4 +205,4 @@ def _require_an_answer(reply: Completion) -> None:
 def _author(candidate: _Candidate) -> str | None:
     """The route that answered, which may be a fallback."""
     route = candidate.reply.route if candidate.reply else None
-    return route if route not in (None, DEFAULT) else candidate.draft.brief.model
+    return route if route not in (None, DEFAULT) else candidate.draft.options.model

@@ -14,7 +14,7 @@ NO_PARENT_TURN = Failure(
 )
 
 
-class Forwarding:
+class ProxyFlow:
     """A `forward` command: one request of an agent that runs elsewhere, and runs its own tools."""
 
     def __init__(self, generation: Generation, verification: Verification, command: Forward) -> None:

@@ -52,7 +52,7 @@ class Generation:
         if not guard.enabled:
             return request
         trail = trail_of(request, guard)
-        request = replace(request, repeats_wanted=trail.wish.things)
+        request = replace(request, repeats_wanted=trail.requested.things)
         loop = step_loop(trail, guard)
         if not loop or (guard.action == "report" and loop.earlier):
             return request
@@ -68,13 +68,13 @@ class Generation:
         settings = self.settings
         request = replace(
             request,
-            entries=[*request.entries, *draft.brief.feedback],
+            entries=[*request.entries, *draft.options.feedback],
             temperature=settings.temperature,
             max_output_tokens=settings.max_output_tokens,
             params=self.params,
         )
         call = Generate(
-            route=self.routing.generator(draft.brief.model),
+            targets=self.routing.generator(draft.options.model),
             request=ByRef(request),
             deadlines=Deadlines.of(settings, settings.timeout_ms, self.retries),
             draft=ByRef(draft),

@@ -22,7 +22,7 @@ from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.per_turn import options_of
 
 
-class Judging:
+class JudgingFlow:
     """The flow of `select`, `compare` and `track`."""
 
     def __init__(self, verification: Verification, command: Select | Compare | Track, inbox: Inbox) -> None:
@@ -157,17 +157,17 @@ def _joined(before: Curve, latest: Curve) -> Curve:
     )
 
 
-class Listing:
+class ListingFlow:
     """The flow of `criteria`."""
 
-    def __init__(self, command: Criteria, may_read_files: bool) -> None:
+    def __init__(self, command: Criteria, trusted: bool) -> None:
         self._name = "TEMPLATE" if command.template else command.name
-        self._may_read_files = may_read_files
+        self._trusted = trusted
 
     async def run(self, turn: ModelTurn) -> Conclusion:
         listing = CriteriaListing(list(library.shipped()), self._name)
         if self._name is not None:
-            listing.text = library.source(self._name, paths=self._may_read_files)
+            listing.text = library.source(self._name, paths=self._trusted)
             listing.rubric = parse_markdown(listing.text)
         return Conclusion(result=listing)
 

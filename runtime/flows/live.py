@@ -39,7 +39,7 @@ HOST = socket.gethostname()
 class Caller:
     """What a door gives a turn, beside its command."""
 
-    may_read_files: bool = False
+    trusted: bool = False
     grant: Grant = OPERATOR
     route: Route | None = None
     output_type: Any = None

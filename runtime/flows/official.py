@@ -94,7 +94,7 @@ async def _call(
 ) -> _Printed:
     if not importlib.util.find_spec("llm_verifier"):
         raise TurnwardError("no_engine", "engine: official needs turnward's `official` extra.")
-    if case.route[0].api != "chat":
+    if case.targets[0].api != "chat":
         raise TurnwardError("unsupported", "engine: official needs a verifier that speaks Chat Completions.")
     verifier = case.verifier
     problem = "\n\n".join(filter(None, [case.problem, case.context]))
@@ -102,7 +102,7 @@ async def _call(
         "operation": operation,
         "arguments": [problem, *texts],
         "options": options,
-        "route": case.route[0],
+        "route": case.targets[0],
     }
     spend = Spend(estimated=True)  # What it spent before a kill is unknown.
     try:
@@ -121,8 +121,8 @@ async def _call(
         answer = msgspec.json.decode(done.output, type=_Printed)
         spend = answer.spend
     finally:
-        turn.meter.settle("verifier", 0, spend.priced(case.route[0].prices))
+        turn.meter.settle("verifier", 0, spend.priced(case.targets[0].prices))
     if answer.error:
         failure = Failure("official_engine", f"llm-verifier failed: {answer.error}")
-        raise TurnwardError.of(without_key(failure, case.route[0].secrets))
+        raise TurnwardError.of(without_key(failure, case.targets[0].secrets))
     return answer

@@ -21,7 +21,7 @@ class Verification:
     selector: Ref[ModelTurn]
     tracker: Ref[ModelTurn]
     routing: Routing
-    may_read_files: bool
+    trusted: bool
     examiners: Examiners
 
     @property
@@ -32,7 +32,7 @@ class Verification:
         """The named rubric, or the operator's default, which may be a path even if the caller's may not."""
         if named is None:
             return library.load(self.settings.verify.criteria, paths=True)
-        return library.load(named, paths=self.may_read_files)
+        return library.load(named, paths=self.trusted)
 
     def case(
         self, problem: str, rubric: Rubric | None = None, context: str = "", *, judged: bool = True
@@ -43,14 +43,14 @@ class Verification:
             context=context,
             rubric=rubric or Rubric([]),
             verifier=settings.verifier,
-            route=self.routing.verifier() if judged else [],
+            targets=self.routing.verifier() if judged else [],
             deadlines=Deadlines.of(settings, settings.verifier.timeout_ms, settings.limits.retries),
         )
 
     def for_a_tool(self) -> "Verification":
         """The same within a built-in tool. A model names no path, and gets none of the caller's functions."""
         examiners = replace(self.examiners, own_checks=(), own_finder=None)
-        return replace(self, may_read_files=False, examiners=examiners)
+        return replace(self, trusted=False, examiners=examiners)
 
 
 class Selection:

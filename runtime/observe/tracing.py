@@ -7,7 +7,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from turnward.protocol.formats.base import present
+from turnward.protocol.formats.base import drop_none
 from turnward.protocol.message import Message, Opaque
 from turnward.protocol.records import Span, TurnSummary
 from turnward.runtime.agent.functions import as_text
@@ -73,7 +73,7 @@ def _attributes(span: Span) -> Opaque:
         attributes["gen_ai.usage.input_tokens"] = span.spend.input_tokens
         attributes["gen_ai.usage.output_tokens"] = span.spend.output_tokens
         attributes["turnward.cost"] = span.spend.cost
-    return present(**attributes)
+    return drop_none(**attributes)
 
 
 def _of_the_turn(summary: TurnSummary) -> Opaque:
@@ -89,7 +89,7 @@ def _of_the_turn(summary: TurnSummary) -> Opaque:
     if summary.conversation:
         attributes["gen_ai.input.messages"] = _as_parts(summary.conversation[:-1])
         attributes["gen_ai.output.messages"] = _as_parts(summary.conversation[-1:])
-    return present(**attributes)
+    return drop_none(**attributes)
 
 
 def _as_parts(messages: list[Message]) -> str:

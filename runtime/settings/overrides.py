@@ -8,7 +8,7 @@ from turnward.actors.ledger import Ledger
 from turnward.criteria import library
 from turnward.protocol.codec import patched
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import present
+from turnward.protocol.formats.base import drop_none
 from turnward.protocol.options import AT_RUN_TIME, offered
 from turnward.protocol.settings import Patch, Section, Settings
 from turnward.runtime.settings.keys import all_keys, flatten, nested, run_time_keys
@@ -48,7 +48,7 @@ class Overrides:
     def change(self, patch: Patch) -> None:
         held = self._ledger.rows("config")
         changes = _by_key(held, patch)
-        self._check(_applied(self._base, present(**{**held, **changes})))
+        self._check(_applied(self._base, drop_none(**{**held, **changes})))
         for key, value in changes.items():
             if value is not None:
                 self._ledger.put("config", key, value)

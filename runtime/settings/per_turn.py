@@ -14,7 +14,7 @@ _OF_A_REQUEST = ("model", "timeout_ms", "max_output_tokens")
 """The options that are the generator's in a turn that generates, and otherwise the verifier's."""
 
 
-def switch(option: Patch | bool | None) -> Patch:
+def section_patch(option: Patch | bool | None) -> Patch:
     """A section that is given as true or false is its `enabled` key."""
     if isinstance(option, bool):
         return {"enabled": option}
@@ -41,11 +41,11 @@ def settings_for(base: Settings, command: Opening, route: Route | None, grant: G
 
 
 def _for_generating(base: Settings, command: Generating, own: Patch) -> Settings:
-    patched(base.guard, switch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
-    verify = drawing(base.verify, command.verify if isinstance(command.verify, dict) else {})
+    patched(base.guard, section_patch(command.guard))  # Only to refuse a bad one now. StreamGuard applies it.
+    verify = verify_settings_with(base.verify, command.verify if isinstance(command.verify, dict) else {})
     track = base.track
     if isinstance(command, Start) and command.track is not None:
-        track = patched(track, {"enabled": True} | switch(command.track))
+        track = patched(track, {"enabled": True} | section_patch(command.track))
     own = given_in(command, offered(Settings, PER_TURN)) | own
     return replace(base, **own, verify=verify, verifier=_timed(base.verifier, command), track=track)
 
@@ -82,7 +82,7 @@ def options_of(settings: Settings, command: Assessing) -> VerifySettings:
     return replace(settings.verify, accept=None, refine=False, **own)
 
 
-def drawing(base: VerifySettings, patch: Patch) -> VerifySettings:
+def verify_settings_with(base: VerifySettings, patch: Patch) -> VerifySettings:
     """The `verify` settings with a patch. Unless that gives `n`, it grows to let each of `models` answer."""
     options = patched(base, patch)
     return options if "n" in patch else replace(options, n=max(options.n, len(options.models)))

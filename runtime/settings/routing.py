@@ -36,7 +36,7 @@ class Routing:
             self.require_allowed(model)
         elif self.grant.routes and not self.allows(self.settings.model):
             model = next((name for name in self.grant.routes if name != VERIFIER), VERIFIER)
-        return self._route(model or self.settings.model)
+        return self._targets_for(model or self.settings.model)
 
     def verifier(self) -> list[Target]:
         """The servers for a judgement.
@@ -51,7 +51,7 @@ class Routing:
         if not (self.allows(model) or self.grant.may_use(VERIFIER)):
             return self.generator()
         if model in self.settings.routes:
-            return self._route(model)
+            return self._targets_for(model)
         return self._with_fallbacks(DEFAULT, _overlaid(self.settings, own))
 
     def allows(self, model: str | None) -> bool:
@@ -63,7 +63,7 @@ class Routing:
     def _names_of(self, model: str | None) -> list[str | None]:
         return [model] if model in self.settings.routes else [model, DEFAULT]
 
-    def _route(self, model: str | None) -> list[Target]:
+    def _targets_for(self, model: str | None) -> list[Target]:
         if model in self.settings.routes:
             return self._with_fallbacks(model, self._named(model))
         return self._with_fallbacks(DEFAULT, _overlaid(self.settings, Route(model=model)))

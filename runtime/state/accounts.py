@@ -38,7 +38,7 @@ MAX_WRITERS = 256
 log = logging.getLogger("turnward")
 
 
-class Tab(Struct):
+class Totals(Struct):
     """A sum of turns and what they spent."""
 
     turns: int = 0
@@ -55,8 +55,8 @@ class Account(Struct):
     """One tenant's value in the vault."""
 
     period_ends: float = 0
-    period: Tab = msgspec.field(default_factory=Tab)
-    total: Tab = msgspec.field(default_factory=Tab)
+    period: Totals = msgspec.field(default_factory=Totals)
+    total: Totals = msgspec.field(default_factory=Totals)
     running: dict[str, float] = {}
     """When each turn's slot in the quota runs out."""
     billed: dict[str, int] = {}
@@ -141,7 +141,7 @@ class Accounts:
                 with suppress(StoreError):
                     await self._write(tenant)
         for tenant, bills in self._bills.items():
-            lost = Tab()
+            lost = Totals()
             for bill in bills:
                 lost.add(bill.spend)
             log.error("usage could not be stored", extra={"tenant": tenant, **asdict(lost)})
@@ -216,7 +216,7 @@ def _current(value: bytes | None) -> Account:
     now = time.time()
     account.running = {slot: ends for slot, ends in account.running.items() if ends > now}
     if account.period_ends <= now:
-        account.period = Tab()
+        account.period = Totals()
     return account
 
 

@@ -22,7 +22,7 @@ UNANSWERED = "[This reply was stopped.]"
 """Stands for an empty reply, since some servers insist that roles alternate."""
 
 
-class Remembered(Struct):
+class StoredExchange(Struct):
     """One exchange. A session's value in the vault is a JSON list of these."""
 
     entries: list[Entry]
@@ -51,7 +51,7 @@ class Histories:
             exchanges = _decoded(await self._vault.get(session.stored))
         return [entry for kept in exchanges for entry in kept.entries], _end_of(exchanges)
 
-    async def append(self, session: SessionKey, exchange: Remembered, follows: HistoryEnd) -> bool:
+    async def append(self, session: SessionKey, exchange: StoredExchange, follows: HistoryEnd) -> bool:
         """Add an exchange, and drop the oldest that no longer fit. False if it alone is too large to keep."""
         if _size(exchange) > self._most:  # Keep the question and the answer, if the steps between do not fit.
             exchange.entries = [exchange.entries[0], Entry.of("assistant", exchange.entries[-1].text)]
@@ -59,7 +59,7 @@ class Histories:
             log.warning("an exchange over limits.history_chars was not kept", extra={"session": session.name})
             return False
 
-        def appended(kept: list[Remembered]) -> list[Remembered]:
+        def appended(kept: list[StoredExchange]) -> list[StoredExchange]:
             was_overtaken = kept and _end_of(kept) != follows and kept[-1].began > exchange.began
             if was_overtaken:  # The others went on while this process did not answer.
                 raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
@@ -73,7 +73,7 @@ class Histories:
     async def cut(self, session: SessionKey, turn: str, keep: int, asked_at: float) -> None:
         """Shorten the answer of the last turn of that name that had begun by then."""
 
-        def shortened(kept: list[Remembered]) -> list[Remembered]:
+        def shortened(kept: list[StoredExchange]) -> list[StoredExchange]:
             named = [exchange for exchange in kept if exchange.turn == turn and exchange.began <= asked_at]
             if named:
                 named[-1].entries = as_heard(named[-1].entries, keep)
@@ -82,10 +82,10 @@ class Histories:
         await self._change(session, shortened)
 
     async def replace(self, session: SessionKey, entries: list[Entry]) -> None:
-        exchanges: list[Remembered] = []
+        exchanges: list[StoredExchange] = []
         for entry in entries:
             if not exchanges or (entry.role == "user" and not entry.outputs):
-                exchanges.append(Remembered([], began=time.time()))
+                exchanges.append(StoredExchange([], began=time.time()))
             exchanges[-1].entries.append(entry)
         if sum(map(_size, exchanges)) > self._most:
             raise TurnwardError(
@@ -95,7 +95,7 @@ class Histories:
             await update(self._vault, session.stored, lambda old: _encoded(exchanges), self._ttl)
 
     async def _change(
-        self, session: SessionKey, change: Callable[[list[Remembered]], list[Remembered]]
+        self, session: SessionKey, change: Callable[[list[StoredExchange]], list[StoredExchange]]
     ) -> None:
         with self._health.watching():
             await update(self._vault, session.stored, lambda old: _encoded(change(_decoded(old))), self._ttl)
@@ -109,20 +109,20 @@ def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
     return [*exchange[:-1], Entry.of("assistant", answer[:keep] or UNANSWERED)]
 
 
-def _end_of(exchanges: list[Remembered]) -> HistoryEnd:
+def _end_of(exchanges: list[StoredExchange]) -> HistoryEnd:
     return (exchanges[-1].turn, exchanges[-1].began) if exchanges else None
 
 
-def _decoded(value: bytes | None) -> list[Remembered]:
+def _decoded(value: bytes | None) -> list[StoredExchange]:
     try:
-        return msgspec.json.decode(value or b"[]", type=list[Remembered])
+        return msgspec.json.decode(value or b"[]", type=list[StoredExchange])
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise StoreError("This session's history is damaged. Replace or delete it.", damaged=True) from None
 
 
-def _encoded(exchanges: list[Remembered]) -> bytes | None:
+def _encoded(exchanges: list[StoredExchange]) -> bytes | None:
     return packed(exchanges, msgspec.json.encode) if exchanges else None
 
 
-def _size(exchange: Remembered) -> int:
+def _size(exchange: StoredExchange) -> int:
     return len(packed(exchange.entries, msgspec.json.encode).decode())

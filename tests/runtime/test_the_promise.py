@@ -14,7 +14,7 @@ from turnward.actors.turn.outlet import Outlet
 from turnward.protocol.commands import Start
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import Grant, SessionKey
-from turnward.runtime.agent.exchange import Exchange
+from turnward.runtime.agent.exchange import AgentFlow
 from turnward.runtime.core.node import open_node
 from turnward.runtime.doors.python.owner import owned
 from turnward.runtime.flows import live
@@ -110,7 +110,7 @@ def break_the_ending(monkeypatch, rng):
     """One of the steps after the victim's work raises."""
     owner, name, is_victims = rng.choice(
         [
-            (Exchange, "so_far", lambda flow, stop: flow._command.turn == "victim"),
+            (AgentFlow, "so_far", lambda flow, stop: flow._command.turn == "victim"),
             (Histories, "append", lambda histories, session, *rest: session.tenant == "victim"),
             (live, "messages_of", lambda entries: any(entry.text == "Mine?" for entry in entries)),
             (Outlet, "put", lambda outlet, event: outlet._turn == "victim" and isinstance(event, Started)),

@@ -171,13 +171,13 @@ async def test_a_second_reader_is_refused_and_the_first_sees_the_end():
 
 async def test_a_cancel_leaves_the_callers_transport_open():
 
-    class Shared(ScriptedUpstream):
+    class ClusterTurns(ScriptedUpstream):
         closes = 0
 
         async def aclose(self):
             self.closes += 1
 
-    async with turnward.open_runtime(transport=(upstream := Shared(HANG))) as rt:
+    async with turnward.open_runtime(transport=(upstream := ClusterTurns(HANG))) as rt:
         async with rt.turn("Why?") as turn:
             await upstream.until(lambda: upstream.open)
             turn.cancel()

@@ -30,16 +30,16 @@ class Finding(NamedTuple):
     """In plain words, where the unit alone does not say what was repeated."""
 
 
-class Patience(NamedTuple):
+class RuleBudget(NamedTuple):
     """How much repeated text any rule must see before it fires on this stream."""
 
-    budget: int
+    chars: int
     stream: Stream
 
     @property
-    def data_budget(self) -> int:
+    def data_chars(self) -> int:
         """Counters and data repeat honestly for longer than prose does."""
-        return 2 * self.budget
+        return 2 * self.chars
 
 
 class Rule:
@@ -58,9 +58,9 @@ class Rule:
     level = 0.0
     """How close it is to firing, from 0 to 1."""
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
         self.settings = settings
-        self.patience = patience
+        self.rule_budget = rule_budget
 
     def enabled(self) -> bool:
         """Whether the settings leave it on."""

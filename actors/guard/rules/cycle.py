@@ -3,7 +3,7 @@
 import re
 import sys
 
-from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Patience, Rule
+from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Rule, RuleBudget
 from turnward.protocol.settings import GuardSettings
 
 _LITERAL = re.compile(
@@ -40,11 +40,11 @@ class Cycle(Rule):
 
     name = "cycle"
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self._shortest, self._longest = self._periods()
         self._step = max(1, min(self._least(self._shortest) // 2, 256))
-        self._data = max(settings.data_chars, patience.data_budget)
+        self._data = max(settings.data_chars, rule_budget.data_chars)
         self._most = max(self._least(self._longest), self._data)
         self._look = self._shortest + self._step
         self.due = self._look
@@ -60,7 +60,7 @@ class Cycle(Rule):
         return (self.settings.repeats - 1) * period
 
     def _budget(self, unit: str) -> int:
-        return self._data if is_data(unit) else self.patience.budget
+        return self._data if is_data(unit) else self.rule_budget.chars
 
     def scan(self, text: str, base: int, final: bool) -> Finding | None:
         end = base + len(text)
@@ -108,7 +108,7 @@ class PlainCycle(Cycle):
     """`Cycle` with no allowance for data, which leaves floods of one or two characters alone."""
 
     def _budget(self, unit: str) -> int:
-        return self.patience.budget if len(set(unit)) > 2 else sys.maxsize
+        return self.rule_budget.chars if len(set(unit)) > 2 else sys.maxsize
 
 
 class LongCycle(Cycle):
@@ -123,7 +123,7 @@ class LongCycle(Cycle):
         return super()._periods()[1] + 1, self.settings.long_unit
 
     def _least(self, period: int) -> int:
-        return period * (2 if self.patience.budget else 1) + 256
+        return period * (2 if self.rule_budget.chars else 1) + 256
 
 
 def _run(text: str, at: int, period: int, known: int, most: int) -> int:

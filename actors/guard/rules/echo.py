@@ -9,7 +9,7 @@ they need no spaces, and the search needs no table beside the text itself.
 import re
 from typing import ClassVar
 
-from turnward.actors.guard.rules.base import NUMBER, Finding, Patience, Rule, how_many
+from turnward.actors.guard.rules.base import NUMBER, Finding, Rule, RuleBudget, how_many
 from turnward.actors.guard.rules.cycle import is_data
 from turnward.actors.guard.rules.rows import ends_in_data
 from turnward.protocol.settings import GuardSettings
@@ -35,12 +35,12 @@ class Echo(Rule):
     credit: ClassVar[float] = 0.6
     """How far a second copy alone can take the score. Quoting and redrafting stop there."""
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self.due = _IDLE_STRIDE
         self.reach = max(settings.window, _DATA_REACH) + _IDLE_STRIDE
         # Reasoning goes back over its own words more than an answer does.
-        self._needed = max(self.threshold() * (3 if patience.stream == "reasoning" else 1), self.budget())
+        self._needed = max(self.threshold() * (3 if rule_budget.stream == "reasoning" else 1), self.budget())
         self._looked = 0
         self._start = 0
         self._score = 0.0
@@ -52,7 +52,7 @@ class Echo(Rule):
         return self.settings.echo_chars
 
     def budget(self) -> int:
-        return self.patience.budget
+        return self.rule_budget.chars
 
     def enabled(self) -> bool:
         return self.threshold() > 0
@@ -100,7 +100,7 @@ class Echo(Rule):
         twice = before >= 0
         recent = text[max(0, at - 160) : at]
         in_code = once >= 0 and (
-            self._fenced or self.patience.stream == "tool" or 10 * len(_CODE.findall(recent)) > len(recent)
+            self._fenced or self.rule_budget.stream == "tool" or 10 * len(_CODE.findall(recent)) > len(recent)
         )
         # Code is drafted, corrected and written again, and its tests look alike. Only a fourth copy counts.
         if in_code:
@@ -136,7 +136,7 @@ class CounterEcho(Echo):
         return self.settings.counter_chars
 
     def budget(self) -> int:
-        return self.patience.data_budget
+        return self.rule_budget.data_chars
 
     def source(self, text: str, last: int, at: int) -> tuple[str, int]:
         fresh = NUMBER.sub("#", text[last:at])

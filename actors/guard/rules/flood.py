@@ -1,6 +1,6 @@
 """A flood of one or two characters, or of whitespace."""
 
-from turnward.actors.guard.rules.base import Finding, Patience, Rule, how_many
+from turnward.actors.guard.rules.base import Finding, Rule, RuleBudget, how_many
 from turnward.protocol.settings import GuardSettings
 
 _LOOK = 20
@@ -12,10 +12,10 @@ class Flood(Rule):
 
     name = "flood"
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self.due = _STRIDE
-        self.reach = max(settings.flood_chars, patience.data_budget) + _LOOK
+        self.reach = max(settings.flood_chars, rule_budget.data_chars) + _LOOK
 
     def enabled(self) -> bool:
         return self.settings.flood_chars > 0
@@ -36,7 +36,7 @@ class Flood(Rule):
             return None
         recent = text[max(0, at - self.reach) : at]
         length = len(recent) - len(recent.rstrip(None if blank else tail))
-        needed = max(self.settings.flood_chars // _haste(tail), self.patience.data_budget, 1)
+        needed = max(self.settings.flood_chars // _haste(tail), self.rule_budget.data_chars, 1)
         self.level = min(1.0, length / needed)
         if length < needed:
             self.due = base + at + min(_STRIDE, needed - length)

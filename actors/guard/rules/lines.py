@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter, deque
 
-from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, NUMBER, Finding, Patience, Rule, how_many
+from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, NUMBER, Finding, Rule, RuleBudget, how_many
 from turnward.actors.guard.rules.cycle import is_data
 from turnward.actors.guard.rules.rows import DIGITS, carries_data
 from turnward.protocol.settings import GuardSettings
@@ -22,8 +22,8 @@ class LineRule(Rule):
     due = sys.maxsize
     per_line = True
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self._start = 0
         self._searched = 0
 
@@ -62,8 +62,8 @@ class PlainNumbered(LineRule):
 
     name = "numbered"
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self._shape = ""
         self._count = 0
         self._since = 0
@@ -87,7 +87,7 @@ class PlainNumbered(LineRule):
         self._rows.append(line)
         needed = self.needed() if self._count >= least else least
         self.level = min(1.0, (self._count - 1) / (needed - 1))
-        if self._count < needed or end - self._since < self.patience.data_budget:
+        if self._count < needed or end - self._since < self.rule_budget.data_chars:
             return None
         letters = least * how_many(str.isalpha, shape)
         digits = sum(how_many(str.isdigit, row) for row in self._rows)
@@ -126,8 +126,8 @@ class Density(LineRule):
 
     name = "density"
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self._lines: list[str] = []
         self._starts: list[int] = []
         self._needed = max(1, math.ceil(settings.density_share * settings.density_lines - 1e-9))
@@ -151,7 +151,7 @@ class Density(LineRule):
             self._since = next(self._starts[i] for i, seen in enumerate(lines) if lines.index(seen) < i)
         unit, count = Counter(lines).most_common(1)[0]
         wordy = any(map(str.isalpha, unit))
-        if end - self._since < (self.patience.budget if wordy else self.patience.data_budget):
+        if end - self._since < (self.rule_budget.chars if wordy else self.rule_budget.data_chars):
             return None
         return Finding(self.name, unit[:MAX_SHOWN_UNIT], count, end, self._since)
 
@@ -163,8 +163,8 @@ class NumberedCycle(LineRule):
     _LONGEST = 48
     _MARKER = re.compile(rf"^([#*>|(\- ]*(?:[^\W\d]+ ?)??){NUMBER.pattern}(?=[.):：、 |]|[^\x00-\x7f])")
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self._items: list[int] = []
         self._runs: dict[int, tuple[int, int]] = {}
         """By period in lines: how many lines in a row have fitted it, and where the first began."""
@@ -188,6 +188,6 @@ class NumberedCycle(LineRule):
         for period, (count, since) in runs.items():
             if self._since_marker < period and not is_data(item):
                 self.level = max(self.level, min(1.0, count / max(self.settings.numbered_lines, 2 * period)))
-                if self.level == 1 and end - since >= self.patience.data_budget:
+                if self.level == 1 and end - since >= self.rule_budget.data_chars:
                     return Finding(self.name, item[:MAX_SHOWN_UNIT], count // period + 1, end, since)
         return None

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.actors.guard.rules.base import Finding, Rule, RuleBudget
 from turnward.protocol.settings import GuardSettings
 
 
@@ -21,8 +21,8 @@ class Phrase(Rule):
 
     name = "phrase"
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self._counts = [_Count(p, deque(maxlen=settings.phrase_repeats)) for p in settings.phrases]
         self.reach = max(map(len, settings.phrases), default=0)
 
@@ -48,7 +48,7 @@ class Phrase(Rule):
                 count.since = starts[1]
                 count.repeats = needed - 1
             count.repeats += 1
-            if end - count.since >= self.patience.budget:
+            if end - count.since >= self.rule_budget.chars:
                 return Finding(self.name, count.phrase, count.repeats, end, count.since)
         count.searched = max(count.searched, base + len(text) - size + 1)
         return None

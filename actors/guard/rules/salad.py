@@ -2,7 +2,7 @@
 
 import re
 
-from turnward.actors.guard.rules.base import Finding, Patience, Rule, how_many
+from turnward.actors.guard.rules.base import Finding, Rule, RuleBudget, how_many
 from turnward.protocol.settings import GuardSettings
 
 _BREAK = re.compile(r"""[^\w '’"“”‑–—*&/()（）「」・-]""")
@@ -15,9 +15,9 @@ class Salad(Rule):
 
     name = "salad"
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
-        self._needed = settings.salad_chars + patience.budget
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
+        self._needed = settings.salad_chars + rule_budget.chars
         self.due = self._needed
         self.reach = self._needed
 

@@ -1,6 +1,6 @@
 """Reasoning that goes on for too long."""
 
-from turnward.actors.guard.rules.base import Finding, Patience, Rule
+from turnward.actors.guard.rules.base import Finding, Rule, RuleBudget
 from turnward.protocol.settings import GuardSettings
 
 
@@ -9,12 +9,12 @@ class ThinkingLimit(Rule):
 
     name = "reasoning_chars"
 
-    def __init__(self, settings: GuardSettings, patience: Patience) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
         self.due = settings.reasoning_chars + 1
 
     def enabled(self) -> bool:
-        return self.settings.reasoning_chars > 0 and self.patience.stream == "reasoning"
+        return self.settings.reasoning_chars > 0 and self.rule_budget.stream == "reasoning"
 
     def scan(self, text: str, base: int, final: bool) -> Finding | None:
         if base + len(text) < self.due:

@@ -110,7 +110,7 @@ def commands_in(reply: str) -> str:
     return tail if "```" in reply else ""
 
 
-class Wish(NamedTuple):
+class RequestedRepeats(NamedTuple):
     """What a person's request says about repeating."""
 
     times: int = 0
@@ -121,7 +121,7 @@ class Wish(NamedTuple):
     """It asks to wait, or to go on until something happens."""
 
     @classmethod
-    def of(cls, request: str) -> "Wish":
+    def of(cls, request: str) -> "RequestedRepeats":
         if len(request) > _SHORT_REQUEST:
             return cls()
         times = 0

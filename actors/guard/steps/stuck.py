@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding
-from turnward.actors.guard.steps.signs import Wish
-from turnward.actors.guard.steps.trail import ENTRIES_A_STEP, Move, Trail, spelt
+from turnward.actors.guard.steps.signs import RequestedRepeats
+from turnward.actors.guard.steps.trail import ENTRIES_A_STEP, Move, Trail, canonical_call
 from turnward.protocol.conversation import ModelRequest, ToolUse
 from turnward.protocol.formats import entries_of, opening_of
 from turnward.protocol.settings import GuardSettings
@@ -31,10 +31,10 @@ def step_loop(trail: Trail, guard: GuardSettings) -> StepLoop | None:
     """
     if not guard.enabled:
         return None
-    if not (finding := stuck(trail.moves, trail.wish, guard)):
+    if not (finding := stuck(trail.moves, trail.requested, guard)):
         return None
     before = (trail.moves[:-back] for back in range(1, 2 * guard.repeats + guard.retries))
-    found_before = [moves for moves in before if stuck(moves, trail.wish, guard)]
+    found_before = [moves for moves in before if stuck(moves, trail.requested, guard)]
     return StepLoop(finding, len(found_before))
 
 
@@ -52,7 +52,7 @@ def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
     return trail
 
 
-def stuck(moves: list[Move], wish: Wish, guard: GuardSettings) -> Finding | None:
+def stuck(moves: list[Move], requested: RequestedRepeats, guard: GuardSettings) -> Finding | None:
     """The finding, if the agent's last move shows that it is learning nothing."""
     if len(moves) < guard.repeats or not moves[-1].results:
         return None
@@ -61,10 +61,10 @@ def stuck(moves: list[Move], wish: Wish, guard: GuardSettings) -> Finding | None
     if not any(other.ends_like(move) for move in moves[-2:] for other in moves if other is not move):
         return None  # The usual case, and the cheap one.
     alike = [move.action for move in moves].count(last.action)
-    asked_for = wish.times if last.kind == "failure" else wish.things
+    asked_for = requested.times if last.kind == "failure" else requested.things
     if asked_for >= repeats and alike < asked_for + repeats:
         return None
-    told_to_wait = wish.open_ended and last.kind != "failure"
+    told_to_wait = requested.open_ended and last.kind != "failure"
     if told_to_wait or any(move.waits for move in moves[-2:]) or last.kind == "pending":
         return _waiting_in_vain(moves, 6 * repeats)
     return (
@@ -141,10 +141,10 @@ def repeated_call(calls: Sequence[ToolUse], wanted: int, guard: GuardSettings) -
     """One call, many times in a single reply."""
     if not guard.enabled or len(calls) < guard.repeats:
         return None
-    [(call, copies)] = Counter(map(spelt, calls)).most_common(1)
+    [(call, copies)] = Counter(map(canonical_call, calls)).most_common(1)
     if copies < guard.repeats or copies <= wanted:
         return None
-    summary = f"The call {_brief(call)} was made {copies} times in one reply."
+    summary = f"The call {_shortened(call)} was made {copies} times in one reply."
     return Finding("repeated_call", call[:MAX_SHOWN_UNIT], copies, 0, 0, summary)
 
 
@@ -154,9 +154,9 @@ def _roughly(action: str) -> str:
 
 def _found(rule: str, moves: list[Move], repeats: int, what: str) -> Finding:
     unit = "; ".join(move.action for move in moves)
-    summary = f"{_brief(unit)} {what}. The last result: {_brief(moves[-1].result) or 'nothing'}"
+    summary = f"{_shortened(unit)} {what}. The last result: {_shortened(moves[-1].result) or 'nothing'}"
     return Finding(rule, unit[:MAX_SHOWN_UNIT], repeats, 0, 0, summary)
 
 
-def _brief(text: str) -> str:
+def _shortened(text: str) -> str:
     return " ".join(text[:_SHOWN].split()) + ("..." if len(text) > _SHOWN else "")

@@ -11,8 +11,8 @@ from functools import cached_property
 import msgspec
 
 from turnward.actors.guard.steps.signs import (
+    RequestedRepeats,
     ResultKind,
-    Wish,
     commands_in,
     fingerprint,
     is_go_on,
@@ -79,7 +79,7 @@ class Trail:
         """`request` is what the person opened with, if the entries to come begin later than that."""
         self.longest = 8 * repeats
         self.moves: list[Move] = []
-        self.wish = Wish.of(request)
+        self.requested = RequestedRepeats.of(request)
         self._awaiting: Move | None = None
         """The latest move, until the agent speaks again."""
         self._calls_tools = False
@@ -106,7 +106,7 @@ class Trail:
             if not self._calls_tools:  # What came before was only talk.
                 self._calls_tools = True
                 self.moves = []
-            action = "; ".join(sorted(map(spelt, calls)))
+            action = "; ".join(sorted(map(canonical_call, calls)))
             self._awaiting = Move(action, " ".join(sorted({call.name for call in calls})), acts=True)
         elif text and not self._calls_tools and NOTICE_MARK not in text[-1_000:]:
             commands = commands_in(text)
@@ -134,10 +134,10 @@ class Trail:
         else:
             self.moves = []
             self._awaiting = None
-            self.wish = Wish.of(said)
+            self.requested = RequestedRepeats.of(said)
 
 
-def spelt(call: ToolUse) -> str:
+def canonical_call(call: ToolUse) -> str:
     """A call as text that is the same for the same call, however its JSON was laid out."""
     arguments = call.text
     with suppress(msgspec.DecodeError, RecursionError):

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from turnward.protocol import codec
 from turnward.protocol.conversation import ToolUse
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import Part, present, without
+from turnward.protocol.formats.base import Part, drop_none, without
 from turnward.protocol.message import Opaque
 
 _MARKS = re.compile(rb'\\.|["{}]', re.DOTALL)
@@ -74,7 +74,7 @@ class Fragments:
         call = held.call
         call.id = fragment.id or call.id
         call.name = function.name or call.name
-        call.native |= present(**without(fields, "index", "id", "type", "function"))
+        call.native |= drop_none(**without(fields, "index", "id", "type", "function"))
         held.arguments.extend((text or "").encode())
         return Part(call, text or "")
 

@@ -61,9 +61,9 @@ DIALECTS: dict[DialectName, Dialect] = {
 }
 
 
-def dialect_of(route: Target) -> Dialect:
-    if route.dialect:
-        return DIALECTS[route.dialect]
-    address = urlsplit(route.base_url).netloc.lower()
+def dialect_of(target: Target) -> Dialect:
+    if target.dialect:
+        return DIALECTS[target.dialect]
+    address = urlsplit(target.base_url).netloc.lower()
     known = (d for d in DIALECTS.values() if d.address and re.fullmatch(d.address, address))
     return next(known, DIALECTS["generic"])

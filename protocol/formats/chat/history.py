@@ -6,7 +6,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from turnward.protocol.conversation import AnyBlock, Entry, Foreign, Image, Text, Thought, ToolOutput, ToolUse
-from turnward.protocol.formats.base import own_part, present, without
+from turnward.protocol.formats.base import drop_none, own_part, without
 from turnward.protocol.message import Function, Message, Opaque, ToolCall
 
 _Content = Text | Image | Foreign
@@ -14,7 +14,7 @@ _Content = Text | Image | Foreign
 
 def entry_of(message: Message) -> Entry:
     content = _blocks(message.content)
-    native = present(name=message.name)
+    native = drop_none(name=message.name)
     if message.role == "tool":
         output = ToolOutput(call_id=message.tool_call_id or "", blocks=content)
         return Entry("user", [output], origin="chat", native=native)
@@ -22,12 +22,12 @@ def entry_of(message: Message) -> Entry:
         return Entry("system", [*content], origin="chat", native=native | {"role": "developer"})
     blocks: list[AnyBlock] = []
     if message.reasoning_content or message.reasoning_details:
-        details = present(reasoning_details=message.reasoning_details)
+        details = drop_none(reasoning_details=message.reasoning_details)
         blocks.append(Thought(text=message.reasoning_content or "", origin="chat", native=details))
     blocks += content
     for call in message.tool_calls or ():
         function = call.function
-        extra = present(extra_content=call.extra_content)
+        extra = drop_none(extra_content=call.extra_content)
         blocks.append(
             ToolUse(id=call.id, name=function.name, text=function.arguments, origin="chat", native=extra)
         )

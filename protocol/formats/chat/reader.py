@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from turnward.protocol.conversation import Declined, Stream, Text, Thought
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, present, without
+from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, drop_none, without
 from turnward.protocol.formats.chat.calls import Fragments
 from turnward.protocol.formats.chat.extras import absorb
 from turnward.protocol.formats.chat.think import ThinkSplitter
@@ -114,7 +114,7 @@ class ChatReader(Reader):
         if choice.logprobs:
             self._note_logprobs(choice.logprobs)
         fields = choice.delta or {}
-        if not fields.keys() <= _KNOWN and (unknown := present(**without(fields, *_KNOWN))):
+        if not fields.keys() <= _KNOWN and (unknown := drop_none(**without(fields, *_KNOWN))):
             absorb(self.reply.native["message"], unknown)
         delta = msgspec.convert(fields, _Delta)
         if delta.content or delta.tool_calls:

@@ -14,11 +14,11 @@ from turnward.protocol.formats.base import (
     Typed,
     bearer,
     converted,
+    drop_none,
     extended,
-    given,
+    field_of,
     has_tools,
     messages_in,
-    present,
     refuse_the_rest,
     tool_spec,
     unsupported,
@@ -33,13 +33,13 @@ from turnward.protocol.settings import Target
 def admit(original: Original) -> None:
     if not messages_in(original, "messages"):
         raise TurnwardError("bad_message", "`messages` is missing or empty.")
-    if given(original, "n", int) not in (None, 1):
+    if field_of(original, "n", int) not in (None, 1):
         raise unsupported('an `n` other than 1. For the best of n, send {"turnward": {"verify": {"n": 3}}}')
-    if given(original, "functions"):
+    if field_of(original, "functions"):
         raise unsupported("`functions`. Use `tools`")
-    if any(tool.type == "custom" for tool in given(original, "tools", list[Typed]) or ()):
+    if any(tool.type == "custom" for tool in field_of(original, "tools", list[Typed]) or ()):
         raise unsupported("custom `tools`, only functions")
-    if "audio" in (given(original, "modalities", list[str]) or ()):
+    if "audio" in (field_of(original, "modalities", list[str]) or ()):
         raise unsupported("audio in `modalities`")
 
 
@@ -95,13 +95,14 @@ _HARMLESS = (
 
 def parse(original: Original) -> ModelRequest:
     refuse_the_rest(original, f"{_CARRIED} {_HARMLESS}")
-    functions = [tool.function for tool in given(original, "tools", list[_Tool]) or ()]
+    functions = [tool.function for tool in field_of(original, "tools", list[_Tool]) or ()]
     request = ModelRequest(
         entries=entries(original, slice(None)),
         tools=[tool_spec(f.name, f.description, f.parameters, f.strict) for f in functions],
-        temperature=given(original, "temperature", float),
-        max_output_tokens=given(original, "max_completion_tokens", int) or given(original, "max_tokens", int),
-        params={name: given(original, name) for name in _Params.__struct_fields__},
+        temperature=field_of(original, "temperature", float),
+        max_output_tokens=field_of(original, "max_completion_tokens", int)
+        or field_of(original, "max_tokens", int),
+        params={name: field_of(original, name) for name in _Params.__struct_fields__},
     )
     return with_params(request)
 
@@ -124,7 +125,7 @@ def with_params(request: ModelRequest) -> ModelRequest:
 
 
 def structured(original: Original) -> bool:
-    return (given(original, "response_format", Typed) or Typed()).type in ("json_object", "json_schema")
+    return (field_of(original, "response_format", Typed) or Typed()).type in ("json_object", "json_schema")
 
 
 def headers(request: ModelRequest, target: Target) -> dict[str, str]:
@@ -137,7 +138,7 @@ def render(request: ModelRequest, target: Target) -> Opaque:
     dialect = dialect_of(target)
     original = request.original
     body: Opaque = dict(original.fields) if original else {}
-    options = given(original, "stream_options", Opaque) if original else None
+    options = field_of(original, "stream_options", Opaque) if original else None
     body |= {
         "model": target.model,
         "stream": True,
@@ -165,7 +166,7 @@ def render(request: ModelRequest, target: Target) -> Opaque:
 def _tools(request: ModelRequest) -> Opaque:
     forced = request.forced_tool and {"type": "function", "function": {"name": request.forced_tool}}
     tools = [{"type": "function", "function": tool} for tool in request.tools]
-    return present(
+    return drop_none(
         tools=tools or None,
         tool_choice=forced or request.tool_choice,
         parallel_tool_calls=request.parallel_calls,
@@ -173,13 +174,16 @@ def _tools(request: ModelRequest) -> Opaque:
 
 
 def _sampling(request: ModelRequest, target: Target) -> Opaque:
-    fields = present(stop=request.stop or None, reasoning_effort=request.effort)
+    fields = drop_none(stop=request.stop or None, reasoning_effort=request.effort)
     if "no_temperature" not in target.quirks:
-        fields |= present(temperature=request.temperature, top_p=request.top_p)
+        fields |= drop_none(temperature=request.temperature, top_p=request.top_p)
     if request.penalty and dialect_of(target) not in (DIALECTS["generic"], DIALECTS["openai"]):
         fields["frequency_penalty"] = request.penalty
     if request.output and request.output.schema:
-        fields["response_format"] = {"type": "json_schema", "json_schema": present(**asdict(request.output))}
+        fields["response_format"] = {
+            "type": "json_schema",
+            "json_schema": drop_none(**asdict(request.output)),
+        }
     elif request.output:
         fields["response_format"] = {"type": "json_object"}
     return fields
@@ -195,7 +199,7 @@ def _thinking(request: ModelRequest, target: Target, dialect: Dialect) -> Opaque
     refuses_logprobs = among(dialect.thinking_models) or "no_effort_with_logprobs" in target.quirks
     if (request.tools and refuses_tools) or (request.top_logprobs and refuses_logprobs):
         return {"reasoning_effort": "none"}
-    return dialect.no_thinking if request.brief and not dialect.thinking_models else {}
+    return dialect.no_thinking if request.no_thinking and not dialect.thinking_models else {}
 
 
 def _messages(entry: Entry, dialect: Dialect, sends_back: bool) -> Iterator[Opaque]:
@@ -210,4 +214,4 @@ def _messages(entry: Entry, dialect: Dialect, sends_back: bool) -> Iterator[Opaq
         if name and entry.role == "assistant":
             thought = message.reasoning_details if name == "reasoning_details" else message.reasoning_content
             fields[name] = thought or dialect.no_reasoning
-        yield present(**fields)
+        yield drop_none(**fields)

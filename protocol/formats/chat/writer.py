@@ -5,7 +5,7 @@ import time
 from turnward.protocol import codec
 from turnward.protocol.conversation import Block, Completion, Declined, Original, Text, Thought, ToolUse
 from turnward.protocol.errors import Failure
-from turnward.protocol.formats.base import Closing, Frame, given, present, without
+from turnward.protocol.formats.base import Closing, Frame, drop_none, field_of, without
 from turnward.protocol.formats.chat.extras import settled
 from turnward.protocol.formats.chat.think import CLOSE, OPEN
 from turnward.protocol.formats.failures import openai_error
@@ -18,7 +18,7 @@ class ChatWriter:
 
     def __init__(self, original: Original, turn: str, model: str) -> None:
         self.committed = False
-        self._wants_usage = bool((given(original, "stream_options", Opaque) or {}).get("include_usage"))
+        self._wants_usage = bool((field_of(original, "stream_options", Opaque) or {}).get("include_usage"))
         self._head = {"id": f"chatcmpl-{turn}", "created": int(time.time()), "model": model}
         self._introduced = False
 
@@ -116,7 +116,7 @@ def _message(reply: Completion) -> Opaque:
         name = _field(block)
         text = block.text
         if isinstance(block, Thought):
-            message |= present(reasoning_details=block.native_in("chat").get("reasoning_details"))
+            message |= drop_none(reasoning_details=block.native_in("chat").get("reasoning_details"))
             if name == "content":
                 text = f"{OPEN}{text}{CLOSE}"
         if name and text:
@@ -131,7 +131,7 @@ def _call(call: ToolUse) -> Opaque:
 
 def _logprobs(reply: Completion) -> Opaque | None:
     others: Opaque = settled(reply.native_in("chat").get("logprobs", {}))
-    return others | present(content=reply.logprobs or None) or None
+    return others | drop_none(content=reply.logprobs or None) or None
 
 
 def _finish(closing: Closing) -> Opaque:

@@ -17,8 +17,8 @@ from turnward.protocol.conversation import (
     ToolUse,
 )
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import converted, own_part, present, without
-from turnward.protocol.formats.seals import sealed, unsealed
+from turnward.protocol.formats.base import converted, drop_none, own_part, without
+from turnward.protocol.formats.seals import as_signature, from_signature
 from turnward.protocol.message import Opaque
 
 _DATA_URL = re.compile(r"data:([^;,]+);base64,")
@@ -39,7 +39,7 @@ def block_of(fields: Opaque) -> AnyBlock:
             thought = Thought(
                 text=str(fields.get("thinking") or ""), origin="messages", native=without(fields, "thinking")
             )
-            return unsealed(thought, fields.get("signature"))
+            return from_signature(thought, fields.get("signature"))
         case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
             return Image(url=f"data:{kind};base64,{data}")
         case {"type": "image", "source": {"url": str(url)}}:
@@ -62,7 +62,7 @@ def fields_of(block: AnyBlock) -> Opaque:
         case Thought() if native.get("type") == "redacted_thinking":
             return native
         case Thought():
-            signature = native.get("signature", "") if native else sealed(block)
+            signature = native.get("signature", "") if native else as_signature(block)
             return native | {"type": "thinking", "thinking": block.text, "signature": signature}
         case Image() if found := _DATA_URL.match(block.url):
             source = {"type": "base64", "media_type": found[1], "data": block.url[found.end() :]}
@@ -81,8 +81,8 @@ def fields_of(block: AnyBlock) -> Opaque:
                 fields_of(inner) for inner in block.blocks if inner.text or not isinstance(inner, Text)
             ]
             result = {"type": "tool_result", "tool_use_id": _safe(block.call_id), "content": content}
-            return result | present(is_error=block.error or None)
-    return own_part(block, "messages") | present(input=_input(block.text) if block.text else None)
+            return result | drop_none(is_error=block.error or None)
+    return own_part(block, "messages") | drop_none(input=_input(block.text) if block.text else None)
 
 
 def _safe(call_id: str) -> str:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from turnward.protocol.conversation import AnyBlock, ToolUse
-from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, event_name, present
+from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, drop_none, event_name
 from turnward.protocol.formats.failures import stream_failure
 from turnward.protocol.formats.messages.content import block_of
 from turnward.protocol.message import Opaque
@@ -93,7 +93,7 @@ class MessagesReader(Reader):
     def _begin(self, message: Opaque) -> None:
         self.reply.native["message"] = message
         usage = msgspec.convert(message.get("usage") or {}, Opaque)
-        spend = _spend_of({"output_tokens": 0} | present(**usage))
+        spend = _spend_of({"output_tokens": 0} | drop_none(**usage))
         if spend and spend.input_tokens:  # Some servers send 0 here, and the real count at the end.
             self.opening_spend = spend
 
@@ -122,7 +122,7 @@ class MessagesReader(Reader):
         if reason:
             self.reply.finish = _FINISHES.get(reason, reason)
         opening = msgspec.convert(native.get("message", {}).get("usage") or {}, Opaque)
-        native["usage"] = opening | present(**event.usage or {})
+        native["usage"] = opening | drop_none(**event.usage or {})
         self.reply.spend = _spend_of(native["usage"])
 
 

@@ -22,12 +22,12 @@ from turnward.protocol.formats.base import (
     NOTICE_MARK,
     Typed,
     bearer,
+    drop_none,
     extended,
-    given,
+    field_of,
     has_tools,
     joined,
     messages_in,
-    present,
     refuse_the_rest,
     tool_spec,
     untranslatable,
@@ -83,26 +83,26 @@ def entries(original: Original, window: slice) -> list[Entry]:
     raw = messages_in(original, "messages")
     messages = (codec.decode(message, _Message) for message in raw[window])
     found = [Entry(message.role, blocks_of(message.content)) for message in messages]
-    if window.indices(len(raw))[0] == 0 and (system := given(original, "system")):
+    if window.indices(len(raw))[0] == 0 and (system := field_of(original, "system")):
         found.insert(0, Entry("system", blocks_of(system)))
     return found
 
 
 def parse(original: Original) -> ModelRequest:
     refuse_the_rest(original, f"{_CARRIED} {_HARMLESS}")
-    choice = given(original, "tool_choice", _Choice)
+    choice = field_of(original, "tool_choice", _Choice)
     output = _output(original)
     request = ModelRequest(
         entries=entries(original, slice(None)),
-        temperature=given(original, "temperature", float),
-        top_p=given(original, "top_p", float),
-        stop=given(original, "stop_sequences", list[str]) or [],
-        max_output_tokens=given(original, "max_tokens", int),
+        temperature=field_of(original, "temperature", float),
+        top_p=field_of(original, "top_p", float),
+        stop=field_of(original, "stop_sequences", list[str]) or [],
+        max_output_tokens=field_of(original, "max_tokens", int),
         output=output.format,
         effort="high" if output.effort == "max" else output.effort,
-        brief=(given(original, "thinking", Typed) or Typed()).type == "disabled",
+        no_thinking=(field_of(original, "thinking", Typed) or Typed()).type == "disabled",
     )
-    for tool in given(original, "tools", list[_Tool]) or ():
+    for tool in field_of(original, "tools", list[_Tool]) or ():
         if tool.type in (None, "custom"):
             request.tools.append(tool_spec(tool.name, tool.description, tool.input_schema, tool.strict))
         elif not tool.type.startswith(_SERVER_TOOLS) or (choice and choice.name == tool.name):
@@ -119,13 +119,15 @@ def structured(original: Original) -> bool:
 
 
 def _output(original: Original) -> _Output:
-    output: _Output = given(original, "output_config", _Output) or _Output()
-    output.format = output.format or given(original, "output_format", Schema)
+    output: _Output = field_of(original, "output_config", _Output) or _Output()
+    output.format = output.format or field_of(original, "output_format", Schema)
     return output
 
 
 def headers(request: ModelRequest, target: Target) -> dict[str, str]:
-    sent = {"anthropic-version": VERSION} | bearer(request, target) | present(**{"x-api-key": target.api_key})
+    sent = (
+        {"anthropic-version": VERSION} | bearer(request, target) | drop_none(**{"x-api-key": target.api_key})
+    )
     if request.original and request.original.format == "messages":
         sent |= {
             name: value for name, value in request.original.headers.items() if name.startswith("anthropic-")
@@ -146,7 +148,7 @@ def render(request: ModelRequest, target: Target) -> Opaque:
         [Entry("assistant" if entry.role == "assistant" else "user", entry.blocks) for entry in merged]
     )
     extended(body, "messages", [message for message in map(_message, spoken) if message["content"]])
-    if request.brief and "thinking" in body.keys() | target.params.keys():
+    if request.no_thinking and "thinking" in body.keys() | target.params.keys():
         body["thinking"] = {"type": "disabled"}
     if has_tools(request):
         body |= _tools(request)
@@ -166,7 +168,7 @@ def _message(entry: Entry) -> Opaque:
 
 def _tools(request: ModelRequest) -> Opaque:
     tools = [
-        present(
+        drop_none(
             name=tool.name,
             description=tool.description,
             input_schema=tool.parameters,
@@ -181,20 +183,22 @@ def _tools(request: ModelRequest) -> Opaque:
         choice = {"type": "any" if request.tool_choice == "required" else request.tool_choice}
     if request.parallel_calls is False and request.tool_choice != "none":
         choice = {"type": "auto", "disable_parallel_tool_use": True} | choice
-    return present(tools=tools or None, tool_choice=choice or None)
+    return drop_none(tools=tools or None, tool_choice=choice or None)
 
 
 def _sampling(request: ModelRequest, target: Target) -> Opaque:
-    fields = present(stop_sequences=request.stop or None)
+    fields = drop_none(stop_sequences=request.stop or None)
     version = (headers(request, target) | target.headers)["anthropic-version"]
     if version < NO_SAMPLING_FROM and "no_temperature" not in target.quirks:
         below_the_default = request.temperature is not None and request.temperature < 1  # 1 is also the most.
-        fields |= present(temperature=request.temperature if below_the_default else None, top_p=request.top_p)
+        fields |= drop_none(
+            temperature=request.temperature if below_the_default else None, top_p=request.top_p
+        )
     if request.output and not request.output.schema:
         raise untranslatable("a `response_format` of `json_object`, with no schema")
     shape = request.output and {"type": "json_schema", "schema": request.output.schema}
-    output = present(format=shape, effort=_EFFORTS.get(request.effort or "", request.effort))
-    return fields | present(output_config=output or None)
+    output = drop_none(format=shape, effort=_EFFORTS.get(request.effort or "", request.effort))
+    return fields | drop_none(output_config=output or None)
 
 
 def _drop_unsigned_thinking(body: Opaque, target: Target) -> None:

@@ -20,7 +20,7 @@ from turnward.protocol.formats.base import Closing, Frame, without
 from turnward.protocol.formats.blockwise import BlockWriter
 from turnward.protocol.formats.failures import STATUS_OF_TYPE
 from turnward.protocol.formats.messages.content import fields_of
-from turnward.protocol.formats.seals import sealed
+from turnward.protocol.formats.seals import as_signature
 from turnward.protocol.formats.sse import sse_event
 from turnward.protocol.message import Opaque
 
@@ -155,7 +155,7 @@ def _is_writable(block: AnyBlock) -> bool:
         return True
     if isinstance(block, Foreign):
         return False
-    return bool(block.text or (isinstance(block, Thought) and sealed(block)))
+    return bool(block.text or (isinstance(block, Thought) and as_signature(block)))
 
 
 def _end_of(closing: Closing) -> Opaque:

@@ -16,9 +16,9 @@ from turnward.protocol.conversation import (
     ToolUse,
     readable,
 )
-from turnward.protocol.formats.base import converted, own_part, present, without
+from turnward.protocol.formats.base import converted, drop_none, own_part, without
 from turnward.protocol.formats.responses.tools import flat_name
-from turnward.protocol.formats.seals import unsealed
+from turnward.protocol.formats.seals import from_signature
 from turnward.protocol.message import Opaque
 
 
@@ -46,7 +46,7 @@ def block_of_item(item: Opaque) -> AnyBlock:
         case {"type": "message"}:
             return Text(text=text, origin="responses", native=item)
         case {"type": "reasoning"}:
-            return unsealed(
+            return from_signature(
                 Thought(text=text, origin="responses", native=item), item.get("encrypted_content")
             )
         case {"type": "function_call" | "custom_tool_call", "call_id": str(call_id), "name": str(name)}:
@@ -101,7 +101,7 @@ def _written(block: AnyBlock) -> Opaque | None:
     match block:
         case Text() | Declined() if block.text:
             content = [{"type": "output_text", "text": block.text, "annotations": []}]
-            return present(type="message", role="assistant", content=content, phase=native.get("phase"))
+            return drop_none(type="message", role="assistant", content=content, phase=native.get("phase"))
         case Thought() if native.get("encrypted_content"):
             return without(native, "status")
         case Thought() if native.get("content"):

@@ -13,11 +13,11 @@ from turnward.protocol.formats import seals
 from turnward.protocol.formats.base import (
     NOTICE_MARK,
     bearer,
+    drop_none,
     extended,
-    given,
+    field_of,
     joined,
     messages_in,
-    present,
     refuse_the_rest,
     unsupported,
     untranslatable,
@@ -58,14 +58,14 @@ class _Choice(Struct):
 def admit(original: Original) -> None:
     if not original.fields.keys() & {"input", "prompt", "previous_response_id", "conversation"}:
         raise TurnwardError("bad_message", "`input` is missing.")
-    if given(original, "background", bool):
+    if field_of(original, "background", bool):
         raise unsupported("`background`, whose work would go on after a stop")
 
 
 def entries(original: Original, window: slice) -> list[Entry]:
     raw = _items(original)
     found = [entry for item in raw[window] if (entry := entry_of_item(codec.decode(item, Opaque)))]
-    if window.indices(len(raw))[0] == 0 and (instructions := given(original, "instructions", str)):
+    if window.indices(len(raw))[0] == 0 and (instructions := field_of(original, "instructions", str)):
         found.insert(0, Entry.of("system", instructions))
     merged: list[Entry] = []
     for _, group in groupby(found, lambda entry: (entry.role, bool(entry.outputs))):
@@ -82,20 +82,20 @@ def _items(original: Original) -> list[Raw]:
 
 def parse(original: Original) -> ModelRequest:
     for name in ("previous_response_id", "conversation"):
-        if given(original, name):
+        if field_of(original, name):
             raise untranslatable(f"`{name}`. Send the whole history in `input`")
     refuse_the_rest(original, f"{_CARRIED} {_HARMLESS}")
     request = ModelRequest(
         entries=entries(original, slice(None)),
         tools=[tool.spec for tool in declared_in(original).values()],
-        parallel_calls=given(original, "parallel_tool_calls", bool),
-        max_output_tokens=given(original, "max_output_tokens", int),
-        temperature=given(original, "temperature", float),
-        top_p=given(original, "top_p", float),
-        effort=(given(original, "reasoning", _Reasoning) or _Reasoning()).effort,
+        parallel_calls=field_of(original, "parallel_tool_calls", bool),
+        max_output_tokens=field_of(original, "max_output_tokens", int),
+        temperature=field_of(original, "temperature", float),
+        top_p=field_of(original, "top_p", float),
+        effort=(field_of(original, "reasoning", _Reasoning) or _Reasoning()).effort,
         output=_schema(original),
     )
-    choice = given(original, "tool_choice", Literal["auto", "none", "required"] | _Choice)
+    choice = field_of(original, "tool_choice", Literal["auto", "none", "required"] | _Choice)
     if not isinstance(choice, _Choice):
         request.tool_choice = choice
     elif choice.type in ("function", "custom"):
@@ -110,23 +110,23 @@ def structured(original: Original) -> bool:
 
 
 def _schema(original: Original) -> Schema | None:
-    shape = (given(original, "text", _Text) or _Text()).format
+    shape = (field_of(original, "text", _Text) or _Text()).format
     return Schema(shape.schema, shape.name, shape.strict) if shape and shape.type != "text" else None
 
 
 def headers(request: ModelRequest, target: Target) -> dict[str, str]:
     theirs = request.original.headers if request.original and request.original.format == "responses" else {}
-    return bearer(request, target) | present(**{"openai-beta": theirs.get("openai-beta")})
+    return bearer(request, target) | drop_none(**{"openai-beta": theirs.get("openai-beta")})
 
 
 def render(request: ModelRequest, target: Target) -> Opaque:
     original = request.original
-    body: Opaque = dict(original.fields) if original else present(store=target.params.get("store", False))
+    body: Opaque = dict(original.fields) if original else drop_none(store=target.params.get("store", False))
     body |= {"model": target.model, "stream": True}
     if original and (request.entries or b'"reasoning"' in bytes(body.get("input", b""))):
         body["input"] = _without_unsigned_reasoning(_items(original), target)
     extended(body, "input", [item for entry in request.entries for item in items_of(entry)])
-    if request.brief and "reasoning" in body.keys() | target.params.keys():
+    if request.no_thinking and "reasoning" in body.keys() | target.params.keys():
         body["reasoning"] = {"effort": "low"}  # Not every model takes less.
     if request.stop:
         raise untranslatable("`stop` sequences")
@@ -138,7 +138,7 @@ def render(request: ModelRequest, target: Target) -> Opaque:
 def _tools(request: ModelRequest) -> Opaque:
     tools = [{"type": "function", **asdict(tool), "strict": tool.strict is True} for tool in request.tools]
     forced = request.forced_tool and {"type": "function", "name": request.forced_tool}
-    return present(
+    return drop_none(
         tools=tools or None,
         tool_choice=forced or request.tool_choice,
         parallel_tool_calls=request.parallel_calls,
@@ -146,14 +146,14 @@ def _tools(request: ModelRequest) -> Opaque:
 
 
 def _sampling(request: ModelRequest, target: Target) -> Opaque:
-    fields = present(reasoning=request.effort and {"effort": request.effort})
+    fields = drop_none(reasoning=request.effort and {"effort": request.effort})
     include = []
     if "no_temperature" not in target.quirks:
-        fields |= present(temperature=request.temperature, top_p=request.top_p)
+        fields |= drop_none(temperature=request.temperature, top_p=request.top_p)
     if request.max_output_tokens:
         fields["max_output_tokens"] = max(request.max_output_tokens, MIN_OUTPUT_TOKENS)
     if request.output and request.output.schema:
-        fields["text"] = {"format": present(type="json_schema", **asdict(request.output))}
+        fields["text"] = {"format": drop_none(type="json_schema", **asdict(request.output))}
     elif request.output:
         fields["text"] = {"format": {"type": "json_object"}}
     if request.tools and "no_encrypted_reasoning" not in target.quirks:
@@ -161,7 +161,7 @@ def _sampling(request: ModelRequest, target: Target) -> Opaque:
     if request.top_logprobs:
         include.append("message.output_text.logprobs")
         fields["top_logprobs"] = request.top_logprobs
-    return fields | present(include=include or None)
+    return fields | drop_none(include=include or None)
 
 
 def _without_unsigned_reasoning(items: list[Raw], target: Target) -> list[Raw]:

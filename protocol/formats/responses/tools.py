@@ -11,7 +11,7 @@ from msgspec import Struct
 from turnward.protocol import codec
 from turnward.protocol.conversation import Original, ToolUse
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import converted, given, present, tool_spec, untranslatable
+from turnward.protocol.formats.base import converted, drop_none, field_of, tool_spec, untranslatable
 from turnward.protocol.message import Opaque, ToolSpec
 
 MAX_NAME = 64
@@ -52,9 +52,9 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 def declared_in(original: Original) -> dict[str, Declared]:
     """A request's tools, by the name that a server of another format knows each under."""
-    tools = given(original, "tools", list[_Tool]) or []
+    tools = field_of(original, "tools", list[_Tool]) or []
     if b"additional_tools" in bytes(original.fields.get("input", b"")):
-        for item in given(original, "input", str | list[Opaque]):
+        for item in field_of(original, "input", str | list[Opaque]):
             if isinstance(item, dict) and item.get("type") == "additional_tools":
                 tools += converted(item.get("tools"), list[_Tool], "additional_tools")
     return {tool.spec.name: tool for tool in _flattened(tools, None)}
@@ -83,7 +83,7 @@ def _flattened(tools: list[_Tool], namespace: str | None) -> Iterator[Declared]:
 def call_item(call: ToolUse, tool: Declared | None) -> Opaque:
     item = {"type": "function_call", "call_id": call.id, "name": call.name}
     if tool:
-        item |= present(name=tool.name, namespace=tool.namespace)
+        item |= drop_none(name=tool.name, namespace=tool.namespace)
     if not (tool and tool.free_text):
         return item | {"arguments": call.text or "{}"}
     text = call.text

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from turnward.protocol import codec
 from turnward.protocol.conversation import AnyBlock, Declined, Original, Text, Thought, ToolUse
 from turnward.protocol.errors import Failure
-from turnward.protocol.formats.base import Closing, Frame, Typed, converted, present, without
+from turnward.protocol.formats.base import Closing, Frame, Typed, converted, drop_none, without
 from turnward.protocol.formats.blockwise import BlockWriter
 from turnward.protocol.formats.failures import openai_error
 from turnward.protocol.formats.responses.items import text_of_item
 from turnward.protocol.formats.responses.tools import call_item, declared_in
-from turnward.protocol.formats.seals import sealed
+from turnward.protocol.formats.seals import as_signature
 from turnward.protocol.formats.sse import sse_event
 from turnward.protocol.message import Opaque
 from turnward.protocol.results import Usage
@@ -124,7 +124,7 @@ class ResponsesWriter(BlockWriter):
             self._out.append(sse_event(frame.raw, kind))
             self._sequence += 1
             return
-        event = codec.decode(frame.raw, Opaque) | present(output_index=index)
+        event = codec.decode(frame.raw, Opaque) | drop_none(output_index=index)
         if index is not None and "item_id" in event:
             event["item_id"] = self._ids[index]
         if index is not None and isinstance(event.get("item"), dict):
@@ -222,7 +222,7 @@ class ResponsesWriter(BlockWriter):
             return  # It is a part of its message.
         elif isinstance(block, Text | Thought | Declined) and block.text:
             self._write(block, block.text)
-        elif isinstance(block, Thought) and sealed(block):
+        elif isinstance(block, Thought) and as_signature(block):
             self._start(block, {"type": "reasoning", "summary": []})
 
     def _replay_item(self, block: AnyBlock, whole: Opaque) -> None:
@@ -246,7 +246,7 @@ class ResponsesWriter(BlockWriter):
             if item.fields.get("status") == "in_progress":
                 item.fields["status"] = "completed"
             if isinstance(item.block, Thought) and item.block.origin != "responses":
-                item.fields |= present(encrypted_content=sealed(item.block) or None)
+                item.fields |= drop_none(encrypted_content=as_signature(item.block) or None)
             self._output[item.index] = item.fields
             self._event("response.output_item.done", output_index=item.index, item=item.fields)
         self._open.clear()

@@ -23,7 +23,7 @@ from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.doors.python.interface import TurnHandle
 from turnward.runtime.doors.python.options import BestOfOptions, TurnOptions
 from turnward.runtime.local.model import DEFAULT_MODEL
-from turnward.runtime.settings.per_turn import drawing
+from turnward.runtime.settings.per_turn import verify_settings_with
 from turnward.runtime.settings.routing import Routing
 
 
@@ -141,9 +141,9 @@ def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
     args = shell.args
     verify = given_in(args, offered(VerifySettings, AS_FLAG)) | own
     if shell.checks:
-        verify["checks"] = [*drawing(node.settings.verify, verify).checks, *shell.checks]
+        verify["checks"] = [*verify_settings_with(node.settings.verify, verify).checks, *shell.checks]
     if not args.dry_run:
-        Routing(node.settings).generator(drawing(node.settings.verify, verify).model_for(0))
+        Routing(node.settings).generator(verify_settings_with(node.settings.verify, verify).model_for(0))
     return {
         "verify": cast(BestOfOptions, verify) or not args.preset,
         "preset": args.preset,

@@ -103,7 +103,7 @@ async def _generator(node: Node) -> bool:
     if "</think>" in text:
         cure = "Set `opens_thinking = true`, or turn on the server's parser"
         _say(False, "reasoning", f"it is in the answer. {cure}")
-    if length := await node.upstream.contexts.length(Routing(node.settings).generator()[0]):
+    if length := await node.upstream.ollama.length(Routing(node.settings).generator()[0]):
         cure = "OLLAMA_CONTEXT_LENGTH raises that"
         _say(True, "context", f"Ollama keeps {length} tokens, and cuts the rest. {cure}")
     if not first:

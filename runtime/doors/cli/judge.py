@@ -68,7 +68,7 @@ async def _operate(shell: Shell, node: Node, data: bytes, name: str) -> tuple[di
     if shell.args.dry_run:
         fields["dry_run"] = True
     command = codec.validated(fields, kind)
-    async with owned(node.turns, command, "cli", Caller(may_read_files=True)) as turn:
+    async with owned(node.turns, command, "cli", Caller(trusted=True)) as turn:
         ended = await turn.result()
     result: Graded = required(ended, ended.verdict or ended.comparison or ended.curve)
     return label | msgspec.structs.asdict(result), result

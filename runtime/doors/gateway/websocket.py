@@ -27,9 +27,9 @@ from turnward.protocol.commands import (
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Error, Pong, TurnEvent
 from turnward.protocol.tenancy import Grant, TurnKey
-from turnward.runtime.cluster.leases import Attached, Lease, without_values
+from turnward.runtime.cluster.leases import AttachedLease, Lease, without_values
 from turnward.runtime.cluster.revocations import Revocations
-from turnward.runtime.core.conversations import speaks
+from turnward.runtime.core.conversations import adds_to_history
 from turnward.runtime.core.sessions import Sessions
 from turnward.runtime.core.turns import Turns
 from turnward.runtime.flows.live import Caller
@@ -101,7 +101,7 @@ class Connection:
             require_few_values(frame, binary=self._binary)
             command = codec.decode(frame, Command | Ping, binary=self._binary)
             if isinstance(command, Ping):
-                return self._ring(Pong())
+                return self._notify(Pong())
             if isinstance(command, ToolResult) and not isinstance(command.content, str):
                 # As text, since it may cross nodes.
                 command.content = codec.packed(command.content, msgspec.json.encode).decode()
@@ -109,7 +109,7 @@ class Connection:
         except Exception as raised:  # One command, whatever it raises, must not end the connection's turns.
             failure = failure_from(raised)
             address = self._address_in(frame)
-            self._ring(
+            self._notify(
                 Error(failure.code, failure.message[:1_000], address.turn, address.session, failure.wait)
             )
 
@@ -148,13 +148,13 @@ class Connection:
             turns.require_room()
         outlet = turns.outlet_for(command, key.session)
         live = turns.launch(command, key.session, Caller(grant=self._grant), outlet)
-        if speaks(command) and not self._named_session(command):
+        if adds_to_history(command) and not self._named_session(command):
             self._has_own_history = True
-        hold = turns.detached.keep if command.detach else Attached
-        self._leases[hold(live, outlet, self._ring)] = key
+        hold = turns.detached.keep if command.detach else AttachedLease
+        self._leases[hold(live, outlet, self._notify)] = key
 
     def _resume(self, command: Resume, key: TurnKey) -> None:
-        resumed = self._turns.detached.resume(key, command.after, self._ring)
+        resumed = self._turns.detached.resume(key, command.after, self._notify)
         for earlier in self._leases_on(key):
             del self._leases[earlier]  # It is our own, and its `superseded` would end the new hold.
             earlier.release()
@@ -182,7 +182,7 @@ class Connection:
     def _leases_on(self, key: TurnKey) -> list[Lease]:
         return [lease for lease, held in self._leases.items() if held == key]
 
-    def _ring(self, item: Lease | Error | Pong) -> None:
+    def _notify(self, item: Lease | Error | Pong) -> None:
         if isinstance(item, Error | Pong):
             self._unread_answers += 1
         self._ready.append(item)

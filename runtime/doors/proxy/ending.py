@@ -9,7 +9,7 @@ from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Hit
 from turnward.protocol.formats import FORMATS
-from turnward.protocol.formats.base import NOTICE_MARK, Closing, present
+from turnward.protocol.formats.base import NOTICE_MARK, Closing, drop_none
 from turnward.protocol.settings import GuardSettings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.doors.proxy.intake import Intake
@@ -45,7 +45,7 @@ class Endings:
         stop = live.turn.stopped
         reply = live.reply or Completion()
         assert ended and stop
-        report = present(
+        report = drop_none(
             turn=live.command.turn,
             session=live.command.session,
             outcome=ended.outcome,

@@ -19,7 +19,7 @@ from turnward.runtime.doors.proxy.reply import ProxyReply, StreamedReply
 from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_body, json_response, refusal_in
 from turnward.runtime.flows.answer import is_verified
 from turnward.runtime.flows.live import Caller
-from turnward.runtime.settings.per_turn import switch
+from turnward.runtime.settings.per_turn import section_patch
 
 KEEP_ALIVE_SECONDS = 2.0
 
@@ -56,7 +56,7 @@ class Proxy:
             kind_of_sink = StreamedReply if intake.streamed else ProxyReply
             sink = kind_of_sink(writer, settings.limits, intake.let_go)
             live = self._turns.launch(command, intake.session, caller, sink)
-            guard = patched(live.settings.guard, switch(command.guard))
+            guard = patched(live.settings.guard, section_patch(command.guard))
             sink.may_be_retried = guard.action == "retry" or bool(guard.reasoning_chars)
             try:
                 await _follow(sink, client, intake.streamed and is_verified(live.settings, command))

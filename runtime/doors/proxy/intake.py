@@ -17,7 +17,7 @@ from turnward.protocol.commands import Forward
 from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
-from turnward.protocol.formats.base import converted, given, present
+from turnward.protocol.formats.base import converted, drop_none, field_of
 from turnward.protocol.message import Opaque
 from turnward.protocol.options import TO_PROXY, offered
 from turnward.protocol.settings import EndingName, FormatName, ProxySettings
@@ -61,8 +61,8 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
     format = original.format
     FORMATS[format].admit(original)
     require_few_options(bytes(original.fields.get("turnward", b"")))
-    options = given(original, "turnward", Opaque) or {}
-    model = given(original, "model", str)
+    options = field_of(original, "turnward", Opaque) or {}
+    model = field_of(original, "model", str)
     original.fields.pop("turnward", None)
     options |= converted(options.pop("proxy", {}), Opaque, "turnward.proxy")
     if unknown := options.keys() - OPTIONS:
@@ -71,7 +71,7 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
     if suffix := _SUFFIX.fullmatch(model or ""):
         model = suffix[1]
         options.setdefault("verify", {"n": int(suffix[2][:9])} if suffix[2] else True)
-    ending = patched(proxy, present(ending=options.pop("ending", None))).ending
+    ending = patched(proxy, drop_none(ending=options.pop("ending", None))).ending
     ours, *theirs = [_as_utf_8(original.headers.get(name, "")) for name in _SESSION_HEADERS]
     session = ours or grant.session or next(filter(None, theirs), None) or _session_of(original)
     fields = {"turn": uuid.uuid4().hex[:12], "session": session, "model": model or None}
@@ -82,7 +82,7 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
         command,
         original,
         grant.session_of(command.session),
-        bool(given(original, "stream", bool)),
+        bool(field_of(original, "stream", bool)),
         ending or ("length" if format == "chat" else "notice"),
         _last_reply(original),
     )
@@ -110,4 +110,4 @@ def _session_of(original: Original) -> str:
     entries = FORMATS[original.format].entries(original, slice(OPENING_MESSAGES))
     opening = takewhile(lambda entry: entry.role != "assistant", entries)
     said = [entry.blocks for entry in opening if entry.role == "user"]
-    return "chat-" + hashlib.sha256(msgspec.json.encode([given(original, "user"), said])).hexdigest()[:12]
+    return "chat-" + hashlib.sha256(msgspec.json.encode([field_of(original, "user"), said])).hexdigest()[:12]

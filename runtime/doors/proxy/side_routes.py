@@ -17,7 +17,7 @@ from turnward.protocol import codec
 from turnward.protocol.conversation import ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import FORMATS, headers_for
-from turnward.protocol.formats.base import given, untranslatable, without
+from turnward.protocol.formats.base import field_of, untranslatable, without
 from turnward.protocol.formats.failures import passed_on
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
@@ -102,7 +102,7 @@ class SideRoutes:
         return Deferred(write)
 
     def _target(self, original: Original, request: Request) -> Target:
-        model = (given(original, "model", str) or self._settings().model or "any").partition("+verify")[0]
+        model = (field_of(original, "model", str) or self._settings().model or "any").partition("+verify")[0]
         return Routing(self._settings(), original, grant_of(request)).generator(model)[0]
 
     async def _all_models(self, client: Original, grant: Grant) -> list[Opaque]:

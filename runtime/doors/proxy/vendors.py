@@ -10,7 +10,7 @@ from turnward.actors.upstream.bodies import HttpRequest
 from turnward.actors.upstream.payload import Payload
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS
-from turnward.protocol.formats.base import present
+from turnward.protocol.formats.base import drop_none
 from turnward.protocol.settings import FormatName, Route, Target
 from turnward.runtime.doors.proxy.endpoints import Proxy
 from turnward.runtime.doors.proxy.side_routes import SideRoutes
@@ -51,7 +51,7 @@ class Vendors:
                 of_the_body = {
                     name: request.headers.get(name) for name in ("content-type", "content-encoding")
                 }
-                headers = end_to_end(request.headers) | present(**of_the_body)
+                headers = end_to_end(request.headers) | drop_none(**of_the_body)
                 content = Payload.of(await request.body())
                 asked = HttpRequest(request.method, rest, headers, content, request.url.query)
                 return side.passed_through(Target(base_url=base, model="", headers=headers), asked)

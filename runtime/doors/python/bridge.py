@@ -92,7 +92,7 @@ class Bridge(Api):
             sent.append(self._portal.call(partial(inner._send, told)))
 
         holder = self._portal.start(hold)
-        events = Pulled[TurnEvent](self, lambda: anext(inner))
+        events = ThreadIterator[TurnEvent](self, lambda: anext(inner))
         handle = None
         try:
             inner = await self._wait(opened)
@@ -106,7 +106,7 @@ class Bridge(Api):
                 handle.ended = ended
 
 
-class Pulled(Generic[T]):
+class ThreadIterator(Generic[T]):
     """Items from the Trio side, one at a time. A wait that is cancelled loses none."""
 
     def __init__(self, bridge: Bridge, receive: Callable[[], Awaitable[T]]) -> None:
@@ -149,7 +149,7 @@ class AsyncioRuntime(Bridge):
         """Notices about all turns. An observer that falls behind gets a `lagged` error."""
         stack = ExitStack()
         subscribed = self._portal.call(lambda: stack.enter_context(self._inner.observe()))
-        notices = Pulled[Notice](self, lambda: anext(subscribed.result()))
+        notices = ThreadIterator[Notice](self, lambda: anext(subscribed.result()))
         try:
             yield notices
         finally:

@@ -16,7 +16,7 @@ from turnward.actors.upstream.pool import Pool
 from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.settings import Target
-from turnward.runtime.agent.functions import called
+from turnward.runtime.agent.functions import call_user_function
 
 TokenSource = str | Callable[[], str | Awaitable[str]] | None
 """A function is asked again for each connection, so that it can give a fresh token."""
@@ -90,7 +90,7 @@ class Address:
         return await trio.open_tcp_stream(host, port or 80)
 
     async def _headers(self) -> dict[str, str]:
-        token = await called(self._token) if callable(self._token) else self._token
+        token = await call_user_function(self._token) if callable(self._token) else self._token
         return {"authorization": f"Bearer {token}"} if token else {}
 
 

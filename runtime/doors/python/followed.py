@@ -13,7 +13,7 @@ from turnward.runtime.agent.output import unfenced
 from turnward.runtime.agent.shapes import Shape
 
 
-class Followed:
+class RemoteTurn:
     """One turn, as the gateway's client follows it."""
 
     def __init__(self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None) -> None:

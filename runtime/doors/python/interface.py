@@ -23,7 +23,7 @@ from turnward.protocol.commands import (
 )
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import ApprovalNeeded, Ended, MidTurnEvent, Progress, ToolCalled, TurnEvent
-from turnward.protocol.formats.base import present
+from turnward.protocol.formats.base import drop_none
 from turnward.protocol.message import Message
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, OutputT, Verdict
 from turnward.protocol.settings import Route, VerifySettings
@@ -192,7 +192,7 @@ class Api(ABC):
         **options: Unpack[VerifyOptions],
     ) -> Verdict:
         """The best of `n` guarded answers. It takes the `verify` settings beside a turn's options."""
-        fields = {**options, **_messages(question), **present(n=n), "output": output}
+        fields = {**options, **_messages(question), **drop_none(n=n), "output": output}
         verify = {key: fields.pop(key) for key in VerifySettings.__struct_fields__ if key in fields}
         ended = await self._run(Start, fields | {"verify": verify})
         if ended.error and ended.error.code == "bad_output":
@@ -238,7 +238,7 @@ class Api(ABC):
 
     def _begin(self, kind: type[Opening], options: dict[str, Any]) -> AbstractAsyncContextManager[TurnHandle]:
         caller = _take_caller(options)
-        given = {"turn": uuid.uuid4().hex[:12], **present(traceparent=current_traceparent()), **options}
+        given = {"turn": uuid.uuid4().hex[:12], **drop_none(traceparent=current_traceparent()), **options}
         return self._open(validated(given, kind), caller)
 
 
@@ -261,7 +261,7 @@ def _take_caller(options: dict[str, Any]) -> Caller:
         ]
     return Caller(
         output_type=output_type,
-        may_read_files=True,
+        trusted=True,
         route=route and validated(route, Route),
         tools=[as_function(tool) for tool in _take_functions(options, "tools")],
         checks=_take_functions(choosing, "checks"),
@@ -280,7 +280,7 @@ def _take_functions(options: dict[str, Any], key: str) -> list[Callable[..., Any
 
 
 def _messages(prompt: Asked | None) -> dict[str, Any]:
-    return present(messages=[Message("user", prompt)] if isinstance(prompt, str) else prompt)
+    return drop_none(messages=[Message("user", prompt)] if isinstance(prompt, str) else prompt)
 
 
 def required(ended: Ended, result: T | None) -> T:

@@ -19,7 +19,7 @@ PING_SECONDS = 10.0
 SILENT_SECONDS = 30.0
 
 
-class LineUser(Protocol):
+class SocketUser(Protocol):
     """Whoever sends over the connection, and is told what becomes of it."""
 
     def heard(self, frame: str | bytes) -> None: ...
@@ -33,10 +33,10 @@ class LineUser(Protocol):
         """Whether a failed dial is worth repeating."""
 
 
-class Line:
+class ReconnectingSocket:
     """A connection to the gateway that is made again when it is needed again."""
 
-    def __init__(self, address: Address, user: LineUser, reconnect_s: float) -> None:
+    def __init__(self, address: Address, user: SocketUser, reconnect_s: float) -> None:
         self._address = address
         self._user = user
         self._reconnect_s = reconnect_s

@@ -21,9 +21,9 @@ from turnward.runtime.agent.functions import FunctionTool, error_text
 from turnward.runtime.agent.output import output_shape
 from turnward.runtime.agent.shapes import Shape
 from turnward.runtime.doors.python.dialling import DEFAULT_URL, TIMEOUT, Address, TokenSource
-from turnward.runtime.doors.python.followed import Followed
+from turnward.runtime.doors.python.followed import RemoteTurn
 from turnward.runtime.doors.python.interface import Api, TurnHandle
-from turnward.runtime.doors.python.line import Line
+from turnward.runtime.doors.python.line import ReconnectingSocket
 from turnward.runtime.flows.live import Caller
 
 MAX_UNREAD_EVENTS = 100_000
@@ -79,22 +79,22 @@ class _Turns:
     """The turns that one client follows, over its one connection."""
 
     def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
-        self.line = Line(address, self, reconnect_s)
+        self.connection = ReconnectingSocket(address, self, reconnect_s)
         self._nursery = nursery
         self._resumes = reconnect_s > 0
-        self._followed: dict[tuple[str | None, str | None], Followed] = {}
+        self._followed: dict[tuple[str | None, str | None], RemoteTurn] = {}
 
     @asynccontextmanager
     async def follow(
         self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None
     ) -> AsyncIterator[TurnHandle]:
         key = (command.session, command.turn)
-        turn = Followed(command, tools, output)
+        turn = RemoteTurn(command, tools, output)
         if self._followed.setdefault(key, turn) is not turn:
             raise TurnwardError("duplicate_turn", "This client already has an open turn of that name.")
         handle = TurnHandle(command, turn.receive, partial(self._tell, turn))
         try:
-            self.line.send(command)
+            self.connection.send(command)
             if isinstance(command, Opening):
                 await turn.ready()  # A refusal raises here, as it does when embedded.
             yield handle
@@ -115,7 +115,7 @@ class _Turns:
 
     def heard(self, frame: str | bytes) -> None:
         with suppress(TurnwardError):  # An event of a kind that is newer than this client.
-            self._route(codec.decode(frame, TurnEvent | Error, binary=True))
+            self._dispatch(codec.decode(frame, TurnEvent | Error, binary=True))
 
     def dropped(self, why: str) -> None:
         for turn in [turn for turn in self._followed.values() if not turn.over]:
@@ -123,7 +123,7 @@ class _Turns:
                 turn.fail("disconnected", why)
                 continue
             turn.started = False  # So that a refusal of the resume ends it.
-            self.line.send(Resume(turn=turn.turn, session=turn.session, after=turn.after))
+            self.connection.send(Resume(turn=turn.turn, session=turn.session, after=turn.after))
             for command in list(turn.unconfirmed.values()):
                 self._tell(turn, command)
 
@@ -134,11 +134,11 @@ class _Turns:
     def can_wait(self) -> bool:
         return any(turn.detached and not turn.over for turn in self._followed.values())
 
-    def _tell(self, turn: Followed, command: Addressed) -> None:
+    def _tell(self, turn: RemoteTurn, command: Addressed) -> None:
         turn.note_sent(command)
-        self.line.send(replace(command, session=turn.session) if turn.detached else command)
+        self.connection.send(replace(command, session=turn.session) if turn.detached else command)
 
-    def _route(self, event: TurnEvent | Error) -> None:
+    def _dispatch(self, event: TurnEvent | Error) -> None:
         turn = self._followed.get((event.session, event.turn)) or self._followed.get((None, event.turn))
         if turn is None or turn.error:
             return
@@ -166,7 +166,7 @@ class _Turns:
         turn.events.append(event)
         turn.arrival.unpark_all()
 
-    async def _run_tool(self, turn: Followed, call: ToolCalled, scope: trio.CancelScope) -> None:
+    async def _run_tool(self, turn: RemoteTurn, call: ToolCalled, scope: trio.CancelScope) -> None:
         result = ToolResult(turn=call.turn, session=call.session, id=call.id)
         with scope:
             try:
@@ -191,9 +191,9 @@ async def connect(
     """Connect to the gateway at `url`. Detached turns resume after a drop of up to `reconnect_s` seconds."""
     async with background() as nursery:
         client = Client(Address(url, token), nursery, reconnect_s)
-        await nursery.start(client._turns.line.run)
+        await nursery.start(client._turns.connection.run)
         try:
             yield client
         finally:
             with trio.move_on_after(TIMEOUT):
-                await client._turns.line.aclose()
+                await client._turns.connection.aclose()

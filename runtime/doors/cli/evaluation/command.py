@@ -7,7 +7,7 @@ import msgspec
 
 from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import present
+from turnward.protocol.formats.base import drop_none
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import VERIFIED
 from turnward.runtime.doors.cli.batch import Answered, Row, RowBatch, add_batch_flags
@@ -17,7 +17,7 @@ from turnward.runtime.doors.cli.evaluation.trial import METHODS, Played, Trial
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, spent
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.flows.checks import Examiner, Examiners
-from turnward.runtime.settings.per_turn import drawing
+from turnward.runtime.settings.per_turn import verify_settings_with
 from turnward.runtime.settings.routing import Routing
 
 
@@ -69,12 +69,12 @@ async def run(shell: Shell) -> int:
     async def next_row() -> Row | None:
         return next(unread, None)
 
-    async with shell.node(extra=present(**{"verify.criteria": args.criteria})) as node:
+    async with shell.node(extra=drop_none(**{"verify.criteria": args.criteria})) as node:
         settings = node.settings
         unread = iter(rows)
         accept = next(bar for bar in (args.accept, settings.verify.accept, VERIFIED) if bar is not None)
-        own = present(n=args.n, accept=accept, refine=False, answer_after=args.answer_after)
-        options = drawing(settings.verify, own)
+        own = drop_none(n=args.n, accept=accept, refine=False, answer_after=args.answer_after)
+        options = verify_settings_with(settings.verify, own)
         if not args.dry_run:
             Routing(settings).generator(options.model_for(0))
         args.jobs = min(args.jobs, settings.limits.turns // options.n)
