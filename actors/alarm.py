@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from turnward.actors.ledger import Ledger
-from turnward.protocol.calls import Acknowledge, Clear, ListHits, Record
+from turnward.protocol.actor_messages import Acknowledge, Clear, ListHits, Record
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.tenancy import Grant
 

@@ -6,8 +6,8 @@ from turnward.actors.grader.batch import Batch
 from turnward.actors.grader.prompts import PROGRESS
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Assess, Assessment, Judge, Judgement
+from turnward.protocol.actor_messages import Assess, Assessment, Judge, Judgement
+from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import Failure
 from turnward.protocol.events import Progress
 from turnward.protocol.results import Advice, Curve

@@ -19,8 +19,8 @@ from types import SimpleNamespace
 from turnward.actors.selector.drawing import decide, votes
 from turnward.actors.selector.strategies import STRATEGIES
 from turnward.actors.selector.tally import Tally
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Entrant
+from turnward.protocol.actor_messages import Entrant
+from turnward.protocol.codec import ByRef
 from turnward.protocol.settings import VerifySettings
 
 CRITERIA = 3

@@ -6,8 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from typing_extensions import TypeVar
 
-from turnward.protocol.codes import Outcome
-from turnward.protocol.errors import Failure
+from turnward.protocol.errors import Failure, Outcome
 from turnward.protocol.settings import Prices
 
 OutputT = TypeVar("OutputT", default=Any)

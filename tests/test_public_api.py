@@ -13,7 +13,7 @@ import pytest
 import turnward
 import turnward.testing
 from tests.support import ROOT, scripted, server_error
-from turnward.protocol.codes import CODES
+from turnward.protocol.errors import CODES
 
 PUBLIC = {name: getattr(module, name) for module in (turnward, turnward.testing) for name in module.__all__}
 CLASSES = {name: value for name, value in PUBLIC.items() if inspect.isclass(value)}

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT
 from tools import generate
-from turnward.protocol.codes import CODES
+from turnward.protocol.errors import CODES
 
 SOURCES = [p for floor in ("protocol", "criteria", "actors", "runtime") for p in (ROOT / floor).rglob("*.py")]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct, inspect
 
 from turnward.protocol import commands, settings
-from turnward.protocol.message import Message
+from turnward.protocol.conversation import Message
 from turnward.protocol.options import AT_RUN_TIME, TO_SELECT, Option, options_in
 
 HEAD = '''\
@@ -22,7 +22,7 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from turnward.actors.upstream.pool import Transport
-from turnward.protocol.message import Message
+from turnward.protocol.conversation import Message
 from turnward.protocol.settings import Route
 from turnward.runtime.agent.candidates import Provider
 '''

@@ -9,7 +9,7 @@ from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.actors.turn.order import CompletionJob
-from turnward.protocol.calls import Generate
+from turnward.protocol.actor_messages import Generate
 from turnward.protocol.conversation import Entry, ModelRequest
 from turnward.protocol.formats.base import has_tools
 from turnward.protocol.settings import WRAP_UP, GuardSettings

@@ -15,7 +15,7 @@ from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Report
+from turnward.protocol.actor_messages import Report
 from turnward.protocol.conversation import Completion, ModelRequest, Stream, Thought, ToolUse
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop

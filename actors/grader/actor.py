@@ -15,11 +15,11 @@ from turnward.actors.kernel.shares import FairCache
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.actors.turn.order import CompletionJob
 from turnward.actors.turn.timeline import Timeline
-from turnward.protocol.calls import Judge, Judgement
+from turnward.protocol.actor_messages import Judge, Judgement
 from turnward.protocol.codec import packed
 from turnward.protocol.conversation import Completion, Entry, Image, ModelRequest, Stream, Text
+from turnward.protocol.draft import Assembler
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.formats.chat.dialects import dialect_of
 from turnward.protocol.settings import GuardSettings

@@ -8,7 +8,7 @@ import trio
 
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Case, Judge, Judgement
+from turnward.protocol.actor_messages import Case, Judge, Judgement
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.results import Graded, grading_of
 

@@ -3,7 +3,7 @@
 import random
 
 from turnward.actors.grader.prompts import Prompt
-from turnward.protocol.calls import Judge, Judgement
+from turnward.protocol.actor_messages import Judge, Judgement
 
 REASON = "Dry run: a placeholder, not a judgement."
 

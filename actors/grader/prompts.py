@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from turnward.protocol.calls import Judge
+from turnward.protocol.actor_messages import Judge
 from turnward.protocol.results import Criterion
 from turnward.protocol.settings import Scale
 

@@ -8,7 +8,7 @@ import msgspec
 from turnward.actors.grader.prompts import Prompt
 from turnward.actors.grader.scores import Grade, Token, VerifierReply, read_sampled, read_score
 from turnward.protocol import codec
-from turnward.protocol.calls import Judge, Judgement
+from turnward.protocol.actor_messages import Judge, Judgement
 from turnward.protocol.conversation import Completion, Thought
 from turnward.protocol.errors import TurnwardError
 

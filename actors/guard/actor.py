@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
-from turnward.protocol.calls import Arm, ListSessions, Monitor, Reconsider, Report
+from turnward.protocol.actor_messages import Arm, ListSessions, Monitor, Reconsider, Report
 from turnward.protocol.codec import patched
 from turnward.protocol.conversation import Stream
 from turnward.protocol.draft import Draft

@@ -7,7 +7,7 @@ import uuid
 from turnward.actors.guard.rules.base import Finding
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Record
+from turnward.protocol.actor_messages import Record
 from turnward.protocol.conversation import Stream
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Stop, TurnwardError

@@ -12,8 +12,7 @@ import trio
 
 from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.turn import Turn
-from turnward.protocol.asking import Ask, ByRef
-from turnward.protocol.codec import packed
+from turnward.protocol.codec import Ask, ByRef, packed
 from turnward.protocol.errors import Failure, TurnwardError
 
 R = TypeVar("R")

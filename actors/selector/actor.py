@@ -16,8 +16,8 @@ from turnward.actors.selector.strategies.race import Race
 from turnward.actors.selector.tally import Match, Tally
 from turnward.actors.selector.verdict import Distinct, not_graded, strategy_name, ungraded, verdict_of
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Case, Choose, Consider, Decision, Judge, Judgement
+from turnward.protocol.actor_messages import Case, Choose, Consider, Decision, Judge, Judgement
+from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Scores
 from turnward.protocol.results import Verdict

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from turnward.actors.selector.answers import ballots
-from turnward.protocol.calls import Decision, Entrant
+from turnward.protocol.actor_messages import Decision, Entrant
 from turnward.protocol.results import StopReason
 from turnward.protocol.settings import VerifySettings
 

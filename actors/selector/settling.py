@@ -7,7 +7,7 @@ from turnward.actors.selector.answers import ballots
 from turnward.actors.selector.drawing import accepted, count_of, eligible, eligible_texts, votes
 from turnward.actors.selector.tally import best_first
 from turnward.actors.selector.verdict import not_graded, strategy_name, ungraded, with_texts
-from turnward.protocol.calls import Entrant
+from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.errors import Failure
 from turnward.protocol.results import Dropped, Graded, Verdict, grading_of
 from turnward.protocol.settings import VerifySettings

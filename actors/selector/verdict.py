@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from turnward.actors.selector.strategies.base import Strategy
-from turnward.protocol.calls import Entrant
+from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.errors import Failure
 from turnward.protocol.results import Criterion, Graded, Verdict
 from turnward.protocol.settings import VERIFIED, StrategyName, VerifySettings

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from turnward.actors.turn.meter import Meter, Purpose, estimate_prompt
 from turnward.actors.turn.timeline import Timeline
-from turnward.protocol.calls import Deadlines
+from turnward.protocol.actor_messages import Deadlines
 from turnward.protocol.conversation import Completion, ModelRequest
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.settings import Target

@@ -10,10 +10,9 @@ import msgspec
 from msgspec import Raw
 
 from turnward.actors.upstream.script_streams import STREAMS, Passage, ScriptedLines
-from turnward.protocol.conversation import Original
+from turnward.protocol.conversation import Message, Opaque, Original
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.formats.chat.history import messages_of
-from turnward.protocol.message import Message, Opaque
 from turnward.protocol.settings import FormatName
 
 

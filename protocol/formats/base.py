@@ -1,7 +1,8 @@
-"""The interface of a wire format, and the helpers that the formats share.
+"""The interface of a wire format, and what the formats share.
 
 One `Format` serves the upstream, which writes requests and reads streams, and the proxy, which reads requests
-and writes streams.
+and writes streams. Server-sent events are split as bytes, since splitting text would also cut JSON at U+2028
+and U+0085.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,14 +13,93 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import AnyBlock, Completion, Entry, Foreign, ModelRequest, Original
+from turnward.protocol.codec import drop_none
+from turnward.protocol.conversation import (
+    MAX_MESSAGES,
+    AnyBlock,
+    Completion,
+    Entry,
+    Foreign,
+    ModelRequest,
+    Opaque,
+    Original,
+    ToolSpec,
+)
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.formats.sse import SseParser
-from turnward.protocol.message import MAX_MESSAGES, Opaque, ToolSpec
 from turnward.protocol.results import Spend, Usage
 from turnward.protocol.settings import FormatName, Target
 
 T = TypeVar("T")
+
+MAX_EVENT_BYTES = 16 * 2**20
+_skim = msgspec.json.Decoder(Raw).decode
+
+
+class SseParser:
+    """Splits a stream into events.
+
+    Some servers omit the blank line, so data that is whole JSON is an event.
+    """
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._data = bytearray()
+        self._name = ""
+        self._after_return = False
+
+    def feed(self, data: bytes) -> list[tuple[str, bytes]]:
+        """The name and data of each event."""
+        events = []
+        for line in self._lines(data):
+            field, _, value = line.partition(b":")
+            if field in (b"data", b"\xef\xbb\xbfdata"):
+                value = value.strip()
+                if self._data or not _is_whole(value):
+                    self._data += value
+                else:
+                    events.append((self._name, value))
+            elif field == b"event":
+                self._name = value.strip().decode(errors="replace")
+            elif field == b"error":  # Older llama.cpp builds.
+                events.append(("error", b'{"error":%b}' % value))
+            elif not line:
+                if self._data:
+                    events.append((self._name, bytes(self._data)))
+                    self._data.clear()
+                self._name = ""
+        if len(self._partial) + len(self._data) > MAX_EVENT_BYTES:
+            raise TurnwardError("bad_response", f"The server sent an event of over {MAX_EVENT_BYTES} bytes.")
+        return events
+
+    def _lines(self, data: bytes) -> list[bytes]:
+        if self._after_return:
+            data = data.removeprefix(b"\n")
+        self._after_return = data.endswith(b"\r")
+        lines = data.splitlines()
+        rest = b"" if not data or data.endswith((b"\n", b"\r")) else lines.pop()
+        if lines and self._partial:
+            lines[0] = bytes(self._partial) + lines[0]
+            self._partial.clear()
+        self._partial += rest
+        return lines
+
+
+def _is_whole(data: bytes) -> bool:
+    try:
+        _skim(data)
+    except (msgspec.DecodeError, RecursionError):
+        return data == b"[DONE]"
+    return True
+
+
+def sse_event(data: object, name: str = "") -> bytes:
+    """One event of a stream of ours. Data that is bytes is taken as JSON already."""
+    encoded = data if isinstance(data, bytes) else msgspec.json.encode(data)
+    if name:
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), encoded)
+    return b"data: %b\n\n" % encoded
+
+
 NOTICE_MARK = "[turnward "
 MAX_STREAM_BYTES = 256 * 2**20
 TokenCount = Annotated[int, Meta(ge=-(2**53), le=2**53)]
@@ -216,16 +296,6 @@ def extended(body: Opaque, name: str, more: list[Any]) -> None:
     held = body.get(name, [])
     if more:
         body[name] = [*(codec.decode(held, list[Raw]) if isinstance(held, Raw) else held), *more]
-
-
-def without(fields: Mapping[str, T], *names: str) -> dict[str, T]:
-    """A copy of a map, without these keys."""
-    return {name: value for name, value in fields.items() if name not in names}
-
-
-def drop_none(**fields: Any) -> Opaque:
-    """These fields, without those that are None."""
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def bearer(request: ModelRequest, target: Target) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from turnward.protocol.message import ToolSpec
+from turnward.protocol.conversation import ToolSpec
 from turnward.protocol.options import TO_SELECT, TO_VERIFY_ANSWER, also_takes, description_of
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Grading, Spend, StopReason, Verdict
 from turnward.protocol.settings import (

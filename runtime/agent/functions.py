@@ -13,8 +13,8 @@ import trio
 
 from turnward.actors.kernel.tasks import one_per_run, worst_leaf
 from turnward.protocol import codec
+from turnward.protocol.conversation import ToolSpec
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import ToolSpec
 from turnward.runtime.agent.shapes import record_of, shape_of
 
 MAX_THREADS = 256

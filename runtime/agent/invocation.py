@@ -7,10 +7,10 @@ import msgspec
 
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol import codec
+from turnward.protocol.codec import without
 from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import Failure, Stop, TurnwardError
-from turnward.protocol.formats.base import without
 from turnward.protocol.results import Graded
 from turnward.protocol.settings import BuiltinName
 from turnward.runtime.agent.builtins import BUILTINS, Arguments, BestAnswer, Choice, Lookup, Pair, Question

@@ -12,10 +12,9 @@ import trio
 from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.protocol import codec
-from turnward.protocol.bounds import require_shallow
-from turnward.protocol.conversation import Entry, Schema
+from turnward.protocol.codec import require_shallow
+from turnward.protocol.conversation import Entry, Opaque, Schema
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import Opaque
 from turnward.runtime.agent.functions import as_text
 from turnward.runtime.agent.shapes import Shape, shape_of
 

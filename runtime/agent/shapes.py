@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Meta
 
 from turnward.protocol import codec
+from turnward.protocol.codec import drop_none, without
+from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import drop_none, without
-from turnward.protocol.message import Opaque
 
 Field = tuple[str, Any, Any]
 """A name, a type, and a default or `msgspec.NODEFAULT`."""

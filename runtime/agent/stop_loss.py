@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import trio
 
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Assess, Assessment
+from turnward.protocol.actor_messages import Assess, Assessment
+from turnward.protocol.codec import ByRef
 from turnward.protocol.conversation import Entry, transcript
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Progress

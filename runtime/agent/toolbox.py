@@ -9,10 +9,9 @@ import trio
 from turnward.actors.kernel.tasks import worst_leaf
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Approval, ToolResult
-from turnward.protocol.conversation import ToolOutput, ToolUse
+from turnward.protocol.conversation import Opaque, ToolOutput, ToolSpec, ToolUse
 from turnward.protocol.errors import Failure, FatalToolError, Stop, TurnwardError
 from turnward.protocol.events import ApprovalNeeded, ToolCalled, ToolReturned
-from turnward.protocol.message import Opaque, ToolSpec
 from turnward.protocol.settings import Settings
 from turnward.runtime.agent.functions import as_text, error_text
 from turnward.runtime.flows.inbox import Inbox

@@ -15,7 +15,7 @@ import trio
 from cachetools import LRUCache
 
 from turnward.actors.ledger import Ledger
-from turnward.protocol.asking import Ask
+from turnward.protocol.codec import Ask
 from turnward.protocol.commands import Cancel
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.records import StoredCancel

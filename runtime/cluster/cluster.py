@@ -18,7 +18,7 @@ from msgspec import Raw, Struct
 from turnward.actors.kernel.tasks import background
 from turnward.actors.kernel.turn import failure_from
 from turnward.protocol import codec
-from turnward.protocol.asking import Ask
+from turnward.protocol.codec import Ask
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.runtime.state.health import StoreError
 

@@ -6,7 +6,7 @@ and a client that stops reading stops the pulls.
 
 from contextlib import suppress
 
-from turnward.protocol.asking import Ask
+from turnward.protocol.codec import Ask
 from turnward.protocol.commands import Approval, Cancel, Step, ToolResult
 from turnward.protocol.events import Error, TurnEvent
 from turnward.protocol.tenancy import TurnKey

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
-from turnward.protocol.calls import ListSessions
+from turnward.protocol.actor_messages import ListSessions
 from turnward.protocol.commands import Generating
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Presence, SessionState

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import trio
 
 from turnward.actors.ledger import Ledger
-from turnward.protocol.asking import Ask
+from turnward.protocol.codec import Ask
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.tenancy import MAX_TTL_SECONDS, Grant, TurnKey
 from turnward.runtime.cluster.cluster import Cluster

@@ -6,12 +6,10 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from turnward.protocol.asking import Ask
-from turnward.protocol.bounds import require_shallow
-from turnward.protocol.codec import packed
+from turnward.protocol.codec import Ask, packed, require_shallow
 from turnward.protocol.commands import Forward, Opening, Start
+from turnward.protocol.conversation import Message
 from turnward.protocol.errors import Failure, Stop, TurnwardError
-from turnward.protocol.message import Message
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster

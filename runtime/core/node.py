@@ -12,7 +12,7 @@ from turnward.actors.kernel.tasks import background
 from turnward.actors.ledger import ROW_TYPES, Ledger
 from turnward.actors.upstream.completions import Upstream
 from turnward.actors.upstream.pool import Transport
-from turnward.protocol.calls import Reconsider
+from turnward.protocol.actor_messages import Reconsider
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Settings

@@ -2,11 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from turnward.protocol.asking import Ask
-from turnward.protocol.calls import Acknowledge, Clear, ListHits, Monitor
+from turnward.protocol.actor_messages import Acknowledge, Clear, ListHits, Monitor
+from turnward.protocol.codec import Ask
+from turnward.protocol.conversation import Message
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.chat.history import messages_of
-from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, SessionState
 from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey
 from turnward.runtime.cluster.cluster import Answers, Cluster

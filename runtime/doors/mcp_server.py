@@ -13,11 +13,10 @@ from mcp.server.stdio import stdio_server
 
 from turnward.actors.kernel.tasks import background
 from turnward.criteria import library
-from turnward.protocol.codec import validated
+from turnward.protocol.codec import drop_none, validated, without
 from turnward.protocol.commands import Invoke
+from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import drop_none, without
-from turnward.protocol.message import Opaque
 from turnward.protocol.options import TO_MCP, offered
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits

@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 
 from turnward.protocol import codec
-from turnward.protocol.bounds import require_few_values
+from turnward.protocol.codec import require_few_values
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.settings import FormatName

@@ -12,7 +12,7 @@ from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.drawing import eligible
 from turnward.actors.selector.settling import salvaged
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Case, Decision, Entrant
+from turnward.protocol.actor_messages import Case, Decision, Entrant
 from turnward.protocol.conversation import Completion, Entry
 from turnward.protocol.draft import CandidateOptions, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError

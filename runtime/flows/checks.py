@@ -12,8 +12,8 @@ from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.answers import final_answer
 from turnward.actors.turn.timeline import Timeline
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Entrant
+from turnward.protocol.actor_messages import Entrant
+from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Route, Settings, VerifySettings, secrets_in
 from turnward.protocol.tenancy import OPERATOR, Grant

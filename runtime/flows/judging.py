@@ -7,9 +7,9 @@ from turnward.actors.selector.settling import annotated
 from turnward.actors.selector.verdict import with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
-from turnward.criteria.parser import parse_markdown
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Assess, Case, Entrant
+from turnward.criteria.library import parse_markdown
+from turnward.protocol.actor_messages import Assess, Case, Entrant
+from turnward.protocol.codec import ByRef
 from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, grading_of, winner_of

@@ -14,7 +14,7 @@ from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.tally import best_first
 from turnward.actors.tracker import advise
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.calls import Case
+from turnward.protocol.actor_messages import Case
 from turnward.protocol.commands import Compare, Select, Track
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import without_key

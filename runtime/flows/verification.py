@@ -6,8 +6,8 @@ from turnward.actors.kernel.actor import Ref
 from turnward.actors.selector.verdict import with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Case, Choose, Consider, Deadlines, Decision, Entrant
+from turnward.protocol.actor_messages import Case, Choose, Consider, Deadlines, Decision, Entrant
+from turnward.protocol.codec import ByRef
 from turnward.protocol.results import Rubric, Verdict
 from turnward.protocol.settings import CriteriaSpec, Settings, VerifySettings
 from turnward.runtime.flows.checks import Examiners

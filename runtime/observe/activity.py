@@ -7,8 +7,8 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnward.protocol.asking import Ask
-from turnward.protocol.codes import Outcome
+from turnward.protocol.codec import Ask
+from turnward.protocol.errors import Outcome
 from turnward.protocol.records import Notice, RouteHealth, Span, TurnSummary
 from turnward.runtime.core.admin import Admin
 

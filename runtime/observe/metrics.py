@@ -14,7 +14,7 @@ from prometheus_client import (
 )
 from prometheus_client.parser import text_string_to_metric_families
 
-from turnward.protocol.asking import Ask
+from turnward.protocol.codec import Ask
 from turnward.protocol.records import Notice, TurnSummary
 from turnward.runtime.core.admin import Admin
 

@@ -8,8 +8,7 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from turnward.protocol.choices import as_meant
-from turnward.protocol.codec import merged
+from turnward.protocol.codec import as_meant, merged
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.options import AT_RUN_TIME, Offer, options_in
 from turnward.protocol.settings import SECRETS, Patch, Prices, Route, Settings

@@ -6,9 +6,8 @@ from typing import Any
 
 from turnward.actors.ledger import Ledger
 from turnward.criteria import library
-from turnward.protocol.codec import patched
+from turnward.protocol.codec import drop_none, patched
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import drop_none
 from turnward.protocol.options import AT_RUN_TIME, offered
 from turnward.protocol.settings import Patch, Section, Settings
 from turnward.runtime.settings.keys import all_keys, flatten, nested, run_time_keys

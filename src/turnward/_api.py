@@ -1,15 +1,17 @@
 """The public API. Each name here is also a name of the package `turnward`."""
 
 import turnward.testing as testing
-from turnward.protocol.codes import Blame, Consequences, Outcome
-from turnward.protocol.conversation import Stream
+from turnward.protocol.conversation import Function, Message, Stream, ToolCall
 from turnward.protocol.errors import (
+    Blame,
     CallerError,
+    Consequences,
     Failure,
     FatalToolError,
     InternalError,
     ModelError,
     OperatorError,
+    Outcome,
     ServerError,
     TurnwardError,
 )
@@ -27,7 +29,6 @@ from turnward.protocol.events import (
     ToolReturned,
     TurnEvent,
 )
-from turnward.protocol.message import Function, Message, ToolCall
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.results import (
     Advice,

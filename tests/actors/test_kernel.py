@@ -11,7 +11,7 @@ from turnward.actors.kernel.bus import Bus
 from turnward.actors.kernel.supervisor import Child, Restarts, TooManyCrashes, supervise
 from turnward.actors.kernel.tasks import background
 from turnward.actors.kernel.turn import CANCELLED, Turn
-from turnward.protocol.asking import Ask
+from turnward.protocol.codec import Ask
 from turnward.protocol.errors import Stop, TurnwardError
 
 

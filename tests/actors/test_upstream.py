@@ -9,7 +9,7 @@ import trio
 import turnward
 from tests.support import HANG, chunk, ending, listening, run, scripted, seeds, sse, text_of
 from turnward.protocol.conversation import Thought
-from turnward.protocol.formats.assembler import Assembler
+from turnward.protocol.draft import Assembler
 from turnward.protocol.formats.chat.reader import ChatReader
 from turnward.testing import Reply, ScriptedUpstream
 

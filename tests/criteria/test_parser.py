@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from turnward import TurnwardError
-from turnward.criteria.library import load, shipped
-from turnward.criteria.parser import parse_markdown
+from turnward.criteria.library import load, parse_markdown, shipped
 
 FILE = """# Title
 <!-- ### Hidden

@@ -13,8 +13,8 @@ import pytest
 import turnward
 from tests.support import ASK, mutated, sse
 from turnward.protocol.conversation import Original
+from turnward.protocol.draft import Assembler
 from turnward.protocol.formats import FORMATS
-from turnward.protocol.formats.assembler import Assembler
 from turnward.protocol.formats.base import Closing, Frame, Part
 from turnward.protocol.settings import Target
 from turnward.testing import Reply, Request

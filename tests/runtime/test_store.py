@@ -8,7 +8,7 @@ import trio
 
 from tests.support import LOOP, eventually, gateway, model_env, run, scripted, served, socket, web
 from turnward.actors.guard.actor import StreamGuard
-from turnward.protocol.calls import ListSessions
+from turnward.protocol.actor_messages import ListSessions
 from turnward.testing import ScriptedUpstream
 
 FILE = "turnward.sqlite3"

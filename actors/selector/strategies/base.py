@@ -5,7 +5,7 @@ from random import Random
 from typing import ClassVar
 
 from turnward.actors.selector.tally import Match, Tally
-from turnward.protocol.calls import Mode
+from turnward.protocol.actor_messages import Mode
 
 
 class Strategy:

@@ -1,20 +1,189 @@
-"""The stream of Chat Completions, read."""
+"""Reads a server's stream in Chat Completions: its text, its reasoning, its tool calls and what we do not
+know.
+"""
 
+import re
+from contextlib import suppress
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
 
-from turnward.protocol.conversation import Declined, Stream, Text, Thought
+from turnward.protocol import codec
+from turnward.protocol.codec import drop_none, without
+from turnward.protocol.conversation import Declined, Opaque, Stream, Text, Thought, ToolUse
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, drop_none, without
-from turnward.protocol.formats.chat.calls import Fragments
-from turnward.protocol.formats.chat.extras import absorb
-from turnward.protocol.formats.chat.think import ThinkSplitter
+from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount
 from turnward.protocol.formats.failures import stream_failure
-from turnward.protocol.message import Opaque
 from turnward.protocol.results import Spend
+
+_MARKS = re.compile(rb'\\.|["{}]', re.DOTALL)
+_NESTING = {b"{": 1, b"}": -1}
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | Opaque | None = None
+
+
+class _Fragment(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Open:
+    """A call whose arguments are arriving. Each byte is scanned once to learn whether they have closed."""
+
+    def __init__(self, call: ToolUse) -> None:
+        self.call = call
+        self.arguments = bytearray()
+        self._scanned = 0
+        self._depth = 0
+        self._in_string = False
+
+    def has_closed(self) -> bool:
+        for mark in _MARKS.finditer(self.arguments, self._scanned):
+            self._scanned = mark.end()
+            if mark[0] == b'"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += _NESTING.get(mark[0], 0)
+        if not self.arguments.endswith(b"\\"):  # Otherwise what it escapes is still to come.
+            self._scanned = len(self.arguments)
+        return self._depth == 0 and not self._in_string
+
+
+class Fragments:
+    """Puts tool calls together from their fragments, which servers number and label in every way."""
+
+    def __init__(self) -> None:
+        self._open: dict[int | None, _Open] = {}
+        self._count = 0
+
+    def all_whole(self) -> bool:
+        return all(_is_json(held.arguments) for held in self._open.values())
+
+    def add(self, fields: Opaque) -> Part:
+        fragment = msgspec.convert(fields, _Fragment)
+        function = fragment.function or _Function()
+        text = function.arguments
+        if isinstance(text, dict):
+            text = msgspec.json.encode(text).decode()
+        held = self._open.get(fragment.index)
+        if not held or _starts_another(fragment, text or "", held):
+            held = _Open(ToolUse(id=f"call_{self._count}", name="", origin="chat"))
+            self._open[fragment.index] = held
+            self._open[None] = held  # A fragment with no index belongs to the latest call.
+            self._count += 1
+        call = held.call
+        call.id = fragment.id or call.id
+        call.name = function.name or call.name
+        call.native |= drop_none(**without(fields, "index", "id", "type", "function"))
+        held.arguments.extend((text or "").encode())
+        return Part(call, text or "")
+
+
+def _starts_another(fragment: _Fragment, text: str, held: _Open) -> bool:
+    """Gemini sends no index, and some servers give every call the same one, or every fragment a new id."""
+    new_id = bool(fragment.id) and fragment.id != held.call.id
+    if fragment.index is None and fragment.id:
+        return new_id
+    if not (fragment.function and fragment.function.name):
+        return False
+    if not (new_id or fragment.index is None or text.lstrip().startswith("{")):
+        return False
+    return held.arguments[-64:].rstrip().endswith(b"}") and held.has_closed() and _is_json(held.arguments)
+
+
+def _is_json(text: bytearray) -> bool:
+    with suppress(TurnwardError):
+        return bool(codec.decode(text, Raw))
+    return False
+
+
+class _Pieces(list[str]):
+    """Not yet known to be text in pieces, or a label that each chunk repeats."""
+
+
+def absorb(whole: Opaque, part: Opaque) -> None:
+    """Add a delta's fields that we do not know to `whole`, for a client that wants the reply whole."""
+    for key, value in part.items():
+        held = whole.get(key)
+        if isinstance(value, str):
+            if not isinstance(held, _Pieces):
+                held = _Pieces()
+                whole[key] = held
+            if value:
+                held.append(value)
+        elif isinstance(value, dict):
+            if not isinstance(held, dict):
+                held = {}
+                whole[key] = held
+            absorb(held, value)
+        elif type(value) is list and type(held) is list:
+            held += value
+        elif value is not None:
+            whole[key] = value
+
+
+def settled(whole: Any) -> Any:
+    """What `absorb` has gathered, as plain values."""
+    if isinstance(whole, _Pieces):
+        return whole[0] if len(set(whole)) == 1 else "".join(whole)
+    if isinstance(whole, dict):
+        return {key: settled(value) for key, value in whole.items()}
+    return whole
+
+
+OPEN = "<think>"
+CLOSE = "</think>"
+_MAX_LEADING_SPACE = 64
+
+
+class ThinkSplitter:
+    """Parts the reasoning that a server left in the answer. Only a `<think>` that opens the reply counts."""
+
+    def __init__(self, opened: bool = False) -> None:
+        """`opened` is for a model whose prompt ends with the opening tag."""
+        self._state: Literal["start", "reasoning", "answer"] = "start"
+        self._opened = opened
+        self._held = ""
+
+    def feed(self, text: str) -> list[tuple[Stream, str]]:
+        if self._state == "answer":
+            return [("answer", text)]
+        text = self._held + text
+        self._held = ""
+        if self._state == "start":
+            head = text[:_MAX_LEADING_SPACE].lstrip() + text[_MAX_LEADING_SPACE:]
+            if head.startswith(OPEN):
+                self._state = "reasoning"
+                text = head.removeprefix(OPEN)
+            elif OPEN.startswith(head):
+                self._held = text
+                return []
+            elif self._opened:
+                self._state = "reasoning"
+            else:
+                self._state = "answer"
+                return [("answer", text)]
+        thought, closed, answer = text.partition(CLOSE)
+        if closed:
+            self._state = "answer"
+        elif (cut := thought.rfind("<")) >= 0 and CLOSE.startswith(thought[cut:]):
+            self._held = thought[cut:]
+            thought = thought[:cut]
+        pieces: list[tuple[Stream, str]] = [("reasoning", thought), ("answer", answer)]
+        return [piece for piece in pieces if piece[1]]
+
+    def flush(self) -> list[tuple[Stream, str]]:
+        held = self._held
+        self._held = ""
+        stream: Stream = "reasoning" if self._state == "reasoning" else "answer"
+        return [(stream, held)] if held else []
+
 
 _FINISHES = {"eos": "stop", "eos_token": "stop"}
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning")

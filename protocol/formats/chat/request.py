@@ -8,13 +8,13 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Entry, ModelRequest, Original, Schema, Thought
+from turnward.protocol.codec import drop_none, without
+from turnward.protocol.conversation import Entry, Message, ModelRequest, Opaque, Original, Schema, Thought
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import (
     Typed,
     bearer,
     converted,
-    drop_none,
     extended,
     field_of,
     has_tools,
@@ -22,11 +22,9 @@ from turnward.protocol.formats.base import (
     refuse_the_rest,
     tool_spec,
     unsupported,
-    without,
 )
 from turnward.protocol.formats.chat.dialects import DIALECTS, Dialect, dialect_of
 from turnward.protocol.formats.chat.history import entry_of, split
-from turnward.protocol.message import Message, Opaque
 from turnward.protocol.settings import Target
 
 

@@ -3,14 +3,21 @@
 import time
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Block, Completion, Declined, Original, Text, Thought, ToolUse
+from turnward.protocol.codec import drop_none, without
+from turnward.protocol.conversation import (
+    Block,
+    Completion,
+    Declined,
+    Opaque,
+    Original,
+    Text,
+    Thought,
+    ToolUse,
+)
 from turnward.protocol.errors import Failure
-from turnward.protocol.formats.base import Closing, Frame, drop_none, field_of, without
-from turnward.protocol.formats.chat.extras import settled
-from turnward.protocol.formats.chat.think import CLOSE, OPEN
+from turnward.protocol.formats.base import Closing, Frame, field_of, sse_event
+from turnward.protocol.formats.chat.reader import CLOSE, OPEN, settled
 from turnward.protocol.formats.failures import openai_error
-from turnward.protocol.formats.sse import sse_event
-from turnward.protocol.message import Opaque
 
 
 class ChatWriter:

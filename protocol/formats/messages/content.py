@@ -6,20 +6,21 @@ import msgspec
 from msgspec.structs import replace
 
 from turnward.protocol import codec
+from turnward.protocol.codec import drop_none, without
 from turnward.protocol.conversation import (
     AnyBlock,
     Declined,
     Foreign,
     Image,
+    Opaque,
     Text,
     Thought,
     ToolOutput,
     ToolUse,
 )
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import converted, drop_none, own_part, without
-from turnward.protocol.formats.seals import as_signature, from_signature
-from turnward.protocol.message import Opaque
+from turnward.protocol.formats.base import converted, own_part
+from turnward.protocol.formats.signatures import as_signature, from_signature
 
 _DATA_URL = re.compile(r"data:([^;,]+);base64,")
 

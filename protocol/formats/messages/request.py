@@ -6,10 +6,12 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from turnward.protocol import codec
+from turnward.protocol.codec import drop_none
 from turnward.protocol.conversation import (
     AnyBlock,
     Entry,
     ModelRequest,
+    Opaque,
     Original,
     Schema,
     Text,
@@ -17,12 +19,11 @@ from turnward.protocol.conversation import (
     ToolOutput,
 )
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats import seals
+from turnward.protocol.formats import signatures
 from turnward.protocol.formats.base import (
     NOTICE_MARK,
     Typed,
     bearer,
-    drop_none,
     extended,
     field_of,
     has_tools,
@@ -33,7 +34,6 @@ from turnward.protocol.formats.base import (
     untranslatable,
 )
 from turnward.protocol.formats.messages.content import blocks_of, fields_of
-from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Target
 
 VERSION = "2023-06-01"
@@ -229,4 +229,4 @@ def _is_refused(block: object, signs: bool) -> bool:
     if not (isinstance(block, dict) and block.get("type") == "thinking"):
         return False
     signature = str(block.get("signature") or "")
-    return signature.startswith(seals.PREFIX) or (signs and not signature)
+    return signature.startswith(signatures.PREFIX) or (signs and not signature)

@@ -5,24 +5,24 @@ from contextlib import suppress
 import msgspec
 
 from turnward.protocol import codec
+from turnward.protocol.codec import without
 from turnward.protocol.conversation import (
     AnyBlock,
     Completion,
     Declined,
     Foreign,
+    Opaque,
     Original,
     Text,
     Thought,
     ToolUse,
 )
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.formats.base import Closing, Frame, without
+from turnward.protocol.formats.base import Closing, Frame, sse_event
 from turnward.protocol.formats.blockwise import BlockWriter
 from turnward.protocol.formats.failures import STATUS_OF_TYPE
 from turnward.protocol.formats.messages.content import fields_of
-from turnward.protocol.formats.seals import as_signature
-from turnward.protocol.formats.sse import sse_event
-from turnward.protocol.message import Opaque
+from turnward.protocol.formats.signatures import as_signature
 
 _REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
 _TYPE_OF_STATUS = {status: kind for kind, status in STATUS_OF_TYPE.items()} | {503: "overloaded_error"}

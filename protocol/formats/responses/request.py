@@ -7,13 +7,13 @@ from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Entry, ModelRequest, Original, Schema
+from turnward.protocol.codec import drop_none
+from turnward.protocol.conversation import Entry, ModelRequest, Opaque, Original, Schema
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats import seals
+from turnward.protocol.formats import signatures
 from turnward.protocol.formats.base import (
     NOTICE_MARK,
     bearer,
-    drop_none,
     extended,
     field_of,
     joined,
@@ -22,9 +22,7 @@ from turnward.protocol.formats.base import (
     unsupported,
     untranslatable,
 )
-from turnward.protocol.formats.responses.items import entry_of_item, items_of
-from turnward.protocol.formats.responses.tools import declared_in
-from turnward.protocol.message import Opaque
+from turnward.protocol.formats.responses.items import declared_in, entry_of_item, items_of
 from turnward.protocol.settings import Target
 
 MIN_OUTPUT_TOKENS = 16
@@ -174,6 +172,6 @@ def _without_unsigned_reasoning(items: list[Raw], target: Target) -> list[Raw]:
 
     def refused(place: int) -> bool:
         was_cut = any(NOTICE_MARK.encode() in bytes(following) for following in items[place + 1 : place + 2])
-        return thoughts[place].startswith(seals.PREFIX) or (not thoughts[place] and (signs or was_cut))
+        return thoughts[place].startswith(signatures.PREFIX) or (not thoughts[place] and (signs or was_cut))
 
     return [raw for place, raw in enumerate(items) if place not in thoughts or not refused(place)]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import trio
 
+from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import Opaque
 from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.input import Input, refused_line
 from turnward.runtime.doors.cli.journal import Journal

@@ -12,8 +12,8 @@ import trio
 from msgspec import Struct
 
 from turnward.protocol import codec
+from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import Opaque
 
 
 class _Mark(Struct):

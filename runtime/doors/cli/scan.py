@@ -17,11 +17,10 @@ from turnward.actors.guard.review import Review, hit_of, review
 from turnward.actors.guard.rules.base import Finding
 from turnward.actors.guard.watch import PROFILES, Watch
 from turnward.protocol import codec
-from turnward.protocol.conversation import Stream
+from turnward.protocol.conversation import Opaque, Stream
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Hit
 from turnward.protocol.formats.recordings import recorded
-from turnward.protocol.message import Opaque
 from turnward.protocol.settings import GuardSettings
 from turnward.runtime.doors.cli.input import Input, refused_line
 from turnward.runtime.doors.cli.progress import progress_bar

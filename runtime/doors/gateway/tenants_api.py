@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from turnward.protocol import codec
 from turnward.protocol.commands import Name
+from turnward.protocol.conversation import MAX_MESSAGES, Message
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import MAX_MESSAGES, Message
 from turnward.protocol.tenancy import Grant, NamedTenant, TurnKey
 from turnward.runtime.core.admin import Admin
 from turnward.runtime.core.sessions import Sessions

@@ -12,7 +12,7 @@ from trio_websocket import ConnectionClosed, WebSocketConnection
 
 from turnward.actors.kernel.turn import failure_from
 from turnward.protocol import codec
-from turnward.protocol.bounds import require_few_values
+from turnward.protocol.codec import require_few_values
 from turnward.protocol.commands import (
     Addressed,
     Cancel,

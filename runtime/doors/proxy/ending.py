@@ -5,11 +5,12 @@ import re
 from cachetools import TTLCache
 
 from turnward.actors.guard.watch import Watch
+from turnward.protocol.codec import drop_none
 from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Hit
 from turnward.protocol.formats import FORMATS
-from turnward.protocol.formats.base import NOTICE_MARK, Closing, drop_none
+from turnward.protocol.formats.base import NOTICE_MARK, Closing
 from turnward.protocol.settings import GuardSettings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.doors.proxy.intake import Intake

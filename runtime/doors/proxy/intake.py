@@ -11,14 +11,12 @@ from msgspec import Raw
 from starlette.requests import Request
 
 from turnward.protocol import codec
-from turnward.protocol.bounds import require_few_options
-from turnward.protocol.codec import patched
+from turnward.protocol.codec import drop_none, patched, require_few_options
 from turnward.protocol.commands import Forward
-from turnward.protocol.conversation import Original
+from turnward.protocol.conversation import Opaque, Original
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
-from turnward.protocol.formats.base import converted, drop_none, field_of
-from turnward.protocol.message import Opaque
+from turnward.protocol.formats.base import converted, field_of
 from turnward.protocol.options import TO_PROXY, offered
 from turnward.protocol.settings import EndingName, FormatName, ProxySettings
 from turnward.protocol.tenancy import Grant, SessionKey

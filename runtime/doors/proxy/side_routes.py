@@ -14,12 +14,12 @@ from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, read_bo
 from turnward.actors.upstream.completions import Upstream
 from turnward.actors.upstream.payload import Payload
 from turnward.protocol import codec
-from turnward.protocol.conversation import ModelRequest, Original
+from turnward.protocol.codec import without
+from turnward.protocol.conversation import ModelRequest, Opaque, Original
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import FORMATS, headers_for
-from turnward.protocol.formats.base import field_of, untranslatable, without
+from turnward.protocol.formats.base import field_of, untranslatable
 from turnward.protocol.formats.failures import passed_on
-from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
 from turnward.protocol.tenancy import Grant
 from turnward.runtime.doors.proxy.intake import original_of

@@ -8,9 +8,9 @@ from starlette.responses import Response
 
 from turnward.actors.upstream.bodies import HttpRequest
 from turnward.actors.upstream.payload import Payload
+from turnward.protocol.codec import drop_none
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS
-from turnward.protocol.formats.base import drop_none
 from turnward.protocol.settings import FormatName, Route, Target
 from turnward.runtime.doors.proxy.endpoints import Proxy
 from turnward.runtime.doors.proxy.side_routes import SideRoutes

@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Opening, Start
+from turnward.protocol.conversation import Message
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.core.node import Node

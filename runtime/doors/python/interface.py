@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from os import PathLike, fspath
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
-from turnward.protocol.codec import validated
+from turnward.protocol.codec import drop_none, validated
 from turnward.protocol.commands import (
     Addressed,
     Approval,
@@ -21,10 +21,9 @@ from turnward.protocol.commands import (
     ToolResult,
     Track,
 )
+from turnward.protocol.conversation import Message
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import ApprovalNeeded, Ended, MidTurnEvent, Progress, ToolCalled, TurnEvent
-from turnward.protocol.formats.base import drop_none
-from turnward.protocol.message import Message
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, OutputT, Verdict
 from turnward.protocol.settings import Route, VerifySettings
 from turnward.runtime.agent.functions import as_function, as_text

@@ -25,7 +25,7 @@ from tests.support import (
     socket,
     web,
 )
-from turnward.protocol import bounds
+from turnward.protocol import codec
 from turnward.testing import Reply, ScriptedUpstream
 
 
@@ -151,16 +151,16 @@ async def test_a_message_of_too_many_values_is_refused_but_not_a_text_of_as_many
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_values_are_counted_whatever_is_between_them(monkeypatch, binary):
-    monkeypatch.setattr(bounds, "MAX_VALUES", 40)
+    monkeypatch.setattr(codec, "MAX_VALUES", 40)
     rng, encode = (
         random.Random(0),
         msgspec.msgpack.encode if binary else lambda value: json.dumps(value).encode(),
     )
     odd = [1.5, -200, 2**40, None, "", '\\",[', "\\", "ܐ,{" * 20, "," * 70_000]
     for _ in range(100):
-        bounds.require_few_values(encode(rng.choices(odd, k=35)), binary=binary)
+        codec.require_few_values(encode(rng.choices(odd, k=35)), binary=binary)
         with pytest.raises(turnward.TurnwardError, match="over"):
-            bounds.require_few_values(encode([*rng.choices(odd, k=9), rng.choices(odd, k=45)]), binary=binary)
+            codec.require_few_values(encode([*rng.choices(odd, k=9), rng.choices(odd, k=45)]), binary=binary)
 
 
 async def test_a_huge_round_robin_is_counted_when_dry_and_otherwise_refused():

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from turnward.protocol import codec
+from turnward.protocol.codec import drop_none
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import drop_none
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import VERIFIED
 from turnward.runtime.doors.cli.batch import Answered, Row, RowBatch, add_batch_flags

@@ -9,8 +9,8 @@ import msgspec
 
 from turnward.actors.selector.answers import final_answer, normalised
 from turnward.protocol import codec
+from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import Opaque
 from turnward.runtime.agent.functions import as_text
 from turnward.runtime.doors.cli.batch import Row, rows_of
 from turnward.runtime.doors.cli.input import MAX_INPUT_BYTES, Input

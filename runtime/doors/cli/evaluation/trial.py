@@ -13,8 +13,8 @@ from turnward.actors.selector.answers import final_answer
 from turnward.actors.selector.drawing import accepted, decide, eligible
 from turnward.actors.selector.settling import without_judge
 from turnward.actors.turn.timeline import Timeline
-from turnward.protocol.asking import ByRef
-from turnward.protocol.calls import Entrant
+from turnward.protocol.actor_messages import Entrant
+from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.results import Spend, Verdict
 from turnward.protocol.settings import StrategyName, VerifySettings

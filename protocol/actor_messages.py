@@ -1,11 +1,11 @@
-"""The messages that actors answer."""
+"""The messages that the six actors answer, and their replies. Each is encoded as it crosses a mailbox."""
 
 from enum import IntEnum
 from typing import Literal
 
 from msgspec import Struct
 
-from turnward.protocol.asking import Ask, ByRef
+from turnward.protocol.codec import Ask, ByRef
 from turnward.protocol.conversation import Foreign, Image, ModelRequest, Stream
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop

@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from turnward.protocol import codec
+from turnward.protocol.codec import without
 from turnward.protocol.conversation import Thought
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import without
 
 PREFIX = "turnward.sealed."
 
