@@ -1,20 +1,20 @@
-"""Grader: one prompt, one distribution. Finished judgements are cached."""
+"""Grader: buys single judgements, of one prompt and one distribution each. Finished ones are cached."""
 
 import hashlib
+import random
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import msgspec
+import trio
 from msgspec.structs import replace
 
-from turnward.actors.grader.budget import ByteBudget
-from turnward.actors.grader.placeholder import placeholder
 from turnward.actors.grader.prompts import Prompt, prompt_for
-from turnward.actors.grader.replies import judgement_of
+from turnward.actors.grader.scores import judgement_of
 from turnward.actors.guard.watch import Watch
-from turnward.actors.kernel.shares import FairCache
-from turnward.actors.turn.model_turn import ModelTurn
-from turnward.actors.turn.order import CompletionJob
-from turnward.actors.turn.timeline import Timeline
+from turnward.actors.kernel.shares import FairCache, FairLimiter
+from turnward.actors.turn.model_turn import CompletionJob, ModelTurn, Timeline
 from turnward.protocol.actor_messages import Judge, Judgement
 from turnward.protocol.codec import packed
 from turnward.protocol.conversation import Completion, Entry, Image, ModelRequest, Stream, Text
@@ -23,6 +23,51 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.formats.chat.dialects import dialect_of
 from turnward.protocol.settings import GuardSettings
+
+SMALL = 64 * 2**10
+"""These never wait behind large ones. `limits.requests` bounds them."""
+
+
+class ByteBudget:
+    """A bound on the bytes of the large prompts that are in flight."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._used = 0
+        self._one_each = FairLimiter(1)
+        """A tenant has one place in the queue, so the others wait behind no more than that."""
+        self._queue = trio.StrictFIFOLock()
+        self._freed = trio.lowlevel.ParkingLot()
+
+    @asynccontextmanager
+    async def holding(self, size: int, tenant: str | None) -> AsyncIterator[None]:
+        """Wait for room, and hold it for the block. A prompt that is over the whole budget runs alone."""
+        size = 0 if size < SMALL else min(size, self._most)
+        if size:
+            async with self._one_each.place_for(tenant), self._queue:
+                while self._used + size > self._most:
+                    await self._freed.park()
+        self._used += size
+        try:
+            yield
+        finally:
+            self._used -= size
+            self._freed.unpark()
+
+
+REASON = "Dry run: a placeholder, not a judgement."
+
+
+def placeholder(call: Judge, prompt: Prompt) -> Judgement:
+    """A dry run's judgement. It is the same for the same input, and means nothing."""
+    noise = random.Random(f"{call.repeat}{prompt.text}")
+    values = [random.Random(slot).uniform(0.2, 0.65) + noise.uniform(-0.1, 0.1) for slot in call.slots.value]
+    scores: list[float | None] = [*values]
+    if call.mode == "pick":
+        chosen = values.index(max(values))
+        scores = [value if slot == chosen else None for slot, value in enumerate(values)]
+    return Judgement(scores=scores, reasons=[REASON] * len(scores))
+
 
 Accepts = Judge
 Judgements = FairCache[tuple[str | None, bytes], Judgement]

@@ -1,6 +1,8 @@
-"""StreamGuard: the guard's settings, which sessions are watched, and their live readings."""
+"""StreamGuard: the guard's settings, which sessions are watched, and their readings. And what a hit does."""
 
 import logging
+import time
+import uuid
 from collections.abc import Callable
 from itertools import chain, islice
 from weakref import WeakKeyDictionary
@@ -9,18 +11,66 @@ from cachetools import LRUCache
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from turnward.actors.guard.rules import Finding
+from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
-from turnward.protocol.actor_messages import Arm, ListSessions, Monitor, Reconsider, Report
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.actor_messages import Arm, ListSessions, Monitor, Reconsider, Record, Report
 from turnward.protocol.codec import patched
 from turnward.protocol.conversation import Stream
 from turnward.protocol.draft import Draft
-from turnward.protocol.errors import TurnwardError
-from turnward.protocol.records import Notice, Reading, SessionState
+from turnward.protocol.errors import Stop, TurnwardError
+from turnward.protocol.events import Hit
+from turnward.protocol.records import HitRecord, Notice, Reading, SessionState
 from turnward.protocol.settings import GuardSettings, Patch, Settings
 from turnward.protocol.tenancy import SessionKey
 
 log = logging.getLogger("turnward")
+
+
+def raise_hit(
+    turn: ModelTurn,
+    draft: Draft,
+    alarm: Ref[None],
+    guard: GuardSettings,
+    stream: Stream,
+    finding: Finding,
+    *,
+    retry: bool = False,
+) -> None:
+    """Stop the turn, then tell its owner, then Alarm. It returns only if it reports, or will `retry`."""
+    context = turn.context
+    cancelled = guard.action != "report"
+    # Inside a tool, the number of a candidate is the tool's own, and would name another of the turn's.
+    candidate = None if context.tool else draft.candidate
+    shared = {
+        "stream": stream,
+        "candidate": candidate,
+        "alarm": guard.alarm,
+        "cancelled": cancelled,
+        **finding._asdict(),
+    }
+    hit = Hit(step=draft.step, tool=context.tool, **shared)
+    if cancelled and not retry:
+        draft.hit = hit
+        turn.stop(Stop("guarded"))
+    turn.sink.put(hit)
+    with turn.timeline.during("hit", hit.rule) as mark:
+        mark.span.facts |= {"stream": stream, "offset": hit.offset, "cut": cancelled, "retry": retry}
+    record = HitRecord(
+        id=uuid.uuid4().hex,
+        time=time.time(),
+        tenant=context.session.tenant,
+        session=context.session.name,
+        turn=context.turn,
+        **shared,
+    )
+    if not alarm.tell(Record(record)):
+        log.error("a hit was not recorded", extra={"turn": context.turn, "rule": hit.rule})
+    if cancelled and not retry:
+        raise TurnwardError("guarded", f"The {stream} began to loop ({hit.rule}).")
+
 
 Accepts = Arm | Reconsider | Report | Monitor | ListSessions
 

@@ -5,14 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnward.actors.guard.rules.base import Finding, Rule, RuleBudget
-from turnward.actors.guard.rules.cycle import Cycle, LongCycle, PlainCycle
+from turnward.actors.guard.rules import Finding, Rule, RuleBudget
 from turnward.actors.guard.rules.echo import CounterEcho, Echo, Paraphrase
-from turnward.actors.guard.rules.flood import Flood
+from turnward.actors.guard.rules.exact import Cycle, Flood, LongCycle, Phrase, PlainCycle
 from turnward.actors.guard.rules.lines import Density, Numbered, NumberedCycle, PlainNumbered
-from turnward.actors.guard.rules.phrase import Phrase
-from turnward.actors.guard.rules.salad import Salad
-from turnward.actors.guard.rules.thinking import ThinkingLimit
+from turnward.actors.guard.rules.running_on import Salad, ThinkingLimit
 from turnward.protocol.conversation import Stream
 from turnward.protocol.records import Reading
 from turnward.protocol.settings import GuardSettings, ProfileName

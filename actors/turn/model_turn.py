@@ -1,17 +1,115 @@
-"""The kernel's turn, with what a model's turn adds: a place, an owner and a meter."""
+"""The kernel's turn with what a model's turn adds: its context, its timeline, and the completions it asks
+for.
+"""
 
 import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from turnward.actors.kernel.turn import Turn
-from turnward.actors.turn.meter import Meter
-from turnward.actors.turn.order import Completer
+from turnward.actors.turn.meter import Meter, Purpose, estimate_prompt
 from turnward.actors.turn.sink import Sink
-from turnward.actors.turn.timeline import Timeline
+from turnward.protocol.actor_messages import Deadlines
+from turnward.protocol.conversation import Completion, ModelRequest
 from turnward.protocol.draft import Draft
+from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.formats.base import Frame
+from turnward.protocol.records import Span, SpanKind
+from turnward.protocol.settings import Target
 from turnward.protocol.tenancy import Grant, SessionKey
+
+MAX_SPANS = 1_000
+"""Later ones are only counted."""
+
+
+class Timeline:
+    """A place in the tree of a turn's spans."""
+
+    def __init__(self, span: Span, spans: list[Span]) -> None:
+        self.span = span
+        self.spans = spans
+
+    @classmethod
+    def begin(cls, name: str) -> "Timeline":
+        root = Span("turn", name, time.time(), 0)
+        return cls(root, [root])
+
+    def open(self, kind: SpanKind, name: str) -> "Timeline":
+        span = Span(kind, name, time.time(), len(self.spans), self.span.id)
+        root = self.spans[0]
+        if len(self.spans) < MAX_SPANS:
+            self.spans.append(span)
+        else:
+            root.unlisted += 1
+        return Timeline(span, self.spans)
+
+    def close(self, error: str | None = None) -> None:
+        self.span.end = time.time()
+        self.span.error = error or self.span.error
+
+    @contextmanager
+    def during(self, kind: SpanKind, name: str) -> Iterator["Timeline"]:
+        inner = self.open(kind, name)
+        try:
+            yield inner
+        except TurnwardError as error:
+            inner.close(error.code)
+            raise
+        except BaseException as error:
+            inner.close(type(error).__name__ if isinstance(error, Exception) else "cancelled")
+            raise
+        inner.close()
+
+
+class Listener(Protocol):
+    """Whoever is given the frames of a completion as they are read."""
+
+    def begin(self, reply: Completion) -> None:
+        """A server has accepted the request. The frames that follow are of this reply."""
+
+    def take(self, frames: list[Frame]) -> bool:
+        """Called with everything from one read. Raising closes the stream. True asks for `room`."""
+
+    async def room(self) -> None:
+        """Wait until the listener can take more."""
+
+
+@dataclass
+class CompletionJob:
+    """A completion that is wanted, from whichever server."""
+
+    request: ModelRequest
+    deadlines: Deadlines
+    purpose: Purpose
+    session: SessionKey
+    meter: Meter
+    timeline: Timeline
+    listener: Listener
+    quirks_to_try: frozenset[str] = frozenset()
+    """The quirks that its caller wants, beside those that the server is known to need."""
+    answered_with: frozenset[str] = frozenset()
+    """The quirks of the request that was answered."""
+    deadline: float = math.inf
+    published: bool = False
+    """Output has gone out, so another attempt would repeat it."""
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = estimate_prompt(self.request)  # Now, since the request may be let go.
+
+
+class Completer(Protocol):
+    """Where completions come from: the upstream, or a dry run's stand-in."""
+
+    is_dry_run: bool
+    """It asks no model, so what it meters was not spent and what it says means nothing."""
+
+    async def complete(self, targets: list[Target], job: CompletionJob) -> None:
+        """Stream one reply to the listener, from the first of these servers that gives it."""
 
 
 @dataclass(frozen=True)

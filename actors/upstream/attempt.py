@@ -7,7 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS, estimate_tokens
-from turnward.actors.turn.order import CompletionJob
+from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.bodies import (
     MAX_ERROR_BYTES,
     Body,

@@ -12,8 +12,7 @@ import httpx
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.upstream.payload import Payload
-from turnward.actors.upstream.pool import NoResponse, Pool
+from turnward.actors.upstream.pool import NoResponse, Payload, Pool
 from turnward.protocol.errors import Failure, ServerError, TurnwardError
 from turnward.protocol.formats.failures import failure_of
 from turnward.protocol.settings import Target

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 from cachetools import LRUCache
 
-from turnward.actors.turn.order import CompletionJob
+from turnward.actors.turn.model_turn import CompletionJob
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER
 from turnward.protocol.formats.quirks import may_be_quoted, occasion_of

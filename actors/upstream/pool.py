@@ -1,22 +1,132 @@
-"""HTTP clients, leased to one request at a time.
+"""The HTTP connections to model servers, each lent to one request at a time, and the bodies that they send.
 
-Requests that queue in an httpx pool cost CPU quadratically, and cancelling them leaks its slots for
-good. So no pool ever has a second request: waiting happens in a limiter of ours.
+Requests that queue in an httpx pool cost CPU quadratically, and cancelling them leaks its slots for good. So
+no pool ever has a second request: waiting happens in a limiter of ours.
 """
 
+import ipaddress
+import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
+from urllib.request import getproxies_environment
+from weakref import WeakValueDictionary
 
 import httpx
 import trio
 
 from turnward.actors.upstream.direct import Direct
-from turnward.actors.upstream.environment import Proxies, certificates
-from turnward.actors.upstream.payload import Payload, SharedPieces
 from turnward.protocol.errors import TurnwardError
+
+PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+def certificates() -> ssl.SSLContext:
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        named = next((name for name in CERTIFICATE_VARIABLES if os.environ.get(name)), "certifi")
+        raise TurnwardError("bad_setting", f"The certificates of {named} cannot be loaded: {error}") from None
+
+
+class Proxies:
+    """The proxies that the environment names.
+
+    httpx's own reading of NO_PROXY ignores an IPv4 range, and fails on an IPv6 one.
+    """
+
+    def __init__(self) -> None:
+        self._proxies = getproxies_environment()
+        self._exempt = [
+            "localhost",
+            "127.0.0.0/8",
+            "::1",
+            *re.split(r"[,\s]+", self._proxies.get("no", "").lower()),
+        ]
+
+    def for_url(self, url: httpx.URL) -> str | None:
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        if not proxy or any(_covers(entry, url) for entry in self._exempt if entry):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _covers(entry: str, url: httpx.URL) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(url.host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    domain = entry.lstrip("*.")
+    return entry == "*" or domain in (url.host, url.netloc.decode()) or url.host.endswith(f".{domain}")
+
+
+SLICE_BYTES = 128 * 2**10
+"""The most that is written at once, since TLS makes a copy of all that it is given."""
+
+
+@dataclass(eq=False)
+class _Piece:
+    data: bytes | memoryview
+
+
+class SharedPieces:
+    """The large pieces of the bodies that are being sent, such as the prompt of a turn's candidates."""
+
+    def __init__(self) -> None:
+        self._held: WeakValueDictionary[bytes, _Piece] = WeakValueDictionary()
+
+    def payload(self, pieces: Iterable[bytes | memoryview]) -> "Payload":
+        return Payload([self._shared(data) for data in pieces])
+
+    def _shared(self, data: bytes | memoryview) -> _Piece:
+        if isinstance(data, memoryview) or len(data) < SLICE_BYTES:  # A view is shared already.
+            return _Piece(data)
+        return self._held.setdefault(data, _Piece(data))
+
+
+class Payload(httpx.AsyncByteStream):
+    """A request's body, which can be sent again until it is let go.
+
+    httpx's own is a generator, which a cancel would abandon.
+    """
+
+    def __init__(self, pieces: list[_Piece]) -> None:
+        self.has_gone_out = False
+        """At least in part."""
+        self._pieces = pieces
+        self._unsent: Iterator[bytes] = iter(())
+
+    @classmethod
+    def of(cls, data: bytes) -> "Payload":
+        return cls([_Piece(data)])
+
+    @property
+    def size(self) -> int:
+        return sum(len(piece.data) for piece in self._pieces)
+
+    def let_go(self) -> None:
+        self._pieces = []
+        self._unsent = iter(())
+
+    def __aiter__(self) -> Self:
+        self.has_gone_out = True
+        self._unsent = self._slices()
+        return self
+
+    async def __anext__(self) -> bytes:
+        data = next(self._unsent, None)
+        if data is None:
+            raise StopAsyncIteration
+        return data
+
+    def _slices(self) -> Iterator[bytes]:
+        for piece in self._pieces:
+            for at in range(0, len(piece.data), SLICE_BYTES):
+                yield bytes(piece.data[at : at + SLICE_BYTES])
+
 
 Transport = httpx.AsyncBaseTransport
 

@@ -123,7 +123,7 @@ def turnward():
 
 def crashing():
     """Each actor crashes now and then, but not so often that the supervisor gives up."""
-    from turnward.actors.generator.actor import Generator
+    from turnward.actors.generator import Generator
     from turnward.actors.grader.actor import Grader
     from turnward.actors.guard.actor import StreamGuard
     from turnward.actors.selector.actor import Selector

@@ -8,7 +8,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.turn.outlet import Outlet
+from turnward.actors.turn.sink import Outlet
 from turnward.protocol.codec import packed
 from turnward.protocol.commands import Addressed
 from turnward.protocol.errors import Failure, Stop, TurnwardError

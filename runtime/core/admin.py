@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from turnward.actors.upstream.completions import Upstream
+from turnward.actors.upstream.client import Upstream
 from turnward.protocol.records import Notice, RouteHealth, TurnSummary
 from turnward.protocol.settings import Patch, Settings
 from turnward.protocol.tenancy import TurnKey

@@ -4,14 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from turnward.actors import alarm, tracker
-from turnward.actors.generator import actor as generator
+from turnward.actors import alarm, generator, tracker
 from turnward.actors.grader import actor as grader
-from turnward.actors.grader.budget import ByteBudget
+from turnward.actors.grader.actor import ByteBudget
 from turnward.actors.guard import actor as guard
-from turnward.actors.kernel.actor import Ref
+from turnward.actors.kernel.actor import Child, Ref
 from turnward.actors.kernel.shares import FairLimiter
-from turnward.actors.kernel.supervisor import Child
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.actors.selector import actor as selector

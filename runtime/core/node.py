@@ -7,10 +7,10 @@ from functools import partial
 
 import trio
 
-from turnward.actors.kernel.supervisor import TooManyCrashes, supervise
+from turnward.actors.kernel.actor import TooManyCrashes, supervise
 from turnward.actors.kernel.tasks import background
 from turnward.actors.ledger import ROW_TYPES, Ledger
-from turnward.actors.upstream.completions import Upstream
+from turnward.actors.upstream.client import Upstream
 from turnward.actors.upstream.pool import Transport
 from turnward.protocol.actor_messages import Reconsider
 from turnward.protocol.errors import Failure, Stop, TurnwardError

@@ -8,12 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnward.actors.turn.meter import Meter
-from turnward.actors.turn.model_turn import Context, ModelTurn
-from turnward.actors.turn.order import Completer
+from turnward.actors.turn.model_turn import Completer, Context, ModelTurn, Timeline
 from turnward.actors.turn.sink import Sink
-from turnward.actors.turn.timeline import Timeline
-from turnward.actors.upstream.completions import Upstream
-from turnward.actors.upstream.dry_run import DryRun
+from turnward.actors.upstream.client import DryRun, Upstream
 from turnward.protocol.commands import (
     Assessing,
     Compare,

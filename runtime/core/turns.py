@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import trio
 
-from turnward.actors.turn.outlet import Outlet
-from turnward.actors.turn.sink import Sink
+from turnward.actors.turn.sink import Outlet, Sink
 from turnward.actors.upstream.pacer import Pacer
 from turnward.protocol.commands import Addressed, Cancel, Opening
 from turnward.protocol.errors import Failure, Stop, TurnwardError

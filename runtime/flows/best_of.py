@@ -10,7 +10,7 @@ import trio
 
 from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.drawing import eligible
-from turnward.actors.selector.settling import salvaged
+from turnward.actors.selector.verdict import salvaged
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case, Decision, Entrant
 from turnward.protocol.conversation import Completion, Entry

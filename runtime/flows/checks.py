@@ -11,7 +11,7 @@ import trio
 from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.answers import final_answer
-from turnward.actors.turn.timeline import Timeline
+from turnward.actors.turn.model_turn import Timeline
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import TurnwardError

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from turnward.actors.guard.hits import raise_hit
-from turnward.actors.guard.steps.stuck import step_loop, trail_of
+from turnward.actors.guard.actor import raise_hit
+from turnward.actors.guard.steps import step_loop, trail_of
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn

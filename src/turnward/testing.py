@@ -1,6 +1,5 @@
 """`turnward.testing`: a scripted model server, for tests of code that uses turnward."""
 
-from turnward.actors.upstream.script import Reply, Request, grades
-from turnward.actors.upstream.scripted import ScriptedUpstream
+from turnward.runtime.testing.server import Reply, Request, ScriptedUpstream, grades
 
 __all__ = ["Reply", "Request", "ScriptedUpstream", "grades"]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.support import seeds
-from turnward.actors.guard.rules.cycle import Cycle
+from turnward.actors.guard.rules.exact import Cycle
 from turnward.actors.guard.watch import FOUR_RULES, Watch
 from turnward.protocol.settings import GuardSettings
 

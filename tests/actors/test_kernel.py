@@ -6,9 +6,8 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from tests.support import seeds
-from turnward.actors.kernel.actor import Ref
+from turnward.actors.kernel.actor import Child, Ref, Restarts, TooManyCrashes, supervise
 from turnward.actors.kernel.bus import Bus
-from turnward.actors.kernel.supervisor import Child, Restarts, TooManyCrashes, supervise
 from turnward.actors.kernel.tasks import background
 from turnward.actors.kernel.turn import CANCELLED, Turn
 from turnward.protocol.codec import Ask

@@ -8,7 +8,7 @@ import trio
 
 import turnward
 from tests.support import chunk, ending, listening, run, scripted, sse, streamed, text_of
-from turnward.actors.upstream.environment import Proxies
+from turnward.actors.upstream.pool import Proxies
 from turnward.testing import Reply, ScriptedUpstream, grades
 
 

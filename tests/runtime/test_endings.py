@@ -27,7 +27,7 @@ from tests.support import (
     socket,
     web,
 )
-from turnward.actors.turn.outlet import Outlet
+from turnward.actors.turn.sink import Outlet
 from turnward.testing import ScriptedUpstream
 
 

@@ -10,7 +10,7 @@ import trio
 from tests import rig
 from tests.support import HANG, LOOP, of, run, scripted, seeds
 from turnward import Ended, Started, TurnwardError
-from turnward.actors.turn.outlet import Outlet
+from turnward.actors.turn.sink import Outlet
 from turnward.protocol.commands import Start
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import Grant, SessionKey

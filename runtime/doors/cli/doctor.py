@@ -10,7 +10,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.upstream.environment import CERTIFICATE_VARIABLES, PROXY_VARIABLES
+from turnward.actors.upstream.pool import CERTIFICATE_VARIABLES, PROXY_VARIABLES
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
 from turnward.protocol.results import Verdict

@@ -13,8 +13,8 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from turnward.actors.guard.review import Review, hit_of, review
-from turnward.actors.guard.rules.base import Finding
+from turnward.actors.guard.rules import Finding
+from turnward.actors.guard.steps import Review, hit_of, review
 from turnward.actors.guard.watch import PROFILES, Watch
 from turnward.protocol import codec
 from turnward.protocol.conversation import Opaque, Stream

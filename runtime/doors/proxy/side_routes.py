@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from turnward.actors.turn.meter import estimate_prompt
 from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, read_body
-from turnward.actors.upstream.completions import Upstream
-from turnward.actors.upstream.payload import Payload
+from turnward.actors.upstream.client import Upstream
+from turnward.actors.upstream.pool import Payload
 from turnward.protocol import codec
 from turnward.protocol.codec import without
 from turnward.protocol.conversation import ModelRequest, Opaque, Original

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from turnward.actors.upstream.bodies import HttpRequest
-from turnward.actors.upstream.payload import Payload
+from turnward.actors.upstream.pool import Payload
 from turnward.protocol.codec import drop_none
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS

@@ -11,8 +11,7 @@ from trio_websocket import ConnectionClosed, ConnectionRejected, WebSocketConnec
 
 from turnward.actors.kernel.tasks import background
 from turnward.actors.upstream.bodies import HttpRequest, open_body, read_body
-from turnward.actors.upstream.payload import Payload
-from turnward.actors.upstream.pool import Pool
+from turnward.actors.upstream.pool import Payload, Pool
 from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.settings import Target

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from turnward.actors.guard.review import hit_of, review
-from turnward.actors.guard.steps.stuck import step_loop, trail_of
+from turnward.actors.guard.steps import hit_of, review, step_loop, trail_of
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.codec import patched, validated
 from turnward.protocol.conversation import Entry, Message, ModelRequest, Stream

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.answers import final_answer
 from turnward.actors.selector.drawing import accepted, decide, eligible
-from turnward.actors.selector.settling import without_judge
-from turnward.actors.turn.timeline import Timeline
+from turnward.actors.selector.verdict import without_judge
+from turnward.actors.turn.model_turn import Timeline
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import TurnwardError

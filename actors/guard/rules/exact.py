@@ -1,9 +1,11 @@
-"""The tail is one unit, repeated exactly."""
+"""The rules for exact repetition: of any unit, of one or two characters, or of a listed phrase."""
 
 import re
 import sys
+from collections import deque
+from dataclasses import dataclass
 
-from turnward.actors.guard.rules.base import MAX_SHOWN_UNIT, Finding, Rule, RuleBudget
+from turnward.actors.guard.rules import MAX_SHOWN_UNIT, Finding, Rule, RuleBudget, how_many
 from turnward.protocol.settings import GuardSettings
 
 _LITERAL = re.compile(
@@ -138,3 +140,99 @@ def _run(text: str, at: int, period: int, known: int, most: int) -> int:
         else:
             stride //= 2
     return known
+
+
+_LOOK = 20
+_STRIDE = 48
+
+
+class Flood(Rule):
+    """The tail is a flood of one or two characters, or of whitespace."""
+
+    name = "flood"
+
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
+        self.due = _STRIDE
+        self.reach = max(settings.flood_chars, rule_budget.data_chars) + _LOOK
+
+    def enabled(self) -> bool:
+        return self.settings.flood_chars > 0
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        while self.due <= base + len(text):
+            finding = self._look(text, self.due - base, base)
+            if finding:
+                return finding
+        return self._look(text, len(text), base) if final and len(text) >= _LOOK else None
+
+    def _look(self, text: str, at: int, base: int) -> Finding | None:
+        tail = text[at - _LOOK : at]
+        self.due = base + at + _STRIDE
+        self.level = 0.0
+        blank = tail.isspace()
+        if not blank and len(set(tail)) > 2:
+            return None
+        recent = text[max(0, at - self.reach) : at]
+        length = len(recent) - len(recent.rstrip(None if blank else tail))
+        needed = max(self.settings.flood_chars // _haste(tail), self.rule_budget.data_chars, 1)
+        self.level = min(1.0, length / needed)
+        if length < needed:
+            self.due = base + at + min(_STRIDE, needed - length)
+            return None
+        unit = "".join(dict.fromkeys(recent[-length:]))
+        return Finding(self.name, unit, length // len(unit), base + at, base + at - length + len(unit))
+
+
+def _haste(tail: str) -> int:
+    """How many times sooner a flood of this is cut. Dividers run for a line or two, and letters do not."""
+    if 4 * how_many(str.isalpha, tail) < _LOOK:
+        return 1
+    return 3 if tail.isascii() else 5  # An ideograph says more than a letter.
+
+
+@dataclass
+class _Count:
+    phrase: str
+    starts: deque[int]
+    searched: int = 0
+    since: int | None = None
+    repeats: int = 0
+
+
+class Phrase(Rule):
+    """A phrase that the user listed comes back densely."""
+
+    name = "phrase"
+
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
+        self._counts = [_Count(p, deque(maxlen=settings.phrase_repeats)) for p in settings.phrases]
+        self.reach = max(map(len, settings.phrases), default=0)
+
+    def enabled(self) -> bool:
+        return self.settings.phrases_enabled and bool(self._counts)
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        found = (self._follow(count, text, base) for count in self._counts)
+        return min(filter(None, found), key=lambda finding: finding.offset, default=None)
+
+    def _follow(self, count: _Count, text: str, base: int) -> Finding | None:
+        needed = self.settings.phrase_repeats
+        size = len(count.phrase)
+        starts = count.starts
+        while (at := text.find(count.phrase, max(0, count.searched - base))) >= 0:
+            starts.append(base + at)
+            end = base + at + size
+            count.searched = end
+            if len(starts) < needed or needed * size < self.settings.phrase_share * (end - starts[0]):
+                count.since = None
+                continue
+            if count.since is None:
+                count.since = starts[1]
+                count.repeats = needed - 1
+            count.repeats += 1
+            if end - count.since >= self.rule_budget.chars:
+                return Finding(self.name, count.phrase, count.repeats, end, count.since)
+        count.searched = max(count.searched, base + len(text) - size + 1)
+        return None

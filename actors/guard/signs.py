@@ -1,4 +1,4 @@
-"""What the words of a result, a call or a request give away."""
+"""What the words of a tool's result, a call or a person's request give away about an agent's steps. Pure."""
 
 import re
 from typing import Literal, NamedTuple

@@ -1,5 +1,6 @@
-"""One stream under watch. Nothing here waits between a hit and the stop."""
+"""Generator: streams a completion to the turn's owner, through the guard, and samples again after a loop."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,22 +8,22 @@ from typing import Literal, NamedTuple
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.guard.hits import raise_hit
-from turnward.actors.guard.rules.base import Finding
-from turnward.actors.guard.rules.thinking import ThinkingLimit
-from turnward.actors.guard.steps.stuck import repeated_call
+from turnward.actors.guard.actor import raise_hit
+from turnward.actors.guard.rules import Finding
+from turnward.actors.guard.rules.running_on import ThinkingLimit
+from turnward.actors.guard.steps import repeated_call
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
-from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.actor_messages import Report
-from turnward.protocol.conversation import Completion, ModelRequest, Stream, Thought, ToolUse
+from turnward.actors.turn.model_turn import CompletionJob, ModelTurn
+from turnward.protocol.actor_messages import Generate, Report
+from turnward.protocol.conversation import Completion, Entry, ModelRequest, Stream, Thought, ToolUse
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop
 from turnward.protocol.events import Discard
-from turnward.protocol.formats.base import Frame, Part
+from turnward.protocol.formats.base import Frame, Part, has_tools
 from turnward.protocol.records import Reading
-from turnward.protocol.settings import GuardSettings
+from turnward.protocol.settings import WRAP_UP, GuardSettings
 
 READING_SECONDS = 1.0
 READING_CHARS = 32
@@ -182,3 +183,55 @@ class GuardedStream:
         for stream in self._watches:
             keep = len(draft.kept) if stream == "answer" else 0
             self._turn.emit(Discard(stream=stream, keep=keep, candidate=draft.candidate, step=draft.step))
+
+
+Accepts = Generate
+GO_ON = "You began to repeat yourself. Go on from where you were, without repeating, and finish."
+"""For an agent, which must not be hurried into giving up its task."""
+ANSWER_NOW = (
+    "Your thinking so far:\n\n{}\n\nThere is no time to think further. Answer now, from what you have."
+)
+
+
+class Generator:
+    """Each job is one reply, and the retries of it that the guard allows."""
+
+    def __init__(self, guard: Ref[Turn | None], alarm: Ref[None], max_chars: int) -> None:
+        self._watchers = Watchers(guard, alarm, max_chars)
+
+    async def handle(self, call: Generate, turn: ModelTurn) -> None:
+        request = call.request.value
+        draft = call.draft.value
+        retried = Counter[str]()
+        while True:
+            stream = GuardedStream(turn, draft, request, self._watchers, retried)
+            try:
+                job = CompletionJob(
+                    request,
+                    call.deadlines,
+                    "generator",
+                    turn.context.session,
+                    turn.meter,
+                    turn.timeline,
+                    stream,
+                )
+                await turn.upstream.complete(call.targets, job)
+                return stream.finish()
+            except Resample as resample:
+                retried[resample.kind] += 1
+                request = _again(call.request.value, draft.kept, resample, draft.guard)
+            finally:
+                stream.report()
+
+
+def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSettings) -> ModelRequest:
+    """The request that follows a cut: the good part of the reply, and then what the model should do."""
+    said = [Entry.of("assistant", kept)] if kept.strip() else []
+    if resample.kind == "thinking":
+        hurry = Entry.of("user", ANSWER_NOW.format(resample.thinking))
+        return replace(request, entries=[*request.entries, *said, hurry], no_thinking=True)
+    acts = has_tools(request)
+    words = GO_ON if acts and guard.nudge == WRAP_UP else guard.nudge
+    nudge = Entry.of("user", f"{resample.finding.summary} {words}".lstrip())
+    penalty = 0 if acts else guard.retry_penalty
+    return replace(request, entries=[*request.entries, *said, nudge], penalty=penalty)

@@ -1,4 +1,4 @@
-"""Streamed completions, with retries and fallbacks."""
+"""Gets a turn its completions: from the servers, with retries and fallbacks, or from a dry run's stand-in."""
 
 import logging
 import random
@@ -12,15 +12,18 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.kernel.shares import FairCache, FairLimiter
-from turnward.actors.turn.order import CompletionJob
+from turnward.actors.turn.meter import JUDGEMENT_TOKENS
+from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
-from turnward.actors.upstream.contexts import OllamaContext
 from turnward.actors.upstream.health import ServerHealth, is_for_everyone, is_servers_fault
+from turnward.actors.upstream.ollama import OllamaContext
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool, Transport
+from turnward.protocol.conversation import Completion, Text
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import body_for
+from turnward.protocol.formats.base import Frame, Part
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER, without_key
 from turnward.protocol.formats.quirks import suggested_by
 from turnward.protocol.settings import Settings, Target
@@ -195,3 +198,17 @@ def _as_told(error: TurnwardError, target: Target) -> Failure:
         advice = 'With tools, this model needs the Responses API: set `api = "responses"`.'
         failure = replace(failure, message=f"{advice} {failure.message}")
     return without_key(failure, target.secrets)
+
+
+class DryRun:
+    """What a dry run has in place of the upstream. It counts each request, and makes none."""
+
+    is_dry_run = True
+
+    async def complete(self, targets: list[Target], job: CompletionJob) -> None:
+        await trio.lowlevel.checkpoint()
+        request = job.request
+        reply_tokens = min(request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
+        job.meter.pretend(job.purpose, job.prompt_tokens, reply_tokens)
+        job.listener.begin(Completion(finish="stop"))
+        job.listener.take([Frame([Part(Text(), f"[Dry run: placeholder {request.sample}]")])])

@@ -1,8 +1,8 @@
-"""Words that run on, ever new, with no sentence ending."""
+"""The rules for text that repeats nothing, but does not stop."""
 
 import re
 
-from turnward.actors.guard.rules.base import Finding, Rule, RuleBudget, how_many
+from turnward.actors.guard.rules import Finding, Rule, RuleBudget, how_many
 from turnward.protocol.settings import GuardSettings
 
 _BREAK = re.compile(r"""[^\w '’"“”‑–—*&/()（）「」・-]""")
@@ -50,3 +50,22 @@ def _is_words(stretch: str) -> bool:
         return False
     vowels = sum(map(stretch.count, "aeiou"))
     return vowels > 0.25 * size if stretch.isascii() else " " in stretch
+
+
+class ThinkingLimit(Rule):
+    """Reasoning has gone on for too long. That is no loop, but it too is cut where this fires."""
+
+    name = "reasoning_chars"
+
+    def __init__(self, settings: GuardSettings, rule_budget: RuleBudget) -> None:
+        super().__init__(settings, rule_budget)
+        self.due = settings.reasoning_chars + 1
+
+    def enabled(self) -> bool:
+        return self.settings.reasoning_chars > 0 and self.rule_budget.stream == "reasoning"
+
+    def scan(self, text: str, base: int, final: bool) -> Finding | None:
+        if base + len(text) < self.due:
+            return None
+        summary = f"The reasoning passed guard.reasoning_chars ({self.settings.reasoning_chars})."
+        return Finding(self.name, "", 1, self.due, self.due, summary)

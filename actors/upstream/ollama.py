@@ -8,7 +8,7 @@ from cachetools import TTLCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnward.actors.turn.order import CompletionJob
+from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, open_body, read_body
 from turnward.actors.upstream.pacer import Pacer

@@ -1,1 +1,0 @@
-"""Streamed completions, watched as they go."""

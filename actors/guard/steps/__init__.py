@@ -1,1 +1,0 @@
-"""Loops across an agent's steps: is it still learning anything? Pure."""

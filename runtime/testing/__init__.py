@@ -1,0 +1,1 @@
+"""What `turnward.testing` offers. Nothing else in turnward imports it."""
