@@ -1,21 +1,102 @@
-"""Typed Python functions as tools."""
+"""A Python caller's typed functions, as tools, as checks and as finders of a final answer."""
 
 import asyncio
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import WRAPPER_ASSIGNMENTS, partial, update_wrapper
-from typing import Any, cast, get_type_hints
+from typing import Any, NamedTuple, cast, get_args, get_type_hints
 
 import msgspec
 import trio
+from msgspec import Meta
 
 from turnward.actors.kernel.tasks import one_per_run, worst_leaf
+from turnward.actors.selector.answers import normalised
 from turnward.protocol import codec
-from turnward.protocol.conversation import ToolSpec
+from turnward.protocol.codec import drop_none, without
+from turnward.protocol.conversation import Opaque, ToolSpec
 from turnward.protocol.errors import TurnwardError
-from turnward.runtime.agent.shapes import record_of, shape_of
+from turnward.runtime.flows.checks import Check
+
+Field = tuple[str, Any, Any]
+"""A name, a type, and a default or `msgspec.NODEFAULT`."""
+
+
+class Shape(NamedTuple):
+    """A Python type, as a JSON Schema and a way to read JSON as a value of it."""
+
+    schema: Opaque
+    decode: Callable[[str], Any]
+    """Raises a TurnwardError that says what is wrong."""
+
+
+def schema_of(kind: Any) -> Opaque:
+    """The JSON Schema of a type, with the object at the top, where model servers want it."""
+    [top], definitions = msgspec.json.schema_components([kind])
+    if "$ref" in top:
+        name = top["$ref"].rpartition("/")[2]
+        recursive = top["$ref"].encode() + b'"' in msgspec.json.encode(definitions)
+        top = without(definitions[name] if recursive else definitions.pop(name), "title")
+    return top | drop_none(**{"$defs": definitions or None})
+
+
+def shape_of(kind: Any) -> Shape:
+    """The shape of a type. Pydantic is used only for its own types."""
+    if not _needs_pydantic(kind):
+        return Shape(schema_of(kind), partial(codec.decode, kind=kind))
+    import pydantic
+
+    adapter = pydantic.TypeAdapter(kind)
+
+    def decode(text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except pydantic.ValidationError as error:
+            faults = (
+                f"{fault['msg']} - at `$.{'.'.join(map(str, fault['loc']))}`" for fault in error.errors()
+            )
+            raise TurnwardError("bad_message", "; ".join(faults)) from None
+
+    return Shape(without(adapter.json_schema(), "title"), decode)
+
+
+def record_of(fields: list[Field]) -> Any:
+    """A type with exactly these fields."""
+    if not any(_needs_pydantic(kind) or _is_pydantics(default) for _, kind, default in fields):
+        return msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+    if any(isinstance(part, Meta) for _, kind, _ in fields for part in _parts(kind)):
+        raise TypeError("it mixes Pydantic's types with `msgspec.Meta`, which Pydantic would not enforce")
+    import pydantic
+
+    declared: Opaque = {
+        name: (kind, ... if default is msgspec.NODEFAULT else default) for name, kind, default in fields
+    }
+    return pydantic.create_model("Arguments", __config__=pydantic.ConfigDict(extra="forbid"), **declared)
+
+
+def _needs_pydantic(kind: Any) -> bool:
+    return any(map(_is_pydantics, _parts(kind)))
+
+
+def _parts(kind: Any, within: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """A type, and every type and annotation inside it."""
+    if any(kind is outer for outer in within):
+        return
+    yield kind
+    inner = list(get_args(kind))
+    if isinstance(kind, type) and not _is_pydantics(kind):
+        with suppress(NameError):
+            inner += get_type_hints(kind, include_extras=True).values()
+    for part in inner:
+        yield from _parts(part, (*within, kind))
+
+
+def _is_pydantics(thing: Any) -> bool:
+    classes = (thing if isinstance(thing, type) else type(thing)).__mro__
+    return any(kind.__module__.startswith(("pydantic", "annotated_types")) for kind in classes)
+
 
 MAX_THREADS = 256
 _threads = one_per_run("tool threads", lambda: trio.CapacityLimiter(MAX_THREADS))
@@ -113,3 +194,25 @@ def error_text(error: BaseException) -> str:
     error = worst_leaf(error)
     kind = "" if isinstance(error, TurnwardError) else f"{type(error).__name__}: "
     return as_text(f"Error: {kind}{error}")[:10_000]
+
+
+def function_check(function: Callable[[str], Any]) -> Check:
+    """A Python caller's function as a check. It passes a text by returning something true."""
+
+    async def fault_in(text: str) -> str | None:
+        try:
+            result = await call_user_function(function, text)
+        except Exception as error:
+            return error_text(error).removeprefix("Error: ")
+        return None if result else f"it returned {result!r}."
+
+    return Check(getattr(function, "__name__", type(function).__name__), fault_in)
+
+
+async def found_by(function: Callable[[str], Any], text: str) -> str | None:
+    """The final answer that a Python caller's function finds in a text."""
+    try:
+        answer = await call_user_function(function, text)
+    except Exception as error:
+        raise TurnwardError("no_answer", f"`answer_after` failed. {error_text(error)}") from None
+    return None if answer is None else normalised(as_text(answer))

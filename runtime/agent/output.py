@@ -15,8 +15,7 @@ from turnward.protocol import codec
 from turnward.protocol.codec import require_shallow
 from turnward.protocol.conversation import Entry, Opaque, Schema
 from turnward.protocol.errors import TurnwardError
-from turnward.runtime.agent.functions import as_text
-from turnward.runtime.agent.shapes import Shape, shape_of
+from turnward.runtime.agent.functions import Shape, as_text, shape_of
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL | re.IGNORECASE)
 MAX_SCHEMA_BYTES = 256 * 2**10

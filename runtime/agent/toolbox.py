@@ -14,7 +14,7 @@ from turnward.protocol.errors import Failure, FatalToolError, Stop, TurnwardErro
 from turnward.protocol.events import ApprovalNeeded, ToolCalled, ToolReturned
 from turnward.protocol.settings import Settings
 from turnward.runtime.agent.functions import as_text, error_text
-from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows.live import Inbox
 
 UNRETURNED = "Error: the turn was stopped before this call returned."
 

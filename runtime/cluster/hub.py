@@ -10,7 +10,7 @@ from turnward.actors.kernel.tasks import background
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
 from turnward.runtime.cluster.cluster import Left, Receive, new_node
-from turnward.runtime.cluster.pipe import (
+from turnward.runtime.cluster.local import (
     Alive,
     Get,
     Hello,

@@ -18,7 +18,7 @@ from turnward.protocol.records import Presence, SessionState
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster, Left
 from turnward.runtime.flows.live import LiveTurn
-from turnward.runtime.settings.per_turn import section_patch
+from turnward.runtime.settings.overrides import section_patch
 
 SHOWN_SESSIONS = 200
 PRESENCE_SECONDS = 1.0

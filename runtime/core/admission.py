@@ -13,7 +13,7 @@ from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster
-from turnward.runtime.cluster.revocations import Revocations
+from turnward.runtime.cluster.stops import Revocations
 from turnward.runtime.core.conversations import Conversations, adds_to_history
 from turnward.runtime.flows.live import HOST, LiveTurn
 from turnward.runtime.state.accounts import Accounts

@@ -18,7 +18,7 @@ from turnward.protocol.tenancy import TurnKey
 from turnward.runtime.core.admission import Admission
 from turnward.runtime.core.conversations import Addition, Conversations, adds_to_history
 from turnward.runtime.core.observers import Observers
-from turnward.runtime.flows.base import Conclusion, Flow
+from turnward.runtime.flows import Conclusion, Flow
 from turnward.runtime.flows.live import STOPPED_STORE_SECONDS, LiveTurn
 from turnward.runtime.flows.states import TurnState
 from turnward.runtime.state.accounts import OVERDUE_SECONDS

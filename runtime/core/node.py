@@ -17,24 +17,21 @@ from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.records import Notice
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import TurnKey
-from turnward.runtime.agent.candidates import Provider, require_provider
-from turnward.runtime.cluster.cancels import Cancels
+from turnward.runtime.agent.subagents import Provider, require_provider
 from turnward.runtime.cluster.cluster import Cluster, new_node
 from turnward.runtime.cluster.hub import HubClient
 from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.cluster.presence import PeerSessions
-from turnward.runtime.cluster.revocations import Revocations
-from turnward.runtime.cluster.shared import ClusterTurns
-from turnward.runtime.core.admin import Admin
+from turnward.runtime.cluster.remote_leases import ClusterTurns
+from turnward.runtime.cluster.stops import Cancels, Revocations
+from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.admission import Admission
 from turnward.runtime.core.conversations import Conversations
-from turnward.runtime.core.crew import Actors
 from turnward.runtime.core.engine import Engine
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
-from turnward.runtime.core.sessions import Sessions
+from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.core.storage import Storage, places_for
-from turnward.runtime.core.turns import Turns
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.settings.overrides import Overrides
 

@@ -26,23 +26,23 @@ from turnward.protocol.commands import (
 )
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import SessionKey
-from turnward.runtime.agent.candidates import Provider, Subagents, no_subagent
-from turnward.runtime.agent.exchange import AgentFlow
-from turnward.runtime.agent.invocation import BuiltinFlow
+from turnward.runtime.agent.builtins import BuiltinFlow
+from turnward.runtime.agent.flow import AgentFlow
+from turnward.runtime.agent.functions import found_by, function_check
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.output import Output
-from turnward.runtime.agent.own_checks import found_by, function_check
+from turnward.runtime.agent.subagents import Provider, Subagents, no_subagent
 from turnward.runtime.agent.toolbox import Toolbox
+from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.conversations import Conversations
-from turnward.runtime.core.crew import Actors
-from turnward.runtime.flows.base import Flow
+from turnward.runtime.flows import Flow
+from turnward.runtime.flows.answer import ProxyFlow
 from turnward.runtime.flows.checks import Check, DryExaminers, Examiners
-from turnward.runtime.flows.forward import ProxyFlow
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.judging import JudgingFlow, ListingFlow
 from turnward.runtime.flows.live import Caller, LiveTurn
 from turnward.runtime.flows.verification import Verification
-from turnward.runtime.settings.per_turn import section_patch, settings_for
+from turnward.runtime.settings.overrides import section_patch, settings_for
 from turnward.runtime.settings.routing import NoServers, Routing
 
 

@@ -12,7 +12,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Limits, Settings
 from turnward.runtime.cluster.cluster import Cluster, Link, StoreChanged
 from turnward.runtime.cluster.hub import HubClient
-from turnward.runtime.cluster.neighbours import Neighbours
+from turnward.runtime.cluster.local import Neighbours
 from turnward.runtime.settings.sources import default_home
 from turnward.runtime.state.accounts import Accounts
 from turnward.runtime.state.health import StoreError, StoreHealth
@@ -69,9 +69,7 @@ def _on_this_machine(settings: Settings, node: str, hub: HubClient | None) -> Pl
 
 def _in_the_broker(url: str, prefix: str, node: str) -> Places:
     try:
-        from turnward.runtime.cluster.backend import BrokerBackend
-        from turnward.runtime.cluster.broker import Broker
-        from turnward.runtime.cluster.broker_vault import BrokerVault
+        from turnward.runtime.cluster.broker import Broker, BrokerBackend, BrokerVault
     except ModuleNotFoundError as error:
         raise TurnwardError("missing_extra", f"A broker needs the extra `cluster`: {error}.") from None
     broker = Broker(url, prefix, node)

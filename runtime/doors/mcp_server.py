@@ -22,11 +22,10 @@ from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, spec_of
-from turnward.runtime.agent.functions import as_text, error_text
-from turnward.runtime.agent.shapes import schema_of
-from turnward.runtime.core.turns import Turns
-from turnward.runtime.doors.python.interface import required
-from turnward.runtime.doors.python.owner import owned
+from turnward.runtime.agent.functions import as_text, error_text, schema_of
+from turnward.runtime.core.services import Turns
+from turnward.runtime.doors.python.api import required
+from turnward.runtime.doors.python.embedded import owned
 from turnward.runtime.flows.live import Caller
 
 PROGRESS_SECONDS = 1.0

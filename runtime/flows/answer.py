@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from turnward.actors.selector.verdict import not_graded, strategy_name, ungraded
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.commands import Generating
+from turnward.protocol.commands import Forward, Generating
 from turnward.protocol.conversation import Completion, Entry, ModelRequest, attachments, transcript
 from turnward.protocol.draft import CandidateOptions, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
@@ -16,7 +16,7 @@ from turnward.protocol.formats import entries_of
 from turnward.protocol.formats.base import has_tools
 from turnward.protocol.results import Rubric, Verdict
 from turnward.protocol.settings import Settings, VerifySettings
-from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.best_of import BestOf, Source
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.verification import Verification
@@ -217,3 +217,32 @@ def _first_draft(terms: Terms | None) -> Draft:
         return Draft()
     model = terms.options.model_for(0) if terms.options.include_draft else None
     return Draft(candidate=0, options=CandidateOptions(model))
+
+
+NO_PARENT_TURN = Failure(
+    "no_parent_turn", "`generation: subagent` needs a parent turn, and this agent runs outside turnward."
+)
+
+
+class ProxyFlow:
+    """A `forward` command: one request of an agent that runs elsewhere, and runs its own tools."""
+
+    def __init__(self, generation: Generation, verification: Verification, command: Forward) -> None:
+        terms = terms_of(command, verification)
+        if terms and terms.options.generation == "subagent":
+            raise TurnwardError.of(NO_PARENT_TURN)
+        self._answer = Answer(generation, verification, ModelRequest(original=command.original), terms)
+
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        try:
+            return await self._answer.run(turn)
+        except TurnwardError as error:
+            if error.code not in ("model_refused", "empty_candidate", "bad_finish"):
+                raise
+            # No candidate answered. The client reads any ending itself, so one is passed on as it came.
+            reply = self.so_far(Stop.of(error.failure)).reply
+            assert reply
+            return self._answer.unverified(reply, error.failure)
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        return self._answer.so_far(stop)

@@ -19,7 +19,7 @@ from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import CandidateEnded
 from turnward.protocol.results import StopReason, Verdict
 from turnward.protocol.settings import VerifySettings
-from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.routing import DEFAULT
 

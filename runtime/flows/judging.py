@@ -13,12 +13,11 @@ from turnward.protocol.commands import Compare, Criteria, Select, Track
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, grading_of, winner_of
 from turnward.protocol.settings import MAX_STEPS, VerifySettings
-from turnward.runtime.flows import official
-from turnward.runtime.flows.base import Conclusion
+from turnward.runtime.flows import Conclusion, official
 from turnward.runtime.flows.checks import Examiner
-from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows.live import Inbox
 from turnward.runtime.flows.verification import Selection, Verification
-from turnward.runtime.settings.per_turn import options_of
+from turnward.runtime.settings.overrides import options_of
 
 
 class JudgingFlow:

@@ -1,12 +1,14 @@
-"""A turn that has been admitted, as its door holds it."""
+"""A turn that has been launched, as its door holds it, and what its owner sends it while it runs."""
 
 import dataclasses
 import socket
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 from msgspec.structs import replace
@@ -22,10 +24,58 @@ from turnward.protocol.records import TurnSummary
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Usage, Verdict
 from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
-from turnward.runtime.flows.base import Conclusion
-from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.states import Lifecycle
 from turnward.runtime.state.history import HistoryEnd
+
+T = TypeVar("T", ToolResult, Approval)
+
+MAX_WAITING_STEPS = 64
+
+
+class Inbox:
+    """What a turn's owner sends it while it runs: steps, tools' results and approvals."""
+
+    def __init__(self) -> None:
+        self._steps: deque[Step] = deque()
+        self._results: dict[str, dict[type, ToolResult | Approval]] = {}
+        self._used: set[str] = set()
+        self._arrival = trio.lowlevel.ParkingLot()
+
+    def add_step(self, step: Step) -> None:
+        if len(self._steps) >= MAX_WAITING_STEPS:
+            raise TurnwardError("busy", f"{MAX_WAITING_STEPS} steps are waiting to be scored.")
+        self._steps.append(step)
+        self._arrival.unpark_all()
+
+    def add_result(self, result: ToolResult | Approval) -> None:
+        """Take the answer to a call. One that comes too late, or again, is harmless."""
+        if result.id in self._results:
+            self._results[result.id].setdefault(type(result), result)
+            self._arrival.unpark_all()
+
+    async def next_step(self) -> Step:
+        while not self._steps:
+            await self._arrival.park()
+        return self._steps.popleft()
+
+    @contextmanager
+    def expecting(self, call_id: str) -> Iterator[str]:
+        """Await answers under an id that no other call of this turn has had. Some servers repeat theirs."""
+        if call_id in self._used:
+            call_id = f"{call_id}+{len(self._used)}"
+        self._used.add(call_id)
+        self._results[call_id] = {}
+        try:
+            yield call_id
+        finally:
+            del self._results[call_id]
+
+    async def answer(self, call_id: str, kind: type[T]) -> T:
+        while not isinstance(result := self._results[call_id].get(kind), kind):
+            await self._arrival.park()
+        return result
+
 
 STOPPED_STORE_SECONDS = 0.25
 """How long the `ended` of a stopped turn waits for the store. The writes then go on without it."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnward.protocol.codec import Ask
 from turnward.protocol.errors import Outcome
 from turnward.protocol.records import Notice, RouteHealth, Span, TurnSummary
-from turnward.runtime.core.admin import Admin
+from turnward.runtime.core.services import Admin
 
 MINUTES = 60
 MAX_TURNS = 2_000

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from turnward.protocol.codec import Ask
 from turnward.protocol.records import Notice, TurnSummary
-from turnward.runtime.core.admin import Admin
+from turnward.runtime.core.services import Admin
 
 
 class _Report(Ask[bytes]):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from turnward.actors.upstream.pool import Transport
 from turnward.protocol.records import Notice, TurnSummary
 from turnward.protocol.settings import Settings
-from turnward.runtime.agent.candidates import Provider
+from turnward.runtime.agent.subagents import Provider
 from turnward.runtime.cluster.hub import HubClient
 from turnward.runtime.core.node import Node, open_node
 

@@ -45,23 +45,11 @@ from turnward.protocol.results import (
     Verdict,
 )
 from turnward.protocol.settings import Prices, Route
-from turnward.runtime.agent.candidates import Provider, Subtask
-from turnward.runtime.doors.python.blocking import (
-    SyncClient,
-    SyncRuntime,
-    SyncTurn,
-    connect_sync,
-    open_sync_runtime,
-)
-from turnward.runtime.doors.python.bridge import (
-    AsyncioClient,
-    AsyncioRuntime,
-    connect_asyncio,
-    open_asyncio_runtime,
-)
-from turnward.runtime.doors.python.dialling import TokenSource
+from turnward.runtime.agent.subagents import Provider, Subtask
+from turnward.runtime.doors.python.api import TurnHandle
+from turnward.runtime.doors.python.client import Client, connect
+from turnward.runtime.doors.python.connecting import TokenSource
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
-from turnward.runtime.doors.python.interface import TurnHandle
 from turnward.runtime.doors.python.options import (
     BestOfOptions,
     CompareOptions,
@@ -82,8 +70,18 @@ from turnward.runtime.doors.python.options import (
     VerifierOptions,
     VerifyOptions,
 )
-from turnward.runtime.doors.python.remote import Client, connect
 from turnward.runtime.doors.python.standalone import Guard
+from turnward.runtime.doors.python.wrappers import (
+    AsyncioClient,
+    AsyncioRuntime,
+    SyncClient,
+    SyncRuntime,
+    SyncTurn,
+    connect_asyncio,
+    connect_sync,
+    open_asyncio_runtime,
+    open_sync_runtime,
+)
 
 __all__ = [
     "Advice",

@@ -27,7 +27,7 @@ from turnward.protocol.options import (
     options_in,
 )
 from turnward.runtime.agent import builtins
-from turnward.runtime.core.turns import Turns
+from turnward.runtime.core.services import Turns
 from turnward.runtime.doors.cli.main import parse
 from turnward.runtime.doors.cli.shell import Shell
 from turnward.runtime.doors.mcp_server import server_of

@@ -14,9 +14,9 @@ from turnward.actors.turn.sink import Outlet
 from turnward.protocol.commands import Start
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import Grant, SessionKey
-from turnward.runtime.agent.exchange import AgentFlow
+from turnward.runtime.agent.flow import AgentFlow
 from turnward.runtime.core.node import open_node
-from turnward.runtime.doors.python.owner import owned
+from turnward.runtime.doors.python.embedded import owned
 from turnward.runtime.flows import live
 from turnward.runtime.flows.live import Caller
 from turnward.runtime.state.health import StoreError

@@ -19,11 +19,11 @@ from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
 from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, spent, warn
+from turnward.runtime.doors.python.api import TurnHandle
 from turnward.runtime.doors.python.embedded import Runtime
-from turnward.runtime.doors.python.interface import TurnHandle
 from turnward.runtime.doors.python.options import BestOfOptions, TurnOptions
 from turnward.runtime.local.model import DEFAULT_MODEL
-from turnward.runtime.settings.per_turn import verify_settings_with
+from turnward.runtime.settings.overrides import verify_settings_with
 from turnward.runtime.settings.routing import Routing
 
 

@@ -9,16 +9,16 @@ import msgspec
 
 from turnward.protocol import codec
 from turnward.protocol.commands import Compare, Opening, Select, Track
+from turnward.protocol.conversation import Entry, transcript
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.recordings import recorded
 from turnward.protocol.results import Curve, Graded
 from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
 from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, warn
-from turnward.runtime.doors.cli.trajectory import as_track
-from turnward.runtime.doors.python.embedded import Runtime
-from turnward.runtime.doors.python.interface import required
-from turnward.runtime.doors.python.owner import owned
+from turnward.runtime.doors.python.api import required
+from turnward.runtime.doors.python.embedded import Runtime, owned
 from turnward.runtime.flows.live import Caller
 
 OPERATIONS: dict[str, type[Opening]] = {"select": Select, "compare": Compare, "track": Track}
@@ -95,3 +95,24 @@ def _draw(curve: Curve) -> None:
         bar = "failed" if score is None else f"{'█' * round(40 * score):·<40} {score:.2f}"
         print(f"step {step:>4} {bar}", file=sys.stderr)
     print(f"advice: {curve.advice}", file=sys.stderr)
+
+
+def as_track(document: Any) -> Any:
+    """A recorded run as the fields of `track`. A step is a reply with all that answers it."""
+    entries = recorded(document)
+    if entries is None:
+        return document
+    task: list[str] = []
+    steps: list[list[Entry]] = []
+    for entry in entries:
+        if entry.role == "assistant":
+            steps.append([entry])
+        elif steps:
+            steps[-1].append(entry)
+        elif entry.role == "user":
+            task.append(entry.text)
+    if not steps:
+        raise TurnwardError("bad_message", "The run has no step by the assistant.")
+    given = document if isinstance(document, dict) else {}
+    own = {key: given[key] for key in ("id", *Track.__struct_fields__) if key in given}
+    return {"problem": "\n\n".join(task)} | own | {"steps": [transcript(step) for step in steps]}

@@ -26,9 +26,7 @@ COMMANDS = {
         "judge", 'progress over {"problem","steps"}, a chat `messages` list or an ATIF trajectory'
     ),
     "criteria": Subcommand("listings", "list the rubrics, or check and print one"),
-    "eval": Subcommand(
-        "evaluation.command", "compare one sample, `vote`, `accept` and the judge on your own questions"
-    ),
+    "eval": Subcommand("eval", "compare one sample, `vote`, `accept` and the judge on your own questions"),
     "doctor": Subcommand("doctor", "show the settings in force, and test the model and the verifier"),
     "schema": Subcommand("listings", "print the JSON Schema of the WebSocket protocol"),
     "mcp": Subcommand("mcp", "offer the verifier to an MCP client, on stdio"),

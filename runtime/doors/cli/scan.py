@@ -23,8 +23,7 @@ from turnward.protocol.events import Hit
 from turnward.protocol.formats.recordings import recorded
 from turnward.protocol.settings import GuardSettings
 from turnward.runtime.doors.cli.input import Input, refused_line
-from turnward.runtime.doors.cli.progress import progress_bar
-from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, warn
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, progress_bar, warn
 
 _CONVERSATION = re.compile(rb'\W*[\[{].*"(role|schema_version|messages|trajectory)"\s*:', re.DOTALL)
 

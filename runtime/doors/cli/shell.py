@@ -1,4 +1,4 @@
-"""What the commands share: settings from flags, a runtime, Ctrl-C, and safe printing."""
+"""What the commands share: settings from flags, a runtime, signals, and safe printing."""
 
 import io
 import logging
@@ -7,8 +7,9 @@ import re
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,27 @@ from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, lo
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.keys import flatten, from_text, nested
 from turnward.runtime.settings.sources import default_home
+
+
+@contextmanager
+def progress_bar(what: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+    """A bar on standard error, if that is a terminal. Yields what to call for each one that is done."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich import progress  # It is slow to import.
+    from rich.console import Console
+
+    columns = (
+        *progress.Progress.get_default_columns()[:2],
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        yield partial(bar.advance, bar.add_task(what, total=total))
+
 
 if TYPE_CHECKING:
     from turnward.runtime.core.node import Node

@@ -1,23 +1,57 @@
-"""The runtime, inside a Trio program."""
+"""The runtime inside a Trio program, and how any door in this process holds a turn."""
 
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, Unpack
 
+import trio
+
 from turnward.protocol.codec import validated
-from turnward.protocol.commands import Opening, Start
+from turnward.protocol.commands import Addressed, Opening, Start
 from turnward.protocol.conversation import Message
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import TurnEvent
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.core.node import Node
-from turnward.runtime.doors.python.interface import Api, TurnHandle
+from turnward.runtime.core.services import Turns
+from turnward.runtime.doors.python.api import Api, TurnHandle
 from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions
-from turnward.runtime.doors.python.owner import owned
 from turnward.runtime.flows.live import Caller
 from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.settings import sources
+
+
+@asynccontextmanager
+async def owned(turns: Turns, command: Opening, name: str, caller: Caller) -> AsyncIterator[TurnHandle]:
+    """Own a turn for the length of a block. When the block ends, all its work has stopped."""
+    session = caller.grant.session_of(name)
+    outlet = turns.outlet_for(command, session)
+    readers = trio.lowlevel.ParkingLot()
+    outlet.on_ready = readers.unpark_all
+
+    async def receive() -> TurnEvent:
+        await trio.lowlevel.checkpoint()
+        while (event := outlet.take()) is None:
+            await readers.park()
+        return event
+
+    def deliver(told: Addressed) -> None:
+        """A later turn may have this one's name."""
+        if turns.live.get(live.key, live) is live:
+            turns.deliver(session, told)
+        else:
+            live.deliver(told)
+
+    live = turns.launch(command, session, caller, outlet)
+    handle = TurnHandle(command, receive, deliver)
+    try:
+        yield handle
+    finally:
+        await live.stop_and_wait()
+        handle.ended = live.ended
+
 
 _SCRIPTED = sources.Layer("transport", {"base_url": "http://scripted.invalid/v1", "model": "scripted"})
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from turnward.actors.upstream.pool import Transport
 from turnward.protocol.conversation import Message
 from turnward.protocol.settings import Route
-from turnward.runtime.agent.candidates import Provider
+from turnward.runtime.agent.subagents import Provider
 
 
 class PriceOptions(TypedDict, total=False):

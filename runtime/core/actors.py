@@ -1,4 +1,4 @@
-"""The actors, and who may ask whom."""
+"""Makes the six actors, and says who may ask whom."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,8 +1,10 @@
-"""The link between processes on one machine that keep their histories in the same home, with no broker.
+"""The links between processes on one machine: the notes that they send over a socket, and how neighbours
+meet.
 
-Each takes the first free one of a row of sockets that are named after the home, and connects to the rest.
-They are in Linux's abstract namespace, so they need no disk and vanish with their process. That namespace is
-the network's, and containers may have different folders at one path, so two that meet compare their folders.
+Neighbours keep their histories in the same home, and have no broker. Each takes the first free one of a row
+of sockets that are named after the home, and connects to the rest. The sockets are in Linux's abstract
+namespace, so they need no disk and vanish with their process. That namespace is the network's, and containers
+may have different folders at one path, so two that meet compare their folders.
 """
 
 import hashlib
@@ -10,16 +12,137 @@ import logging
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import msgspec
 import trio
+from msgspec import Struct
 
+from turnward.actors.kernel.tasks import background
+from turnward.protocol.errors import Failure
+from turnward.protocol.settings import Settings
 from turnward.runtime.cluster.cluster import Left, Receive, family_of
-from turnward.runtime.cluster.pipe import Greeting, Letter, LocalConnection, Note
 
 log = logging.getLogger("turnward")
+
+MAX_UNSENT_BYTES = 256 * 2**20
+
+
+class _Note(Struct, tag=True):
+    pass
+
+
+class Hello(_Note):
+    """The hub gives a new worker its name and the settings."""
+
+    node: str
+    settings: Settings
+
+
+class Joined(_Note):
+    """This process takes letters from now on."""
+
+    node: str
+
+
+class Greeting(_Note):
+    """From a process whose home has the same path as ours."""
+
+    node: str
+    folder: tuple[int, int]
+    """The device and inode that it finds there."""
+
+
+class Ready(_Note):
+    """The worker accepts connections."""
+
+
+class Alive(_Note):
+    """The worker's event loop still turns."""
+
+
+class Members(_Note):
+    """The hub names the workers that take letters."""
+
+    nodes: list[str]
+
+
+class Letter(_Note):
+    """A message of the cluster's, on its way."""
+
+    to: str | None
+    """None is everyone else."""
+    data: bytes
+
+
+class Get(_Note):
+    """A worker reads a value from one of the hub's vaults."""
+
+    id: int
+    vault: str
+    key: str
+
+
+class Swap(Get):
+    """A worker changes such a value."""
+
+    old: bytes | None
+    new: bytes | None
+
+
+class Result(_Note):
+    """The hub answers a `Get` or a `Swap`."""
+
+    id: int
+    value: bytes | None = None
+    swapped: bool = False
+    error: Failure | None = None
+
+
+Note = Hello | Joined | Greeting | Ready | Alive | Members | Letter | Get | Swap | Result
+
+
+class LocalConnection:
+    """Notes in both directions over one socket, each after its length."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+        self._unsent = bytearray()
+        self._writer = trio.lowlevel.ParkingLot()
+
+    def send(self, note: Note) -> None:
+        """Queue a note. It never waits, and a peer that has stopped reading is cut off."""
+        data = msgspec.msgpack.encode(note)
+        if len(self._unsent) > MAX_UNSENT_BYTES:
+            self._stream.socket.close()
+        else:
+            self._unsent += len(data).to_bytes(4) + data
+            self._writer.unpark()
+
+    async def run(self, take: Callable[[Note], Awaitable[None]]) -> None:
+        """Give each note to `take`, until the other end has gone or says what we cannot read."""
+        held = bytearray()
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError, msgspec.DecodeError):
+            async with self._stream, background() as nursery:
+                nursery.start_soon(self._write)
+                async for data in self._stream:
+                    held += data
+                    while len(held) >= (end := 4 + int.from_bytes(held[:4])):
+                        note = msgspec.msgpack.decode(held[4:end], type=Note)
+                        del held[:end]
+                        await take(note)
+
+    async def _write(self) -> None:
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            while True:
+                while not self._unsent:
+                    await self._writer.park()
+                data = self._unsent
+                self._unsent = bytearray()
+                await self._stream.send_all(data)
+
 
 MAX_NEIGHBOURS = 256
 GREETING_SECONDS = 1.0

@@ -1,4 +1,4 @@
-"""Where candidates come from: a bare completion, or a sub-agent."""
+"""Sub-agents, which write candidates in place of bare completions: our own agent, or a provider's."""
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -14,8 +14,8 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.chat.history import messages_of
 from turnward.runtime.agent.functions import as_text, no_exit
 from turnward.runtime.agent.loop import Agent
+from turnward.runtime.flows.answer import NO_PARENT_TURN
 from turnward.runtime.flows.best_of import Source
-from turnward.runtime.flows.forward import NO_PARENT_TURN
 
 ROLE = Entry.of(
     "system",

@@ -1,11 +1,13 @@
-"""What clients ask besides completions: models, token counts, stored responses."""
+"""The proxy's URLs, and what it answers besides completions: models, token counts and stored responses."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 import msgspec
 import trio
 from msgspec import Struct
 from msgspec.structs import replace
+from starlette import routing
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -14,17 +16,26 @@ from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, read_bo
 from turnward.actors.upstream.client import Upstream
 from turnward.actors.upstream.pool import Payload
 from turnward.protocol import codec
-from turnward.protocol.codec import without
+from turnward.protocol.codec import drop_none, without
 from turnward.protocol.conversation import ModelRequest, Opaque, Original
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import FORMATS, headers_for
 from turnward.protocol.formats.base import field_of, untranslatable
 from turnward.protocol.formats.failures import passed_on
-from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
+from turnward.protocol.settings import FormatName, Route, Settings, Target, VerifierSettings
 from turnward.protocol.tenancy import Grant
+from turnward.runtime.doors.proxy.completions import Proxy
 from turnward.runtime.doors.proxy.intake import original_of
-from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_body, json_response, refusal_in
-from turnward.runtime.settings.routing import Routing
+from turnward.runtime.doors.web import (
+    Deferred,
+    Responder,
+    grant_of,
+    json_body,
+    json_response,
+    operators,
+    refusal_in,
+)
+from turnward.runtime.settings.routing import Routing, end_to_end
 
 LISTING_SECONDS = 30
 
@@ -145,3 +156,79 @@ def _model(known: Opaque) -> Opaque:
         "owned_by": "turnward",
     }
     return defaults | {"id": None, "display_name": known.get("id")} | known
+
+
+def proxy_paths(proxy: Proxy, side: SideRoutes, prefix: str = "") -> list[routing.Route]:
+    def post(path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> routing.Route:
+        return routing.Route(f"{prefix}/v1{path}", endpoint, methods=["POST"])
+
+    return [
+        *(post(known.path, partial(proxy.complete, name)) for name, known in FORMATS.items()),
+        post("/messages/count_tokens", partial(side.count_tokens, "messages")),
+        post("/responses/input_tokens", partial(side.count_tokens, "responses")),
+        routing.Route(
+            f"{prefix}/v1/responses/{{rest:path}}",
+            operators(side.stored_response),
+            methods=["GET", "POST", "DELETE"],
+        ),
+        routing.Route(f"{prefix}/v1/models", side.models),
+        routing.Route(f"{prefix}/v1/models/{{name:path}}", side.models),
+    ]
+
+
+OWN_URLS = {
+    "OPENAI_BASE_URL": "https://api.openai.com/v1",
+    "ANTHROPIC_BASE_URL": "https://api.anthropic.com",
+    "DEEPSEEK_BASE_URL": "https://api.deepseek.com",
+}
+_CHATGPT = "https://chatgpt.com/backend-api/codex"
+"""Where Codex goes when it is signed in with an account, not a key."""
+
+
+class Vendors:
+    """For `turnward run`: each base URL of a child's points at us, and leads on to where it led before."""
+
+    def __init__(self, before: Mapping[str, str]) -> None:
+        """`before` has each variable's URL."""
+        self._before = {name.lower(): url.strip().rstrip("/") for name, url in before.items()}
+        for name, url in before.items():
+            try:
+                Route(base_url=url.strip())
+            except ValueError as error:
+                raise TurnwardError("bad_setting", f"In {name}: {error}") from None
+
+    def path_for(self, variable: str) -> str:
+        """Our path for a variable. It ends in /v1 only if its URL did, because some clients go by that."""
+        name = variable.lower()
+        return f"/{name}/v1" if self._before[name].endswith("/v1") else f"/{name}"
+
+    def path(self, prefix: str, proxy: Proxy, side: SideRoutes) -> routing.Route:
+        async def endpoint(request: Request) -> Response:
+            rest = "/" + request.path_params["rest"]
+            format = next((name for name, known in FORMATS.items() if rest.endswith(known.path)), None)
+            if format is None or request.method != "POST":
+                base, rest = self._destination(request, rest, None)
+                of_the_body = {
+                    name: request.headers.get(name) for name in ("content-type", "content-encoding")
+                }
+                headers = end_to_end(request.headers) | drop_none(**of_the_body)
+                content = Payload.of(await request.body())
+                asked = HttpRequest(request.method, rest, headers, content, request.url.query)
+                return side.passed_through(Target(base_url=base, model="", headers=headers), asked)
+            base, rest = self._destination(request, rest.removesuffix(FORMATS[format].path), format)
+            root, mark, query = base.partition("?")
+            route = Route(base_url=f"{root}{rest}{mark}{query}", api="client", client_credentials=True)
+            return await proxy.complete(format, request, route)
+
+        methods = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+        return routing.Route(f"{prefix}/{{variable}}/{{rest:path}}", endpoint, methods=methods)
+
+    def _destination(self, request: Request, rest: str, format: FormatName | None) -> tuple[str, str]:
+        before = self._before.get(request.path_params["variable"])
+        if before is None:
+            raise TurnwardError("not_found", "There is no such route.")
+        if before == OWN_URLS["OPENAI_BASE_URL"] and "chatgpt-account-id" in request.headers:
+            return _CHATGPT, rest.removeprefix("/v1")
+        if before == OWN_URLS["DEEPSEEK_BASE_URL"] and format == "messages":
+            return f"{before}/anthropic", rest.removeprefix("/anthropic")
+        return before.removesuffix("/v1"), rest

@@ -1,4 +1,4 @@
-"""The turn interface, which the embedded runtime and the network client share."""
+"""The calls and the turn that the embedded runtime and the network client share."""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -41,6 +41,7 @@ from turnward.runtime.flows.live import Caller
 from turnward.runtime.observe.tracer import current_traceparent
 
 T = TypeVar("T")
+
 Asked = str | Sequence[Message | Mapping[str, Any]]
 """A question, or a whole conversation."""
 

@@ -1,4 +1,6 @@
-"""A `start` command: a guarded answer, after any tools, and the best of several if it is verified."""
+"""The flow of a `start` command: a guarded answer, after any tools, and the best of several if it is
+verified.
+"""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -11,17 +13,16 @@ from turnward.protocol.conversation import AnyBlock, Entry, Message, Text, Thoug
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.settings import BuiltinName, Settings
-from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, spec_of
-from turnward.runtime.agent.candidates import Subagents
+from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, BuiltinFlow, spec_of
 from turnward.runtime.agent.functions import FunctionTool
-from turnward.runtime.agent.invocation import BuiltinFlow
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.output import Output
+from turnward.runtime.agent.subagents import Subagents
 from turnward.runtime.agent.toolbox import Tool, Toolbox
+from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.answer import Answer, terms_of
-from turnward.runtime.flows.base import Conclusion
 from turnward.runtime.flows.generation import Generation
-from turnward.runtime.flows.inbox import Inbox
+from turnward.runtime.flows.live import Inbox
 from turnward.runtime.flows.verification import Verification
 from turnward.runtime.state.history import UNANSWERED
 

@@ -1,1 +1,0 @@
-"""`turnward eval`: whether choosing among samples pays, on questions with known answers."""
