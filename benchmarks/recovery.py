@@ -16,8 +16,7 @@ import trio
 import turnward
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.settings import GuardSettings
-from turnward.runtime.local.child import SLOTS
-from turnward.runtime.local.model import local_model
+from turnward.runtime.local.model import SLOTS, local_model
 
 LIMIT = 400
 NUDGE = "You began to repeat yourself. Go on from where you were, without repeating, and finish."

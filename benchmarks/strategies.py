@@ -16,9 +16,8 @@ from random import Random
 from statistics import fmean, mode
 from types import SimpleNamespace
 
-from turnward.actors.selector.drawing import decide, votes
-from turnward.actors.selector.strategies import STRATEGIES
-from turnward.actors.selector.tally import Tally
+from turnward.actors.selector.decisions import decide, votes
+from turnward.actors.selector.strategies import STRATEGIES, Tally
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
 from turnward.protocol.settings import VerifySettings

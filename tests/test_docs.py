@@ -14,7 +14,7 @@ import uvicorn
 from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, web
 from turnward.protocol.settings import Route
 from turnward.runtime.settings import sources
-from turnward.runtime.settings.keys import all_keys
+from turnward.runtime.settings.sources import all_keys
 from turnward.testing import ScriptedUpstream
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]

@@ -11,7 +11,7 @@ from turnward.protocol import commands, events, settings
 from turnward.protocol.conversation import Message, Stream
 from turnward.protocol.errors import Outcome
 from turnward.protocol.options import description_of, options_in
-from turnward.runtime.settings.keys import run_time_keys
+from turnward.runtime.settings.sources import run_time_keys
 
 MARK = "// The rest is written by `python -m tools.generate`, from the structs in protocol/."
 ALIASES = {"Outcome": Outcome, "Stream": Stream}

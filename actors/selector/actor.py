@@ -7,18 +7,18 @@ from msgspec.structs import replace
 
 from turnward.actors.grader.batch import Batch
 from turnward.actors.kernel.actor import Ref, reply_so_far
-from turnward.actors.selector.drawing import decide, eligible_texts
-from turnward.actors.selector.strategies import STRATEGIES, Alone, Race, Strategy
-from turnward.actors.selector.tally import Match, Tally
-from turnward.actors.selector.verdict import (
+from turnward.actors.selector.decisions import (
     Distinct,
     annotated,
+    decide,
+    eligible_texts,
     not_graded,
     strategy_name,
     ungraded,
     verdict_of,
     without_judge,
 )
+from turnward.actors.selector.strategies import STRATEGIES, Alone, Match, Race, Strategy, Tally
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case, Choose, Consider, Decision, Judge, Judgement
 from turnward.protocol.codec import ByRef

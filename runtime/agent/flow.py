@@ -15,10 +15,9 @@ from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.settings import BuiltinName, Settings
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, BuiltinFlow, spec_of
 from turnward.runtime.agent.functions import FunctionTool
-from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.loop import Agent, Tool, Toolbox
 from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.subagents import Subagents
-from turnward.runtime.agent.toolbox import Tool, Toolbox
 from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.answer import Answer, terms_of
 from turnward.runtime.flows.generation import Generation

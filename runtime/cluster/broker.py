@@ -19,7 +19,7 @@ from turnward.actors.kernel.tasks import worst_leaf
 from turnward.actors.ledger import ROW_TYPES, Table
 from turnward.runtime.cluster.cluster import Connected, Receive, StoreChanged
 from turnward.runtime.cluster.remote_leases import RECONNECT_SECONDS
-from turnward.runtime.state.health import StoreError
+from turnward.runtime.state import StoreError
 from turnward.runtime.state.store import Changes, Snapshot
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from turnward.actors.kernel.turn import failure_from
 from turnward.protocol import codec
 from turnward.protocol.codec import Ask
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.runtime.state.health import StoreError
+from turnward.runtime.state import StoreError
 
 log = logging.getLogger("turnward")
 

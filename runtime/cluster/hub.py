@@ -23,7 +23,7 @@ from turnward.runtime.cluster.local import (
     Result,
     Swap,
 )
-from turnward.runtime.state.health import StoreError
+from turnward.runtime.state import StoreError
 from turnward.runtime.state.vault import Vault
 
 BEAT_SECONDS = 1.0

@@ -31,7 +31,7 @@ from turnward.runtime.cluster.leases import (
     refusal,
     without_values,
 )
-from turnward.runtime.state.health import StoreError
+from turnward.runtime.state import StoreError
 from turnward.runtime.state.vault import Vault
 
 RECONNECT_SECONDS = 0.3

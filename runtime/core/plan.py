@@ -29,10 +29,9 @@ from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.agent.builtins import BuiltinFlow
 from turnward.runtime.agent.flow import AgentFlow
 from turnward.runtime.agent.functions import found_by, function_check
-from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.loop import Agent, Toolbox
 from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.subagents import Provider, Subagents, no_subagent
-from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.flows import Flow

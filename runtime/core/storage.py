@@ -14,8 +14,8 @@ from turnward.runtime.cluster.cluster import Cluster, Link, StoreChanged
 from turnward.runtime.cluster.hub import HubClient
 from turnward.runtime.cluster.local import Neighbours
 from turnward.runtime.settings.sources import default_home
+from turnward.runtime.state import StoreError, StoreHealth
 from turnward.runtime.state.accounts import Accounts
-from turnward.runtime.state.health import StoreError, StoreHealth
 from turnward.runtime.state.history import Histories
 from turnward.runtime.state.sqlite import SqliteBackend, SqliteVault
 from turnward.runtime.state.store import Backend, Store

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from turnward.actors.selector.verdict import not_graded, strategy_name, ungraded
+from turnward.actors.selector.decisions import not_graded, strategy_name, ungraded
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Forward, Generating
 from turnward.protocol.conversation import Completion, Entry, ModelRequest, attachments, transcript

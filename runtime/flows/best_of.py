@@ -9,8 +9,7 @@ from typing import Self
 import trio
 
 from turnward.actors.kernel.tasks import background
-from turnward.actors.selector.drawing import eligible
-from turnward.actors.selector.verdict import salvaged
+from turnward.actors.selector.decisions import eligible, salvaged
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case, Decision, Entrant
 from turnward.protocol.conversation import Completion, Entry

@@ -3,7 +3,7 @@
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.selector.verdict import annotated, with_texts
+from turnward.actors.selector.decisions import annotated, with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.criteria.library import parse_markdown

@@ -11,7 +11,7 @@ import trio
 
 from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
-from turnward.actors.selector.tally import best_first
+from turnward.actors.selector.strategies import best_first
 from turnward.actors.tracker import advise
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.selector.verdict import with_texts
+from turnward.actors.selector.decisions import with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.protocol.actor_messages import Case, Choose, Consider, Deadlines, Decision, Entrant

@@ -18,8 +18,8 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.options import AT_RUN_TIME, PER_TURN, TO_SELECT, given_in, offered
 from turnward.protocol.settings import Patch, Route, Section, Settings, VerifierSettings, VerifySettings
 from turnward.protocol.tenancy import Grant
-from turnward.runtime.settings.keys import all_keys, flatten, nested, run_time_keys
 from turnward.runtime.settings.routing import keys_of
+from turnward.runtime.settings.sources import all_keys, flatten, nested, run_time_keys
 
 log = logging.getLogger("turnward")
 

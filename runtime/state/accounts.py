@@ -22,7 +22,7 @@ from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Quota
-from turnward.runtime.state.health import StoreError, StoreHealth
+from turnward.runtime.state import StoreError, StoreHealth
 from turnward.runtime.state.vault import ListedVault, update
 
 RENEW_SECONDS = 5.0

@@ -13,7 +13,7 @@ from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import SessionKey
-from turnward.runtime.state.health import StoreError, StoreHealth
+from turnward.runtime.state import StoreError, StoreHealth
 from turnward.runtime.state.vault import Vault, update
 
 log = logging.getLogger("turnward")

@@ -15,7 +15,7 @@ from typing import TypeVar
 import trio
 
 from turnward.actors.ledger import Table
-from turnward.runtime.state.health import StoreError
+from turnward.runtime.state import StoreError
 from turnward.runtime.state.store import Changes, Snapshot
 
 log = logging.getLogger("turnward")

@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from turnward.actors.ledger import ROW_TYPES, Ledger, Table
-from turnward.runtime.state.health import StoreError, StoreHealth
+from turnward.runtime.state import StoreError, StoreHealth
 
 log = logging.getLogger("turnward")
 

@@ -1,5 +1,5 @@
 """`turnward.testing`: a scripted model server, for tests of code that uses turnward."""
 
-from turnward.runtime.testing.server import Reply, Request, ScriptedUpstream, grades
+from turnward.runtime.testing import Reply, Request, ScriptedUpstream, grades
 
 __all__ = ["Reply", "Request", "ScriptedUpstream", "grades"]

@@ -32,7 +32,7 @@ from turnward.runtime.doors.cli.main import parse
 from turnward.runtime.doors.cli.shell import Shell
 from turnward.runtime.doors.mcp_server import server_of
 from turnward.runtime.settings import sources
-from turnward.runtime.settings.keys import all_keys, flatten, nested, run_time_keys
+from turnward.runtime.settings.sources import all_keys, flatten, nested, run_time_keys
 from turnward.testing import ScriptedUpstream
 
 SAMPLES = {

@@ -19,7 +19,7 @@ from turnward.runtime.core.node import open_node
 from turnward.runtime.doors.python.embedded import owned
 from turnward.runtime.flows import live
 from turnward.runtime.flows.live import Caller
-from turnward.runtime.state.health import StoreError
+from turnward.runtime.state import StoreError
 from turnward.runtime.state.history import Histories
 from turnward.runtime.state.vault import MemoryVault
 from turnward.testing import Reply, ScriptedUpstream, grades

@@ -19,9 +19,8 @@ from turnward.runtime.core.node import Node, open_node
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.settings import sources
-from turnward.runtime.settings.keys import flatten
 from turnward.runtime.settings.routing import Routing
-from turnward.runtime.settings.sources import default_home
+from turnward.runtime.settings.sources import default_home, flatten
 
 QUESTIONS = [
     ("What is the capital of Japan?", "Tokyo", "Lisbon"),

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.answers import final_answer, normalised
-from turnward.actors.selector.drawing import accepted, decide, eligible
-from turnward.actors.selector.verdict import without_judge
+from turnward.actors.selector.decisions import accepted, decide, eligible, without_judge
 from turnward.actors.turn.model_turn import Timeline
 from turnward.protocol import codec
 from turnward.protocol.actor_messages import Entrant

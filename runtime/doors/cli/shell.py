@@ -22,8 +22,7 @@ from turnward.protocol.results import Spend
 from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
 from turnward.runtime.settings import sources
-from turnward.runtime.settings.keys import flatten, from_text, nested
-from turnward.runtime.settings.sources import default_home
+from turnward.runtime.settings.sources import default_home, flatten, from_text, nested
 
 
 @contextmanager
