@@ -11,7 +11,6 @@ from typing import get_args, get_origin, get_type_hints
 import pytest
 
 import turnward
-import turnward.testing
 from tests.support import ROOT, scripted, server_error
 from turnward.protocol.errors import CODES
 

@@ -110,8 +110,8 @@ def openai_error(failure: Failure) -> Opaque:
         if failure.api != "messages" and (theirs := codec.decode(failure.body or "", Opaque).get("error")):
             return {"error": theirs}
     # Clients shorten their history at this code.
-    code = "context_length_exceeded" if failure.code == "context_overflow" else failure.code
-    return {"error": {"type": failure.code, "code": code, "message": failure.message}}
+    as_openai = "context_length_exceeded" if failure.code == "context_overflow" else failure.code
+    return {"error": {"type": failure.code, "code": as_openai, "message": failure.message}}
 
 
 def without_key(failure: Failure, secrets: Iterable[str]) -> Failure:

@@ -7,10 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from turnward import testing as testing
     from turnward._api import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "testing":
+            return import_module("turnward.testing")
         _load_the_api()
         if name not in globals():
             raise AttributeError(f"module 'turnward' has no attribute {name!r}")
@@ -18,8 +21,9 @@ else:
 
     def __dir__() -> list[str]:
         _load_the_api()
-        return sorted(globals())
+        return sorted({*globals(), "testing"})
 
     def _load_the_api() -> None:
         api = import_module("turnward._api")
-        globals().update({name: getattr(api, name) for name in ["__all__", *api.__all__]})
+        globals().update({name: getattr(api, name) for name in api.__all__})
+        globals()["__all__"] = [*api.__all__, "testing"]

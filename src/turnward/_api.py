@@ -1,6 +1,5 @@
 """The public API. Each name here is also a name of the package `turnward`."""
 
-import turnward.testing as testing
 from turnward.protocol.conversation import Function, Message, Stream, ToolCall
 from turnward.protocol.errors import (
     Blame,
@@ -163,5 +162,4 @@ __all__ = [
     "open_asyncio_runtime",
     "open_runtime",
     "open_sync_runtime",
-    "testing",
 ]
