@@ -24,7 +24,15 @@ export async function ask() {
   if (!question || running()) return;
   conversation.session ??= `playground-${crypto.getRandomValues(new Uint32Array(1))[0].toString(36)}`;
   const turn = client.start({ session: conversation.session, message: question, ...modeOptions(state.ask) });
-  const exchange = { question, turn, cards: new Map(), calls: new Map(), progress: [], html: new Map(), heard: Date.now() };
+  const exchange = {
+    question,
+    turn,
+    cards: new Map(),
+    calls: new Map(),
+    progress: [],
+    html: new Map(),
+    heard: Date.now(),
+  };
   conversation.exchanges.push(exchange);
   change({ ask: { ...state.ask, text: "" } });
   const clock = setInterval(change, 1000);
@@ -49,17 +57,23 @@ export function stop() {
 
 function fold(exchange, event) {
   const cardOf = (index = null) => {
-    if (!exchange.cards.has(index)) exchange.cards.set(index, { index, answer: "", reasoning: "", tool: "", step: 0 });
+    if (!exchange.cards.has(index))
+      exchange.cards.set(index, { index, answer: "", reasoning: "", tool: "", step: 0 });
     return exchange.cards.get(index);
   };
   exchange.heard = Date.now();
   if (event.type === "delta") {
     const card = cardOf(event.candidate);
-    if ((event.step ?? 0) !== card.step) Object.assign(card, { step: event.step ?? 0, answer: "", reasoning: "" });
+    if ((event.step ?? 0) !== card.step)
+      Object.assign(card, { step: event.step ?? 0, answer: "", reasoning: "" });
     card[event.stream] += event.text;
   } else if (event.type === "discard") {
     const card = cardOf(event.candidate);
-    Object.assign(card, { [event.stream]: [...card[event.stream]].slice(0, event.keep).join(""), retried: true, hit: null });
+    Object.assign(card, {
+      [event.stream]: [...card[event.stream]].slice(0, event.keep).join(""),
+      retried: true,
+      hit: null,
+    });
   } else if (event.type === "hit" && !event.tool) {
     cardOf(event.candidate).hit = event;
   } else if (event.type === "candidate") {

@@ -27,7 +27,9 @@ export function show(parent, views) {
 
 function create({ tag }) {
   if (!tag) return document.createTextNode("");
-  return SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  return SVG.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
 }
 
 function update(node, view) {

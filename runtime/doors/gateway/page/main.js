@@ -12,11 +12,16 @@ import { turnView, turnsView } from "./turns.js";
 import { chinese, locale, say } from "./words.js";
 
 const TABS = {
-  monitor: overviewView, sessions: sessionsView, hits: hitsView, turns: turnsView,
-  playground: playgroundView, settings: settingsView,
+  monitor: overviewView,
+  sessions: sessionsView,
+  hits: hitsView,
+  turns: turnsView,
+  playground: playgroundView,
+  settings: settingsView,
 };
 const VIEWS = { ...TABS, turn: turnView };
-const dark = () => (localStorage.theme ? localStorage.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
+const dark = () =>
+  localStorage.theme ? localStorage.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
 
 function header() {
   const prefer = (name, value) => () => {
@@ -25,14 +30,29 @@ function header() {
   };
   const current = state.view === "turn" ? "turns" : state.view;
   const link = (name) => el("a", { href: `#${name}`, "aria-current": name === current && "page" }, say(name));
-  return el("header", "",
+  return el(
+    "header",
+    "",
     el("span", "brand", el("img", { src: "/page/icon.svg", alt: "", width: 26, height: 26 }), "turnward"),
     el("nav", "", Object.keys(TABS).map(link)),
-    el("div", "facts",
-      el("span", { role: "status" }, state.online !== null && pill(state.online ? "good" : "bad", say(state.online ? "live" : "offline"))),
+    el(
+      "div",
+      "facts",
+      el(
+        "span",
+        { role: "status" },
+        state.online !== null && pill(state.online ? "good" : "bad", say(state.online ? "live" : "offline")),
+      ),
       el("button", { class: "quiet", onclick: prefer("language", chinese() ? "en" : "zh") }, say("language")),
-      el("button", { class: "quiet", onclick: prefer("theme", dark() ? "light" : "dark") }, say(dark() ? "light" : "dark")),
-      state.overview?.login && el("form", { method: "post", action: "/logout" }, el("button", "quiet", say("logOut")))));
+      el(
+        "button",
+        { class: "quiet", onclick: prefer("theme", dark() ? "light" : "dark") },
+        say(dark() ? "light" : "dark"),
+      ),
+      state.overview?.login &&
+        el("form", { method: "post", action: "/logout" }, el("button", "quiet", say("logOut"))),
+    ),
+  );
 }
 
 function draw() {
@@ -43,9 +63,18 @@ function draw() {
   document.documentElement.lang = locale();
   document.documentElement.dataset.theme = localStorage.theme ?? "";
   document.title = card ? `(${overview.unread}) turnward` : "turnward";
-  const page = el("body", "", header(),
+  const page = el(
+    "body",
+    "",
+    header(),
     el("div", { key: "problems", class: "problems" }, failures.map(problem)),
-    el("main", { key: state.view, class: state.online === false && "stale" }, overview && VIEWS[state.view]()), card);
+    el(
+      "main",
+      { key: state.view, class: state.online === false && "stale" },
+      overview && VIEWS[state.view](),
+    ),
+    card,
+  );
   show(document.body, page.children);
   if (hadFocus && !card) document.querySelector("nav [aria-current]").focus();
   if (overview) soundNewHits(overview);

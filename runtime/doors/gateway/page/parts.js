@@ -7,9 +7,14 @@ const TONES = { completed: "good", cancelled: "", guarded: "warn", over_budget: 
 export const pill = (tone, text) => el("span", `pill ${tone}`, text);
 export const number = (value) => value.toLocaleString(locale());
 export const money = (value) => value.toLocaleString(locale(), { maximumSignificantDigits: 3 });
-export const duration = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(1)} s`);
+export const duration = (seconds) =>
+  seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(1)} s`;
 export const when = (time) =>
-  new Date(1000 * time).toLocaleString(locale(), { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
+  new Date(1000 * time).toLocaleString(locale(), {
+    dateStyle: "medium",
+    timeStyle: "medium",
+    hourCycle: "h23",
+  });
 
 /** Rounded down, so that a score under the bar of 0.8 never looks as if it had reached it. */
 export function score(value) {
@@ -24,8 +29,13 @@ export const who = ({ tenant, session }) =>
   el("span", "name", tenant && el("span", "tenant", tenant), session);
 
 export const gauge = (label, text, level, tone = "") =>
-  el("div", `gauge ${tone}`, el("span", "", label), el("b", "", text),
-    el("progress", { value: level, max: 1, "aria-hidden": "true" }));
+  el(
+    "div",
+    `gauge ${tone}`,
+    el("span", "", label),
+    el("b", "", text),
+    el("progress", { value: level, max: 1, "aria-hidden": "true" }),
+  );
 
 export const field = (label, control) => el("label", "field", el("span", "", label), control);
 
@@ -33,11 +43,14 @@ export const options = (pairs) => pairs.map(([value, label]) => el("option", { k
 
 /** The gateway counts candidates from 0, and the page from 1. */
 export const renumbered = (text) =>
-  text.replace(/(^Candidate )(\d+)(?= ranked first| was preferred)|(The prompt with candidate )(\d+)/g,
-    (_, a, first, b, second) => `${a ?? b}${Number(first ?? second) + 1}`);
+  text.replace(
+    /(^Candidate )(\d+)(?= ranked first| was preferred)|(The prompt with candidate )(\d+)/g,
+    (_, a, first, b, second) => `${a ?? b}${Number(first ?? second) + 1}`,
+  );
 
 /** In the page's language where the code is known, and then in the gateway's own words. */
 export const failureText = ({ code, message }) =>
-  [has(`error.${code}`) && say(`error.${code}`), message && renumbered(message)].filter(Boolean).join(" ") || code;
+  [has(`error.${code}`) && say(`error.${code}`), message && renumbered(message)].filter(Boolean).join(" ") ||
+  code;
 
 export const problem = (failure) => el("p", { class: "problem", role: "alert" }, failureText(failure));

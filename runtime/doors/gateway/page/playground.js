@@ -12,8 +12,12 @@ const set = (patch) => change({ ask: { ...state.ask, ...patch } });
 function check(name) {
   const others = () => state.ask.checks.filter((other) => other !== name);
   const oninput = ({ target }) => set({ checks: target.checked ? [...others(), name] : others() });
-  return el("label", { key: name, class: "check" },
-    el("input", { type: "checkbox", checked: state.ask.checks.includes(name), oninput }), say("check", name));
+  return el(
+    "label",
+    { key: name, class: "check" },
+    el("input", { type: "checkbox", checked: state.ask.checks.includes(name), oninput }),
+    say("check", name),
+  );
 }
 
 function form() {
@@ -29,18 +33,55 @@ function form() {
   };
   const count = { type: "number", min: 1, max: 64, required: true, disabled: !draws, value: n };
   const restart = () => change({ conversation: { session: null, exchanges: [] } });
-  return el("form", { key: "ask", onsubmit }, el("section", "",
-    field(say(begun ? "followUp" : "question"),
-      el("textarea", { rows: 2, value: text, onkeydown, oninput: ({ target }) => set({ text: target.value }) })),
-    el("div", "filters",
-      field(say("mode"), el("select", { value: mode, oninput: ({ target }) => set({ mode: target.value }) },
-        options(MODES.map((one) => [one, say(`mode.${one}`)])))),
-      field(say("candidates"), el("input", { ...count, oninput: ({ target }) => set({ n: target.valueAsNumber || "" }) })),
-      draws && Object.keys(state.overview.settings.checks ?? {}).map(check),
-      el("div", { key: "buttons", class: "buttons" },
-        el("button", { type: "button", disabled: !begun || Boolean(running()), onclick: restart }, say("newConversation")),
-        el("button", { type: "button", id: "stop", class: "danger", disabled: !running(), onclick: stop }, say("stop")),
-        el("button", { class: "primary", disabled: Boolean(running()) }, say("ask"))))));
+  return el(
+    "form",
+    { key: "ask", onsubmit },
+    el(
+      "section",
+      "",
+      field(
+        say(begun ? "followUp" : "question"),
+        el("textarea", {
+          rows: 2,
+          value: text,
+          onkeydown,
+          oninput: ({ target }) => set({ text: target.value }),
+        }),
+      ),
+      el(
+        "div",
+        "filters",
+        field(
+          say("mode"),
+          el(
+            "select",
+            { value: mode, oninput: ({ target }) => set({ mode: target.value }) },
+            options(MODES.map((one) => [one, say(`mode.${one}`)])),
+          ),
+        ),
+        field(
+          say("candidates"),
+          el("input", { ...count, oninput: ({ target }) => set({ n: target.valueAsNumber || "" }) }),
+        ),
+        draws && Object.keys(state.overview.settings.checks ?? {}).map(check),
+        el(
+          "div",
+          { key: "buttons", class: "buttons" },
+          el(
+            "button",
+            { type: "button", disabled: !begun || Boolean(running()), onclick: restart },
+            say("newConversation"),
+          ),
+          el(
+            "button",
+            { type: "button", id: "stop", class: "danger", disabled: !running(), onclick: stop },
+            say("stop"),
+          ),
+          el("button", { class: "primary", disabled: Boolean(running()) }, say("ask")),
+        ),
+      ),
+    ),
+  );
 }
 
 export const playgroundView = () => [form(), state.conversation.exchanges.toReversed().map(exchangeView)];

@@ -24,14 +24,34 @@ export function sessionRow(row) {
   const stopAll = () => now.running.forEach((turn) => act("cancel", { session, turn }, tenant));
   const toggle = () => act("monitor", { session, watched: !now.watched }, tenant);
   const stop = { class: "danger", disabled: !now.running.length, onclick: stopAll };
-  return el("div", { key: rowKey(row), class: "row session" },
-    el("div", "", who(row), el("div", "facts", watchPill(now),
-      linkTo("turns", row, say("turnCount", row.turns)), linkTo("hits", row, say("hitCount", row.hits)),
-      row.last > 0 && el("span", "faint", when(row.last)))),
-    el("div", "gauges", ["reasoning", "answer", "tool"].map((stream) => reading(now, stream))),
-    el("div", "buttons",
+  return el(
+    "div",
+    { key: rowKey(row), class: "row session" },
+    el(
+      "div",
+      "",
+      who(row),
+      el(
+        "div",
+        "facts",
+        watchPill(now),
+        linkTo("turns", row, say("turnCount", row.turns)),
+        linkTo("hits", row, say("hitCount", row.hits)),
+        row.last > 0 && el("span", "faint", when(row.last)),
+      ),
+    ),
+    el(
+      "div",
+      "gauges",
+      ["reasoning", "answer", "tool"].map((stream) => reading(now, stream)),
+    ),
+    el(
+      "div",
+      "buttons",
       el("button", { onclick: toggle }, say(now.watched ? "pause" : "resume")),
-      el("button", { ...stop, "aria-label": [say("stop"), ...now.running].join(" ") }, say("stop"))));
+      el("button", { ...stop, "aria-label": [say("stop"), ...now.running].join(" ") }, say("stop")),
+    ),
+  );
 }
 
 export const sessionsView = () => listView(say("sessions"), sessionRow, say("noSessions"));

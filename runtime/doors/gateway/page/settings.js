@@ -6,7 +6,14 @@ import { say } from "./words.js";
 
 const toggle = (key) => ({ key, kind: "toggle" });
 const choice = (key, choices, more) => ({ key, kind: "choice", choices, ...more });
-const amount = (key, min, max, step = 1, optional = false) => ({ key, kind: "amount", min, max, step, optional });
+const amount = (key, min, max, step = 1, optional = false) => ({
+  key,
+  kind: "amount",
+  min,
+  max,
+  step,
+  optional,
+});
 
 const ON_HIT = choice("guard.on_hit", ["cancel", "retry", "report"], {
   inForce: ({ guard }) => (guard.cancel ? guard.on_hit : "report"),
@@ -14,17 +21,29 @@ const ON_HIT = choice("guard.on_hit", ["cancel", "retry", "report"], {
 });
 const GROUPS = {
   guard: [
-    toggle("guard.enabled"), choice("guard.scope_default", ["all", "selected"]),
-    choice("guard.profile", ["default", "patient", "rice"]), amount("guard.budget", 0, 20000, 1, true),
-    amount("guard.repeats", 2, 100), amount("guard.density_share", 0.01, 1, "any"),
-    amount("guard.numbered_share", 0.01, 1, "any"), amount("guard.reasoning_chars", 0, 2 ** 31),
+    toggle("guard.enabled"),
+    choice("guard.scope_default", ["all", "selected"]),
+    choice("guard.profile", ["default", "patient", "rice"]),
+    amount("guard.budget", 0, 20000, 1, true),
+    amount("guard.repeats", 2, 100),
+    amount("guard.density_share", 0.01, 1, "any"),
+    amount("guard.numbered_share", 0.01, 1, "any"),
+    amount("guard.reasoning_chars", 0, 2 ** 31),
   ],
-  phrases: [toggle("guard.phrases_enabled"), amount("guard.phrase_repeats", 2, 100), { key: "guard.phrases", kind: "lines" }],
+  phrases: [
+    toggle("guard.phrases_enabled"),
+    amount("guard.phrase_repeats", 2, 100),
+    { key: "guard.phrases", kind: "lines" },
+  ],
   onHit: [ON_HIT, toggle("guard.alarm"), toggle("guard.sound")],
   verification: [toggle("auto_verify")],
 };
 
-const lines = (text) => text.split("\n").map((line) => line.trim()).filter(Boolean);
+const lines = (text) =>
+  text
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
 
 /** The value to send, or the words for why there is none. */
 function read(control, input) {
@@ -65,7 +84,8 @@ async function save(control, input) {
 function input(control, edit) {
   const { key, kind, min, max, step, optional } = control;
   const { settings } = state.overview;
-  const inForce = control.inForce?.(settings) ?? key.split(".").reduce((section, name) => section[name], settings);
+  const inForce =
+    control.inForce?.(settings) ?? key.split(".").reduce((section, name) => section[name], settings);
   const value = edit?.shown ?? (kind === "lines" ? inForce.join("\n") : (inForce ?? ""));
   const props = {
     id: key,
@@ -77,18 +97,36 @@ function input(control, edit) {
   };
   if (kind === "toggle") return el("input", { ...props, type: "checkbox", role: "switch", checked: value });
   if (kind === "lines") return el("textarea", { ...props, rows: 4, value });
-  if (kind === "choice") return el("select", { ...props, value }, options(control.choices.map((one) => [one, say(`choice.${one}`)])));
+  if (kind === "choice")
+    return el(
+      "select",
+      { ...props, value },
+      options(control.choices.map((one) => [one, say(`choice.${one}`)])),
+    );
   return el("input", { ...props, type: "number", min, max, step, required: !optional, value });
 }
 
 function row(control) {
   const edit = state.edits[control.key];
-  const note = { id: `${control.key}-note`, class: `note ${edit?.fault ? "problem" : "faint"}`, role: "status" };
-  return el("div", { key: control.key, class: `control ${control.kind}` },
-    el("label", { for: control.key }, say(control.key)), input(control, edit),
-    el("p", note, edit?.fault?.() ?? (edit && control.kind === "lines" && say("unsaved"))));
+  const note = {
+    id: `${control.key}-note`,
+    class: `note ${edit?.fault ? "problem" : "faint"}`,
+    role: "status",
+  };
+  return el(
+    "div",
+    { key: control.key, class: `control ${control.kind}` },
+    el("label", { for: control.key }, say(control.key)),
+    input(control, edit),
+    el("p", note, edit?.fault?.() ?? (edit && control.kind === "lines" && say("unsaved"))),
+  );
 }
 
 export const settingsView = () =>
-  el("div", "groups", Object.entries(GROUPS).map(([name, controls]) =>
-    el("section", "", el("h2", "", say(name)), controls.map(row))));
+  el(
+    "div",
+    "groups",
+    Object.entries(GROUPS).map(([name, controls]) =>
+      el("section", "", el("h2", "", say(name)), controls.map(row)),
+    ),
+  );

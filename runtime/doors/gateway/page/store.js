@@ -64,7 +64,12 @@ export async function call(path, body) {
 
 export async function act(path, body, tenant) {
   const query = tenant ? `?${new URLSearchParams({ tenant })}` : "";
-  change({ refusal: await call(path + query, body).then(() => null, (failure) => failure) });
+  change({
+    refusal: await call(path + query, body).then(
+      () => null,
+      (failure) => failure,
+    ),
+  });
   await refresh({ asked: true });
 }
 
@@ -75,8 +80,17 @@ export function filterBy(filter) {
 
 export function openView() {
   const [name, detail = ""] = location.hash.slice(1).split("/");
-  const view = ["sessions", "hits", "turns", "turn", "playground", "settings"].includes(name) ? name : "monitor";
-  change({ view, detail, listing: null, pointerInList: false, refusal: null, filter: { ...state.filter, offset: 0 } });
+  const view = ["sessions", "hits", "turns", "turn", "playground", "settings"].includes(name)
+    ? name
+    : "monitor";
+  change({
+    view,
+    detail,
+    listing: null,
+    pointerInList: false,
+    refusal: null,
+    filter: { ...state.filter, offset: 0 },
+  });
   return refresh({ asked: true });
 }
 
@@ -102,7 +116,8 @@ function steadied(fresh) {
     const gone = (row) => ({ ...row, state: row.state && { ...row.state, running: [] } });
     if (before.length) return { ...fresh, rows: before.map((row) => now.get(rowKey(row)) ?? gone(row)) };
   }
-  if (before.some((row, place) => fresh.rows[place] && rowKey(fresh.rows[place]) !== rowKey(row))) unsettle("rows");
+  if (before.some((row, place) => fresh.rows[place] && rowKey(fresh.rows[place]) !== rowKey(row)))
+    unsettle("rows");
   return fresh;
 }
 

@@ -80,7 +80,12 @@ export class Turn {
 
   /** What to send on a connection that has not carried this turn yet. */
   greeting() {
-    const first = this.#opening ?? { type: "resume", turn: this.name, session: this.session, after: this.#after };
+    const first = this.#opening ?? {
+      type: "resume",
+      turn: this.name,
+      session: this.session,
+      after: this.#after,
+    };
     this.#opening = null;
     this.#confirmed = false;
     return [first, ...this.#unconfirmed.values()];
@@ -158,7 +163,13 @@ export class Turnward extends EventTarget {
   }
 
   start(options) {
-    return this.#begin({ type: "start", turn: randomName(), session: this.#session, detach: true, ...options });
+    return this.#begin({
+      type: "start",
+      turn: randomName(),
+      session: this.#session,
+      detach: true,
+      ...options,
+    });
   }
 
   resume(turn, session, after = -1) {

@@ -53,7 +53,10 @@ const WORDS = {
   answer: ["Answer", "回答"],
   tool: ["Tool call", "工具调用"],
   clear: ["Clear all", "全部清除"],
-  clearSure: ["Delete every hit, of every session and tenant, whatever the filters? This cannot be undone.", "删除所有会话和租户的全部命中记录（不受筛选影响）？此操作无法撤销。"],
+  clearSure: [
+    "Delete every hit, of every session and tenant, whatever the filters? This cannot be undone.",
+    "删除所有会话和租户的全部命中记录（不受筛选影响）？此操作无法撤销。",
+  ],
   cut: ["Turn cut", "已截断"],
   candidateCut: ["Candidate {0} cut", "候选 {0} 已截断"],
   notCut: ["Not cut", "未截断"],
@@ -82,7 +85,10 @@ const WORDS = {
   "guard.enabled": ["Monitoring", "启用监控"],
   "guard.scope_default": ["Watch", "监控范围"],
   "guard.profile": ["Profile", "预设"],
-  "guard.budget": ["Extra patience in characters (empty: as configured)", "额外容忍的字符数（留空则沿用配置）"],
+  "guard.budget": [
+    "Extra patience in characters (empty: as configured)",
+    "额外容忍的字符数（留空则沿用配置）",
+  ],
   "guard.repeats": ["Repeat count (not for phrases)", "重复次数（不含短语）"],
   "guard.density_share": ["Repeated-line share", "重复行占比"],
   "guard.numbered_share": ["Numbered-loop share", "编号循环占比"],
@@ -103,7 +109,10 @@ const WORDS = {
   "choice.retry": ["Try again, then cut", "先重试，再截断"],
   "choice.report": ["Only report", "仅报告"],
   between: ["Not saved. Give a number from {0} to {1}.", "未保存。请输入 {0} 至 {1} 之间的数。"],
-  phraseLimits: ["Not saved. Each phrase takes 2 to 1,024 characters, and there may be 100.", "未保存。每条短语须为 2 至 1024 个字符，最多 100 条。"],
+  phraseLimits: [
+    "Not saved. Each phrase takes 2 to 1,024 characters, and there may be 100.",
+    "未保存。每条短语须为 2 至 1024 个字符，最多 100 条。",
+  ],
   notSaved: ["Not saved.", "未保存。"],
   unsaved: ["It is saved when you leave this field.", "离开输入框后保存。"],
   question: ["Question (Ctrl+Enter to ask)", "问题（Ctrl+Enter 发送）"],
@@ -122,7 +131,10 @@ const WORDS = {
   waiting: ["Waiting for the model: {0} s", "等待模型：{0} 秒"],
   stopping: ["Stopping…", "正在停止…"],
   reconnecting: ["The connection was lost. Reconnecting…", "连接已断开，正在重连…"],
-  stopOffline: ["Offline. The stop is sent on reconnecting; otherwise the gateway soon ends the turn itself.", "连接已断开。重连后将发送停止指令；否则网关稍后会自行结束本轮。"],
+  stopOffline: [
+    "Offline. The stop is sent on reconnecting; otherwise the gateway soon ends the turn itself.",
+    "连接已断开。重连后将发送停止指令；否则网关稍后会自行结束本轮。",
+  ],
   candidate: ["Candidate {0}", "候选 {0}"],
   drawn: ["Candidate {0} of {1}", "候选 {0}，共 {1} 个"],
   writing: ["Writing", "生成中"],
@@ -171,20 +183,41 @@ const WORDS = {
   "rule.density": ["Most of the last lines had come before.", "最近的几行大多已出现过。"],
   "rule.flood": ["One or two characters ran on and on.", "一两个字符不断重复。"],
   "rule.long_cycle": ["A long passage began for the third time.", "一大段文字开始第三次出现。"],
-  "rule.numbered_cycle": ["A list's numbers went on while its items went round.", "列表编号在增加，条目却在循环。"],
-  "rule.echo": ["Long stretches had been said before, with small changes.", "大段内容此前已出现，仅有细微改动。"],
-  "rule.counter": ["The same words came again and again around a rising count.", "相同的文字随着递增的数字反复出现。"],
-  "rule.paraphrase": ["The same sentences came again, shuffled or reworded.", "相同的句子换序或改写后反复出现。"],
+  "rule.numbered_cycle": [
+    "A list's numbers went on while its items went round.",
+    "列表编号在增加，条目却在循环。",
+  ],
+  "rule.echo": [
+    "Long stretches had been said before, with small changes.",
+    "大段内容此前已出现，仅有细微改动。",
+  ],
+  "rule.counter": [
+    "The same words came again and again around a rising count.",
+    "相同的文字随着递增的数字反复出现。",
+  ],
+  "rule.paraphrase": [
+    "The same sentences came again, shuffled or reworded.",
+    "相同的句子换序或改写后反复出现。",
+  ],
   "rule.salad": ["Words ran on without a sentence ever ending.", "词语不断堆砌，句子始终没有结束。"],
   "rule.reasoning_chars": ["The model thought for longer than its limit.", "模型的推理超过了长度上限。"],
-  "rule.tool_cycle": ["The agent's steps kept giving results that it had already seen.", "智能体的步骤不断得到已见过的结果。"],
-  "rule.same_result": ["Whatever the agent tried gave the same result.", "智能体无论怎样尝试都得到相同结果。"],
+  "rule.tool_cycle": [
+    "The agent's steps kept giving results that it had already seen.",
+    "智能体的步骤不断得到已见过的结果。",
+  ],
+  "rule.same_result": [
+    "Whatever the agent tried gave the same result.",
+    "智能体无论怎样尝试都得到相同结果。",
+  ],
   "rule.repeated_call": ["One reply made the same tool call many times.", "一条回复多次发出同一个工具调用。"],
 };
 
-export const RULES = Object.keys(WORDS).filter((key) => key.startsWith("rule.")).map((key) => key.slice(5));
+export const RULES = Object.keys(WORDS)
+  .filter((key) => key.startsWith("rule."))
+  .map((key) => key.slice(5));
 export const chinese = () => (localStorage.language ?? navigator.language).startsWith("zh");
 export const locale = () => (chinese() ? "zh-CN" : "en");
 export const has = (key) => Object.hasOwn(WORDS, key);
-export const say = (key, ...values) => WORDS[key][Number(chinese())].replace(/\{(\d)\}/g, (_, i) => values[i]);
+export const say = (key, ...values) =>
+  WORDS[key][Number(chinese())].replace(/\{(\d)\}/g, (_, i) => values[i]);
 export const explain = (rule) => (has(`rule.${rule}`) ? say(`rule.${rule}`) : rule);
