@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from turnward.actors.grader.batch import Batch
+from turnward.actors.grader.batch import Batch, does_not_fit
 from turnward.actors.grader.prompts import PROGRESS
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.turn.model_turn import ModelTurn
@@ -84,7 +84,7 @@ async def _grades_by_step(call: Assess, batch: Batch) -> dict[int, list[Judgemen
         wanted=[(step, repeat) for step in grades for repeat in range(call.n_evaluations)],
         call=ask,
         done=lambda item, judgement: grades[item[0]].append(judgement),
-        too_long=lambda item: f"The prompt with steps 1 to {item[0]}",
+        too_long=lambda item: does_not_fit(f"The prompt with steps 1 to {item[0]}"),
     )
     return grades
 

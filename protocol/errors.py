@@ -6,6 +6,7 @@ docs/errors.md says what each code means.
 from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Outcome = Literal["completed", "cancelled", "guarded", "no_progress", "timed_out", "over_budget", "failed"]
 Blame = Literal["caller", "operator", "server", "model", "turnward"]
@@ -83,6 +84,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     headers: tuple[tuple[str, str], ...] = ()
     api: str | None = None
     """The format that `body` is in."""
+    candidate: int | None = None
+    """The candidate that `message` names, for a client that would say it in its own words."""
 
     @property
     def consequences(self) -> Consequences:
@@ -96,7 +99,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     def brief(self) -> "Failure":
         """Without the upstream's body and headers, which only the proxy passes on."""
-        return Failure(self.code, self.message, self.status, retry_after=self.retry_after)
+        return replace(self, body=None, headers=(), api=None)
 
 
 class TurnwardError(Exception):

@@ -148,6 +148,8 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     """Whether each passed the checks. None for one that was not checked."""
     models: list[str | None] | None = None
     """The model or route that wrote each, if `models` were given."""
+    unexplained: bool = False
+    """The verifier gave no reason, so `reason` only puts `index` and `breakdown` into words."""
     output: OutputT = None  # type: ignore[assignment]
     """The value of `best`, if the turn was given an `output`."""
 

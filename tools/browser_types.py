@@ -43,7 +43,7 @@ def page_constants() -> str:
         "/** The score from which an answer counts as verified, and a task as done. */",
         f"export const VERIFIED = {settings.VERIFIED};",
         "",
-        "/** @type {Record<string, import('./types.js').Declared>} */",
+        "/** By setting: its `choices`, its bounds as a number, or its bounds as a list of texts. */",
         "export const DECLARED = {",
     ]
     for key in sorted(run_time_keys()):

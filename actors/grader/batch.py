@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import TypeVar
 
 import trio
+from msgspec.structs import replace
 
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.turn.model_turn import ModelTurn
@@ -16,6 +17,10 @@ T = TypeVar("T")
 
 _SAMPLED = Failure("no_logprobs", "The verifier sent no logprobs, so its sampled letters were used.")
 _BLIND = Failure("unseen_input", "The question has an image or a file that the verifier did not see.")
+
+
+def does_not_fit(prompt: str, candidate: int | None = None) -> Failure:
+    return Failure("context_overflow", f"{prompt} does not fit the verifier's context.", candidate=candidate)
 
 
 class Batch:
@@ -41,12 +46,12 @@ class Batch:
         wanted: Iterable[T],
         call: Callable[[T], Judge],
         done: Callable[[T, Judgement], None],
-        too_long: Callable[[T], str],
+        too_long: Callable[[T], Failure],
     ) -> None:
         """Ask for each of `wanted`, a few at a time, so that one large operation leaves room for other turns.
 
-        `call` makes an item's message, `done` is given its judgement, and `too_long` names its prompt in an
-        error.
+        `call` makes an item's message, and `done` is given its judgement. `too_long` gives the failure of an
+        item whose prompt does not fit.
         """
         queue = list(wanted)[::-1]
 
@@ -57,8 +62,8 @@ class Batch:
                     judgement = await self._grader.ask(call(item), self._turn)
                 except TurnwardError as error:
                     if error.code == "context_overflow":
-                        message = f"{too_long(item)} does not fit the verifier's context. {error}"
-                        raise TurnwardError(error.code, message) from None
+                        ours = too_long(item)
+                        raise TurnwardError.of(replace(ours, message=f"{ours.message} {error}")) from None
                     self._fail(error.failure)
                 else:
                     self._count(judgement)

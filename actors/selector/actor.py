@@ -5,7 +5,7 @@ from random import Random
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.grader.batch import Batch
+from turnward.actors.grader.batch import Batch, does_not_fit
 from turnward.actors.kernel.actor import Ref, reply_so_far
 from turnward.actors.selector.decisions import (
     Distinct,
@@ -22,7 +22,7 @@ from turnward.actors.selector.strategies import STRATEGIES, Alone, Match, Race, 
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case, Choose, Consider, Decision, Judge, Judgement
 from turnward.protocol.codec import ByRef
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Scores
 from turnward.protocol.results import Verdict
 from turnward.protocol.settings import VerifySettings
@@ -165,6 +165,7 @@ class _Judgements:
         if self._strategy.mode == "grade" and self._options.bar is None and calls <= MAX_SCORE_EVENTS:
             self._turn.emit(Scores(scores=self._pool.spread(self._tally.score), calls=calls))
 
-    def _too_long(self, match: Match) -> str:
+    def _too_long(self, match: Match) -> Failure:
         longest = max((self._pool.texts[i] for i in match.slots), key=len)
-        return f"The prompt with candidate {self._pool.candidates.index(longest)} ({len(longest)} characters)"
+        candidate = self._pool.candidates.index(longest)
+        return does_not_fit(f"The prompt with candidate {candidate} ({len(longest)} characters)", candidate)

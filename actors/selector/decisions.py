@@ -177,6 +177,7 @@ def verdict_of(
         score=score,
         verified=score is not None and score >= VERIFIED and whole and not summary.dry_run,
         reason=reason,
+        unexplained=not spoken,
         strategy=name,
         candidates=[],
         ranking=places if measured else None,
@@ -241,6 +242,7 @@ def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
         verdict.passed = [entrant.passed for entrant in entrants]
     if winner.passed is False:
         verdict.reason = f"No candidate passed the checks. {winner.fault}"
+        verdict.unexplained = False
         verdict.grading = "none"
         verdict.error = Failure("checks_failed", verdict.reason)
     verdict.verified = winner.sound and (verdict.verified or winner.vouched_for)
@@ -260,6 +262,7 @@ def _by_vote(entrants: Sequence[Entrant], options: VerifySettings, pool: dict[in
     reason = f"{counts[answer]} of {sum(counts.values())} answered {answer[:_QUOTED]!r}.{tie}"
     verdict = _verdict(entrants, options, next(i for i in cast if cast[i] == answer), reason)
     verdict.reason = reason
+    verdict.unexplained = False
     verdict.answer = answer
     verdict.votes = counts
     return verdict
@@ -274,6 +277,7 @@ def _verdict(entrants: Sequence[Entrant], options: VerifySettings, index: int, r
         score=winner.score,
         verified=bool(winner.grade and winner.grade.verified),
         reason=winner.grade.reason if winner.grade else reason,
+        unexplained=bool(winner.grade and winner.grade.unexplained),
         strategy=options.strategy or ("checks" if options.bar is None else "accept"),
         candidates=[],
         **summed(grades).grading_fields(),

@@ -1,5 +1,6 @@
-"""What a door may do, in three parts: `Turns`, `Sessions` and `Admin`. A door takes these, and never the
-node.
+"""What a door may do, in three parts: `Turns`, `Sessions` and `Admin`.
+
+A door takes these, and never the node.
 """
 
 import math

@@ -1,5 +1,6 @@
-"""What outlives a turn: histories, accounts and the ledger's store. Here is the one error that they all
-raise.
+"""What outlives a turn: histories, accounts and the ledger's store.
+
+Here is the one error that they all raise.
 """
 
 import logging

@@ -1,5 +1,6 @@
 // The playground's turns: starting them, and folding their events into the state.
 import { Turnward } from "/turnward.js";
+import { VERIFIED } from "./declared.js";
 import { call, change, state } from "./store.js";
 
 export const client = new Turnward();
@@ -10,7 +11,7 @@ function modeOptions({ mode, n, checks }) {
   return {
     plain: { verify: false },
     best: { verify: { ...drawing, strategy: null } },
-    accept: { verify: { ...drawing, strategy: null, accept: 0.8 } },
+    accept: { verify: { ...drawing, strategy: null, accept: VERIFIED } },
     vote: { verify: { ...drawing, strategy: "vote" } },
     agent: { verify: false, preset: "deep_verifier", track: true },
   }[mode];

@@ -3,7 +3,7 @@
 /** The score from which an answer counts as verified, and a task as done. */
 export const VERIFIED = 0.8;
 
-/** @type {Record<string, import('./types.js').Declared>} */
+/** By setting: its `choices`, its bounds as a number, or its bounds as a list of texts. */
 export const DECLARED = {
   "first_delta_timeout_ms": {"min": 1, "max": 2147483648, "whole": true, "optional": true},
   "guard.budget": {"min": 0, "max": 20000, "whole": true, "optional": true},

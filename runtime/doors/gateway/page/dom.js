@@ -40,7 +40,10 @@ function update(node, view) {
   const { key, html, follow, ...props } = view.props;
   const atEnd = follow && node.scrollHeight - node.scrollTop - node.clientHeight < 8;
   if (html === undefined) show(node, view.children);
-  else if (node.html !== html) node.innerHTML = node.html = html; // Only ever the gateway's rendered Markdown.
+  else if (node.html !== html) {
+    node.html = html;
+    node.innerHTML = html; // Only ever the gateway's rendered Markdown.
+  }
   for (const name of Object.keys({ ...node.props, ...props })) {
     const value = props[name];
     // A handler's result is dropped, because the browser takes `false` to cancel the key or the click.

@@ -1,7 +1,8 @@
 // One question of the playground: its result first, and then how it was reached.
 import { client } from "./conversation.js";
+import { VERIFIED } from "./declared.js";
 import { el } from "./dom.js";
-import { failureText, gauge, money, number, outcomePill, pill, problem, renumbered, score } from "./parts.js";
+import { failureText, gauge, money, number, outcomePill, pill, problem, score } from "./parts.js";
 import { explain, say } from "./words.js";
 
 const QUIET_SECONDS = 2;
@@ -31,6 +32,15 @@ function cost({ calls, input_tokens: read, output_tokens: written, cost, estimat
     cost != null && say("costs", money(cost)),
   ];
   return [...words, estimated && say("estimated")].filter(Boolean).join(" · ");
+}
+
+/** @param {import("/turnward.js").Verdict} verdict */
+function reason({ reason: given, unexplained, index, breakdown }) {
+  if (!unexplained) return given;
+  if (!breakdown) return say("preferred", index + 1);
+  const measured = Object.entries(breakdown).filter(([, scores]) => scores[index] !== null);
+  const grades = measured.map(([name, scores]) => `${name} ${score(scores[index])}`);
+  return say("rankedFirst", index + 1, grades.join(", "));
 }
 
 function result(exchange) {
@@ -69,7 +79,7 @@ function result(exchange) {
           .sort((a, b) => b[1] - a[1])
           .map(([answer, count]) => gauge(answer, say("votes", count), count / verdict.drawn)),
       ),
-    verdict && verdict.grading !== "none" && el("p", "reason", renumbered(verdict.reason)),
+    verdict && verdict.grading !== "none" && el("p", "reason", reason(verdict)),
     (ended.warnings ?? []).map((message) => problem({ message })),
     el("p", { key: "cost", class: "faint" }, cost(ended.usage)),
   ];
@@ -134,7 +144,7 @@ const toolCall = (call) =>
 const step = (event) =>
   event.score == null
     ? el("p", "faint", `${say("step", event.step)}: ${say("notScored")} ${failureText(event.error)}`)
-    : gauge(say("step", event.step), score(event.score), event.score, event.score >= 0.8 ? "good" : "");
+    : gauge(say("step", event.step), score(event.score), event.score, event.score >= VERIFIED ? "good" : "");
 
 export function exchangeView(exchange) {
   const candidates = [...exchange.cards.values()]
@@ -154,7 +164,7 @@ export function exchangeView(exchange) {
       el(
         "section",
         { key: "curve", class: "curve" },
-        el("h3", "", say("progress")),
+        el("h3", "", say("progress", score(VERIFIED))),
         exchange.progress.map(step),
       ),
   );

@@ -1,7 +1,7 @@
 // Filters, paging, and the frame of a list.
 import { el } from "./dom.js";
 import { field, number, options } from "./parts.js";
-import { NO_FILTER, PAGE_SIZE, change, filterBy, settling, state } from "./store.js";
+import { change, filterBy, NO_FILTER, PAGE_SIZE, settling, state } from "./store.js";
 import { RULES, say } from "./words.js";
 
 export function rows(view, nothing) {
@@ -9,7 +9,9 @@ export function rows(view, nothing) {
   if (!state.listing.rows.length) return el("p", "empty", nothing);
   const props = {
     class: `rows ${settling("rows") ? "settling" : ""}`,
-    onpointermove: (event) => (state.pointerInList = event.pointerType !== "touch"),
+    onpointermove: (event) => {
+      state.pointerInList = event.pointerType !== "touch";
+    },
     onpointerleave: () => change({ pointerInList: false }),
   };
   return el("div", props, state.listing.rows.map(view));

@@ -8,7 +8,7 @@ import { sessionsView } from "./sessions.js";
 import { settingsView } from "./settings.js";
 import { soundNewHits } from "./sound.js";
 import { change, keepUp, onChange, openView, state } from "./store.js";
-import { turnView, turnsView } from "./turns.js";
+import { turnsView, turnView } from "./turns.js";
 import { chinese, locale, say } from "./words.js";
 
 const TABS = {
@@ -76,7 +76,9 @@ function draw() {
     card,
   );
   show(document.body, page.children);
-  if (hadFocus && !card) document.querySelector("nav [aria-current]").focus();
+  /** @type {HTMLElement} */
+  const currentTab = document.querySelector("nav [aria-current]");
+  if (hadFocus && !card) currentTab.focus();
   if (overview) soundNewHits(overview);
 }
 

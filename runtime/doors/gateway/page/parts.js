@@ -1,4 +1,5 @@
 // Small pieces that the views share.
+import { VERIFIED } from "./declared.js";
 import { el } from "./dom.js";
 import { has, locale, say } from "./words.js";
 
@@ -16,10 +17,11 @@ export const when = (time) =>
     hourCycle: "h23",
   });
 
-/** Rounded down, so that a score under the bar of 0.8 never looks as if it had reached it. */
+/** Rounded down, so that a score under the bar never looks as if it had reached it. */
 export function score(value) {
   const hundredths = Math.floor(100 * value + 1e-6);
-  return ((value < 0.8 ? Math.min(hundredths, 79) : hundredths) / 100).toFixed(2);
+  const justUnder = Math.round(100 * VERIFIED) - 1;
+  return ((value < VERIFIED ? Math.min(hundredths, justUnder) : hundredths) / 100).toFixed(2);
 }
 
 export const outcomePill = (outcome) =>
@@ -41,16 +43,15 @@ export const field = (label, control) => el("label", "field", el("span", "", lab
 
 export const options = (pairs) => pairs.map(([value, label]) => el("option", { key: value, value }, label));
 
-/** The gateway counts candidates from 0, and the page from 1. */
-export const renumbered = (text) =>
-  text.replace(
-    /(^Candidate )(\d+)(?= ranked first| was preferred)|(The prompt with candidate )(\d+)/g,
-    (_, a, first, b, second) => `${a ?? b}${Number(first ?? second) + 1}`,
-  );
-
-/** In the page's language where the code is known, and then in the gateway's own words. */
-export const failureText = ({ code, message }) =>
-  [has(`error.${code}`) && say(`error.${code}`), message && renumbered(message)].filter(Boolean).join(" ") ||
-  code;
+/**
+ * In the page's language where the code is known, and then in the gateway's own words.
+ * Those are left out if they name a candidate, which the gateway counts from 0 and the page from 1.
+ * @param {Partial<import("/turnward.js").Failure>} failure
+ */
+export function failureText({ code, message, candidate }) {
+  const known = has(`error.${code}`) && say(`error.${code}`);
+  const detail = candidate === undefined ? message : say("ofCandidate", candidate + 1);
+  return [known, detail].filter(Boolean).join(" ") || code;
+}
 
 export const problem = (failure) => el("p", { class: "problem", role: "alert" }, failureText(failure));

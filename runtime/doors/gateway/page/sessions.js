@@ -12,16 +12,23 @@ function watchPill({ watched, running, guarded = {} }) {
   return pill("warn", say(each.some(Boolean) ? "partlyWatched" : "notWatched"));
 }
 
+function toneOf(level) {
+  if (level >= 1) return "bad";
+  return level >= 0.6 ? "warn" : "";
+}
+
 function reading({ readings, running }, stream) {
   const { chars = 0, level = 0, rule } = (running.length && readings[stream]) || {};
-  const tone = level >= 1 ? "bad" : level >= 0.6 ? "warn" : "";
+  const tone = toneOf(level);
   return gauge(say(stream), running.length ? [number(chars), tone && ` · ${rule}`] : "–", level, tone);
 }
 
 export function sessionRow(row) {
   const { session, tenant } = row;
   const now = row.state ?? { watched: true, running: [], readings: {} };
-  const stopAll = () => now.running.forEach((turn) => act("cancel", { session, turn }, tenant));
+  const stopAll = () => {
+    for (const turn of now.running) act("cancel", { session, turn }, tenant);
+  };
   const toggle = () => act("monitor", { session, watched: !now.watched }, tenant);
   const stop = { class: "danger", disabled: !now.running.length, onclick: stopAll };
   return el(

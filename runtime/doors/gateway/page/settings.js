@@ -1,40 +1,36 @@
 // The controls. Each shows what is in force, or an edit that has not been accepted and why.
+import { DECLARED } from "./declared.js";
 import { el } from "./dom.js";
 import { failureText, options } from "./parts.js";
 import { call, change, refresh, state } from "./store.js";
 import { say } from "./words.js";
 
 const toggle = (key) => ({ key, kind: "toggle" });
-const choice = (key, choices, more) => ({ key, kind: "choice", choices, ...more });
-const amount = (key, min, max, step = 1, optional = false) => ({
-  key,
-  kind: "amount",
-  min,
-  max,
-  step,
-  optional,
-});
+const choice = (key, more) => ({ key, kind: "choice", ...DECLARED[key], ...more });
+const list = (key) => ({ key, kind: "lines", ...DECLARED[key] });
 
-const ON_HIT = choice("guard.on_hit", ["cancel", "retry", "report"], {
+/** A number input has no open bound, so one that must be above a value begins a hundredth higher. */
+function amount(key) {
+  const { min, above, max, whole, optional } = DECLARED[key];
+  return { key, kind: "amount", min: min ?? above + 0.01, max, step: whole ? 1 : "any", optional };
+}
+
+const ON_HIT = choice("guard.on_hit", {
   inForce: ({ guard }) => (guard.cancel ? guard.on_hit : "report"),
   with: { "guard.cancel": true },
 });
 const GROUPS = {
   guard: [
     toggle("guard.enabled"),
-    choice("guard.scope_default", ["all", "selected"]),
-    choice("guard.profile", ["default", "patient", "rice"]),
-    amount("guard.budget", 0, 20000, 1, true),
-    amount("guard.repeats", 2, 100),
-    amount("guard.density_share", 0.01, 1, "any"),
-    amount("guard.numbered_share", 0.01, 1, "any"),
-    amount("guard.reasoning_chars", 0, 2 ** 31),
+    choice("guard.scope_default"),
+    choice("guard.profile"),
+    amount("guard.budget"),
+    amount("guard.repeats"),
+    amount("guard.density_share"),
+    amount("guard.numbered_share"),
+    amount("guard.reasoning_chars"),
   ],
-  phrases: [
-    toggle("guard.phrases_enabled"),
-    amount("guard.phrase_repeats", 2, 100),
-    { key: "guard.phrases", kind: "lines" },
-  ],
+  phrases: [toggle("guard.phrases_enabled"), amount("guard.phrase_repeats"), list("guard.phrases")],
   onHit: [ON_HIT, toggle("guard.alarm"), toggle("guard.sound")],
   verification: [toggle("auto_verify")],
 };
@@ -54,7 +50,8 @@ function read(control, input) {
     return { value: input.value === "" ? null : input.valueAsNumber };
   }
   const sizes = lines(input.value).map((line) => [...line].length);
-  const refused = sizes.length > 100 || sizes.some((size) => size < 2 || size > 1024);
+  const { most, shortest, longest } = control;
+  const refused = sizes.length > most || sizes.some((size) => size < shortest || size > longest);
   return refused ? { fault: () => say("phraseLimits") } : { value: lines(input.value) };
 }
 

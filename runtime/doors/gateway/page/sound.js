@@ -1,5 +1,6 @@
 // A tone for each new hit.
-let audio, lastHeard;
+let audio;
+let lastHeard;
 
 for (const gesture of ["pointerdown", "keydown"]) addEventListener(gesture, () => audio?.resume());
 

@@ -50,7 +50,8 @@ function unsettle(what) {
 /** Throws a failure, with a `code`. */
 export async function call(path, body) {
   const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
-  let response, answer;
+  let response;
+  let answer;
   try {
     response = await fetch(`/api/${path}`, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
     answer = await response.json();
@@ -99,10 +100,10 @@ function listingPath() {
   if (state.view === "turn") return `turns/${encodeURIComponent(state.detail)}`;
   if (!["sessions", "hits", "turns"].includes(state.view)) return null;
   const { since, until, rule, ...rest } = state.filter;
-  const seconds = (day, clock) => day && new Date(`${day}T${clock}`) / 1000;
+  const seconds = (day, clock) => day && new Date(`${day}T${clock}`).getTime() / 1000;
   const days = { since: seconds(since, "00:00"), until: seconds(until, "23:59:59.999") };
   const given = Object.entries({ ...rest, ...days, rule, limit: PAGE_SIZE }).filter(([, value]) => value);
-  return `search/${state.view}?${new URLSearchParams(given)}`;
+  return `search/${state.view}?${new URLSearchParams(given.map(([name, value]) => [name, String(value)]))}`;
 }
 
 export const rowKey = (row) => row.id ?? JSON.stringify([row.tenant, row.session]);

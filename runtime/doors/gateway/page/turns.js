@@ -28,7 +28,9 @@ const turnRow = (turn) =>
 
 export const turnsView = () => listView(say("turns"), turnRow, say("noTurns"));
 
-function notes({ kind, name, spend, facts = {} }, retry) {
+function notes(span, retry) {
+  const { kind, name, spend } = span;
+  const facts = span.facts ?? {};
   return [
     retry && say("retry"),
     kind === "hit" && explain(name),

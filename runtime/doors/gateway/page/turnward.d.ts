@@ -253,6 +253,8 @@ export interface Failure {
   headers?: Array<[string, string]>;
   /** The format that `body` is in. */
   api?: string;
+  /** The candidate that `message` names, for a client that would say it in its own words. */
+  candidate?: number;
 }
 
 /** The whole turn's spend, and the part of it for each purpose. */
@@ -327,6 +329,8 @@ export interface Verdict {
   passed: Array<boolean | null> | null;
   /** The model or route that wrote each, if `models` were given. */
   models: Array<string | null> | null;
+  /** The verifier gave no reason, so `reason` only puts `index` and `breakdown` into words. */
+  unexplained: boolean;
   /** The value of `best`, if the turn was given an `output`. */
   output: unknown;
 }

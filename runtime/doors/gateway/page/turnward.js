@@ -119,9 +119,16 @@ export class Turn {
 
   #follow(event) {
     if (event.type === "tool_result") this.#unconfirmed.delete(event.id);
-    if (event.type === "ended") [this.ended, this.text] = [event, event.text];
+    if (event.type === "ended") {
+      this.ended = event;
+      this.text = event.text;
+    }
     if (event.stream !== "answer" || event.candidate != null) return;
-    if ((event.step ?? 0) !== this.#step) [this.#step, this.text] = [event.step ?? 0, ""];
+    const step = event.step ?? 0;
+    if (step !== this.#step) {
+      this.#step = step;
+      this.text = "";
+    }
     if (event.type === "delta") this.text += event.text;
     if (event.type === "discard") this.text = [...this.text].slice(0, event.keep).join("");
   }
@@ -153,6 +160,7 @@ export class Turnward extends EventTarget {
   #session = randomName();
   #leave = () => this.close();
 
+  /** @param {ConstructorParameters<typeof import("/turnward.js").Turnward>[0]} options */
   constructor({ url = new URL(".", import.meta.url), token, reconnectMs = 60000 } = {}) {
     super();
     this.url = new URL("v1/turns", String(new URL(url, import.meta.url)).replace(/\/?(v1\/turns)?$/, "/"));
@@ -193,8 +201,11 @@ export class Turnward extends EventTarget {
     }
     const turn = new Turn(opening, (command) => this.#send(command, turn));
     this.#turns.add(turn);
-    if (this.#open) turn.greeting().forEach((command) => this.#send(command));
-    else this.#dial();
+    if (this.#open) {
+      for (const command of turn.greeting()) this.#send(command);
+    } else {
+      this.#dial();
+    }
     return turn;
   }
 
@@ -239,7 +250,7 @@ export class Turnward extends EventTarget {
     this.#lostAt = null;
     this.#setStatus("open");
     const commands = [...this.#late.splice(0), ...this.#running().flatMap((turn) => turn.greeting())];
-    commands.forEach((command) => this.#send(command));
+    for (const command of commands) this.#send(command);
   }
 
   #heard(event) {

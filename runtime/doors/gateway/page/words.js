@@ -152,7 +152,13 @@ const WORDS = {
   partlyGraded: ["Partly graded", "部分评分"],
   votes: ["Votes: {0}", "{0} 票"],
   noResult: ["No result yet", "尚无结果"],
-  progress: ["Progress by step (done at 0.80)", "各步骤的进度（0.80 视为完成）"],
+  progress: ["Progress by step (done at {0})", "各步骤的进度（{0} 视为完成）"],
+  rankedFirst: ["Candidate {0} ranked first, with {1}.", "候选 {0} 排名第一：{1}。"],
+  preferred: [
+    "Candidate {0} was preferred, and the verifier gave no reason.",
+    "候选 {0} 胜出，验证器未给出理由。",
+  ],
+  ofCandidate: ["It is the one with candidate {0}.", "该提示包含候选 {0}。"],
   step: ["Step {0}", "第 {0} 步"],
   notScored: ["not scored.", "未评分。"],
   usage: ["{0} calls · {1} tokens in · {2} out", "{0} 次调用 · 输入 {1} 词元 · 输出 {2} 词元"],
@@ -219,5 +225,5 @@ export const chinese = () => (localStorage.language ?? navigator.language).start
 export const locale = () => (chinese() ? "zh-CN" : "en");
 export const has = (key) => Object.hasOwn(WORDS, key);
 export const say = (key, ...values) =>
-  WORDS[key][Number(chinese())].replace(/\{(\d)\}/g, (_, i) => values[i]);
+  WORDS[key][chinese() ? 1 : 0].replace(/\{(\d)\}/g, (_, i) => values[i]);
 export const explain = (rule) => (has(`rule.${rule}`) ? say(`rule.${rule}`) : rule);
