@@ -1,6 +1,4 @@
-"""The kernel's turn with what a model's turn adds: its context, its timeline, and the completions it asks
-for.
-"""
+"""What a model's turn adds to the kernel's: a context, a timeline, and the completions it asks for."""
 
 import dataclasses
 import math

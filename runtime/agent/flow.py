@@ -1,6 +1,4 @@
-"""The flow of a `start` command: a guarded answer, after any tools, and the best of several if it is
-verified.
-"""
+"""The flow of a `start` command: its tools, its conversation, and the shape of its answer."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

@@ -1,6 +1,4 @@
-"""Reads a server's stream in Chat Completions: its text, its reasoning, its tool calls and what we do not
-know.
-"""
+"""Reads a server's stream in Chat Completions: text, reasoning, tool calls and unknown fields."""
 
 import re
 from contextlib import suppress

@@ -109,7 +109,10 @@ class Runtime(Api):
 
 @asynccontextmanager
 async def open_runtime(**options: Unpack[RuntimeOptions]) -> AsyncIterator[Runtime]:
-    """Start the actors. Keyword arguments are settings, and win over the environment and files."""
+    """Start turnward inside a Trio program.
+
+    Keyword arguments are settings, and win over the environment and files.
+    """
     transport = options.pop("transport", None)
     providers = options.pop("providers", None)
     settings = sources.load({**options}, defaults=_SCRIPTED if transport else None).settings
