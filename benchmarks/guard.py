@@ -30,13 +30,17 @@ class GeminiCli:
     """Its published rule: 50 characters come 10 times, close together, in an answer's prose."""
 
     def __init__(self, stream):
-        self.text, self.read, self.seen = "", 0, defaultdict(list)
-        self.watching, self.fenced = stream == "answer", False
+        self.text = ""
+        self.read = 0
+        self.seen = defaultdict(list)
+        self.watching = stream == "answer"
+        self.fenced = False
 
     def feed(self, chunk):
         self.text += chunk
         while self.watching and self.read + 50 <= len(self.text):
-            at, self.read = self.read, self.read + 1
+            at = self.read
+            self.read = self.read + 1
             if MARKDOWN.match(self.text, at):
                 self.fenced ^= self.text.startswith("```", at)
                 self.seen.clear()
@@ -82,7 +86,8 @@ class Rescan:
     """
 
     def __init__(self, stream):
-        self.window, self.unread = "", 0
+        self.window = ""
+        self.unread = 0
 
     def feed(self, chunk):
         self.window = (self.window + chunk)[-8192:]
@@ -115,7 +120,8 @@ def stream_through(watch, text, size=4):
 def accuracy(rows):
     table = defaultdict(dict)
     for name, guard in GUARDS.items():
-        groups, delays = defaultdict(list), []
+        groups = defaultdict(list)
+        delays = []
         for row in rows:
             stream = row.get("stream", "answer")
             hit, _ = stream_through(guard(stream), row["text"], 4096)
@@ -171,11 +177,13 @@ def scaling():
         "nearly flooding": lambda: "-" * 270 + word(),
     }
     for name, piece in texts.items():
-        parts, size = [], 0
+        parts = []
+        size = 0
         while size < 10**7:
             parts.append(piece())
             size += len(parts[-1])
-        text, figures = "".join(parts), []
+        text = "".join(parts)
+        figures = []
         for length in (10**6, 10**7):
             began = time.process_time()
             hit, fed = stream_through(GUARDS["default"]("answer"), text[:length], 64)

@@ -21,7 +21,8 @@ if __name__ == "__main__":
     parser.add_argument("--skip", type=int, default=0)
     args, flags = parser.parse_known_args()
     rows = [json.loads(line) for line in args.file.read_text("utf-8-sig").split("\n") if line.strip()]
-    rows, requests = rows[args.skip : args.skip + args.count], []
+    rows = rows[args.skip : args.skip + args.count]
+    requests = []
     for number, row in enumerate(rows):
         pool = list(zip(row["candidates"], row["correct"], strict=True))
         random.Random(number).shuffle(pool)

@@ -47,7 +47,9 @@ async def answer(rt, messages, **options):
 
 
 async def main(model, wanted):
-    unguarded, results, queue = [], {name: [] for name in WAYS}, prompts()
+    unguarded = []
+    results = {name: [] for name in WAYS}
+    queue = prompts()
 
     async def work(rt):
         for prompt in queue:

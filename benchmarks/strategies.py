@@ -28,11 +28,15 @@ JUDGES = {"steady": 0.5, "noisy": 1.4}
 
 class Judge:
     def __init__(self, seed, size, noise):
-        rng = self.rng = Random(seed)
+        rng = Random(seed)
+        self.rng = rng
         self.right = [True, False] + [rng.random() < 0.5 for _ in range(size - 2)]
         rng.shuffle(self.right)
-        misreading, criterion, opponent = rng.uniform(0.5, 0.9), rng.uniform(0.2, 0.5), rng.uniform(0.2, 0.5)
-        self.noise, self.bias = noise, rng.uniform(0, 0.5)
+        misreading = rng.uniform(0.5, 0.9)
+        criterion = rng.uniform(0.2, 0.5)
+        opponent = rng.uniform(0.2, 0.5)
+        self.noise = noise
+        self.bias = rng.uniform(0, 0.5)
         self.lasting = [(0.7 if right else -0.7) + rng.gauss(0, misreading) for right in self.right]
         self.on = [[rng.gauss(0, criterion) for _ in range(CRITERIA)] for _ in range(size)]
         self.against = [[rng.gauss(0, opponent) for _ in range(size)] for _ in range(size)]
@@ -63,7 +67,9 @@ def ours(judge, name, seed):
 
 
 def baseline(judge, seed):
-    size, gaps, wins = len(judge.right), {}, {}
+    size = len(judge.right)
+    gaps = {}
+    wins = {}
 
     def play(pairs):
         for a, b in pairs:
@@ -78,7 +84,8 @@ def baseline(judge, seed):
 
     order = Random(seed).sample(range(size), size)
     ranking = play(zip(order, order[1:] + order[:1], strict=True))
-    pivots, rest = sorted(ranking[:2]), ranking[2:]
+    pivots = sorted(ranking[:2])
+    rest = ranking[2:]
     winner = play([(other, pivot) for other in rest for pivot in pivots] + list(combinations(pivots, 2)))[0]
     return winner, len(gaps) * 4 * CRITERIA
 

@@ -24,7 +24,8 @@ async def browse(url, visit, view="", **options):
 
     def run():
         with sync_playwright() as playwright:
-            browser, faults = playwright.chromium.launch(executable_path=chromium, args=QUIET), []
+            browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+            faults = []
             context = browser.new_context(**{"locale": "en-US", **options})
             context.set_default_timeout(15_000)
             expect.set_options(timeout=15_000)

@@ -77,7 +77,8 @@ def status(code, body=b"{}"):
 
 class Model:
     def __init__(self, handle):
-        self.handle, self.requests = handle, []
+        self.handle = handle
+        self.requests = []
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}/v1"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -107,7 +108,9 @@ class Model:
 
 class Gateway:
     def __init__(self, stack, folder, model, workers=1, toml="", env=None, **settings):
-        self.stack, self.home, self.log = stack, folder / "home", Path(tempfile.mkstemp(dir=folder)[1])
+        self.stack = stack
+        self.home = folder / "home"
+        self.log = Path(tempfile.mkstemp(dir=folder)[1])
         (folder / "turnward.toml").write_text(toml)
         settings = {"home": self.home, "base_url": model.url, "model": "m", "token": MASTER} | settings
         variables = {f"TURNWARD_{key.upper()}": str(value) for key, value in settings.items()}
@@ -138,7 +141,8 @@ class Gateway:
         return client
 
     def ws(self, token=MASTER):
-        url, headers = self.url.replace("http", "ws") + "/v1/turns", {"authorization": f"Bearer {token}"}
+        url = self.url.replace("http", "ws") + "/v1/turns"
+        headers = {"authorization": f"Bearer {token}"}
         options = {"proxy": None, "ping_interval": None, "max_queue": None, "close_timeout": 0.5}
         return self.stack.enter_context(connect(url, additional_headers=headers, **options))
 

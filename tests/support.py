@@ -85,7 +85,8 @@ async def gateway(upstream, **settings):
     async with upstream.serve() as base_url:
         loaded = sources.load({"base_url": base_url, "model": "m", **settings})
         async with open_node(loaded.settings) as node, open_gateway(node, "127.0.0.1", 0) as door:
-            door.node, door.turns = node, node.turns
+            door.node = node
+            door.turns = node.turns
             yield door
 
 
@@ -277,7 +278,9 @@ async def asking(upstream, **settings):
             least = {"model": "m", "input" if api == "responses" else "messages": ASK}
             return await http.post(PATHS[api], json=least | fields, headers=headers)
 
-        ask.door, ask.http, ask.upstream = door, http, upstream
+        ask.door = door
+        ask.http = http
+        ask.upstream = upstream
         yield ask
 
 
@@ -300,7 +303,8 @@ def said(response):
 
 def continued(api, response):
     """The next request of a client that sends the reply back."""
-    reply, more = response.json(), {"role": "user", "content": "Go on."}
+    reply = response.json()
+    more = {"role": "user", "content": "Go on."}
     if api == "responses":
         return {"input": [*ASK, *reply["output"], more]}
     content = reply["content"] if api == "messages" else reply["choices"][0]["message"]["content"]
@@ -323,7 +327,8 @@ async def tenant(door, name, **fields):
         web(door.url, headers=bearer(token)) as http,
         socket(door.url, extra_headers=[*bearer(token).items()]) as client,
     ):
-        client.http, client.token = http, token
+        client.http = http
+        client.token = token
         yield client
 
 

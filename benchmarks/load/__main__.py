@@ -22,7 +22,8 @@ from benchmarks.load.clients import cancel, running, start, until
 from benchmarks.load.costly import costly
 from benchmarks.load.mock import Mock, deltas
 
-DELTAS, GAP = 80, 0.06
+DELTAS = 80
+GAP = 0.06
 
 
 async def cost(server, turns, gap):
@@ -34,10 +35,13 @@ async def cost(server, turns, gap):
 
 async def scale(mock, url, gap=GAP):
     async with running("turnward", url) as server:
-        idle = peak = server.memory()
-        many, live = asyncio.create_task(cost(server, 1_000, 10 * gap)), 0  # The same deltas a second.
+        idle = server.memory()
+        peak = idle
+        many = asyncio.create_task(cost(server, 1_000, 10 * gap))
+        live = 0  # The same deltas a second.
         while not many.done():
-            peak, live = max(peak, server.memory()), max(live, mock.streams)
+            peak = max(peak, server.memory())
+            live = max(live, mock.streams)
             await asyncio.sleep(0.2)
         few = median([await cost(server, 100, gap) for _ in range(3)])
     print(f"{live} live turns lost no text:")
@@ -47,7 +51,8 @@ async def scale(mock, url, gap=GAP):
 
 async def stop(mock, url, gap=GAP):
     async def sample(ws, name, how):
-        closed = mock.closed[name] = asyncio.get_running_loop().create_future()
+        closed = asyncio.get_running_loop().create_future()
+        mock.closed[name] = closed
         await ws.send(start(name, count=1, gap=0.01, then=how, name=name))
         if how == "hang":
             await until(ws, "delta")
@@ -82,13 +87,15 @@ async def stop(mock, url, gap=GAP):
 
 
 async def soak(mock, url, gap=GAP):
-    rng, outcomes = random.Random(8), Counter()
+    rng = random.Random(8)
+    outcomes = Counter()
 
     async def client(server, turns):
         while turns:
             async with server.connect() as ws:
                 while turns:
-                    name, fate = f"t{(turns := turns - 1)}", rng.random()
+                    name = f"t{(turns := turns - 1)}"
+                    fate = rng.random()
                     orders = {"count": rng.randint(1, 12), "gap": 0.003, "seed": rng.randrange(100)}
                     orders |= rng.choice(
                         [{}] * 12 + [{"status": 429}, {"status": 500}, {"then": "hang"}, {"then": "loop"}]
@@ -141,38 +148,38 @@ async def fair(mock, url, gap=GAP):
         "strategy": "round_robin",
     }
     async with running("turnward", url) as server, server.connect() as ws:
-        alone, beside = [await small(server) for _ in range(20)], []
+        alone = [await small(server) for _ in range(20)]
+        beside = []
         await ws.send(json.dumps(select))
         large = asyncio.create_task(until(ws, "ended"))
         while not large.done():
             beside.append(await small(server))
-    calls, size = large.result()[-1]["verdict"]["calls"], len(candidates[0]) // 1000
+    calls = large.result()[-1]["verdict"]["calls"]
+    size = len(candidates[0]) // 1000
     print(f"a small turn takes {median(alone):.0f} ms alone. Beside {calls} judgements of 64 x {size} kB:")
     print(f"  {median(beside):.0f} ms ({median(beside) / median(alone):.2f}x), at worst {max(beside):.0f} ms")
 
 
 async def main(names):
-    parts, mock = (
-        {
-            part.__name__: part
-            for part in (
-                team.crowd,
-                team.delta,
-                team.large,
-                team.memory,
-                team.long,
-                team.stall,
-                costly,
-                team.embedded,
-                team.chaos,
-                scale,
-                stop,
-                soak,
-                fair,
-            )
-        },
-        Mock(),
-    )
+    parts = {
+        part.__name__: part
+        for part in (
+            team.crowd,
+            team.delta,
+            team.large,
+            team.memory,
+            team.long,
+            team.stall,
+            costly,
+            team.embedded,
+            team.chaos,
+            scale,
+            stop,
+            soak,
+            fair,
+        )
+    }
+    mock = Mock()
     if set(names) - parts.keys():
         sys.exit(__doc__)
     url = await mock.start()

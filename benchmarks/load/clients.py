@@ -36,7 +36,8 @@ class Server:
     events = 0
 
     def __init__(self, url, pid):
-        self.url, self.process = url, psutil.Process(pid)
+        self.url = url
+        self.process = psutil.Process(pid)
 
     def cpu(self):
         return sum(sum(one.cpu_times()[:2]) for one in [self.process, *self.process.children()])
@@ -70,10 +71,12 @@ class Server:
         writer.write(head.encode() + body)
         try:
             while data := await reader.read(2**18):
-                reply.head, reply.tail = reply.head or data[:2_000], (reply.tail + data)[-4_000:]
+                reply.head = reply.head or data[:2_000]
+                reply.tail = (reply.tail + data)[-4_000:]
                 reply.first = reply.first or time.monotonic() - reply.began
                 events = data.count(b"data: ")
-                reply.events, self.events = reply.events + events, self.events + events
+                reply.events = reply.events + events
+                self.events = self.events + events
                 if leave_after and reply.events >= leave_after:
                     break
         finally:

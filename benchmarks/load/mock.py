@@ -95,7 +95,9 @@ def ordered(**orders):
 
 class Mock:
     def __init__(self):
-        self.looped_at, self.closed, self.asked_at = {}, {}, {}
+        self.looped_at = {}
+        self.closed = {}
+        self.asked_at = {}
         self.streams = 0
 
     async def start(self):
@@ -103,7 +105,8 @@ class Mock:
         return f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}/v1"
 
     async def _connection(self, reader, writer):
-        reply, orders = None, {}
+        reply = None
+        orders = {}
         try:
             while True:
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
@@ -134,7 +137,8 @@ class Mock:
             texts = ["<score_1>T</score_1> <score_2>B</score_2> <score>T</score>"] * grade + deltas(
                 count, seed
             )
-            began, sent = time.monotonic(), 0
+            began = time.monotonic()
+            sent = 0
             while sent < len(texts):  # By the clock, so that a busy moment here does not lighten the load.
                 due = int((time.monotonic() - began) / gap) + 1 if gap else len(texts)
                 writer.write(b"".join([_chunk(api, text) for text in texts[sent:due]]))

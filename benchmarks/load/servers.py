@@ -19,7 +19,8 @@ def bare():
     import trio
     from trio_websocket import ConnectionClosed, serve_websocket
 
-    ssl, url = httpx.create_ssl_context(), os.environ["TURNWARD_BASE_URL"] + "/chat/completions"
+    ssl = httpx.create_ssl_context()
+    url = os.environ["TURNWARD_BASE_URL"] + "/chat/completions"
 
     async def relay(ws, command, scope):
         body = {"model": "m", "stream": True, "messages": command["messages"]}
@@ -40,7 +41,8 @@ def bare():
             await ws.send_message('{"type":"ended"}')
 
     async def connection(request):
-        ws, scopes = await request.accept(), {}
+        ws = await request.accept()
+        scopes = {}
         async with trio.open_nursery() as nursery:
             with suppress(ConnectionClosed):
                 while command := msgspec.json.decode(await ws.get_message()):
@@ -69,7 +71,8 @@ def relay():
     client = httpx.AsyncClient(timeout=None, trust_env=False, limits=httpx.Limits(max_connections=None))
 
     async def app(scope, receive, send):
-        body, more = bytearray(), True
+        body = bytearray()
+        more = True
         while more:
             message = await receive()
             body += message["body"]
@@ -110,7 +113,8 @@ def litellm():
     listener.set_inheritable(True)
     print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
     os.dup2(2, 1)
-    python, options = os.environ["LITELLM_PYTHON"], ["--fd", str(listener.fileno()), "--log-level", "error"]
+    python = os.environ["LITELLM_PYTHON"]
+    options = ["--fd", str(listener.fileno()), "--log-level", "error"]
     os.execve(python, [python, "-m", "uvicorn", "litellm.proxy.proxy_server:app", *options], env)
 
 

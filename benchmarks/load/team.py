@@ -52,7 +52,8 @@ def history(size, word="plain"):
 
 async def newcomer(mock, server, name):
     """Seconds to its first byte, its status, and seconds from its leaving to the model's being told."""
-    closed = mock.closed[name] = asyncio.get_running_loop().create_future()
+    closed = asyncio.get_running_loop().create_future()
+    mock.closed[name] = closed
     reply = await server.proxied(count=1, then="hang", name=name, leave_after=1)
     left = time.monotonic()
     assert reply.status == 200 or b"retry-after" in reply.head, reply
@@ -60,17 +61,22 @@ async def newcomer(mock, server, name):
 
 
 async def _crowd(mock, server, door, size):
-    count, began = 500, time.monotonic()
+    count = 500
+    began = time.monotonic()
     streams = asyncio.gather(
         *(stream(server, door, count, seed) for seed in range(size)), return_exceptions=True
     )
     await asyncio.sleep(4)
-    events, at, cpu, seen = server.events, time.monotonic(), server.cpu(), []
+    events = server.events
+    at = time.monotonic()
+    cpu = server.cpu()
+    seen = []
     while time.monotonic() < at + 5:
         seen.append(await newcomer(mock, server, f"n{time.monotonic()}"))
         await asyncio.sleep(0.3)
     elapsed = time.monotonic() - at
-    rate, share = (server.events - events) / elapsed, (server.cpu() - cpu) / elapsed
+    rate = (server.events - events) / elapsed
+    share = (server.cpu() - cpu) / elapsed
     health = await server.request("/api/health")
     replies = await streams
     lost = sum(isinstance(one, Exception) or (one is not None and one.events < count) for one in replies)
@@ -107,7 +113,8 @@ async def delta(mock, url):
 
 
 async def large(mock, url):
-    messages, costs = history(10**6), {}
+    messages = history(10**6)
+    costs = {}
     async with rivals(url) as servers:
         for _ in range(3):
             for kind, server in servers.items():
@@ -123,7 +130,8 @@ async def memory(mock, url):
     for word in ("plain", "🙂"):
         for count, when in ((0, "before its first token"), (3, "after it")):
             async with running("turnward", url) as server:
-                idle, messages = server.memory(), history(10**6, word)
+                idle = server.memory()
+                messages = history(10**6, word)
                 held = [
                     asyncio.create_task(server.proxied(history=messages, count=count, then="hang"))
                     for _ in range(50)
@@ -139,7 +147,8 @@ async def memory(mock, url):
     select = {"type": "select", "turn": "t", "problem": "Which? " * 1_430_000, "candidates": list("abcdefgh")}
     async with running("turnward", url) as server, server.connect() as ws:
         await ws.send(json.dumps(select))
-        ended, peak = asyncio.create_task(until(ws, "ended")), 0
+        ended = asyncio.create_task(until(ws, "ended"))
+        peak = 0
         while not ended.done():
             peak = max(peak, server.memory())
             await asyncio.sleep(0.005)
@@ -172,12 +181,11 @@ async def stall(mock, url):
     async with running("turnward", url) as server, server.connect() as ws:
         for name, command in commands.items():
             await ws.send(json.dumps(command))
-            worst, event = 0, {"type": ""}
+            worst = 0
+            event = {"type": ""}
             while event["type"] not in ("ended", "error"):
-                worst, event = (
-                    max(worst, (await server.request("/api/health")).first),
-                    json.loads(await ws.recv()),
-                )
+                worst = max(worst, (await server.request("/api/health")).first)
+                event = json.loads(await ws.recv())
             print(f"{name}: {event.get('code') or event['usage']['calls']}; others waited {worst:.2f} s")
 
 
@@ -187,7 +195,8 @@ async def embedded(mock, url):
             return [event async for event in running_turn][-1].outcome
 
     async with turnward.open_asyncio_runtime(base_url=url, model="m") as rt:
-        turns, worst = asyncio.gather(*map(turn, range(200))), 0
+        turns = asyncio.gather(*map(turn, range(200)))
+        worst = 0
         while not turns.done():
             began = time.monotonic()
             await asyncio.sleep(0.01)
@@ -200,7 +209,8 @@ async def embedded(mock, url):
 
 async def chaos(mock, url):
     """Routes, formats, tenants and two workers, with faults, cancels and hang-ups."""
-    rng, stopped = Random(9), {}
+    rng = Random(9)
+    stopped = {}
     routes = {name: {"api": name, "fallbacks": ["chat"]} for name in DOORS[:3]}
 
     async def client(number):
@@ -210,7 +220,8 @@ async def chaos(mock, url):
             for name in (f"{number}.{turn}" for turn in range(40)):
                 orders = {"count": rng.randint(1, 12), "gap": 0.003, "name": name}
                 orders |= rng.choice([{}] * 8 + [{"status": 429}, {"status": 500}, {"then": "loop"}])
-                door, fields = rng.choice(DOORS), {"model": rng.choice(DOORS[:3])}
+                door = rng.choice(DOORS)
+                fields = {"model": rng.choice(DOORS[:3])}
                 if door == "websocket":
                     start = {
                         "type": "start",
@@ -232,7 +243,8 @@ async def chaos(mock, url):
     async with running("turnward", url, "--workers", "2", routes=json.dumps(routes), token=KEY) as server:
         await asyncio.gather(*map(client, range(50)))
         await asyncio.sleep(2)
-        ended, live = server.metric("turns_total") - 1, server.metric("live_turns")
+        ended = server.metric("turns_total") - 1
+        live = server.metric("live_turns")
     late = sum(mock.asked_at.get(name, 0) > at + 0.1 for name, at in stopped.items())
     assert (ended, live, mock.streams, late) == (len(stopped), 0, 0, 0), (ended, live, mock.streams, late)
     print(f"{ended} turns of 5 tenants on 2 workers each ended once, and none sent anything after its stop")

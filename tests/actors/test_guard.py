@@ -13,13 +13,15 @@ def rows(name):
     return [json.loads(line) for line in Path(__file__).with_name(name).read_bytes().splitlines()]
 
 
-KINDS, REAL = rows("kinds.jsonl"), rows("smollm2.jsonl")
+KINDS = rows("kinds.jsonl")
+REAL = rows("smollm2.jsonl")
 UNIFORM = ("enumeration", "homogeneous", "zero_matrix", "requested_repetition")
 PROSE = " ".join(row["text"] for row in REAL if row["label"] == "clean").replace("\n", " ")
 
 
 def scan(text, stream="answer", sizes=None, **settings):
-    watch, at = Watch(GuardSettings(**settings), stream), 0
+    watch = Watch(GuardSettings(**settings), stream)
+    at = 0
     while at < len(text):
         size = sizes() if sizes else len(text)
         if hit := watch.feed(text[at : at + size]):
@@ -49,7 +51,8 @@ def test_a_hit_does_not_depend_on_chunking(seed):
     row = rng.choice(rng.choice([KINDS, REAL]))
     text = PROSE[: rng.choice([0, 77, 3_000, 40_000])] + row["text"][: rng.randint(100, 9_000)]
     settings = {"profile": rng.choice(["default", "patient"]), "phrases": rng.choice([(), ("the ", "Larch")])}
-    stream, most = rng.choice(["answer", "reasoning", "tool"]), rng.choice([1, 4, 50, 5_000])
+    stream = rng.choice(["answer", "reasoning", "tool"])
+    most = rng.choice([1, 4, 50, 5_000])
     assert scan(text, stream, lambda: rng.randint(1, most), **settings) == scan(text, stream, **settings)
 
 

@@ -21,7 +21,8 @@ class Do(Ask[int]):
 
 class Worker:
     def __init__(self, log):
-        self.log, self.handled = log, 0
+        self.log = log
+        self.handled = 0
 
     async def handle(self, message, turn):
         self.handled += 1
@@ -41,7 +42,9 @@ class Worker:
 
 @asynccontextmanager
 async def worker(capacity=4, jobs=64, **policy):
-    ref, log, restarts = Ref("Worker", capacity), [], []
+    ref = Ref("Worker", capacity)
+    log = []
+    restarts = []
     async with background() as nursery:
         await nursery.start(
             supervise, [Child(ref, Do, lambda: Worker(log), jobs)], restarts.append, Restarts(**policy)
@@ -76,7 +79,8 @@ async def test_expected_failures_and_bad_messages_use_none_of_the_restart_budget
 
 
 async def test_too_many_crashes_escalate_and_strand_no_caller(autojump_clock):
-    ref, results = Ref("Worker", 1), []
+    ref = Ref("Worker", 1)
+    results = []
 
     async def doomed():
         with pytest.raises(TooManyCrashes):
@@ -103,7 +107,8 @@ async def test_crashes_outside_the_window_are_forgotten(autojump_clock):
 
 @pytest.mark.parametrize("seed", seeds(60))
 async def test_no_job_starts_after_its_turn_stops_or_outlives_it(autojump_clock, seed):
-    rng, turn = random.Random(seed), Turn()
+    rng = random.Random(seed)
+    turn = Turn()
     async with worker(capacity=2) as (ref, log, _), trio.open_nursery() as nursery:
 
         async def work():

@@ -11,7 +11,9 @@ from turnward.actors.kernel.shares import SPARE_PLACES, FairCache, FairLimiter
 
 @pytest.mark.parametrize("seed", range(20))
 async def test_a_limiter_keeps_its_bound_and_loses_no_place_to_cancels(autojump_clock, seed):
-    rng, limiter, inside = random.Random(seed), FairLimiter(3), Counter()
+    rng = random.Random(seed)
+    limiter = FairLimiter(3)
+    inside = Counter()
 
     async def work(owner):
         with trio.move_on_after(rng.choice([0, 1, 2, 99])):
@@ -49,7 +51,8 @@ async def test_an_owner_that_holds_no_place_waits_for_nobody(autojump_clock):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_cache_keeps_its_bounds_and_the_entry_of_a_quiet_owner(seed):
-    rng, cache = random.Random(seed), FairCache(lambda key: key[0], 10, 100, len)
+    rng = random.Random(seed)
+    cache = FairCache(lambda key: key[0], 10, 100, len)
     cache.put(("quiet", 0), "kept")
     for _ in range(300):
         key = (rng.choice(["ann", "bo"]), rng.randrange(20))

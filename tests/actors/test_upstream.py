@@ -23,7 +23,8 @@ def test_the_reply_is_the_same_however_the_bytes_and_tokens_are_split(seed):
     lines = [b"data: " + json.dumps(d, ensure_ascii=False).encode() for d in [*deltas, chunk("stop")]]
     wire = rng.choice([b"\n\n", b"\r\n\r\n", b"\n: keep-alive\n\n"]).join([*lines, b"data: [DONE]"])
     reader = ChatReader()
-    assembler, frames = Assembler(reader.reply, 1_000), []
+    assembler = Assembler(reader.reply, 1_000)
+    frames = []
     while wire:
         size = rng.randint(1, 30)
         frames += reader.feed(wire[:size])
@@ -110,14 +111,16 @@ async def test_keep_alives_do_not_move_the_idle_deadline_but_deltas_do(autojump_
 async def test_each_server_is_asked_in_its_dialect(url, model, generator, verifier):
     async with scripted("a", base_url=url, model=model, max_output_tokens=9) as (rt, upstream):
         await rt.verify("Why?", n=1)
-    first, last = upstream.requests[0], upstream.requests[-1]
+    first = upstream.requests[0]
+    last = upstream.requests[-1]
     assert (first.purpose, last.purpose) == ("generator", "verifier")
     assert generator.items() <= first.body.items()
     assert verifier.items() <= last.body.items()
 
 
 async def test_thousands_of_cancels_on_real_sockets_leak_no_slot_and_no_generator():
-    rng, upstream = random.Random(0), ScriptedUpstream(lambda r: "ok" if r.prompt == "last" else HANG)
+    rng = random.Random(0)
+    upstream = ScriptedUpstream(lambda r: "ok" if r.prompt == "last" else HANG)
 
     async def abandon(rt):
         async with rt.turn("Why?"):
@@ -203,7 +206,8 @@ async def test_an_absurd_header_crashes_no_actor(status, headers, code):
 
 
 async def test_a_request_on_a_connection_that_went_stale_is_sent_again_at_once():
-    body, asked = b"".join(sse(chunk("stop", content="ok"), b"[DONE]")), []
+    body = b"".join(sse(chunk("stop", content="ok"), b"[DONE]"))
+    asked = []
 
     async def answers_once(stream):
         received = b""

@@ -32,7 +32,8 @@ def assert_takes(function, released):
 @pytest.mark.parametrize("name", RELEASED["names"])
 def test_every_python_name_keeps_its_fields_members_and_parameters(name):
     module, _, attribute = name.rpartition(".")
-    found, released = getattr(importlib.import_module(module), attribute), RELEASED["names"][name]
+    found = getattr(importlib.import_module(module), attribute)
+    released = RELEASED["names"][name]
     assert attribute in importlib.import_module(module).__all__
     if "fields" in released:
         assert set(released["fields"]) <= set(parameters(found))

@@ -62,7 +62,8 @@ def test_bad_criteria_are_refused_and_the_network_gets_no_path(spec):
 
 
 def test_any_shuffle_of_a_files_lines_gives_a_rubric_or_a_clear_error():
-    rng, outcomes = random.Random(0), set()
+    rng = random.Random(0)
+    outcomes = set()
     for _ in range(1_000):
         try:
             rubric = parse_markdown("\n".join(rng.choices(FILE.splitlines(), k=12)))

@@ -23,7 +23,8 @@ COMMANDS = [
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_any_bytes_decode_to_a_command_that_round_trips_or_to_bad_message(binary):
-    rng, accepted = random.Random(1), 0
+    rng = random.Random(1)
+    accepted = 0
     for _ in range(5_000):
         data = bytearray((msgspec.msgpack if binary else msgspec.json).encode(rng.choice(COMMANDS)))
         at = rng.randrange(len(data))

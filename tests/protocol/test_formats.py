@@ -69,7 +69,8 @@ def as_the_sdk_reads(api, stream):
         calls = [json.loads(call.function.arguments) for call in choice.message.tool_calls or ()]
         return choice.message.content, calls, choice.finish_reason != "length"
     with openai.OpenAI(**options).responses.stream(model="m", input="?") as events:
-        seen, final = list(events), events.get_final_response()
+        seen = list(events)
+        final = events.get_final_response()
     done = [event.item for event in seen if event.type == "response.output_item.done"]
     assert [event.sequence_number for event in seen] == list(range(len(seen)))
     assert (
@@ -134,7 +135,8 @@ def test_a_whole_reply_reaches_the_sdk(client, server, live):
 def test_a_cut_at_any_offset_leaves_a_stream_that_the_sdk_accepts(client, server):
     rng = random.Random(client + server)
     for at in range(len(read(server, [wire_of(server)])[1])):
-        writer, stream = FORMATS[client].writer(Original(client, {}, {}), "t", "m"), b""
+        writer = FORMATS[client].writer(Original(client, {}, {}), "t", "m")
+        stream = b""
         for attempts_left in reversed(range(rng.randint(1, 2))):
             reply, frames = read(server, [wire_of(server)])
             *passed, last = frames[: (rng.randrange(4) if attempts_left else at) + 1]

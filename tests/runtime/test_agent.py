@@ -128,8 +128,10 @@ async def test_the_preset_verifies_with_the_turns_model_and_cannot_recurse():
     inner = iter(["0.2", "0.9"])
     async with scripted(model, judge=float, verify={"generation": "subagent"}) as (rt, upstream):
         events = await run(rt, preset="deep_verifier", model="mine")
-    first, last = generations(upstream)[0], generations(upstream)[-1]
-    answer, usage = json.loads(results(last)[0]), events[-1].usage
+    first = generations(upstream)[0]
+    last = generations(upstream)[-1]
+    answer = json.loads(results(last)[0])
+    usage = events[-1].usage
     assert (answer["best"], answer["candidates"][answer["index"]], text_of(events)) == ("0.9", "0.9", "Done")
     assert (len(first.body["tools"]), json.dumps(first.body["tools"])) == (5, json.dumps(last.body["tools"]))
     assert (usage.generator.calls, usage.verifier.calls) == (4, 6)

@@ -27,7 +27,8 @@ def test_cancelling_an_asyncio_task_stops_the_upstream_at_any_moment():
 
 def test_an_asyncio_tool_runs_on_its_own_loop_and_has_unwound_when_the_turn_ends():
     async def main():
-        began, log = asyncio.Event(), []
+        began = asyncio.Event()
+        log = []
 
         async def wait() -> str:
             began.set()

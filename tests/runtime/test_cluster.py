@@ -21,7 +21,8 @@ async def cluster(upstream):
         nodes = []
         for _ in range(2):
             child, url = await stack.enter_async_context(served(TURNWARD_BROKER_URL=server.url, **env))
-            http, ws = await stack.enter_async_context(web(url)), await stack.enter_async_context(socket(url))
+            http = await stack.enter_async_context(web(url))
+            ws = await stack.enter_async_context(socket(url))
             nodes.append(SimpleNamespace(process=child, url=url, http=http, ws=ws))
         yield server, *nodes
 

@@ -45,10 +45,8 @@ def test_equal_answers_are_found_equal(answer, texts):
 
 
 def test_any_text_has_an_answer_or_none():
-    rng, pieces = (
-        random.Random(0),
-        ["\\boxed{", "}", "{", "[", "answer is", "```", "\n", "1e999", ".", "-", '"', "7"],
-    )
+    rng = random.Random(0)
+    pieces = ["\\boxed{", "}", "{", "[", "answer is", "```", "\n", "1e999", ".", "-", '"', "7"]
     for _ in range(3_000):
         assert final_answer("".join(rng.choices(pieces, k=rng.randrange(12))), rng.choice([None, "7"])) != ""
 
@@ -157,11 +155,10 @@ async def test_a_proxied_vote_and_its_dry_run():
 
 
 async def test_a_batch_goes_on_where_it_was_killed(tmp_path):
-    rows, output = '{"id":1,"prompt":"a"}\n{"id":2}\n{"id":3,"prompt":"c"}\n', tmp_path / "out.jsonl"
-    args, upstream = (
-        ("ask", "--jsonl", "-n", "1", "--check", "true", "--output", output),
-        ScriptedUpstream("ok"),
-    )
+    rows = '{"id":1,"prompt":"a"}\n{"id":2}\n{"id":3,"prompt":"c"}\n'
+    output = tmp_path / "out.jsonl"
+    args = ("ask", "--jsonl", "-n", "1", "--check", "true", "--output", output)
+    upstream = ScriptedUpstream("ok")
     async with upstream.serve() as url:
         assert (await cli(*args, stdin=rows, **model_env(url)))[0] == 1
         output.write_bytes(output.read_bytes()[:-20])

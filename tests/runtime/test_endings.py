@@ -133,10 +133,8 @@ def test_a_deeply_nested_reply_does_not_end_the_gateway(serve, model):
         )
 
     gateway = serve(model(deep), api="responses")
-    http, body = (
-        gateway.http(),
-        {"model": "m", "stream": True, "messages": [{"role": "user", "content": "hi"}]},
-    )
+    http = gateway.http()
+    body = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "hi"}]}
     for depth in range(930, 1_000):
         response = http.post("/v1/messages", json=body | {"max_tokens": depth})
         assert "message_stop" in response.text or '"error"' in response.text

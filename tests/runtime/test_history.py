@@ -124,10 +124,8 @@ async def test_a_message_that_met_an_outage_can_be_sent_again_without_doubling()
 
 
 async def test_a_stored_exchange_survives_a_kill_and_deleting_removes_its_text(tmp_path):
-    upstream, args = (
-        ScriptedUpstream("Quite private."),
-        ("--set", "history=stored", "--set", f"home={tmp_path}/h"),
-    )
+    upstream = ScriptedUpstream("Quite private.")
+    args = ("--set", "history=stored", "--set", f"home={tmp_path}/h")
     async with served_before(upstream, *args) as (url, child), socket(url) as client:
         await client.send("start", session="s", message="Hello")
         await client.last()

@@ -28,7 +28,8 @@ async def connected(upstream, *args, **options):
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 async def test_every_tool_gives_a_structured_result(mode):
     replies = Reply("poor", delay=0.05), "good"
-    upstream, progress = ScriptedUpstream(*replies, judge=lambda text: 0.9 if "good" in text else 0.1), []
+    upstream = ScriptedUpstream(*replies, judge=lambda text: 0.9 if "good" in text else 0.1)
+    progress = []
 
     async def note(*reported):
         progress.append(reported)

@@ -34,7 +34,8 @@ class Member:
     """One worker or node. Each connection that it gives is to that process."""
 
     def __init__(self, gateway, worker=None):
-        self.gateway, self.worker = gateway, worker
+        self.gateway = gateway
+        self.worker = worker
         self.process = gateway.ps if worker is None else gateway.workers[worker]
 
     def _open(self, door, token):
@@ -82,7 +83,9 @@ def said_in(http, session):
 
 
 def test_a_session_is_one_session_everywhere(pair):
-    first, second, http = pair[0].ws(), pair[1].ws(), pair[1].http()
+    first = pair[0].ws()
+    second = pair[1].ws()
+    http = pair[1].http()
 
     speaking(first, "busy")
     assert turn(second, "next", session="busy")["error"]["code"] == "session_busy"
@@ -109,7 +112,8 @@ def test_a_session_is_one_session_everywhere(pair):
 
 
 def test_a_deleted_session_stays_deleted(pair):
-    ws, http = pair[0].ws(), pair[1].http()
+    ws = pair[0].ws()
+    http = pair[1].http()
     speaking(ws, "s", detach=True)
     assert http.delete(HISTORY).json() == {"messages": []}
     assert until(ws)["outcome"] == "cancelled"
@@ -120,7 +124,10 @@ def test_a_deleted_session_stays_deleted(pair):
 
 def test_a_cancel_and_a_revocation_wait_for_no_disk(pair):
     token = pair[0].gateway.mint("ann")
-    first, second, operator, ann = pair[0].ws(token), pair[1].ws(token), pair[1].http(), pair[0].http(token)
+    first = pair[0].ws(token)
+    second = pair[1].ws(token)
+    operator = pair[1].http()
+    ann = pair[0].http(token)
     speaking(first, "cancelled")
     speaking(first, "revoked")
     pair[0].gateway.home.mkdir(exist_ok=True)
@@ -133,7 +140,8 @@ def test_a_cancel_and_a_revocation_wait_for_no_disk(pair):
 
 
 def test_one_that_is_frozen_is_reported_and_the_others_go_on(pair):
-    ws, http = pair[0].ws(), pair[0].http()
+    ws = pair[0].ws()
+    http = pair[0].http()
     pair[1].process.suspend()
     assert [turn(ws, session=session)["outcome"] for session in "abc"] == ["completed"] * 3
     assert health(http)["status"] == "degraded"
@@ -145,7 +153,8 @@ def test_one_that_is_frozen_is_reported_and_the_others_go_on(pair):
 
 def test_a_frozen_worker_is_replaced_and_its_heir_knows_who_was_revoked(serve, model):
     gateway = serve(model(), workers=2)
-    token, operator = gateway.mint("ann"), gateway.on_worker(1, gateway.http)
+    token = gateway.mint("ann")
+    operator = gateway.on_worker(1, gateway.http)
 
     def sum_of_a_constant():
         return re.search(r"^process_max_fds (\S+)", operator.get("/metrics").text, re.M)[1]
@@ -173,7 +182,8 @@ def test_sigterm_ends_the_gateway_though_a_worker_is_frozen(serve, model):
 
 def test_a_turn_that_was_frozen_adds_nothing_to_a_history_that_has_moved_on(serve, model):
     frozen, other = (serve(model(), history="stored") for _ in range(2))
-    ws, http = frozen.ws(), other.http()
+    ws = frozen.ws()
+    http = other.http()
     send(ws, "start", message="slow 10", session="s")
     until(ws, "delta")
     frozen.ps.suspend()
@@ -195,7 +205,8 @@ def test_emptying_a_history_is_not_confirmed_while_a_process_is_frozen(serve, mo
 
 def test_a_barge_in_on_a_frozen_process_completes_though_that_one_thaws_and_writes_first(serve, model):
     frozen, other = (serve(model(), history="stored") for _ in range(2))
-    old, new = frozen.ws(), other.ws()
+    old = frozen.ws()
+    new = other.ws()
     send(old, "start", message="slow 400", session="s")
     until(old, "delta")
     frozen.ps.suspend()
@@ -211,7 +222,8 @@ def test_a_home_that_is_restored_from_a_copy_still_makes_one_cluster(serve, mode
     first.ps.suspend()
     shutil.copytree(first.home.rename(tmp_path / "old"), first.home)
     first.ps.resume()
-    ws, http = first.ws(), serve(model(), history="stored").http()
+    ws = first.ws()
+    http = serve(model(), history="stored").http()
     send(ws, "start", message="slow 400", session="s")
     until(ws, "delta")
     assert http.delete(HISTORY).status_code == 200

@@ -121,7 +121,8 @@ def test_the_checks_of_a_worker_that_is_killed_end(serve, model, check):
 @pytest.mark.slow
 def test_a_slow_output_pattern_holds_up_no_other_tenant_and_dies_with_the_gateway(serve, model, stack):
     gateway = serve(model(says(HEAD + delta('"' + "a" * 45 + '!"') + FINISH + LAST)))
-    slow, other = gateway.ws(gateway.mint("ann")), gateway.ws(gateway.mint("bo"))
+    slow = gateway.ws(gateway.mint("ann"))
+    other = gateway.ws(gateway.mint("bo"))
     for n in range(os.cpu_count()):
         send(slow, "start", str(n), messages=ASK, guard=False, output={"pattern": "^(a+)+$"})
     soon(lambda: sum(child.cpu_times().user > 2 for child in gateway.ps.children()) == os.cpu_count())

@@ -18,7 +18,9 @@ async def test_a_guarded_turn_says_where_the_loop_began():
 async def test_retry_drops_the_tail_and_samples_again_with_a_nudge():
     async with scripted(LOOP, " It is fine.") as (rt, upstream):
         events = await run(rt, guard=RETRY)
-    ended, [discard], (first, second) = events[-1], of(Discard, events), upstream.requests
+    ended = events[-1]
+    [discard] = of(Discard, events)
+    (first, second) = upstream.requests
     assert (ended.outcome, ended.text.count("check the file")) == ("completed", 1)
     assert text_of(events) == ended.text == second.body["messages"][1]["content"] + " It is fine."
     assert discard.keep == of(Hit, events)[0].start

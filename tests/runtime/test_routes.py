@@ -97,7 +97,8 @@ async def test_an_agent_turn_with_a_judge_on_each_format(api):
     script = Reply(reasoning="hm", tool_calls=[("look", {})]), "0.2", "0.9", LOOP
     async with scripted(*script, judge=float, api=api) as (rt, upstream):
         ended = await ending(rt, "Why?", tools=[look], verify={"n": 3})
-    verdict, second = ended.verdict, upstream.requests[1]
+    verdict = ended.verdict
+    second = upstream.requests[1]
     assert (ended.text, verdict.grading, len(verdict.dropped)) == (
         "0.9",
         "partial" if api == "messages" else "full",
@@ -119,7 +120,8 @@ def test_routes_from_a_file_variables_and_flags(monkeypatch):
     monkeypatch.setenv("TURNWARD_ROUTES_MY_FAST_PRICES_INPUT", "0.5")
     monkeypatch.setenv("TURNWARD_PARAMS", '{"top_p": 0.5}')
     settings = load({"routes": {"gpt-4.1": {"base_url": "http://c.invalid"}}}).settings
-    moved, fast = settings.routes["gpt-4.1"], settings.routes["my_fast"]
+    moved = settings.routes["gpt-4.1"]
+    fast = settings.routes["my_fast"]
     assert (moved.api_key, moved.params, settings.params) == (
         None,
         {"reasoning": {"effort": "low"}},

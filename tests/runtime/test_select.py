@@ -40,7 +40,8 @@ async def test_race_buys_more_only_among_those_that_could_still_win():
     noise = iter([0.08, -0.08, -0.05, 0.05, 0.0] * 99)
     async with scripted(judge=lambda text: float(text) + next(noise)) as (rt, upstream):
         verdict = await rt.select("Which?", ["0.1", "0.8", "0.15", "0.801", "0.2"])
-    ring, extra = upstream.requests[:15], upstream.requests[15:]
+    ring = upstream.requests[:15]
+    extra = upstream.requests[15:]
     assert all(set(Counter(r.candidates[slot] for r in ring).values()) == {3} for slot in (0, 1))
     assert {frozenset(r.candidates) for r in extra} <= {frozenset(["0.8", "0.801"])}
     assert verdict.calls <= 33
@@ -314,7 +315,8 @@ async def test_a_verdict_shows_that_a_candidate_was_cut_by_the_output_limit():
 
 
 async def test_an_answer_about_an_image_is_verified_only_if_the_verifier_saw_it():
-    image, verified = "data:image/png;base64,iVBORw0KGgo=", False
+    image = "data:image/png;base64,iVBORw0KGgo="
+    verified = False
     content = [{"type": "text", "text": "What is it?"}, {"type": "image_url", "image_url": {"url": image}}]
     async with turnward.open_runtime(transport=(upstream := ScriptedUpstream("A cat", "A dog"))) as rt:
         with suppress(turnward.TurnwardError):  # A refusal is honest too.

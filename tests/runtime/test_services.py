@@ -91,7 +91,8 @@ async def test_a_tiny_budget_says_what_was_probably_meant():
 
 @pytest.mark.parametrize("kind", ["trio", "asyncio", "sync"])
 async def test_a_detached_turn_resumes_by_itself_after_each_drop(kind):
-    text, connections = " ".join(f"{number**3:x}." for number in range(60)), []
+    text = " ".join(f"{number**3:x}." for number in range(60))
+    connections = []
 
     async def flaky(client):
         async def pump(source, sink, most):

@@ -97,7 +97,8 @@ async def test_a_dry_run_neither_reads_nor_fills_the_cache_and_adds_no_history()
 
 @pytest.mark.parametrize("door", ["python", "proxy"])
 async def test_candidates_that_share_a_large_prompt_each_send_it_whole_with_their_own_seed(door):
-    prompt, verify = "Which é? " * 40_000, {"n": 3, "strategy": "vote"}
+    prompt = "Which é? " * 40_000
+    verify = {"n": 3, "strategy": "vote"}
     async with asking(upstream := ScriptedUpstream("1", "2", "3")) as ask:
         if door == "proxy":
             await ask(

@@ -94,7 +94,8 @@ async def test_a_full_disk_is_reported_and_what_waited_is_written_when_there_is_
 
 
 async def test_a_crash_while_announcing_sessions_is_logged_and_turns_go_on(tmp_path, monkeypatch, caplog):
-    handle, asked = StreamGuard.handle, []
+    handle = StreamGuard.handle
+    asked = []
 
     def crash_once(self, call, *rest):
         if isinstance(call, ListSessions):

@@ -35,7 +35,8 @@ def tokens_of(http, name="ann"):
 @pytest.mark.parametrize("file", ["history.sqlite3", "tenants.sqlite3"])
 def test_a_damaged_vault_is_reported_left_alone_and_picked_up_when_it_is_moved(serve, model, file):
     gateway = serve(model(), history="stored")
-    ws, http = gateway.ws(gateway.mint("ann")), gateway.http()
+    ws = gateway.ws(gateway.mint("ann"))
+    http = gateway.http()
     turn(ws, session="a")
     (gateway.home / file).write_bytes(b"damaged!" * 1024)
     assert turn(ws, session="b")["error"]["code"] == "store_failed"
@@ -60,7 +61,8 @@ def test_a_vault_that_is_damaged_at_the_start_is_reported_before_any_turn(serve,
 )
 def test_stopped_turns_end_while_a_vault_is_locked_and_what_they_owe_is_written_once(serve, model, file, how):
     gateway = serve(model(), history="stored")
-    ws, http = gateway.ws(gateway.mint("ann")), gateway.http()
+    ws = gateway.ws(gateway.mint("ann"))
+    http = gateway.http()
     for name in "abc":
         send(ws, "start", name, message="slow 400", session=name)
         while until(ws, "delta")["turn"] != name:
@@ -84,7 +86,8 @@ def test_stopped_turns_end_while_a_vault_is_locked_and_what_they_owe_is_written_
 @pytest.mark.slow
 def test_usage_that_could_not_be_written_is_reported_and_written_later(serve, model):
     gateway = serve(server := model())
-    token, http = gateway.mint("ann"), gateway.http()
+    token = gateway.mint("ann")
+    http = gateway.http()
     send(ws := gateway.ws(token), "start", message="slow 5")
     until(ws, "delta")
     with locked(gateway.home / "tenants.sqlite3"):
@@ -99,7 +102,8 @@ def test_usage_that_could_not_be_written_is_reported_and_written_later(serve, mo
 @pytest.mark.slow
 def test_a_gateway_that_could_not_read_its_store_lets_no_tenant_in(serve, model):
     before = serve(server := model())
-    revoked, good = before.mint("ann"), before.mint("bo")
+    revoked = before.mint("ann")
+    good = before.mint("bo")
     before.http().post("/api/tokens/revoke", json={"tenant": "ann"})
     before.kill()
     with locked(before.home / "turnward.sqlite3"):

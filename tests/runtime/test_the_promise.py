@@ -32,7 +32,9 @@ def tasks(task=None):
 
 @pytest.mark.parametrize("seed", seeds(200))
 async def test_a_stop_at_any_moment_leaves_one_ended_and_nothing_else(autojump_clock, seed):
-    rng, late, working = random.Random(seed), [], set()
+    rng = random.Random(seed)
+    late = []
+    working = set()
 
     def victim_stopped():
         job = rt._turns.live.get(((None, "s"), "victim"))
@@ -80,7 +82,8 @@ async def test_a_stop_at_any_moment_leaves_one_ended_and_nothing_else(autojump_c
     }
     if bound := {"deadline_ms": 3_000, "max_calls": 20, "max_tokens": 3_000}.get(reason):
         options[reason] = rng.randint(1, bound)
-    others, events = [], []
+    others = []
+    events = []
     async with scripted(model, verifier_replies=model) as (rt, upstream):
         await trio.sleep(1)
         before = tasks()
@@ -131,7 +134,8 @@ def break_the_ending(monkeypatch, rng):
 
 def break_the_store(monkeypatch, rng):
     """For a while the victim's writes are slow, fail, or succeed and then report failure."""
-    swap, mended_at = MemoryVault.swap, trio.current_time() + 60
+    swap = MemoryVault.swap
+    mended_at = trio.current_time() + 60
 
     async def unreliable(vault, key, *rest):
         if not key.startswith("victim") or trio.current_time() > mended_at:
@@ -149,7 +153,8 @@ def break_the_store(monkeypatch, rng):
 async def test_faults_in_an_ending_or_the_store_leave_one_ended_and_hurt_no_other_tenant(
     autojump_clock, monkeypatch, seed
 ):
-    rng, endings = random.Random(seed), {"victim": [], "innocent": []}
+    rng = random.Random(seed)
+    endings = {"victim": [], "innocent": []}
 
     def model(request):
         if request.prompt != "Mine?":
@@ -164,7 +169,8 @@ async def test_faults_in_an_ending_or_the_store_leave_one_ended_and_hurt_no_othe
         caller = Caller(grant=Grant(tenant=tenant, issued=1, expires=math.inf))
         for _ in range(4):
             async with owned(node.turns, command, "s", caller) as turn:
-                events, stopped_at = [], math.inf
+                events = []
+                stopped_at = math.inf
                 with trio.move_on_after(stop_after()):
                     events += [await anext(turn)]
                     while not turn.ended:
@@ -200,7 +206,8 @@ async def test_faults_in_an_ending_or_the_store_leave_one_ended_and_hurt_no_othe
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_worker_that_dies_or_freezes_at_any_moment_hurts_no_tenant_of_another(serve, model, seed):
-    rng, streaming = random.Random(seed), set()
+    rng = random.Random(seed)
+    streaming = set()
 
     def answers(sock, request):
         streaming.add(sock)

@@ -76,7 +76,8 @@ def test_and_under_asyncio(tool, told):
 
 
 async def test_abandoned_threads_leave_trios_own_free():
-    release, began = threading.Event(), []
+    release = threading.Event()
+    began = []
 
     def block() -> str:
         began.append(1)
@@ -190,7 +191,8 @@ async def test_depth_holds_through_verify_answer():
 
 
 async def test_a_late_tool_result_does_not_answer_the_next_call(autojump_clock):
-    upstream, calls = ScriptedUpstream(calls_look(), calls_look(), "Done"), []
+    upstream = ScriptedUpstream(calls_look(), calls_look(), "Done")
+    calls = []
     async with (
         turnward.open_runtime(transport=upstream) as rt,
         rt.turn("Why?", tools=[LOOK], tool_timeout_ms=5_000) as turn,

@@ -83,7 +83,8 @@ async def test_candidates_run_at_once_and_the_best_wins(autojump_clock):
     async with scripted(*replies, judge=QUALITY.get) as (rt, upstream):
         events = await run(rt, verify={"n": 3})
         assert trio.current_time() < 4
-    verdict, usage = events[-1].verdict, events[-1].usage
+    verdict = events[-1].verdict
+    usage = events[-1].usage
     assert (verdict.best, verdict.verified, verdict.grading) == ("Mercury", True, "full")
     assert verdict.score == pytest.approx(0.95)
     assert [text_of(events, candidate=i) for i in range(3)] == verdict.candidates
@@ -185,7 +186,8 @@ async def test_a_cancel_leaves_the_callers_transport_open():
 
 
 async def test_a_transport_is_asked_for_the_server_that_the_environment_names(monkeypatch):
-    upstream, urls = ScriptedUpstream(), []
+    upstream = ScriptedUpstream()
+    urls = []
 
     async def forward(request):
         urls.append(str(request.url))

@@ -103,7 +103,8 @@ async def test_a_stream_of_the_clients_own_format_is_relayed_as_it_came(api):
         response = await ask(
             api, stream=True, novel={"b": 1}, headers={"anthropic-beta": "b1", "x-api-key": "theirs"}
         )
-    [request], last = ask.upstream.requests, events_of(response)[-2 if api == "messages" else -1]
+    [request] = ask.upstream.requests
+    last = events_of(response)[-2 if api == "messages" else -1]
     assert response.content.startswith(b"".join(sent[:-1]))
     assert last.get("response", last)["turnward"]["outcome"] == "completed"
     assert (request.body["novel"], "theirs" in str(request.headers)) == ({"b": 1}, False)
@@ -190,7 +191,8 @@ async def test_best_of_n_retry_and_a_budget_hold_in_each_pair(client, server):
 
 @every_client
 async def test_how_a_cut_ends(client):
-    fenced, notice = Reply("```sh\nrm -r build", forever=" && make again"), {"ending": "notice"}
+    fenced = Reply("```sh\nrm -r build", forever=" && make again")
+    notice = {"ending": "notice"}
     async with asking(ScriptedUpstream(LOOP, LOOP, fenced, LOOP)) as ask:
         assert said(await ask(client))[1] == ("length" if client == "chat" else "stop")
         text, finish = said(await ask(client, turnward=notice))
@@ -226,7 +228,8 @@ async def test_an_error_keeps_its_status_and_comes_in_the_clients_shape(client, 
     body["error"] = {"type": "rate_limit_error", "code": 429, "message": "Slow down."}
     replies = Reply(json.dumps(body), status=429, headers={"retry-after": "7"}), Reply(raw=sse(body))
     async with asking(ScriptedUpstream(*replies), api=server) as ask:
-        early, inner = await ask(client), await ask(client, stream=True)
+        early = await ask(client)
+        inner = await ask(client, stream=True)
     assert (early.status_code, early.headers["retry-after"], inner.status_code) == (429, "7", 429)
     assert ("Slow down." in early.json()["error"]["message"], early.json().get("type")) == (
         True,

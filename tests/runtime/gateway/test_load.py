@@ -48,7 +48,8 @@ async def test_workers_act_as_one_gateway_and_a_dead_one_is_replaced():
             finally:
                 os.kill(other, signal.SIGCONT)
 
-        one, two = await connected_to(first), await connected_to(second)
+        one = await connected_to(first)
+        two = await connected_to(second)
         await one.send("start", session="s", message="Hang")
         await one.until("delta")
         await two.send("start", "u", session="s", message="Too soon")
@@ -105,7 +106,8 @@ async def test_a_crowd_is_paced_and_loses_nothing_and_a_late_gateway_refuses_new
 
 
 async def test_with_few_descriptors_the_refusal_names_them():
-    upstream, statuses = ScriptedUpstream(HANG), []
+    upstream = ScriptedUpstream(HANG)
+    statuses = []
     async with upstream.serve() as base_url:
         command = ["sh", "-c", f"ulimit -n 200; exec {TURNWARD} serve --port 0"]
         child = await trio.lowlevel.open_process(
@@ -152,10 +154,8 @@ async def test_a_message_of_too_many_values_is_refused_but_not_a_text_of_as_many
 @pytest.mark.parametrize("binary", [False, True])
 def test_values_are_counted_whatever_is_between_them(monkeypatch, binary):
     monkeypatch.setattr(codec, "MAX_VALUES", 40)
-    rng, encode = (
-        random.Random(0),
-        msgspec.msgpack.encode if binary else lambda value: json.dumps(value).encode(),
-    )
+    rng = random.Random(0)
+    encode = msgspec.msgpack.encode if binary else lambda value: json.dumps(value).encode()
     odd = [1.5, -200, 2**40, None, "", '\\",[', "\\", "ܐ,{" * 20, "," * 70_000]
     for _ in range(100):
         codec.require_few_values(encode(rng.choices(odd, k=35)), binary=binary)

@@ -128,7 +128,8 @@ async def test_waiting_and_a_silent_network_show_and_scrolling_is_left_alone():
         cut_off.clear()
         expect(exchange).to_contain_text("Cancelled")
 
-    cut_off, upstream = [], ScriptedUpstream(Reply(LONG, delay=0.004, hang=True))
+    cut_off = []
+    upstream = ScriptedUpstream(Reply(LONG, delay=0.004, hang=True))
     async with (
         gateway(upstream, guard={"enabled": False}) as door,
         listening(relaying(partial(tcp, door.url), 0, cut_off)) as url,

@@ -65,7 +65,8 @@ async def test_what_we_do_not_know_passes_through_both_ways(stream):
     messages = [{"role": "user", "content": [image], "cache_control": {"type": "ephemeral"}}]
     async with proxied(upstream, stream, api_key="upstream-key") as door:
         reply = await door.ask(messages=messages, tools=TOOLS, logprobs=True, extra_body={"top_k": 7})
-    [request], [choice] = upstream.requests, reply["choices"]
+    [request] = upstream.requests
+    [choice] = reply["choices"]
     assert (request.body["messages"], request.body["tools"], request.body["top_k"]) == (messages, TOOLS, 7)
     assert request.headers["authorization"] == "Bearer upstream-key"
     assert {"content": "Hi\u2028", "reasoning_content": "Hm.", "mood": "glad"}.items() <= choice[

@@ -12,7 +12,9 @@ STORY = " ".join(random.Random(0).randbytes(3).hex() + str(n * n) for n in range
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_a_turn_resumed_again_and_again_has_no_gap_or_repeat(seed):
-    rng, upstream, events = random.Random(seed), ScriptedUpstream(Reply(STORY, delay=0.001)), []
+    rng = random.Random(seed)
+    upstream = ScriptedUpstream(Reply(STORY, delay=0.001))
+    events = []
     async with gateway(upstream) as door:
         while not events or events[-1]["type"] != "ended":
             async with socket(door.url) as ws:
@@ -113,7 +115,8 @@ async def test_the_client_says_when_the_gateway_has_gone():
 
 
 async def test_after_a_refused_command_leaving_the_clients_block_still_stops_the_turn_and_its_tools():
-    began, unwound = trio.Event(), []
+    began = trio.Event()
+    unwound = []
 
     async def wait() -> str:
         began.set()

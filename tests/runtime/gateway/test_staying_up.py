@@ -31,7 +31,9 @@ UPGRADE = (
     b"GET /v1/turns HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\n\r\n"
 )
-TEXT, CLOSE, PING = 1, 8, 9
+TEXT = 1
+CLOSE = 8
+PING = 9
 FIREHOSE = Reply(forever="x" * 16_384, chunk=16_384)
 
 

@@ -232,7 +232,8 @@ async def test_one_tenants_candidates_leave_room_for_anothers_request():
 
 
 async def test_a_token_cannot_choose_the_model_on_the_verifiers_own_server():
-    judge, upstream = ScriptedUpstream(), ScriptedUpstream()
+    judge = ScriptedUpstream()
+    upstream = ScriptedUpstream()
     async with (
         judge.serve() as url,
         gateway(upstream, token=MASTER, verifier={"base_url": url, "model": "judge"}) as door,
@@ -247,7 +248,8 @@ async def test_a_token_cannot_choose_the_model_on_the_verifiers_own_server():
 
 
 async def test_one_tenants_lists_of_models_leave_room_for_anothers_turn():
-    held, full = [], trio.Event()
+    held = []
+    full = trio.Event()
 
     async def never_answers(stream):
         held.append(stream)

@@ -68,7 +68,8 @@ async def test_no_route_or_command_reaches_another_tenant():
         async def anns():
             return [(await ann.http.get(path)).text for path in ("/api/hits", "/api/sessions/s/messages")]
 
-        before, asked = await anns(), len(upstream.requests)
+        before = await anns()
+        asked = len(upstream.requests)
         assert all(SECRET in text for text in before)
         for route in door._app.routes:
             for method in route.methods - {"HEAD"}:
