@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from turnward.protocol.codec import validated
-from turnward.protocol.conversation import MAX_MESSAGES, Message, Opaque, Original, ToolSpec
+from turnward.protocol.conversation import Original
+from turnward.protocol.message import MAX_MESSAGES, Message, Opaque, ToolSpec
 from turnward.protocol.options import PER_TURN, TO_MCP, TO_PROXY, TO_SELECT, also_takes
 from turnward.protocol.settings import (
     MAX_STEPS,

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Generic
 
 from msgspec import Struct
 
-from turnward.protocol.conversation import Message, Stream, ToolCall
+from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Failure, Outcome
+from turnward.protocol.message import Message, ToolCall
 from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, OutputT, Usage, Verdict
 
 

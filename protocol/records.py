@@ -4,8 +4,9 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from turnward.protocol.conversation import Message, Stream
+from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Failure, Outcome
+from turnward.protocol.message import Message
 from turnward.protocol.results import Spend, Usage
 from turnward.protocol.tenancy import SessionKey, TurnKey
 

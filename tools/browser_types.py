@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Struct, inspect
 
 from turnward.protocol import commands, events, settings
-from turnward.protocol.conversation import Message, Stream
+from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Outcome
+from turnward.protocol.message import Message
 from turnward.protocol.options import description_of, options_in
 from turnward.runtime.settings.sources import run_time_keys
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct, inspect
 
 from turnward.protocol import commands, settings
-from turnward.protocol.conversation import Message
+from turnward.protocol.message import Message
 from turnward.protocol.options import AT_RUN_TIME, TO_SELECT, Option, options_in
 
 HEAD = '''\

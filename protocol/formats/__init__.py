@@ -6,11 +6,12 @@ import msgspec
 from msgspec import Raw
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Entry, ModelRequest, Opaque, Original
+from turnward.protocol.conversation import Entry, ModelRequest, Original
 from turnward.protocol.formats import chat, messages, responses
 from turnward.protocol.formats.base import Format
 from turnward.protocol.formats.chat.request import with_params
 from turnward.protocol.formats.quirks import adapted
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Target
 
 OPENING_MESSAGES = 8

@@ -14,18 +14,9 @@ from msgspec import Meta, Raw, Struct
 
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none
-from turnward.protocol.conversation import (
-    MAX_MESSAGES,
-    AnyBlock,
-    Completion,
-    Entry,
-    Foreign,
-    ModelRequest,
-    Opaque,
-    Original,
-    ToolSpec,
-)
+from turnward.protocol.conversation import AnyBlock, Completion, Entry, Foreign, ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.message import MAX_MESSAGES, Opaque, ToolSpec
 from turnward.protocol.results import Spend, Usage
 from turnward.protocol.settings import FormatName, Target
 

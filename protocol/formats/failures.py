@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.message import Opaque
 
 MAX_RETRY_AFTER = 120.0
 _PASSED_ON = re.compile(

@@ -5,18 +5,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from turnward.protocol.conversation import (
-    Entry,
-    Message,
-    Opaque,
-    Original,
-    Text,
-    Thought,
-    ToolOutput,
-    ToolUse,
-)
+from turnward.protocol.conversation import Entry, Original, Text, Thought, ToolOutput, ToolUse
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.formats.base import converted
+from turnward.protocol.message import Message, Opaque
 from turnward.protocol.settings import FormatName
 
 

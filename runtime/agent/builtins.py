@@ -15,8 +15,9 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol import codec
 from turnward.protocol.codec import without
 from turnward.protocol.commands import Compare, Criteria, Select, Track
-from turnward.protocol.conversation import Entry, ToolSpec
+from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.message import ToolSpec
 from turnward.protocol.options import TO_SELECT, TO_VERIFY_ANSWER, also_takes, description_of
 from turnward.protocol.results import (
     Comparison,

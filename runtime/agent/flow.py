@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Start
-from turnward.protocol.conversation import AnyBlock, Entry, Message, Text, Thought
+from turnward.protocol.conversation import AnyBlock, Entry, Text, Thought
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
+from turnward.protocol.message import Message
 from turnward.protocol.settings import BuiltinName, Settings
 from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, BuiltinFlow, spec_of
 from turnward.runtime.agent.functions import FunctionTool

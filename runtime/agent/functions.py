@@ -16,8 +16,8 @@ from turnward.actors.kernel.tasks import one_per_run, worst_leaf
 from turnward.actors.selector.answers import normalised
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.conversation import Opaque, ToolSpec
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque, ToolSpec
 from turnward.runtime.flows.checks import Check
 
 Field = tuple[str, Any, Any]

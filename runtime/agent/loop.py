@@ -17,17 +17,16 @@ from turnward.protocol.conversation import (
     Completion,
     Entry,
     ModelRequest,
-    Opaque,
     Schema,
     Text,
     ToolOutput,
-    ToolSpec,
     ToolUse,
     transcript,
 )
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, FatalToolError, Stop, TurnwardError
 from turnward.protocol.events import ApprovalNeeded, Delta, Progress, ToolCalled, ToolReturned
+from turnward.protocol.message import Opaque, ToolSpec
 from turnward.protocol.settings import Settings
 from turnward.runtime.agent.functions import as_text, error_text
 from turnward.runtime.flows.generation import Generation

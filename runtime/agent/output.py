@@ -13,8 +13,9 @@ from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.protocol import codec
 from turnward.protocol.codec import require_shallow
-from turnward.protocol.conversation import Entry, Opaque, Schema
+from turnward.protocol.conversation import Entry, Schema
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque
 from turnward.runtime.agent.functions import Shape, as_text, shape_of
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL | re.IGNORECASE)

@@ -8,10 +8,11 @@ from typing import Any
 
 from turnward.actors.kernel.tasks import worst_leaf
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.conversation import Completion, Entry, Message
+from turnward.protocol.conversation import Completion, Entry
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.chat.history import messages_of
+from turnward.protocol.message import Message
 from turnward.runtime.agent.functions import as_text, no_exit
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.flows.answer import NO_PARENT_TURN

@@ -8,8 +8,8 @@ import trio
 
 from turnward.protocol.codec import Ask, packed, require_shallow
 from turnward.protocol.commands import Forward, Opening, Start
-from turnward.protocol.conversation import Message
 from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.message import Message
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster

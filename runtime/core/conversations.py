@@ -12,9 +12,10 @@ import trio
 from turnward.actors.kernel.shares import FairLimiter, count_down
 from turnward.actors.kernel.turn import failure_from
 from turnward.protocol.commands import Opening, Start
-from turnward.protocol.conversation import Entry, Message
+from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
+from turnward.protocol.message import Message
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.state.history import Histories, StoredExchange

@@ -16,9 +16,9 @@ from turnward.actors.upstream.pacer import Pacer
 from turnward.protocol.actor_messages import Acknowledge, Clear, ListHits, Monitor
 from turnward.protocol.codec import Ask
 from turnward.protocol.commands import Addressed, Cancel, Opening
-from turnward.protocol.conversation import Message
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.formats.chat.history import messages_of
+from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice, RouteHealth, SessionState, TurnSummary
 from turnward.protocol.settings import Patch, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey, TurnKey

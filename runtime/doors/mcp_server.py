@@ -15,8 +15,8 @@ from turnward.actors.kernel.tasks import background
 from turnward.criteria import library
 from turnward.protocol.codec import drop_none, validated, without
 from turnward.protocol.commands import Invoke
-from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque
 from turnward.protocol.options import TO_MCP, offered
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits

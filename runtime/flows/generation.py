@@ -12,10 +12,11 @@ from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Arm, Deadlines, Generate
 from turnward.protocol.codec import ByRef
-from turnward.protocol.conversation import Completion, Entry, ModelRequest, Opaque
+from turnward.protocol.conversation import Completion, Entry, ModelRequest
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.settings.routing import Routing
 

@@ -16,10 +16,11 @@ from msgspec.structs import replace
 from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Addressed, Approval, Cancel, Opening, Start, Step, ToolResult, Track
-from turnward.protocol.conversation import Completion, Message
+from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.formats.chat.history import messages_of, tool_call_of
+from turnward.protocol.message import Message
 from turnward.protocol.records import TurnSummary
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Usage, Verdict
 from turnward.protocol.settings import Quota, Route, Settings

@@ -8,7 +8,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from turnward.protocol.codec import drop_none
-from turnward.protocol.conversation import Message, Opaque
+from turnward.protocol.message import Message, Opaque
 from turnward.protocol.records import Span, TurnSummary
 from turnward.runtime.agent.functions import as_text
 

@@ -14,9 +14,10 @@ import trio
 from msgspec import Raw
 
 from turnward.actors.kernel.tasks import background
-from turnward.protocol.conversation import Message, Opaque, Original
+from turnward.protocol.conversation import Original
 from turnward.protocol.formats import FORMATS
 from turnward.protocol.formats.chat.history import messages_of
+from turnward.protocol.message import Message, Opaque
 from turnward.protocol.settings import FormatName
 from turnward.runtime.testing.streams import STREAMS, Passage, ScriptedLines
 

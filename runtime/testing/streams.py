@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from turnward.protocol.conversation import Opaque, Stream
+from turnward.protocol.conversation import Stream
 from turnward.protocol.formats.base import sse_event
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName
 
 

@@ -1,6 +1,6 @@
 """The public API. Each name here is also a name of the package `turnward`."""
 
-from turnward.protocol.conversation import Function, Message, Stream, ToolCall
+from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import (
     Blame,
     CallerError,
@@ -28,6 +28,7 @@ from turnward.protocol.events import (
     ToolReturned,
     TurnEvent,
 )
+from turnward.protocol.message import Function, Message, ToolCall
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.results import (
     Advice,

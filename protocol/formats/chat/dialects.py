@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from turnward.protocol.conversation import Opaque
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import DialectName, Target
 
 

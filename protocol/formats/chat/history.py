@@ -6,21 +6,9 @@ from itertools import chain
 from msgspec.structs import replace
 
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.conversation import (
-    AnyBlock,
-    Entry,
-    Foreign,
-    Function,
-    Image,
-    Message,
-    Opaque,
-    Text,
-    Thought,
-    ToolCall,
-    ToolOutput,
-    ToolUse,
-)
+from turnward.protocol.conversation import AnyBlock, Entry, Foreign, Image, Text, Thought, ToolOutput, ToolUse
 from turnward.protocol.formats.base import own_part
+from turnward.protocol.message import Function, Message, Opaque, ToolCall
 
 _Content = Text | Image | Foreign
 

@@ -10,10 +10,11 @@ from msgspec import Raw, Struct
 
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.conversation import Declined, Opaque, Stream, Text, Thought, ToolUse
+from turnward.protocol.conversation import Declined, Stream, Text, Thought, ToolUse
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount
 from turnward.protocol.formats.failures import stream_failure
+from turnward.protocol.message import Opaque
 from turnward.protocol.results import Spend
 
 _MARKS = re.compile(rb'\\.|["{}]', re.DOTALL)

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.conversation import Entry, Message, ModelRequest, Opaque, Original, Schema, Thought
+from turnward.protocol.conversation import Entry, ModelRequest, Original, Schema, Thought
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import (
     Typed,
@@ -25,6 +25,7 @@ from turnward.protocol.formats.base import (
 )
 from turnward.protocol.formats.chat.dialects import DIALECTS, Dialect, dialect_of
 from turnward.protocol.formats.chat.history import entry_of, split
+from turnward.protocol.message import Message, Opaque
 from turnward.protocol.settings import Target
 
 

@@ -4,20 +4,12 @@ import time
 
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.conversation import (
-    Block,
-    Completion,
-    Declined,
-    Opaque,
-    Original,
-    Text,
-    Thought,
-    ToolUse,
-)
+from turnward.protocol.conversation import Block, Completion, Declined, Original, Text, Thought, ToolUse
 from turnward.protocol.errors import Failure
 from turnward.protocol.formats.base import Closing, Frame, field_of, sse_event
 from turnward.protocol.formats.chat.reader import CLOSE, OPEN, settled
 from turnward.protocol.formats.failures import openai_error
+from turnward.protocol.message import Opaque
 
 
 class ChatWriter:

@@ -12,7 +12,6 @@ from turnward.protocol.conversation import (
     Declined,
     Foreign,
     Image,
-    Opaque,
     Text,
     Thought,
     ToolOutput,
@@ -21,6 +20,7 @@ from turnward.protocol.conversation import (
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import converted, own_part
 from turnward.protocol.formats.signatures import as_signature, from_signature
+from turnward.protocol.message import Opaque
 
 _DATA_URL = re.compile(r"data:([^;,]+);base64,")
 

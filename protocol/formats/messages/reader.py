@@ -6,10 +6,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from turnward.protocol.codec import drop_none
-from turnward.protocol.conversation import AnyBlock, Opaque, ToolUse
+from turnward.protocol.conversation import AnyBlock, ToolUse
 from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, event_name
 from turnward.protocol.formats.failures import stream_failure
 from turnward.protocol.formats.messages.content import block_of
+from turnward.protocol.message import Opaque
 from turnward.protocol.results import Spend
 
 _FINISHES = {

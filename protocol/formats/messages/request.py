@@ -11,7 +11,6 @@ from turnward.protocol.conversation import (
     AnyBlock,
     Entry,
     ModelRequest,
-    Opaque,
     Original,
     Schema,
     Text,
@@ -34,6 +33,7 @@ from turnward.protocol.formats.base import (
     untranslatable,
 )
 from turnward.protocol.formats.messages.content import blocks_of, fields_of
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Target
 
 VERSION = "2023-06-01"

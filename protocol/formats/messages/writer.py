@@ -11,7 +11,6 @@ from turnward.protocol.conversation import (
     Completion,
     Declined,
     Foreign,
-    Opaque,
     Original,
     Text,
     Thought,
@@ -23,6 +22,7 @@ from turnward.protocol.formats.blockwise import BlockWriter
 from turnward.protocol.formats.failures import STATUS_OF_TYPE
 from turnward.protocol.formats.messages.content import fields_of
 from turnward.protocol.formats.signatures import as_signature
+from turnward.protocol.message import Opaque
 
 _REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
 _TYPE_OF_STATUS = {status: kind for kind, status in STATUS_OF_TYPE.items()} | {503: "overloaded_error"}

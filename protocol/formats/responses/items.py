@@ -17,18 +17,17 @@ from turnward.protocol.conversation import (
     Entry,
     Foreign,
     Image,
-    Opaque,
     Original,
     Text,
     Thought,
     ToolOutput,
-    ToolSpec,
     ToolUse,
     readable,
 )
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import converted, field_of, own_part, tool_spec, untranslatable
 from turnward.protocol.formats.signatures import from_signature
+from turnward.protocol.message import Opaque, ToolSpec
 
 MAX_NAME = 64
 _SERVER_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search")

@@ -6,10 +6,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from turnward.protocol.codec import without
-from turnward.protocol.conversation import AnyBlock, Declined, Opaque, ToolUse
+from turnward.protocol.conversation import AnyBlock, Declined, ToolUse
 from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, event_name
 from turnward.protocol.formats.failures import stream_failure
 from turnward.protocol.formats.responses.items import block_of_item, text_of_item
+from turnward.protocol.message import Opaque
 from turnward.protocol.results import Spend
 
 _TEXT_DELTAS = {

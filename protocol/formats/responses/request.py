@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none
-from turnward.protocol.conversation import Entry, ModelRequest, Opaque, Original, Schema
+from turnward.protocol.conversation import Entry, ModelRequest, Original, Schema
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import signatures
 from turnward.protocol.formats.base import (
@@ -23,6 +23,7 @@ from turnward.protocol.formats.base import (
     untranslatable,
 )
 from turnward.protocol.formats.responses.items import declared_in, entry_of_item, items_of
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Target
 
 MIN_OUTPUT_TOKENS = 16

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.conversation import AnyBlock, Declined, Opaque, Original, Text, Thought, ToolUse
+from turnward.protocol.conversation import AnyBlock, Declined, Original, Text, Thought, ToolUse
 from turnward.protocol.errors import Failure
 from turnward.protocol.formats.base import Closing, Frame, Typed, converted, sse_event
 from turnward.protocol.formats.blockwise import BlockWriter
 from turnward.protocol.formats.failures import openai_error
 from turnward.protocol.formats.responses.items import call_item, declared_in, text_of_item
 from turnward.protocol.formats.signatures import as_signature
+from turnward.protocol.message import Opaque
 from turnward.protocol.results import Usage
 
 

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from turnward.protocol import codec
 from turnward.protocol.codec import without
-from turnward.protocol.conversation import Message
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
+from turnward.protocol.message import Message
 from turnward.protocol.options import AS_FLAG, Option, description_of, given_in, offered
 from turnward.protocol.settings import Patch, VerifySettings
 from turnward.runtime.core.node import Node

@@ -17,8 +17,8 @@ import trio
 from msgspec import Struct
 
 from turnward.protocol import codec
-from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque
 from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.input import Input, refused_line
 from turnward.runtime.doors.cli.shell import Shell, print_json, progress_bar

@@ -19,8 +19,8 @@ from turnward.actors.turn.model_turn import Timeline
 from turnward.protocol import codec
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
-from turnward.protocol.conversation import Opaque
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import Opaque
 from turnward.protocol.results import Spend, Verdict
 from turnward.protocol.settings import StrategyName, VerifySettings
 from turnward.runtime.agent.functions import as_text

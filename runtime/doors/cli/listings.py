@@ -7,8 +7,8 @@ import msgspec
 from turnward.criteria import library
 from turnward.criteria.library import parse_markdown
 from turnward.protocol.commands import Command, Ping
-from turnward.protocol.conversation import ToolSpec
 from turnward.protocol.events import Error, Pong, TurnEvent
+from turnward.protocol.message import ToolSpec
 from turnward.protocol.settings import GuardSettings, TrackSettings, VerifySettings
 from turnward.runtime.doors.cli.shell import Shell, inert, print_json
 

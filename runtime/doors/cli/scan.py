@@ -17,10 +17,11 @@ from turnward.actors.guard.rules import Finding
 from turnward.actors.guard.steps import Review, hit_of, review
 from turnward.actors.guard.watch import PROFILES, Watch
 from turnward.protocol import codec
-from turnward.protocol.conversation import Opaque, Stream
+from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Hit
 from turnward.protocol.formats.recordings import recorded
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import GuardSettings
 from turnward.runtime.doors.cli.input import Input, refused_line
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, progress_bar, warn

@@ -14,8 +14,8 @@ from starlette.routing import Route
 
 from turnward.protocol import codec
 from turnward.protocol.commands import Name
-from turnward.protocol.conversation import MAX_MESSAGES, Message
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.message import MAX_MESSAGES, Message
 from turnward.protocol.tenancy import Grant, NamedTenant, TurnKey
 from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.doors.gateway.access import COOKIE, Access, TokenRequest

@@ -13,10 +13,11 @@ from starlette.requests import Request
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, patched, require_few_options
 from turnward.protocol.commands import Forward
-from turnward.protocol.conversation import Opaque, Original
+from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
 from turnward.protocol.formats.base import converted, field_of
+from turnward.protocol.message import Opaque
 from turnward.protocol.options import TO_PROXY, offered
 from turnward.protocol.settings import EndingName, FormatName, ProxySettings
 from turnward.protocol.tenancy import Grant, SessionKey

@@ -17,11 +17,12 @@ from turnward.actors.upstream.client import Upstream
 from turnward.actors.upstream.pool import Payload
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.conversation import ModelRequest, Opaque, Original
+from turnward.protocol.conversation import ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import FORMATS, headers_for
 from turnward.protocol.formats.base import field_of, untranslatable
 from turnward.protocol.formats.failures import passed_on
+from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Route, Settings, Target, VerifierSettings
 from turnward.protocol.tenancy import Grant
 from turnward.runtime.doors.proxy.completions import Proxy

@@ -21,9 +21,9 @@ from turnward.protocol.commands import (
     ToolResult,
     Track,
 )
-from turnward.protocol.conversation import Message
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import ApprovalNeeded, Ended, MidTurnEvent, Progress, ToolCalled, TurnEvent
+from turnward.protocol.message import Message
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, OutputT, Verdict
 from turnward.protocol.settings import Route, VerifySettings
 from turnward.runtime.agent.functions import as_function, as_text

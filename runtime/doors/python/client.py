@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from turnward.actors.kernel.tasks import background, worst_leaf
 from turnward.protocol import codec
 from turnward.protocol.commands import Addressed, Approval, Cancel, Opening, Resume, Start, ToolResult
-from turnward.protocol.conversation import Message
 from turnward.protocol.errors import Failure, FatalToolError, TurnwardError
 from turnward.protocol.events import Ended, Error, ToolCalled, ToolReturned, TurnEvent
+from turnward.protocol.message import Message
 from turnward.runtime.agent.functions import FunctionTool, Shape, error_text
 from turnward.runtime.agent.output import output_shape, unfenced
 from turnward.runtime.doors.python.api import Api, TurnHandle

@@ -9,9 +9,9 @@ import trio
 
 from turnward.protocol.codec import validated
 from turnward.protocol.commands import Addressed, Opening, Start
-from turnward.protocol.conversation import Message
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import TurnEvent
+from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.core.node import Node

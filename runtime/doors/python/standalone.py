@@ -6,10 +6,11 @@ from typing import Any, Unpack
 from turnward.actors.guard.steps import hit_of, review, step_loop, trail_of
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.codec import patched, validated
-from turnward.protocol.conversation import Entry, Message, ModelRequest, Stream
+from turnward.protocol.conversation import Entry, ModelRequest, Stream
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Hit
 from turnward.protocol.formats.recordings import recorded
+from turnward.protocol.message import Message
 from turnward.protocol.settings import GuardSettings
 from turnward.runtime.doors.python.options import GuardOptions
 
