@@ -14,8 +14,8 @@ from turnward.protocol.conversation import Stream
 from turnward.protocol.records import Reading
 from turnward.protocol.settings import GuardSettings, ProfileName
 
-FOUR_RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
-RULES = (*FOUR_RULES, Flood, LongCycle, NumberedCycle, Echo, CounterEcho, Paraphrase, Salad, ThinkingLimit)
+BASIC_RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
+RULES = (*BASIC_RULES, Flood, LongCycle, NumberedCycle, Echo, CounterEcho, Paraphrase, Salad, ThinkingLimit)
 """The earliest finding wins, and this order breaks ties."""
 
 

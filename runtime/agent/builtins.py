@@ -38,7 +38,7 @@ from turnward.runtime.agent.functions import as_text, schema_of
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.subagents import SubagentFor
 from turnward.runtime.flows import Conclusion, Flow
-from turnward.runtime.flows.answer import Answer, Terms
+from turnward.runtime.flows.answer import Answer, VerifyTerms
 from turnward.runtime.flows.judging import JudgingFlow, ListingFlow
 from turnward.runtime.flows.live import Inbox
 from turnward.runtime.flows.verification import Verification
@@ -232,5 +232,5 @@ class BuiltinFlow:
         entries = [Entry.of("user", "\n\n".join(filter(None, [asked.context, asked.question])))]
         subagent = self._subagent_for(agent, depth, entries)
         rubric = verification.rubric(options.criteria if asked.criteria else None)
-        terms = Terms(options, rubric, problem=asked.question)
+        terms = VerifyTerms(options, rubric, problem=asked.question)
         return Answer(agent.generation, verification, agent.request(entries), terms, subagent=subagent)

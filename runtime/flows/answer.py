@@ -37,7 +37,7 @@ class ToolUser(Protocol):
     ) -> AbstractAsyncContextManager[Steps]: ...
 
 
-class Terms(NamedTuple):
+class VerifyTerms(NamedTuple):
     """The terms on which an answer is verified."""
 
     options: VerifySettings
@@ -54,7 +54,7 @@ def is_verified(settings: Settings, command: Generating) -> bool:
     return command.verify is not False
 
 
-def terms_of(command: Generating, verification: Verification) -> Terms | None:
+def terms_of(command: Generating, verification: Verification) -> VerifyTerms | None:
     """None for an answer that is not verified.
 
     It refuses a bad rubric or check before anything is paid for.
@@ -65,7 +65,7 @@ def terms_of(command: Generating, verification: Verification) -> Terms | None:
     named = command.verify.get("criteria") if isinstance(command.verify, dict) else None
     rubric = verification.rubric(named)
     verification.examiners.of_answers(settings.verify)
-    return Terms(settings.verify, rubric, automatic=settings.auto_verify)
+    return VerifyTerms(settings.verify, rubric, automatic=settings.auto_verify)
 
 
 class Answer:
@@ -76,7 +76,7 @@ class Answer:
         generation: Generation,
         verification: Verification,
         request: ModelRequest,
-        terms: Terms | None,
+        terms: VerifyTerms | None,
         *,
         agent: ToolUser | None = None,
         subagent: Source | None = None,
@@ -98,7 +98,7 @@ class Answer:
         A stop can come at any `await`, and then `so_far` is called.
         """
         # Generate under guard, a step at a time, until the model answers.
-        if self._begins_alone():
+        if self._starts_with_one_reply():
             async with self._steps(turn) as steps:
                 while True:
                     request = await self._generation.guard(self._request, turn, self._draft)
@@ -106,8 +106,8 @@ class Answer:
                     if not await steps.run_tools(reply):
                         break
             if reply.calls or not self.terms:
-                return self._end_alone(turn, reply)
-            self._challenge(turn, reply)
+                return self._end_with_one_reply(turn, reply)
+            self._keep_as_first_reply(turn, reply)
 
         # Generate candidates, each under guard, and grade them as they arrive until there are enough.
         try:
@@ -145,7 +145,7 @@ class Answer:
         verdict = replace(verdict, best=reply.text, candidates=[reply.text], drawn=1, stopped="interrupted")
         return Conclusion(text=reply.text, reply=reply, result=verdict)
 
-    def _begins_alone(self) -> bool:
+    def _starts_with_one_reply(self) -> bool:
         """With no tool to wait for, a verified answer begins with all its candidates at once."""
         if not self.terms:
             return True
@@ -157,7 +157,7 @@ class Answer:
             return self._agent.steps(self._request, turn, self._draft)
         return nullcontext(_OneStep())
 
-    def _challenge(self, turn: ModelTurn, reply: Completion) -> None:
+    def _keep_as_first_reply(self, turn: ModelTurn, reply: Completion) -> None:
         """Other answers will be set against this one. If that fails, it stands."""
         assert self.terms
         self._first_reply = reply
@@ -180,14 +180,14 @@ class Answer:
 
     async def _write_own(self, turn: ModelTurn, draft: Draft) -> Completion:
         """The model's own answer, which is candidate 0."""
-        return self._first_reply or await self._generation.final(self._request, turn, draft)
+        return self._first_reply or await self._generation.generate_candidate(self._request, turn, draft)
 
     async def _write_candidate(self, turn: ModelTurn, draft: Draft) -> Completion:
         if self._subagent:
             return await self._subagent(turn, draft)
-        return await self._generation.final(self._request, turn, draft)
+        return await self._generation.generate_candidate(self._request, turn, draft)
 
-    def _end_alone(self, turn: ModelTurn, reply: Completion) -> Conclusion:
+    def _end_with_one_reply(self, turn: ModelTurn, reply: Completion) -> Conclusion:
         if reply.finish == "length" and not reply.text:
             turn.meter.warn("The answer is empty: the output limit went on thinking.")
         return Conclusion(text=reply.text, reply=reply)
@@ -211,7 +211,7 @@ class _OneStep:
         return False
 
 
-def _first_draft(terms: Terms | None) -> Draft:
+def _first_draft(terms: VerifyTerms | None) -> Draft:
     """One that may yet be replaced streams as candidate 0, which is only a preview."""
     if not terms:
         return Draft()

@@ -90,7 +90,7 @@ class BestOf:
 
     async def select(self, turn: ModelTurn) -> Verdict:
         if not any(eligible(self._entrants)):
-            stop = self._most_telling().turn.stopped
+            stop = self._loss_to_report().turn.stopped
             cause = stop and stop.error
             raise TurnwardError.of(cause or Failure("guarded", "No candidate survived the guard."))
         try:
@@ -112,7 +112,7 @@ class BestOf:
                 entrant.stop = stop
         if stop.error and any(eligible(self._entrants)):
             return self.conclude(self._salvaged(stop.error))
-        lost = self._most_telling()
+        lost = self._loss_to_report()
         return Conclusion() if lost.turn.stopped is stop else Conclusion.of(lost.draft)
 
     def _enter(self, parent: ModelTurn) -> int:
@@ -189,7 +189,7 @@ class BestOf:
     def _salvaged(self, cause: Failure) -> Verdict:
         return salvaged(self._entrants, self._options, self._selection.so_far, cause)
 
-    def _most_telling(self) -> _Candidate:
+    def _loss_to_report(self) -> _Candidate:
         """A loop is the most useful thing to report, if there was one."""
         return next((candidate for candidate in self._candidates if candidate.draft.hit), self._candidates[0])
 

@@ -82,7 +82,7 @@ class Generation:
         await self.generator.ask(call, turn)
         return draft.reply()
 
-    async def final(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
+    async def generate_candidate(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """Generate a candidate under guard. It may not call tools."""
         request = replace(request, tool_choice="none", sample=draft.candidate or 0)
         await self._arm(turn, draft)

@@ -4,11 +4,11 @@ import pytest
 
 from tests.support import seeds
 from turnward.actors.guard.rules.exact import Cycle
-from turnward.actors.guard.watch import FOUR_RULES, Watch
+from turnward.actors.guard.watch import BASIC_RULES, Watch
 from turnward.protocol.settings import GuardSettings
 
 
-def scan(text, rules=FOUR_RULES, **settings):
+def scan(text, rules=BASIC_RULES, **settings):
     watch = Watch(GuardSettings(**settings), "answer", rules)
     return watch.feed(text) or watch.finish()
 
