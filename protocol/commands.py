@@ -28,6 +28,8 @@ from turnward.protocol.settings import (
 )
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
+GuardPatch = Annotated[Patch, Meta(description="Keys of GuardSettings")]
+VerifyPatch = Annotated[Patch, Meta(description="Keys of VerifySettings")]
 SECTIONS: dict[str, type[Section]] = {
     "guard": GuardSettings,
     "verify": VerifySettings,
@@ -76,13 +78,9 @@ class Opening(Addressed, kw_only=True):
 class Generating(Opening, kw_only=True):
     """What every command that has a model answer takes."""
 
-    guard: Annotated[Annotated[Patch, Meta(description="Keys of GuardSettings")] | bool | None, TO_PROXY] = (
-        None
-    )
+    guard: Annotated[GuardPatch | bool | None, TO_PROXY] = None
     """Keys of the settings under `guard`, or whether the turn is guarded."""
-    verify: Annotated[
-        Annotated[Patch, Meta(description="Keys of VerifySettings")] | bool | None, TO_PROXY
-    ] = None
+    verify: Annotated[VerifyPatch | bool | None, TO_PROXY] = None
     """Keys of the settings under `verify`, or whether the answer is the best of several."""
 
 

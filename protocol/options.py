@@ -129,8 +129,11 @@ def _without_marks(hint: Any) -> tuple[Any, tuple[Offer, ...]]:
 @cache
 def _field_docstrings(module: str) -> dict[tuple[str, str], str]:
     """By class and field. Python keeps them only in the source."""
+    try:
+        source = ast.parse(inspect.getsource(sys.modules[module]))
+    except OSError:  # A frozen program has none. Its tools and flags work without their descriptions.
+        return {}
     docstrings = {}
-    source = ast.parse(inspect.getsource(sys.modules[module]))
     for struct in (node for node in source.body if isinstance(node, ast.ClassDef)):
         for statements in pairwise(struct.body):
             match statements:

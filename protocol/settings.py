@@ -168,7 +168,7 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     budget: Chars | None = None
     """Characters of repeated text that any rule waits for. By default it is the profile's."""
     tool_budget: Chars = 1_200
-    """Characters that are added to `budget` for a tool's arguments."""
+    """Characters that are added to `budget` for a tool's arguments, but not under the profile `rice`."""
     code_factor: Annotated[int, Meta(ge=1, le=10)] = 3
     """How many times longer the rules about echoes and numbered lines wait in code."""
     repeats: Annotated[int, Meta(ge=2, le=100)] = 5
@@ -293,7 +293,7 @@ class VerifySettings(Section, frozen=True, kw_only=True):
 
     @property
     def bar(self) -> float | None:
-        """The score at which a candidate ends the draw."""
+        """The score at which a candidate is accepted, which ends the drawing. None if all are drawn."""
         return VERIFIED if self.refine and self.accept is None else self.accept
 
     @property

@@ -22,7 +22,7 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from turnward.actors.upstream.pool import Transport
-from turnward.protocol.conversation import Message
+from turnward.protocol.message import Message
 from turnward.protocol.settings import Route
 from turnward.runtime.agent.subagents import Provider
 '''

@@ -40,6 +40,7 @@ WORDS = {
     Offer.TO_PROXY: "proxy",
     Offer.TO_MCP: "MCP",
 }
+COMMANDS = (commands.Start, commands.Select, commands.Compare, commands.Track, commands.Criteria)
 LARGE = 2**31
 """A bound that is there only to keep a number in range is not shown."""
 
@@ -70,7 +71,7 @@ def _commands() -> Iterable[str]:
     yield "These are the fields of the WebSocket's commands, and the keyword arguments of Python's calls."
     yield "Every command that opens a turn takes the first table.\n"
     yield _table(commands.Opening)
-    for command in (commands.Start, commands.Select, commands.Compare, commands.Track, commands.Criteria):
+    for command in COMMANDS:
         yield f"### The command `{command.__struct_config__.tag}`\n\n{command.__doc__}\n"
         yield _table(command, left_out=options_in(commands.Opening))
 
@@ -90,6 +91,8 @@ def _python_api() -> Iterable[str]:
             summary = value.__doc__.partition("\n\n")[0]
             yield f"| `{name}` | {' '.join(summary.split())} |"
     yield f"\nThese type the keyword arguments above: {', '.join(keywords)}."
+    yield "`VerifyOptions` are those of the call `verify`, `BestOfOptions` are the settings under `verify`,"
+    yield "and `VerifierOptions` are those under `verifier`."
     yield f"\nThese are aliases of types, for annotations: {', '.join(aliases)}.\n"
 
 

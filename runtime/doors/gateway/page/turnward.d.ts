@@ -39,7 +39,6 @@ export class Turnward extends EventTarget {
 export interface StartOptions extends StartFields {
   /** By default one of this client's own. A token that is bound to a session needs that name here. */
   session?: string | null;
-  [field: string]: unknown;
 }
 
 /** One message of a conversation, in the shape of OpenAI's Chat Completions. */
@@ -514,7 +513,7 @@ export interface GuardSettings {
   retry_penalty?: number;
   /** Characters of repeated text that any rule waits for. By default it is the profile's. */
   budget?: number | null;
-  /** Characters that are added to `budget` for a tool's arguments. */
+  /** Characters that are added to `budget` for a tool's arguments, but not under the profile `rice`. */
   tool_budget?: number;
   /** How many times longer the rules about echoes and numbered lines wait in code. */
   code_factor?: number;
