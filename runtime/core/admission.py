@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 import trio
+from msgspec import field
 
 from turnward.protocol.codec import Ask, packed, require_shallow
 from turnward.protocol.commands import Forward, Opening, Start
@@ -39,9 +40,10 @@ class _Newcomer(Ask[None]):
 
     key: TurnKey
     replaces: str | None
-    adds_to_history: bool
     began: float
     host: str
+    adds_to_history: bool = field(name="speaks")
+    """It keeps its first name on the wire, so that nodes can be upgraded one at a time."""
 
 
 class Admission:
@@ -92,7 +94,7 @@ class Admission:
         # A proxied turn has a name of its own and no history, and an unnamed session is one connection's.
         if not isinstance(command, Forward) and (command.session or live.grant.session):
             await self._cluster.ask_others(
-                _Newcomer(live.key, command.replaces, adds_to_history(command), live.began, HOST)
+                _Newcomer(live.key, command.replaces, live.began, HOST, adds_to_history(command))
             )
         if tenant := live.grant.tenant:
             await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.is_dry_run)
