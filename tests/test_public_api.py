@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import get_args, get_origin, get_type_hints
+from unittest import mock
 
 import pytest
 
@@ -76,6 +77,13 @@ def test_a_programs_own_subclass_stays_what_it_is():
             super().__init__("rate_limited", "Mine.")
 
     assert type(Mine()) is Mine
+
+
+def test_a_mock_of_a_public_name_stays_until_it_is_taken_away():
+    with mock.patch("turnward.connect_sync") as mocked:
+        assert not hasattr(turnward, "__version__")
+        assert turnward.connect_sync is mocked
+    assert turnward.connect_sync is FUNCTIONS["connect_sync"]
 
 
 async def test_errors_can_be_caught_by_whose_fault_they_are():

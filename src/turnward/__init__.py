@@ -1,6 +1,7 @@
-"""Run an LLM turn so that it can be trusted and stopped. The public API is listed in `_api.py`.
+"""Run an LLM turn so that it can be trusted and stopped.
 
-It is imported when one of its names is first used, so that the `turnward` command loads only what it needs.
+Begin with `open_runtime`, `open_asyncio_runtime` or `open_sync_runtime`, or with `connect` for a gateway. The
+public API is the names in `__all__`, and in `turnward.testing`.
 """
 
 from importlib import import_module
@@ -24,6 +25,8 @@ else:
         return sorted({*globals(), "testing"})
 
     def _load_the_api() -> None:
+        """On first use, so that the `turnward` command loads only what it needs."""
         api = import_module("turnward._api")
-        globals().update({name: getattr(api, name) for name in api.__all__})
-        globals()["__all__"] = [*api.__all__, "testing"]
+        for name in api.__all__:
+            globals().setdefault(name, getattr(api, name))  # A program's test may have put a mock there.
+        globals().setdefault("__all__", [*api.__all__, "testing"])
