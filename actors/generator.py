@@ -200,7 +200,8 @@ class Generator:
         self._watchers = Watchers(guard, alarm, max_chars)
 
     async def handle(self, call: Generate, turn: ModelTurn) -> None:
-        request = call.request.value
+        asked, targets = call.outgoing.value
+        request = asked
         draft = call.draft.value
         retried = Counter[str]()
         while True:
@@ -215,11 +216,11 @@ class Generator:
                     turn.timeline,
                     stream,
                 )
-                await turn.upstream.complete(call.targets, job)
+                await turn.upstream.complete(targets, job)
                 return stream.finish()
             except Resample as resample:
                 retried[resample.kind] += 1
-                request = _again(call.request.value, draft.kept, resample, draft.guard)
+                request = _again(asked, draft.kept, resample, draft.guard)
             finally:
                 stream.report()
 

@@ -1,7 +1,7 @@
 """The messages that the six actors answer, and their replies. Each is encoded as it crosses a mailbox."""
 
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -40,11 +40,17 @@ class Deadlines(Struct, frozen=True, kw_only=True):
         )
 
 
+class Outgoing(NamedTuple):
+    """All that goes into the body of a completion: the request, and its servers with their own `params`."""
+
+    request: ModelRequest
+    targets: list[Target]
+
+
 class Generate(Ask[None], kw_only=True):
     """To the Generator: stream one reply into `draft`, which has been armed."""
 
-    targets: list[Target]
-    request: ByRef[ModelRequest]
+    outgoing: ByRef[Outgoing]
     deadlines: Deadlines
     draft: ByRef[Draft]
 
@@ -160,20 +166,24 @@ class Standing(IntEnum):
 
 
 class Entrant(Struct, kw_only=True):
-    """A candidate, as the Selector sees it."""
+    """A candidate as the Selector sees it: its text, and what the checks and the verifier made of it."""
 
     state: Literal["running", "late", "over"] = "over"
+    """`late` is a vote's sample that still runs, but is no longer waited for."""
     body: ByRef[str] | None = None
     """Its text. None unless it came through."""
     whole: bool = True
+    """False if the output limit cut it."""
     stop: Stop | None = None
     """Why it did not come through."""
     answer: str | None = None
     """Its vote."""
     passed: bool | None = None
+    """Whether it passed the checks. None if none was run."""
     vouched_for: bool = False
-    """It passed a check of more than its shape."""
+    """It passed a check of its content, and not only of its shape, so it counts as verified."""
     fault: str = ""
+    """What the check that it failed said."""
     grade: Verdict | None = None
     """Its own verdict, if it was judged as it arrived."""
     placeholder: bool = False
@@ -195,6 +205,7 @@ class Entrant(Struct, kw_only=True):
 
     @property
     def sound(self) -> bool:
+        """Nothing but a judge or a vote can tell against it: it is whole, and failed no check."""
         return self.standing is Standing.SOUND
 
     @property

@@ -70,6 +70,11 @@ def consequences_of(code: str) -> Consequences:
     return CODES.get(code, CODES["tool_failed"])
 
 
+def encodable(text: str) -> str:
+    """Text from Python, such as a file's name, may hold lone surrogates, which no message can."""
+    return text.encode(errors="replace").decode()
+
+
 class Failure(Struct, frozen=True, omit_defaults=True):
     """Why something failed.
 
@@ -98,8 +103,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         return 1 if self.retry_after is None and self.code == "busy" else self.retry_after
 
     def brief(self) -> "Failure":
-        """Without the upstream's body and headers, which only the proxy passes on."""
-        return replace(self, body=None, headers=(), api=None)
+        """The failure without the server's body and headers, which only the proxy passes on."""
+        return replace(self, message=encodable(self.message), body=None, headers=(), api=None)
 
 
 class TurnwardError(Exception):

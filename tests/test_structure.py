@@ -5,13 +5,16 @@ import inspect
 import re
 import subprocess
 import sys
+from typing import Annotated
 
 import pytest
 
 from tests.support import ROOT, TURNWARD
 from tools import generate
+from turnward.protocol import settings
 from turnward.protocol.errors import CODES
 from turnward.protocol.formats import failures
+from turnward.protocol.options import AS_FLAG
 
 SOURCES = [p for floor in ("protocol", "criteria", "actors", "runtime") for p in (ROOT / floor).rglob("*.py")]
 
@@ -74,7 +77,7 @@ def test_the_source_takes_one_step_a_line():
 
 def test_only_large_bodies_and_the_draft_go_to_an_actor_by_reference():
     fields = re.findall(r"(\w+): ByRef\[", (ROOT / "protocol/actor_messages.py").read_text("utf-8"))
-    assert set(fields) == {"request", "case", "body", "slots", "steps", "draft"}
+    assert set(fields) == {"outgoing", "case", "body", "slots", "steps", "draft"}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +116,17 @@ def test_every_code_is_in_the_table_and_the_docs_say_the_same():
 
 
 @pytest.mark.parametrize(
-    ("path", "text"), generate.generated().items(), ids=lambda value: getattr(value, "name", "")
+    ("path", "text"), list(generate.generated()), ids=lambda value: getattr(value, "name", "")
 )
 def test_what_is_generated_from_the_options_is_up_to_date(path, text):
     assert path.read_text("utf-8") == text, "Run: python -m tools.generate"
+
+
+class Misplaced(settings.GuardSettings, frozen=True, kw_only=True):
+    shout: Annotated[int, AS_FLAG] = 3
+    """Only keys of `verify` are flags."""
+
+
+def test_a_mark_that_no_door_looks_for_is_refused():
+    with pytest.raises(ValueError, match=r"AS_FLAG does nothing on Misplaced\.shout"):
+        generate.require_marks_in_place(Misplaced)

@@ -77,7 +77,7 @@ class Batch:
         stopped = self._turn.stopped
         error = self.error
         if stopped:
-            error = stopped.error or Failure("cancelled", "The turn was stopped.")
+            error = stopped.error.brief() if stopped.error else Failure("cancelled", "The turn was stopped.")
         return Graded(
             grading=grading_of(error, any_succeeded=self.succeeded > 0),
             calls=self.succeeded + self.failed - self.cached,

@@ -56,6 +56,13 @@ class Parcel:
 
 
 @dataclass(eq=False, slots=True)
+class _SoFar:
+    """What a job had to show before it replied, was stopped or failed."""
+
+    reply: Parcel | None = None
+
+
+@dataclass(eq=False, slots=True)
 class Envelope:
     """One call in a mailbox: its message, the scope that cancels its job, and the place for its reply."""
 
@@ -65,17 +72,17 @@ class Envelope:
     done: trio.Event = field(default_factory=trio.Event)
     started: bool = False
     reply: Parcel | Failure | None = None
-    so_far: Parcel | None = None
+    so_far: _SoFar = field(default_factory=_SoFar)
     """What the job had to show before it replied, was stopped or failed."""
 
 
-current_envelope = ContextVar[Envelope]("envelope")
-"""The envelope of the job that is running."""
+_so_far = ContextVar[_SoFar]("so_far")
+"""The running job's. It is not the whole envelope, which any task that the job starts would keep alive."""
 
 
 def reply_so_far(reply: object) -> None:
     """Leave the caller a reply that reaches it even if this job is then stopped, or fails."""
-    current_envelope.get().so_far = Parcel(reply, "bad_response")
+    _so_far.get().reply = Parcel(reply, "bad_response")
 
 
 class Ref(Generic[T]):
@@ -114,8 +121,8 @@ class Ref(Generic[T]):
                 if envelope.started and not envelope.done.is_set():
                     with trio.CancelScope(shield=True):
                         await envelope.done.wait()
-                if keep and envelope.so_far:
-                    keep(envelope.so_far.open(message.reply_type()))
+                if keep and envelope.so_far.reply:
+                    keep(envelope.so_far.reply.open(message.reply_type()))
         # A reply that raced with a stop must not carry the caller on to its next step.
         await trio.lowlevel.checkpoint_if_cancelled()
         if not isinstance(envelope.reply, Parcel):
@@ -218,7 +225,7 @@ class _Keeper:
 
     async def _job(self, envelope: Envelope) -> None:
         envelope.started = True
-        current_envelope.set(envelope)
+        _so_far.set(envelope.so_far)
         actor = None
         try:
             with envelope.scope:

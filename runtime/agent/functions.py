@@ -16,7 +16,7 @@ from turnward.actors.kernel.tasks import one_per_run, worst_leaf
 from turnward.actors.selector.answers import normalised
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.message import Opaque, ToolSpec
 from turnward.runtime.flows.checks import Check
 
@@ -106,7 +106,7 @@ _threads = one_per_run("tool threads", lambda: trio.CapacityLimiter(MAX_THREADS)
 def as_text(result: object) -> str:
     """What a user's function returned, as text that can be encoded. Anything but a string becomes JSON."""
     if isinstance(result, str):
-        return result.encode(errors="replace").decode()  # A file's name may hold lone surrogates.
+        return encodable(result)
     plain = msgspec.to_builtins(result, str_keys=True, enc_hook=_plain)
     return as_text(json.dumps(plain, ensure_ascii=False, separators=(",", ":")))
 

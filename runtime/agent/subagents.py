@@ -102,6 +102,6 @@ class Subagents:
                 text = as_text(answer or "")
         except Exception as raised:
             error = worst_leaf(raised)
-            message = as_text(f"The sub-agent failed: {type(error).__name__}: {error}")
+            message = f"The sub-agent failed: {type(error).__name__}: {error}"
             raise TurnwardError("provider_failed", message) from None
         return await agent.generation.adopt(text, turn, draft)

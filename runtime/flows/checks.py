@@ -14,7 +14,7 @@ from turnward.actors.selector.answers import final_answer
 from turnward.actors.turn.model_turn import Timeline
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.settings import Route, Settings, VerifySettings, secrets_in
 from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.processes.tree import run_tree
@@ -60,7 +60,7 @@ class Examiner:
                 checking.span.facts["passed"] = fault is None
             entrant.passed = fault is None
             if fault is not None:
-                entrant.fault = f"The check `{check.name}` failed: {fault[-FAULT_CHARS:].strip()}"
+                entrant.fault = encodable(f"The check `{check.name}` failed: {fault[-FAULT_CHARS:].strip()}")
                 break
         entrant.vouched_for = bool(entrant.passed) and any(check.vouches for check in self.checks)
         return entrant

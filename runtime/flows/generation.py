@@ -10,7 +10,7 @@ from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.actor_messages import Arm, Deadlines, Generate
+from turnward.protocol.actor_messages import Arm, Deadlines, Generate, Outgoing
 from turnward.protocol.codec import ByRef
 from turnward.protocol.conversation import Completion, Entry, ModelRequest
 from turnward.protocol.draft import Draft
@@ -74,8 +74,7 @@ class Generation:
             params=self.params,
         )
         call = Generate(
-            targets=self.routing.generator(draft.options.model),
-            request=ByRef(request),
+            outgoing=ByRef(Outgoing(request, self.routing.generator(draft.options.model))),
             deadlines=Deadlines.of(settings, settings.timeout_ms, self.retries),
             draft=ByRef(draft),
         )
