@@ -53,18 +53,16 @@ def _in_pieces(body: Opaque) -> list[bytes | memoryview]:
 
 
 def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
-    """A client's request in no format, with what turnward adds to it."""
+    """A client's request in no format. What turnward adds fills each field that the client left unset."""
     request = FORMATS[original.format].parse(original)
     request.entries += additions.entries
-    request.sample = additions.sample
-    request.no_thinking = request.no_thinking or additions.no_thinking
-    request.penalty = additions.penalty
-    if additions.tool_choice:
+    if additions.tool_choice:  # A candidate may call no tool, whatever the client asked.
         request.tool_choice = additions.tool_choice
         request.forced_tool = None
-    request.max_output_tokens = request.max_output_tokens or additions.max_output_tokens
-    if request.temperature is None:
-        request.temperature = additions.temperature
+    unset = ModelRequest()
+    for name in ModelRequest.__struct_fields__:
+        if name != "original" and getattr(request, name) == getattr(unset, name):
+            setattr(request, name, getattr(additions, name))
     return request
 
 

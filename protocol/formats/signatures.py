@@ -23,7 +23,7 @@ def as_signature(thought: Thought) -> str:
 
 
 def from_signature(thought: Thought, signature: object) -> Thought:
-    """The thought that `sealed` carried, if `seal` is one of ours."""
+    """The thought that `as_signature` carried, if `signature` is one of ours."""
     if isinstance(signature, str) and signature.startswith(PREFIX):
         with suppress(ValueError, TurnwardError):
             carried: Thought = codec.decode(base64.b64decode(signature.removeprefix(PREFIX)), Thought)

@@ -14,8 +14,11 @@ from msgspec import inspect
 
 import turnward
 from tests.support import asking, gateway, model_env, socket, web
+from turnward.actors.generator import Generator
 from turnward.actors.selector.actor import Selector
 from turnward.protocol import commands, settings
+from turnward.protocol.conversation import ModelRequest, Original
+from turnward.protocol.formats import FORMATS, body_for
 from turnward.protocol.options import (
     AS_FLAG,
     PER_TURN,
@@ -152,15 +155,21 @@ async def test_a_setting_changes_at_run_time_only_if_it_is_marked_so():
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The turns that any door of this process has launched."""
+    """The turns that any door of this process has launched, each with the `guard` that it generated under."""
     turns = []
     launch = Turns.launch
+    generate = Generator.handle
 
     def noted(*arguments):
         turns.append(launch(*arguments))
         return turns[-1]
 
+    async def noting_the_guard(generator, call, turn):
+        turns[-1].guard = call.draft.value.guard
+        await generate(generator, call, turn)
+
     monkeypatch.setattr(Turns, "launch", noted)
+    monkeypatch.setattr(Generator, "handle", noting_the_guard)
     return turns
 
 
@@ -178,6 +187,8 @@ def assert_arrived(live, name, value):
     assert holds(plain(getattr(live.command, name)), value), name
     if name in offered(settings.Settings, PER_TURN) and isinstance(live.command, commands.Generating):
         assert setting_at(live.settings, name) == value, name
+    if name == "guard":
+        assert holds(plain(live.guard), value), value
     if name in ("verify", "track"):
         assert holds(setting_at(live.settings, name), value), name
 
@@ -251,6 +262,15 @@ async def test_the_proxy_takes_the_options_that_are_marked_for_it_and_no_others(
                 assert f"has no option `{name}`" in response.text
 
 
+@pytest.mark.parametrize("server", FORMATS)
+@pytest.mark.parametrize("client", FORMATS)
+def test_what_a_turn_adds_to_a_proxied_request_reaches_a_server_of_any_format(client, server):
+    history = msgspec.Raw(json.dumps(SAMPLES["messages"]).encode())
+    request = ModelRequest(original=Original(client, {FORMATS[client].history: history}, {}), top_p=0.25)
+    body = body_for(request, settings.Target(base_url="http://127.0.0.1:9", model="m", api=server))
+    assert json.loads(b"".join(body))["top_p"] == 0.25
+
+
 @pytest.fixture
 def drawn_with(monkeypatch):
     """The `verify` settings that the Selector was sent."""
@@ -290,7 +310,9 @@ async def test_every_flag_of_ask_arrives(launched, monkeypatch):
         for name, option in offered(settings.VerifySettings, AS_FLAG).items():
             value = sample(option)
             flag = ["-n" if name == "n" else f"--{name.replace('_', '-')}"]
-            if value is not True:
+            if value is False:
+                flag = [flag[0].replace("--", "--no-")]
+            elif value is not True:
                 flag.append(",".join(value) if isinstance(value, list) else str(value))
             arguments = parse(["ask", "Which?", *flag])
             assert await arguments.run(Shell(arguments)) == 0

@@ -110,10 +110,11 @@ def with_params(request: ModelRequest) -> ModelRequest:
     """For a server of another format: the `params` that we know become fields of the request."""
     known = converted(request.params, _Params, "params")
     request = replace(request, params=without(request.params, *_Params.__struct_fields__))
-    request.top_p = known.top_p
-    request.effort = known.reasoning_effort
-    request.parallel_calls = known.parallel_tool_calls
-    request.stop = [known.stop] if isinstance(known.stop, str) else known.stop or []
+    stop = [known.stop] if isinstance(known.stop, str) else known.stop
+    given = drop_none(
+        top_p=known.top_p, effort=known.reasoning_effort, parallel_calls=known.parallel_tool_calls, stop=stop
+    )
+    request = replace(request, **given)
     if known.response_format and known.response_format.type != "text":
         request.output = known.response_format.json_schema or Schema()
     if isinstance(known.tool_choice, _Choice):

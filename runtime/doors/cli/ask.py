@@ -1,5 +1,6 @@
 """`turnward ask`: generates several guarded answers to a question, and prints the best."""
 
+import argparse
 import sys
 from argparse import ArgumentParser
 from functools import partial
@@ -53,6 +54,10 @@ def _add_flag(parser: ArgumentParser, option: Option) -> None:
     if isinstance(kind, msgspec.inspect.UnionType):
         kind = kind.types[0]
     match kind:
+        case msgspec.inspect.BoolType() if option.default:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=help)
+        case msgspec.inspect.LiteralType(values=choices):
+            parser.add_argument(flag, metavar=f"{{{','.join(map(str, choices))}}}", help=help)
         case msgspec.inspect.BoolType():
             parser.add_argument(flag, action="store_const", const=True, help=help)
         case msgspec.inspect.IntType():
