@@ -45,12 +45,12 @@ export const options = (pairs) => pairs.map(([value, label]) => el("option", { k
 
 /**
  * In the page's language where the code is known, and then in the gateway's own words.
- * Those are left out if they name a candidate, which the gateway counts from 0 and the page from 1.
+ * Those may name a candidate, which the gateway counts from 0 and the page from 1.
  * @param {Partial<import("/turnward.js").Failure>} failure
  */
 export function failureText({ code, message, candidate }) {
   const known = has(`error.${code}`) && say(`error.${code}`);
-  const detail = candidate === undefined ? message : say("ofCandidate", candidate + 1);
+  const detail = candidate === undefined ? message : say("ofCandidate", candidate + 1, message);
   return [known, detail].filter(Boolean).join(" ") || code;
 }
 

@@ -158,7 +158,10 @@ const WORDS = {
     "Candidate {0} was preferred, and the verifier gave no reason.",
     "候选 {0} 胜出，验证器未给出理由。",
   ],
-  ofCandidate: ["It is the one with candidate {0}.", "该提示包含候选 {0}。"],
+  ofCandidate: [
+    "It is the one with candidate {0}. The gateway, which counts from 0, says: {1}",
+    "该提示包含候选 {0}。网关（从 0 开始计数）的说明：{1}",
+  ],
   step: ["Step {0}", "第 {0} 步"],
   notScored: ["not scored.", "未评分。"],
   usage: ["{0} calls · {1} tokens in · {2} out", "{0} 次调用 · 输入 {1} 词元 · 输出 {2} 词元"],
