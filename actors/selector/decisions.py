@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from turnward.actors.selector.answers import ballots
 from turnward.actors.selector.strategies import Strategy, best_first
 from turnward.protocol.actor_messages import Decision, Entrant
@@ -26,12 +28,13 @@ def decide(entrants: Sequence[Entrant], options: VerifySettings) -> Decision:
     left = options.n - len(entrants)
     wanted = left
     if options.strategy == "vote":
-        first, second, *_ = [*votes(entrants).values(), 0, 0]
-        lead = first - second
-        if lead >= SAFE_LEAD or lead > left + unfinished > 0:
+        lead = _lead(entrants)
+        to_come = left + unfinished
+        cannot_be_caught = to_come > 0 and lead > to_come
+        if lead >= SAFE_LEAD or cannot_be_caught:
             return Decision(stopped="agreed")
         # The fewest that could settle it. One that is late is not waited for.
-        fewest = min(SAFE_LEAD - lead, (left + unfinished - lead) // 2 + 1)
+        fewest = min(SAFE_LEAD - lead, (to_come - lead) // 2 + 1)
         wanted = fewest - states["running"]
     if options.bar is not None:
         wanted = 0 if unfinished else min(wanted, _next_wave(entrants, options))
@@ -40,6 +43,14 @@ def decide(entrants: Sequence[Entrant], options: VerifySettings) -> Decision:
     if draw or unfinished:
         return Decision(draw)
     return Decision(stopped=obstacle or "all_drawn")
+
+
+def _lead(entrants: Sequence[Entrant]) -> int:
+    """By how many votes the first answer is ahead of the second."""
+    counts = list(votes(entrants).values())
+    if len(counts) < 2:
+        return sum(counts)
+    return counts[0] - counts[1]
 
 
 def _next_wave(entrants: Sequence[Entrant], options: VerifySettings) -> int:
@@ -218,7 +229,9 @@ def best_graded(entrants: Sequence[Entrant], options: VerifySettings) -> Verdict
 def salvaged(
     entrants: Sequence[Entrant], options: VerifySettings, so_far: Verdict | None, cause: Failure
 ) -> Verdict:
-    """The best that can be said with nothing more bought. It is for a turn that can no longer ask."""
+    """The best that can be said with nothing more bought, for a turn that was stopped or whose `Choose`
+    failed.
+    """
     verdict = so_far or without_judge(entrants, options) or best_graded(entrants, options)
     if not verdict:
         verdict = ungraded(eligible_texts(entrants), strategy_name(options, len(entrants)), not_graded(cause))
@@ -226,6 +239,12 @@ def salvaged(
         verdict.grading = "partial"
         verdict.error = cause.brief()
     return with_texts(annotated(verdict, entrants), entrants)
+
+
+def unjudged(text: str, options: VerifySettings, cause: Failure) -> Verdict:
+    """The verdict on a lone answer that could not be set against any other."""
+    verdict = ungraded([text], strategy_name(options, 1), not_graded(cause))
+    return replace(verdict, best=text, candidates=[text], drawn=1, stopped="interrupted")
 
 
 def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:

@@ -37,8 +37,8 @@ async def scale(mock, url, gap=GAP):
     async with running("turnward", url) as server:
         idle = server.memory()
         peak = idle
-        many = asyncio.create_task(cost(server, 1_000, 10 * gap))
-        live = 0  # The same deltas a second.
+        many = asyncio.create_task(cost(server, 1_000, 10 * gap))  # The same deltas a second.
+        live = 0
         while not many.done():
             peak = max(peak, server.memory())
             live = max(live, mock.streams)

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Protocol, TypeVar
 
 import msgspec
@@ -100,6 +101,7 @@ class _Kept:
         return self._sent[0][1].seq if self._sent else self.last + 1
 
     def since(self, after: int) -> list[TurnEvent]:
+        """The events after that `seq`. Older ones are dropped once they are over the limit."""
         for event in iter(self.outlet.take, None):
             try:
                 size = len(packed(event, msgspec.json.encode))
@@ -111,7 +113,8 @@ class _Kept:
             self.last = event.seq
         while self._size > self._limit and self.oldest <= after:
             self._size -= self._sent.popleft()[0]
-        return [self._sent[back][1] for back in range(after - self.last, 0)]
+        newest_first = islice(reversed(self._sent), max(0, self.last - after))
+        return [event for _, event in newest_first][::-1]
 
 
 class DetachedLease:

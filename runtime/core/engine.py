@@ -80,7 +80,7 @@ class Engine:
         except Exception as raised:
             turn.stop(Stop.of(failure_from(raised)))
         finally:
-            turn.stop(SHUTDOWN)  # Only if it never ran.
+            turn.stop(SHUTDOWN)  # The first reason wins, so this counts only for a turn that never ran.
             live.life.move_to(TurnState.ENDING)
             ended = await self._conclude(live, flow, conclusion)
             live.life.move_to(TurnState.ENDED)

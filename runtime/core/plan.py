@@ -69,7 +69,9 @@ class Planner:
     ) -> tuple[LiveTurn, Flow]:
         """The turn and its flow. Raises for a command that cannot be carried out, before its turn starts."""
         if command.dry_run:
-            parts = _Parts(DryRun(), NoServers, DryExaminers, dict.fromkeys(self.providers))
+            # The providers' names are still known, and `spawn` stands in for each.
+            never_called = dict.fromkeys(self.providers)
+            parts = _Parts(DryRun(), NoServers, DryExaminers, never_called)
         else:
             parts = _Parts(self.upstream, Routing, Examiners, self.providers)
         turn = ModelTurn(

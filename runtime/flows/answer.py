@@ -3,9 +3,7 @@
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
-from msgspec.structs import replace
-
-from turnward.actors.selector.decisions import not_graded, strategy_name, ungraded
+from turnward.actors.selector.decisions import unjudged
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Forward, Generating
 from turnward.protocol.conversation import Completion, Entry, ModelRequest, attachments, transcript
@@ -93,11 +91,11 @@ class Answer:
         self._best_of: BestOf | None = None
 
     async def run(self, turn: ModelTurn) -> Conclusion:
-        """Generate, guard, grade, select, end.
+        """The whole of an answer: generate under guard, grade, select, end.
 
         A stop can come at any `await`, and then `so_far` is called.
         """
-        # Generate under guard, a step at a time, until the model answers.
+        # Arm the guard and generate, a step at a time, until the model answers.
         if self._starts_with_one_reply():
             async with self._steps(turn) as steps:
                 while True:
@@ -123,13 +121,17 @@ class Answer:
         return self._end(candidates.conclude(verdict))
 
     def so_far(self, stop: Stop) -> Conclusion:
-        saved = self._best_of.so_far(stop) if self._best_of else Conclusion()
+        """What a stopped turn has to show: the best candidate, the model's own reply, or its draft."""
+        best = self._best_of.so_far(stop) if self._best_of else Conclusion()
         if self._first_reply and stop.error and stop.outcome != "cancelled":
-            if self._may_replace_the_first_reply(saved):
-                return saved
+            # Its verification ran out of time or budget, but there is a whole answer.
+            if self._may_replace_the_first_reply(best):
+                return best
             return self.unverified(self._first_reply, stop.error)
-        if self._best_of or (self.terms and not self._draft.hit):  # A preview is not the answer.
-            return saved
+        if self._best_of:
+            return best
+        if self.terms and not self._draft.hit:  # The draft was only a preview.
+            return Conclusion()
         return Conclusion.of(self._draft)
 
     def take_back(self, turn: ModelTurn, feedback: list[Entry]) -> None:
@@ -140,13 +142,11 @@ class Answer:
 
     def unverified(self, reply: Completion, cause: Failure) -> Conclusion:
         """End with a reply that should have been verified, and a verdict that says why it was not."""
-        strategy = strategy_name(self._generation.settings.verify, 1)
-        verdict = ungraded([reply.text], strategy, not_graded(cause))
-        verdict = replace(verdict, best=reply.text, candidates=[reply.text], drawn=1, stopped="interrupted")
+        verdict = unjudged(reply.text, self._generation.settings.verify, cause)
         return Conclusion(text=reply.text, reply=reply, result=verdict)
 
     def _starts_with_one_reply(self) -> bool:
-        """With no tool to wait for, a verified answer begins with all its candidates at once."""
+        """False if it starts with its candidates, as a verified answer does that has no tool to wait for."""
         if not self.terms:
             return True
         by_subagents = self.terms.options.generation == "subagent" and not self.terms.automatic
@@ -165,6 +165,7 @@ class Answer:
             turn.emit(Discard(stream="answer", keep=0, candidate=0, step=self._draft.step))
 
     def _candidates(self) -> AbstractAsyncContextManager[BestOf]:
+        """The block in which the candidates run."""
         assert self.terms
         options = self.terms.options
         entries = entries_of(self._request)
@@ -199,6 +200,7 @@ class Answer:
         return best
 
     def _may_replace_the_first_reply(self, best: Conclusion) -> bool:
+        """A verdict may, unless it is an ungraded pick among candidates that left the first reply out."""
         if not (self.terms and isinstance(best.result, Verdict)):
             return False
         return self.terms.options.include_draft or best.result.grading != "none"

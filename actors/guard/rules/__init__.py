@@ -67,5 +67,10 @@ class Rule:
         return True
 
     def scan(self, text: str, base: int, final: bool) -> Finding | None:
-        """Read on to the end of `text`, which starts at offset `base`, and give the first finding."""
+        """Read on to the end of `text`, which starts at offset `base`, and give the first finding.
+
+        It must move `due` past the end of `text`, or it is called for every delta. Add `rule_budget.chars` to
+        any length that it waits for, so that the profile `patient` delays it too. `final` says that the
+        stream has ended.
+        """
         raise NotImplementedError

@@ -162,7 +162,8 @@ class Api(ABC):
     ) -> AbstractAsyncContextManager[TurnHandle]:
         """Start a turn from a question or a conversation. Leaving the block stops it.
 
-        `output` is the type, or the JSON Schema, that the answer must fit.
+        `output` is the type, or the JSON Schema, that the answer must fit. `TurnOptions` names the other
+        options, and docs/reference.md says what each does.
         """
         return self._begin(Start, {**options, **_messages(prompt), "output": output})
 
