@@ -59,6 +59,7 @@ def _translated(additions: ModelRequest, original: Original) -> ModelRequest:
     if additions.tool_choice:  # A candidate may call no tool, whatever the client asked.
         request.tool_choice = additions.tool_choice
         request.forced_tool = None
+    request.max_output_tokens = request.max_output_tokens or None  # A client's 0 sets no limit of its own.
     unset = ModelRequest()
     for name in ModelRequest.__struct_fields__:
         if name != "original" and getattr(request, name) == getattr(unset, name):

@@ -271,6 +271,14 @@ def test_what_a_turn_adds_to_a_proxied_request_reaches_a_server_of_any_format(cl
     assert json.loads(b"".join(body))["top_p"] == 0.25
 
 
+def test_a_clients_output_limit_of_zero_does_not_lift_ours():
+    fields = {"messages": SAMPLES["messages"], "max_tokens": 0}
+    original = Original("chat", {name: msgspec.Raw(json.dumps(one)) for name, one in fields.items()}, {})
+    request = ModelRequest(original=original, max_output_tokens=100)
+    body = body_for(request, settings.Target(base_url="http://127.0.0.1:9", model="m", api="responses"))
+    assert json.loads(b"".join(body))["max_output_tokens"] == 100
+
+
 @pytest.fixture
 def drawn_with(monkeypatch):
     """The `verify` settings that the Selector was sent."""
