@@ -5,22 +5,31 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
 from typing import Annotated
 
 import pytest
 
 from tests.support import ROOT, TURNWARD
 from tools import generate
-from turnward.protocol import settings
+from turnward.protocol import commands, settings
 from turnward.protocol.errors import CODES
 from turnward.protocol.formats import failures
 from turnward.protocol.options import AS_FLAG
+from turnward.runtime.doors.python import options
 
 SOURCES = [p for floor in ("protocol", "criteria", "actors", "runtime") for p in (ROOT / floor).rglob("*.py")]
 
 
 def test_no_module_is_loose_in_the_runtime():
     assert [path.name for path in (ROOT / "runtime").glob("*.py")] == ["__init__.py"]
+
+
+def test_no_two_classes_share_a_public_name():
+    classes = (n for p in SOURCES for n in ast.parse(p.read_bytes()).body if isinstance(n, ast.ClassDef))
+    assert [
+        name for name, uses in Counter(c.name for c in classes).items() if uses > 1 and name[0] != "_"
+    ] == []
 
 
 def is_a_truth_value(node):
@@ -120,6 +129,26 @@ def test_every_code_is_in_the_table_and_the_docs_say_the_same():
 )
 def test_what_is_generated_from_the_options_is_up_to_date(path, text):
     assert path.read_text("utf-8") == text, "Run: python -m tools.generate"
+
+
+@pytest.mark.parametrize(
+    ("typed", "struct", "apart"),
+    [
+        (options.GuardOptions, settings.GuardSettings, ""),
+        (options.BestOfOptions, settings.VerifySettings, ""),
+        (options.StopLossOptions, settings.TrackSettings, ""),
+        (options.VerifierOptions, settings.VerifierSettings, ""),
+        (options.LimitOptions, settings.Limits, ""),
+        (options.SettingOptions, settings.Settings, ""),
+        (options.TurnOptions, commands.Start, "route output"),  # `output` is a parameter of its own.
+        (options.SelectOptions, commands.Select, "route problem candidates"),
+        (options.CompareOptions, commands.Compare, "route problem trajectory_a trajectory_b"),
+        (options.TrackingOptions, commands.Track, "route problem"),
+        (options.CriteriaOptions, commands.Criteria, "route name"),
+    ],
+)
+def test_the_typed_options_are_the_real_ones(typed, struct, apart):
+    assert typed.__optional_keys__ ^ set(struct.__struct_fields__) == set(apart.split())
 
 
 class Misplaced(settings.GuardSettings, frozen=True, kw_only=True):
