@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import Struct, inspect
 
 from turnward.protocol import commands, settings
+from turnward.protocol.codec import without
 from turnward.protocol.message import Message
 from turnward.protocol.options import AT_RUN_TIME, TO_SELECT, Option, options_in
 
@@ -70,7 +71,7 @@ def _of_settings() -> Iterable[str]:
     for section, name in NAMES.items():
         doc = section.__doc__ or ""
         if section is not settings.Route and issubclass(section, settings.Route):
-            yield _class(name, doc, _without(_fields(section), *route), "RouteOptions")
+            yield _class(name, doc, without(_fields(section), *route), "RouteOptions")
         else:
             yield _class(name, doc, _fields(section))
     own = {"transport": "Transport | None", "providers": "Mapping[str, Provider] | None"}
@@ -86,7 +87,7 @@ def _of_commands() -> Iterable[str]:
     yield _class("_Opening", "What every call that opens a turn takes.", opening)
 
     def own(command: type[Struct], *left_out: str) -> Fields:
-        return _without(_fields(command), *opening, *left_out)
+        return without(_fields(command), *opening, *left_out)
 
     yield _class(
         "_Asking", "What `turn` and `verify` share.", own(commands.Start, "output", "verify"), "_Opening"
@@ -94,7 +95,7 @@ def _of_commands() -> Iterable[str]:
     yield _class(
         "TurnOptions", "The options of `turn`.", {"verify": own(commands.Start)["verify"]}, "_Asking"
     )
-    drawing = _without(_fields(settings.VerifySettings), "n")
+    drawing = without(_fields(settings.VerifySettings), "n")
     yield _class(
         "VerifyOptions", "The options of `verify`: a turn's, and the keys of best-of-N.", drawing, "_Asking"
     )
@@ -115,10 +116,6 @@ def _class(name: str, doc: str, fields: Fields, base: str = "TypedDict") -> str:
     lines = [f"class {name}({base}, total=False):", f'    """{doc}"""', ""]
     lines += [f"    {field}: {kind}" for field, kind in fields.items()]
     return "\n".join(lines)
-
-
-def _without(fields: Fields, *names: str) -> Fields:
-    return {name: kind for name, kind in fields.items() if name not in names}
 
 
 def _fields(struct: type[Struct]) -> Fields:

@@ -73,7 +73,6 @@ class Envelope:
     started: bool = False
     reply: Parcel | Failure | None = None
     so_far: _SoFar = field(default_factory=_SoFar)
-    """What the job had to show before it replied, was stopped or failed."""
 
 
 _so_far = ContextVar[_SoFar]("so_far")

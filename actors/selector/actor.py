@@ -58,16 +58,17 @@ class Selector:
 
         async with trio.open_nursery() as nursery:
             for place, entrant in enumerate(entrants):
+                # Any sound candidate reaches a bar of 0, so that needs no grade either.
                 if call.options.bar and entrant.sound and not entrant.grade:
                     nursery.start_soon(grade, place)
         return replace(decide(entrants, call.options), grades=grades)
 
     async def _grade_alone(self, call: Consider, place: int, turn: ModelTurn) -> Verdict:
-        pool = Distinct([*[None] * place, call.entrants[place].text])
+        earlier = [None] * place  # They keep its own place in its verdict.
+        pool = Distinct([*earlier, call.entrants[place].text])
+        options = replace(call.options, strategy="race")
         try:
-            judgements = _Judgements(
-                self._grader, turn, call.case.value, pool, replace(call.options, strategy="race")
-            )
+            judgements = _Judgements(self._grader, turn, call.case.value, pool, options)
             await judgements.buy()
         except TurnwardError as error:
             return ungraded(pool.candidates, "race", not_graded(error.failure))
