@@ -163,3 +163,30 @@ async def test_the_overview_and_a_turns_timeline():
     )
     async with gateway(upstream, routes={"down": {}}, prices={"input": 1}) as door:
         await browse(door.url, visit)
+
+
+@pytest.mark.parametrize("nothing", ["null", "undefined"])
+async def test_the_browser_client_takes_an_empty_option_as_left_out(nothing):
+    program = f"""async () => {{
+      const {{ Turnward }} = await import("/turnward.js");
+      const options = {{ message: "Why?", session: {nothing}, turn: {nothing}, detach: {nothing} }};
+      const hang = new Promise((resolve) => setTimeout(resolve, 10_000, {{ text: "It hangs." }}));
+      return (await Promise.race([new Turnward().start(options).result(), hang])).text;
+    }}"""
+
+    def visit(page):
+        assert page.evaluate(program) == "Fine."
+
+    async with gateway(ScriptedUpstream("Fine.")) as door:
+        await browse(door.url, visit, "#settings")
+
+
+async def test_one_arrow_key_goes_from_cutting_to_retrying():
+    def visit(page):
+        action = page.get_by_label("Action")
+        expect(action).to_have_value("cancel")
+        action.press("ArrowDown")
+        expect(action).to_have_value("retry")
+
+    async with gateway(ScriptedUpstream()) as door:
+        await browse(door.url, visit, "#settings")

@@ -16,6 +16,8 @@ function amount(key) {
 }
 
 const ON_HIT = choice("guard.on_hit", {
+  // Each arrow key saves, so `report` is last: passing through it would let loops run for a moment.
+  choices: [...DECLARED["guard.on_hit"].choices.filter((one) => one !== "report"), "report"],
   inForce: ({ guard }) => (guard.cancel ? guard.on_hit : "report"),
   with: { "guard.cancel": true },
 });

@@ -170,13 +170,15 @@ export class Turnward extends EventTarget {
     globalThis.addEventListener?.("pagehide", this.#leave); // Otherwise a closed tab's turns would run on.
   }
 
-  start(options) {
+  start(options = {}) {
+    // An empty option must not replace a default: a turn with no session would match none of its events.
+    const given = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
     return this.#begin({
       type: "start",
       turn: randomName(),
       session: this.#session,
       detach: true,
-      ...options,
+      ...Object.fromEntries(given),
     });
   }
 
