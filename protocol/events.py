@@ -144,7 +144,7 @@ class Ended(Event, Generic[OutputT], tag="ended", kw_only=True):
     messages: list[Message] = []
     """What the turn added to the conversation."""
     output: OutputT = None  # type: ignore[assignment]
-    """The answer's value, of the type that `output` named. It is None unless the turn completed with one."""
+    """The answer's value, of the type that `output` named. Only a completed turn has one, so check that."""
 
 
 class Error(Struct, tag_field="type", tag="error", omit_defaults=True):

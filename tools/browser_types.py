@@ -1,6 +1,7 @@
 """The TypeScript types of the protocol, and the constants that the page shares with the gateway."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -10,7 +11,7 @@ from msgspec import Struct, inspect
 from turnward.protocol import commands, events, settings
 from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Outcome
-from turnward.protocol.message import Message
+from turnward.protocol.message import Function, Message
 from turnward.protocol.options import description_of, options_in
 from turnward.runtime.settings.sources import run_time_keys
 
@@ -18,8 +19,8 @@ MARK = "// The rest is written by `python -m tools.generate`, from the structs i
 ALIASES = {"Outcome": Outcome, "Stream": Stream}
 ALWAYS_SENT = ("turn", "seq")
 """An event gets these on delivery, so their defaults are never seen."""
-RENAMED = {events.Error: "Refusal"}
-"""JavaScript has an `Error` of its own."""
+RENAMED = {events.Error: "Refusal", Function: "CalledFunction"}
+"""JavaScript has an `Error` and a `Function` of its own."""
 
 
 def declarations(current: str) -> str:
@@ -133,6 +134,7 @@ def _block(name: str, doc: str | None, lines: list[str]) -> str:
 
 
 def _comment(text: str) -> list[str]:
+    text = re.sub(r"\bNone\b", "`null`", text)
     return [f"/** {text} */"] if text else []
 
 

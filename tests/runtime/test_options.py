@@ -357,3 +357,11 @@ def test_a_field_that_repeats_an_option_has_its_type(repeats, declares, narrower
         name for name in ours.keys() & theirs.keys() if schema_of(ours[name]) != schema_of(theirs[name])
     }
     assert differ == narrower
+
+
+def test_the_help_of_a_flag_gives_its_bounds(capsys):
+    with pytest.raises(SystemExit):
+        parse(["ask", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "from 1 to 64 (default: 3)" in shown
+    assert "scores this much, from 0 to 1" in shown

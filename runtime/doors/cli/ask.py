@@ -48,11 +48,15 @@ def _add_flag(parser: ArgumentParser, option: Option) -> None:
     flag = f"-{option.name}" if len(option.name) == 1 else f"--{option.name.replace('_', '-')}"
     sentence = description_of(VerifySettings, option.name).replace("%", "%%")
     help = sentence[:1].lower() + sentence[1:].removesuffix(".")
-    if option.default:
-        help += f" (default: {option.default})"
     kind = msgspec.inspect.type_info(option.type)
     if isinstance(kind, msgspec.inspect.UnionType):
         kind = kind.types[0]
+    least = getattr(kind, "ge", None)
+    most = getattr(kind, "le", None)
+    if least is not None and most is not None:
+        help += f", from {least:g} to {most:g}"
+    if option.default:
+        help += f" (default: {option.default})"
     match kind:
         case msgspec.inspect.BoolType() if option.default:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=help)

@@ -228,7 +228,7 @@ export interface Ended {
   criteria?: CriteriaListing;
   /** What the turn added to the conversation. */
   messages?: Array<Message>;
-  /** The answer's value, of the type that `output` named. It is None unless the turn completed with one. */
+  /** The answer's value, of the type that `output` named. Only a completed turn has one, so check that. */
   output?: unknown;
 }
 
@@ -276,7 +276,7 @@ export interface Usage {
 export interface ToolCall {
   type: "function";
   id: string;
-  function: Function;
+  function: CalledFunction;
   extra_content?: object;
 }
 
@@ -300,7 +300,7 @@ export interface Verdict {
   index: number;
   /** The winner's text. */
   best: string;
-  /** From 0 to 1, and absolute: the best of a bad pool scores low. None if it was not measured. */
+  /** From 0 to 1, and absolute: the best of a bad pool scores low. `null` if it was not measured. */
   score: number | null;
   /** The winner scored at least 0.8 on a whole grading, or passed a check. */
   verified: boolean;
@@ -324,7 +324,7 @@ export interface Verdict {
   answer: string | null;
   /** By final answer, most first. */
   votes: Record<string, number> | null;
-  /** Whether each passed the checks. None for one that was not checked. */
+  /** Whether each passed the checks. `null` for one that was not checked. */
   passed: Array<boolean | null> | null;
   /** The model or route that wrote each, if `models` were given. */
   models: Array<string | null> | null;
@@ -334,7 +334,7 @@ export interface Verdict {
   output: unknown;
 }
 
-/** The rewards of two attempts at one task, from 0 to 1. `winner` is None for a tie, or with no grade. */
+/** The rewards of two attempts at one task, from 0 to 1. `winner` is `null` for a tie, or with no grade. */
 export interface Comparison {
   grading: "full" | "none" | "partial";
   calls: number;
@@ -402,7 +402,7 @@ export interface Spend {
 }
 
 /** The name of the tool that a model called, and its arguments as JSON text. */
-export interface Function {
+export interface CalledFunction {
   name: string;
   arguments: string;
 }
