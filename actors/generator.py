@@ -9,13 +9,13 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.guard.actor import raise_hit
-from turnward.actors.guard.rules import Finding
 from turnward.actors.guard.rules.running_on import ThinkingLimit
-from turnward.actors.guard.steps import repeated_call
+from turnward.actors.guard.steps.stuck import repeated_call
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import CompletionJob, ModelTurn
+from turnward.actors.turn.sink import AfterACut
 from turnward.protocol.actor_messages import Generate, Report
 from turnward.protocol.conversation import Aside, Completion, ModelRequest, Stream, Text, Thought, ToolUse
 from turnward.protocol.draft import Draft
@@ -23,7 +23,7 @@ from turnward.protocol.errors import Failure, Stop
 from turnward.protocol.events import Delta, Discard
 from turnward.protocol.formats import is_paused, is_structured, kept_by_the_server
 from turnward.protocol.formats.base import Frame, Part, has_tools
-from turnward.protocol.records import Reading
+from turnward.protocol.records import Finding, Reading
 from turnward.protocol.settings import WRAP_UP, GuardSettings
 
 READING_SECONDS = 1.0
@@ -38,6 +38,8 @@ class Resample(Exception):
     kind: Literal["loop", "thinking"]
     finding: Finding
     thinking: str
+    good_text: str
+    """The answer up to its loop, which the model is shown and goes on from."""
 
 
 class Watchers(NamedTuple):
@@ -61,7 +63,10 @@ class GuardedStream:
         request: ModelRequest,
         watchers: Watchers,
         retried: Mapping[str, int],
+        good_text: str,
     ) -> None:
+        """`good_text` is what the earlier tries left of the answer."""
+        self._good_text = good_text
         self._turn = turn
         self._draft = draft
         self._request = request
@@ -75,8 +80,8 @@ class GuardedStream:
         self._hits: dict[Stream, Reading] = {}
         self._report_at = 0.0
         self._unreported = 0
-        if draft.kept:
-            self._watch("answer").recall(draft.kept)
+        if good_text:
+            self._watch("answer").recall(good_text)
 
     def begin(self, reply: Completion) -> None:
         reply.asides = self._request.asides
@@ -176,35 +181,42 @@ class GuardedStream:
             # Whatever is done about loops, a model that thinks too long is asked once for its answer.
             kind = "thinking"
             settings = replace(settings, on_hit="retry", cancel=True, retries=1, alarm=False)
-        retry = (
-            settings.action == "retry"
-            and self._retried[kind] < settings.retries
-            and not turn.sink.committed(draft)
-            and self._can_be_asked_again()
-        )
+        may_retry = settings.action == "retry" and self._retried[kind] < settings.retries
+        next_step = self._after_a_cut() if may_retry else "end"
+        retry = next_step != "end"
         self._hits[stream] = Reading(finding.offset, 1.0, finding.rule)
         raise_hit(turn, draft, self._alarm, settings, stream, finding, retry=retry)
         if retry:
-            resample = Resample(kind, finding, draft.reply().text_of(Thought))
-            self._discard(stream, finding)
-            raise resample
+            thinking = draft.reply().text_of(Thought)
+            good_text = self._discard(stream, finding, next_step)
+            raise Resample(kind, finding, thinking, good_text)
 
-    def _can_be_asked_again(self) -> bool:
+    def _after_a_cut(self) -> AfterACut:
         """A thread can be continued only once, and a conversation takes in each request that finishes."""
+        draft = self._draft
         kept_in = kept_by_the_server(self._request)
-        is_on_record = kept_in == "thread" or (kept_in and self._draft.receiving.finish)
-        return not (is_on_record or is_paused(self._request))
+        is_on_record = kept_in == "thread" or (kept_in and draft.receiving.finish)
+        next_step = self._turn.sink.after_a_cut(draft)
+        if next_step == "end" or is_on_record or is_paused(self._request):
+            return "end"
+        # A candidate is replaced, not mended. So is JSON, since a server that enforces it must begin again.
+        if draft.candidate is not None or is_structured(self._request):
+            return "end" if next_step == "go_on" else "begin_again"
+        return next_step
 
-    def _discard(self, looped: Stream, finding: Finding) -> None:
+    def _discard(self, looped: Stream, finding: Finding, next_step: AfterACut) -> str:
+        """Empty the draft for the next try. Returns the text that the model is to go on from."""
         draft = self._draft
         draft.receiving.abandon()
-        kept = draft.reply().text[: finding.start if looped == "answer" else None]
-        # A candidate is replaced, not mended. So is JSON, since a server that enforces it must begin again.
-        is_mended = draft.candidate is None and not is_structured(self._request)
-        draft.begin_again(kept if is_mended else "")
+        written = self._good_text + draft.assembler.reply().text
+        good_text = written[: finding.start if looped == "answer" else None]
+        if next_step == "begin_again":
+            good_text = ""
+        draft.begin_again(good_text if next_step == "mend" else "")
         for stream in self._watches:
             keep = len(draft.kept) if stream == "answer" else 0
             self._turn.emit(Discard(stream=stream, keep=keep, candidate=draft.candidate, step=draft.step))
+        return good_text
 
 
 Accepts = Generate
@@ -226,8 +238,9 @@ class Generator:
         request = asked
         draft = call.draft.value
         retried = Counter[str]()
+        good_text = draft.kept
         while True:
-            stream = GuardedStream(turn, draft, request, self._watchers, retried)
+            stream = GuardedStream(turn, draft, request, self._watchers, retried, good_text)
             try:
                 job = CompletionJob(
                     request,
@@ -242,6 +255,7 @@ class Generator:
                 return stream.finish()
             except Resample as resample:
                 retried[resample.kind] += 1
+                good_text = resample.good_text
                 request = _again(asked, draft.kept, resample, draft.guard)
             finally:
                 stream.report()
@@ -257,4 +271,4 @@ def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSet
         nudge = GO_ON if acts and guard.nudge == WRAP_UP else guard.nudge
         words = f"{resample.finding.summary} {nudge}".lstrip()
         request = replace(request, penalty=0 if acts else guard.retry_penalty)
-    return request.saying(Aside(words, after=kept, continued=bool(kept)))
+    return request.saying(Aside(words, after=resample.good_text, continued=bool(kept)))

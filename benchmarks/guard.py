@@ -75,6 +75,7 @@ GUARDS = {
     "rice": partial(Watch, GuardSettings(profile="rice")),
     "default": partial(Watch, GuardSettings()),
     "patient": partial(Watch, GuardSettings(profile="patient")),
+    "agent": partial(Watch, GuardSettings(profile="agent")),
 }
 
 

@@ -9,7 +9,7 @@ from turnward.protocol.codec import Ask, ByRef
 from turnward.protocol.conversation import Foreign, Image, ModelRequest, Stream
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop
-from turnward.protocol.records import HitRecord, Reading, SessionState
+from turnward.protocol.records import Finding, HitRecord, Reading, SessionState
 from turnward.protocol.results import Criterion, Curve, Rubric, StopReason, Verdict
 from turnward.protocol.settings import (
     Patch,
@@ -63,6 +63,31 @@ class Arm(Ask[None]):
 
     session: SessionKey
     overrides: Patch
+    draft: ByRef[Draft]
+
+
+class StepsSoFar(Struct, frozen=True):
+    """What an agent's steps so far say."""
+
+    repeats_wanted: int
+    """How many times the person asked for one thing to be done."""
+    loop: Finding | None = None
+    found_before: int = 0
+    """How often that could have been found in the last few steps. That is how often the agent was told."""
+
+
+class Follow(Ask[StepsSoFar]):
+    """To StreamGuard: add a request's new steps to its agent's, and judge them. The draft has been armed."""
+
+    session: SessionKey
+    request: ByRef[ModelRequest]
+    draft: ByRef[Draft]
+
+
+class Replied(Ask[None]):
+    """To StreamGuard: the draft now has the whole reply to the request that was followed."""
+
+    request: ByRef[ModelRequest]
     draft: ByRef[Draft]
 
 

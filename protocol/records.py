@@ -1,6 +1,6 @@
 """What the runtime remembers and reports about its turns."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -32,6 +32,20 @@ class HitRecord(Struct, kw_only=True):
     acknowledged: bool = False
     summary: str = ""
     tenant: str | None = None
+
+
+class Finding(NamedTuple):
+    """What a rule found: which unit was repeated, how often, and where."""
+
+    rule: str
+    unit: str
+    repeats: int
+    offset: int
+    """The characters read when the rule fired."""
+    start: int
+    """Where the repetition began: the first copy comes before it."""
+    summary: str = ""
+    """In plain words, where the unit alone does not say what was repeated."""
 
 
 class Reading(Struct):

@@ -42,7 +42,7 @@ ApiName = Literal["chat", "messages", "responses", "client"]
 EndingName = Literal["notice", "length"]
 DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
 StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score", "vote"]
-ProfileName = Literal["default", "patient", "rice"]
+ProfileName = Literal["default", "patient", "agent", "rice"]
 Scale = Literal["t_best", "a_best", "yes_no"]
 BuiltinName = Literal[
     "verify_answer", "verifier_select", "verifier_compare", "verifier_track", "verifier_criteria"
@@ -175,6 +175,8 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     """How many times longer the rules about echoes and numbered lines wait in code."""
     repeats: Annotated[int, Meta(ge=2, le=100)] = 5
     """How many copies of a unit, a step or a call make a loop."""
+    wait_steps: Annotated[int, Meta(ge=5, le=1_000)] = 100
+    """For how many steps an agent may sleep and look again, and see no change."""
     min_unit: Annotated[int, Meta(ge=1, le=8_192)] = 6
     """The shortest unit of the rule `cycle`, in characters."""
     max_unit: Annotated[int, Meta(ge=1, le=8_192)] = 1_024
@@ -380,6 +382,8 @@ class Limits(Section, frozen=True, kw_only=True):
     """Stored hits. The oldest goes, of the tenant that has most, and acknowledged ones go first."""
     sessions: Count = 4_096
     """Sessions with a history in memory, readings or a monitoring choice. The oldest goes."""
+    remembered_steps: Count = 100_000
+    """Agents' steps whose fingerprints the guard keeps. The oldest go, of the tenant that has most."""
     connections: Count = 2_048
     """Open connections. More are answered with 503."""
     turns_per_connection: Count = 1_024

@@ -86,7 +86,7 @@ def test_the_source_takes_one_step_a_line():
 
 def test_only_large_bodies_and_the_draft_go_to_an_actor_by_reference():
     fields = re.findall(r"(\w+): ByRef\[", (ROOT / "protocol/actor_messages.py").read_text("utf-8"))
-    assert set(fields) == {"outgoing", "case", "body", "slots", "steps", "draft"}
+    assert set(fields) == {"outgoing", "request", "case", "body", "slots", "steps", "draft"}
 
 
 @pytest.mark.parametrize(

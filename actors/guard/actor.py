@@ -1,4 +1,4 @@
-"""StreamGuard: the guard's settings, which sessions are watched, and their readings. And what a hit does."""
+"""StreamGuard: the guard's settings, watched sessions, their readings and steps. And what a hit does."""
 
 import logging
 import time
@@ -11,18 +11,29 @@ from cachetools import LRUCache
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from turnward.actors.guard.rules import Finding
+from turnward.actors.guard.steps.memory import Memory
+from turnward.actors.guard.steps.stuck import finding_in, times_found_before
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.actor_messages import Arm, ListSessions, Monitor, Reconsider, Record, Report
+from turnward.protocol.actor_messages import (
+    Arm,
+    Follow,
+    ListSessions,
+    Monitor,
+    Reconsider,
+    Record,
+    Replied,
+    Report,
+    StepsSoFar,
+)
 from turnward.protocol.codec import patched
-from turnward.protocol.conversation import Stream
+from turnward.protocol.conversation import ModelRequest, Stream
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Hit
-from turnward.protocol.records import HitRecord, Notice, Reading, SessionState
+from turnward.protocol.records import Finding, HitRecord, Notice, Reading, SessionState
 from turnward.protocol.settings import GuardSettings, Patch, Settings
 from turnward.protocol.tenancy import SessionKey
 
@@ -72,7 +83,7 @@ def raise_hit(
         raise TurnwardError("guarded", f"The {stream} began to loop ({hit.rule}).")
 
 
-Accepts = Arm | Reconsider | Report | Monitor | ListSessions
+Accepts = Arm | Follow | Replied | Reconsider | Report | Monitor | ListSessions
 
 
 Armed = WeakKeyDictionary[Draft, tuple[SessionKey, Patch]]
@@ -87,12 +98,14 @@ class StreamGuard:
         settings: Callable[[], Settings],
         ledger: Ledger,
         armed: Armed,
+        memory: Memory,
         announce: Callable[[Notice], None],
     ) -> None:
-        """The ledger and `armed` outlive a restart."""
+        """The ledger, `armed` and the memory outlive a restart."""
         self._settings = settings
         self._ledger = ledger
         self._armed = armed
+        self._memory = memory
         self._announce = announce
         self._readings: LRUCache[SessionKey, dict[Stream, Reading]] = LRUCache(settings().limits.sessions)
 
@@ -103,6 +116,10 @@ class StreamGuard:
                 self._note(session, {})
                 draft.value.guard = self._settings_of(session, overrides)
                 self._armed[draft.value] = (session, overrides)
+            case Follow(session, request, draft):
+                return self._follow(session, request.value, draft.value)
+            case Replied(request, draft):
+                self._memory.note_reply(request.value, draft.value)
             case Reconsider():
                 self._rearm()
             case Report(session, readings):
@@ -116,6 +133,12 @@ class StreamGuard:
                 known = chain(reversed(list(self._readings)), chosen)
                 return [self._state_of(session) for session in dict.fromkeys([*islice(known, most), *also])]
         return None
+
+    def _follow(self, session: SessionKey, request: ModelRequest, draft: Draft) -> StepsSoFar:
+        trail = self._memory.follow(session, request, draft)
+        if not (loop := finding_in(trail, request, draft.guard)):
+            return StepsSoFar(trail.requested.things)
+        return StepsSoFar(trail.requested.things, loop, times_found_before(trail, draft.guard))
 
     def _state_of(self, session: SessionKey) -> SessionState:
         readings = self._readings.get(session, {})

@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnward.actors.guard.rules import Finding, Rule, RuleBudget
+from turnward.actors.guard.rules import Rule, RuleBudget
 from turnward.actors.guard.rules.echo import CounterEcho, Echo, Paraphrase
 from turnward.actors.guard.rules.exact import Cycle, Flood, LongCycle, Phrase, PlainCycle
 from turnward.actors.guard.rules.lines import Density, Numbered, NumberedCycle, PlainNumbered
 from turnward.actors.guard.rules.running_on import Salad, ThinkingLimit
 from turnward.protocol.conversation import Stream
-from turnward.protocol.records import Reading
+from turnward.protocol.records import Finding, Reading
 from turnward.protocol.settings import GuardSettings, ProfileName
 
 BASIC_RULES: Sequence[type[Rule]] = (Cycle, Phrase, Numbered, Density)
 RULES = (*BASIC_RULES, Flood, LongCycle, NumberedCycle, Echo, CounterEcho, Paraphrase, Salad, ThinkingLimit)
 """The earliest finding wins, and this order breaks ties."""
+EXACT_RULES = (Cycle, Phrase, Flood, LongCycle, ThinkingLimit)
+"""These never take uniform lines for a loop, so long as something in them changes."""
 
 
 class Profile(NamedTuple):
@@ -25,11 +27,16 @@ class Profile(NamedTuple):
     rules: Sequence[type[Rule]]
     budget: int = 0
     spares_tools: bool = True
+    patience: int = 1
+    """The rules that are not in `EXACT_RULES` wait for this many times the budget."""
+    tool_rules: Sequence[type[Rule]] = ()
+    """Only these read a tool's arguments, if any are named."""
 
 
 PROFILES: dict[ProfileName, Profile] = {
     "default": Profile(RULES),
     "patient": Profile(RULES, budget=1_600),
+    "agent": Profile(RULES, budget=1_200, patience=6, tool_rules=EXACT_RULES),
     "rice": Profile((PlainCycle, Phrase, PlainNumbered, Density, ThinkingLimit), spares_tools=False),
 }
 _SLICE = 2_048
@@ -42,6 +49,7 @@ _READ_BY_NO_RULE = (
     "retries",
     "nudge",
     "retry_penalty",
+    "wait_steps",
 )
 
 
@@ -67,8 +75,12 @@ class Watch:
         budget = profile.budget if settings.budget is None else settings.budget
         if stream == "tool" and profile.spares_tools:
             budget += settings.tool_budget
-        rule_budget = RuleBudget(budget, stream)
-        built = (rule(settings, rule_budget) for rule in self._kinds or profile.rules if settings.enabled)
+        kinds = self._kinds or (stream == "tool" and profile.tool_rules) or profile.rules
+        exact = RuleBudget(budget, stream)
+        loose = RuleBudget(profile.patience * budget, stream)
+        built = (
+            rule(settings, exact if rule in EXACT_RULES else loose) for rule in kinds if settings.enabled
+        )
         self._rules = [rule for rule in built if rule.enabled()]
         self._reach = max((rule.reach for rule in self._rules), default=0) + _SLICE
         self._text = ""

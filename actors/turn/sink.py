@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from itertools import groupby
-from typing import Protocol
+from typing import Literal, Protocol
 
 import trio
 
@@ -40,6 +40,11 @@ class Backlog:
         return True
 
 
+AfterACut = Literal["mend", "begin_again", "go_on", "end"]
+"""The good part of the answer is kept, or none of it is. Or it has gone where it cannot be taken back, so the
+retry only adds to it. Or there can be no retry."""
+
+
 class Sink(Protocol):
     """Where a turn's output goes. None of its methods waits."""
 
@@ -51,8 +56,8 @@ class Sink(Protocol):
     def stream(self, frames: list[Frame], draft: Draft) -> None:
         """Take frames that the guard has passed."""
 
-    def committed(self, draft: Draft) -> bool:
-        """Whether some of its answer has gone where it cannot be taken back, which rules out a retry."""
+    def after_a_cut(self, draft: Draft) -> AfterACut:
+        """What a retry can do about the answer that the draft has so far."""
 
 
 _EVENT_WEIGHT = 64
@@ -85,8 +90,8 @@ class Outlet:
                 text = "".join([part.text for part in run])
                 self.put(Delta(stream=stream, text=text, candidate=draft.candidate, step=draft.step))
 
-    def committed(self, draft: Draft) -> bool:
-        return False  # A `discard` takes text back.
+    def after_a_cut(self, draft: Draft) -> AfterACut:
+        return "mend"  # A `discard` takes text back.
 
     def put(self, event: TurnEvent) -> None:
         if isinstance(event, Delta):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnward.protocol import codec
 from turnward.protocol.codec import without
-from turnward.protocol.conversation import Entry, Foreign, ModelRequest, Original
+from turnward.protocol.conversation import Completion, Entry, Foreign, ModelRequest, Original
 from turnward.protocol.formats import chat, messages, responses
 from turnward.protocol.formats.base import Format, field_of
 from turnward.protocol.formats.call_ids import ids_in
@@ -22,6 +22,7 @@ from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Target
 
 OPENING_MESSAGES = 8
+MAX_ID_CHARS = 512
 LARGE_FIELD_BYTES = 128 * 2**10
 FORMATS: dict[FormatName, Format] = {
     "chat": chat.FORMAT,
@@ -119,6 +120,34 @@ def kept_by_the_server(request: ModelRequest) -> str | None:
     return None
 
 
+def continued_from(request: ModelRequest) -> str | None:
+    """The name under which the server keeps what a client's request leaves out of its conversation."""
+    if not (original := request.original):
+        return None
+    match field_of(original, "previous_response_id") or field_of(original, "conversation"):
+        case str(name) | {"id": str(name)}:
+            return name[:MAX_ID_CHARS]
+    match field_of(original, "thread"):
+        case {"previous_message_id": str(name)}:
+            return name[:MAX_ID_CHARS]
+    return None
+
+
+def stored_as(request: ModelRequest, reply: Completion) -> str | None:
+    """What `continued_from` will give for a request that goes on from this reply, if one can."""
+    original = request.original
+    if not (original and original.format == reply.origin):
+        return None
+    if field_of(original, "conversation"):
+        return continued_from(request)
+    match reply.native:
+        case {"response": {"id": str(name)}} if field_of(original, "store") is not False:
+            return name[:MAX_ID_CHARS]
+        case {"message": {"id": str(name)}} if field_of(original, "thread"):
+            return name[:MAX_ID_CHARS]
+    return None
+
+
 def used_call_ids(request: ModelRequest, target: Target) -> set[str] | None:
     """The ids that a reply must not give its calls. None if the reply is not ours to change."""
     original = request.original
@@ -133,19 +162,16 @@ def headers_for(request: ModelRequest, target: Target) -> dict[str, str]:
 
 def entries_of(request: ModelRequest, last: int | None = None) -> list[Entry]:
     """The conversation, or at least its `last` messages, at a cost that does not grow with the rest."""
-    window = slice(None if last is None else -last, None)
+    return entries_within(request, slice(None if last is None else -last, None))
+
+
+def entries_within(request: ModelRequest, window: slice) -> list[Entry]:
     if original := request.original:
         return FORMATS[original.format].entries(original, window)
     return request.entries[window]
 
 
-def opening_of(request: ModelRequest) -> str:
-    """The last thing that the user said before the model first replied."""
-    window = slice(OPENING_MESSAGES)
-    if original := request.original:
-        entries = FORMATS[original.format].entries(original, window)
-    else:
-        entries = request.entries[window]
-    opening = takewhile(lambda entry: entry.role != "assistant", entries)
-    said = [entry.text for entry in opening if entry.role == "user"]
-    return said[-1] if said else ""
+def opening_of(request: ModelRequest) -> list[Entry]:
+    """What came before the model first replied."""
+    entries = entries_within(request, slice(OPENING_MESSAGES))
+    return list(takewhile(lambda entry: entry.role != "assistant", entries))

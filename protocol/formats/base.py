@@ -211,6 +211,9 @@ class Writer(Protocol):
     def relay(self, frames: list[Frame], reply: Completion) -> bytes:
         """What can go out now. A new `reply` means that the model is being asked again."""
 
+    def break_off(self, line: str) -> bytes:
+        """The rest of a reply that was abandoned after its text went out, and this line. Another follows."""
+
     def keep_alive(self) -> bytes: ...
 
     def end(self, closing: Closing) -> bytes:

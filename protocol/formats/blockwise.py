@@ -41,7 +41,7 @@ class BlockWriter(ABC):
         for frame in frames:
             if reply.origin == self.format and frame.parts:
                 self._note_calls(frame.parts[0].block)
-            if not self.committed:  # Also text that is held, which a retry would keep and not send.
+            if not self.committed:  # Also text that is held, which goes out before any retry.
                 self.committed = any(text and isinstance(block, Text) for block, text in frame.parts)
             if not self._speaking:
                 self._speaking = any(text or not block.stream for block, text in frame.parts)
@@ -50,9 +50,24 @@ class BlockWriter(ABC):
                 self._release()
         return self._flush()
 
+    def break_off(self, line: str) -> bytes:
+        self._release_only(self._reply.sendable)
+        self._close_with(line)
+        return self._flush()
+
     def end(self, closing: Closing) -> bytes:
         self._follow(closing.reply)
         blocks = with_call_seals(closing.reply.sendable)
+        self._release_only(blocks)
+        for block in blocks:
+            if id(block) not in self._places:
+                self._replay(block)
+        self._close_with(closing.notice)
+        self._finish(closing)
+        return self._flush()
+
+    def _release_only(self, blocks: list[AnyBlock]) -> None:
+        """Send what was held of these blocks, and drop what was held of the others."""
         wanted = set(map(id, blocks))
         held = [frame for frame in self._held if not frame.parts or id(frame.parts[0].block) in wanted]
         if len(held) < len(self._held):
@@ -60,15 +75,12 @@ class BlockWriter(ABC):
         self._held = held
         self._release()
         self._begin()
-        for block in blocks:
-            if id(block) not in self._places:
-                self._replay(block)
-        if closing.notice:
+
+    def _close_with(self, words: str) -> None:
+        if words:
             last = self._sent[-1] if self._sent else None
-            self._write(last if isinstance(last, Text) and self._is_open(last) else Text(), closing.notice)
+            self._write(last if isinstance(last, Text) and self._is_open(last) else Text(), words)
         self._close()
-        self._finish(closing)
-        return self._flush()
 
     def _note_calls(self, block: AnyBlock) -> None:
         if isinstance(block, ToolUse):

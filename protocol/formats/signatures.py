@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, require_few_values
-from turnward.protocol.conversation import AnyBlock, Aside, Completion, Entry, Thought, ToolUse
+from turnward.protocol.conversation import AnyBlock, Aside, Completion, Entry, Text, Thought, ToolUse
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.call_ids import plain_id
 from turnward.protocol.message import Opaque
@@ -100,7 +100,7 @@ def require_few_sealed_values(body: bytes) -> None:
 def last_try(seals: list[Seal | None]) -> tuple[int, list[Aside]]:
     """Where in a reply the try that was delivered begins to think, and what it had been told.
 
-    A stream also has the thoughts of the tries that were abandoned before it.
+    A stream also has the thoughts and the text of the tries that were abandoned before it.
     """
     told = [(place, seal.asides) for place, seal in enumerate(seals) if seal and seal.asides]
     return told[-1] if told else (0, [])
@@ -113,7 +113,7 @@ def unsealed(entry: Entry) -> Entry:
     blocks: list[AnyBlock] = []
     of_calls: Opaque = {}
     for place, (block, seal) in enumerate(zip(entry.blocks, seals, strict=True)):
-        if place < start and isinstance(block, Thought):
+        if place < start and isinstance(block, Thought | Text):
             continue
         if seal and isinstance(seal.native.get(_CALLS), dict):
             of_calls |= seal.native[_CALLS]

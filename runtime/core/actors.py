@@ -8,6 +8,7 @@ from turnward.actors import alarm, generator, tracker
 from turnward.actors.grader import actor as grader
 from turnward.actors.grader.actor import ByteBudget
 from turnward.actors.guard import actor as guard
+from turnward.actors.guard.steps.memory import Memory
 from turnward.actors.kernel.actor import Child, Ref
 from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.turn import Turn
@@ -41,7 +42,8 @@ class Actors:
         self.selector = Ref[ModelTurn]("Selector", MAILBOX, FairLimiter.within(limits.turns))
         self.tracker = Ref[ModelTurn]("Tracker", MAILBOX, FairLimiter.within(limits.turns))
         new_alarm = partial(alarm.Alarm, ledger, announce, limits.hits)
-        new_guard = partial(guard.StreamGuard, settings, ledger, guard.Armed(), announce)
+        memory = Memory(limits.remembered_steps)
+        new_guard = partial(guard.StreamGuard, settings, ledger, guard.Armed(), memory, announce)
         new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)
         judgements = grader.Judgements(lambda key: key[0], limits.cached_judgements)
         budget = ByteBudget(limits.judgement_bytes)

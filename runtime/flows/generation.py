@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from turnward.actors.guard.actor import raise_hit
-from turnward.actors.guard.steps import step_loop, trail_of
+from turnward.actors.guard.steps.harnesses import asks_for_a_summary
 from turnward.actors.guard.watch import Watch
 from turnward.actors.kernel.actor import Ref
 from turnward.actors.kernel.turn import Turn
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.actor_messages import Arm, Deadlines, Generate, Outgoing
+from turnward.protocol.actor_messages import Arm, Deadlines, Follow, Generate, Outgoing, Replied
 from turnward.protocol.codec import ByRef
 from turnward.protocol.conversation import Aside, Completion, ModelRequest
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
-from turnward.protocol.formats import is_paused, only_compacts
+from turnward.protocol.formats import is_paused
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.settings.routing import Routing
@@ -25,7 +25,7 @@ STUCK = (
     "You are repeating yourself: {}\nDoing that again will not help. Try something different, or say "
     "what is in your way. If you repeat it, you will be stopped."
 )
-_FOR_A_SUMMARY: Patch = {"profile": "patient"}
+_FOR_A_SUMMARY: Patch = {"profile": "agent"}
 """A summary lists much that is alike, and an agent whose summary is cut cannot go on."""
 
 
@@ -50,23 +50,22 @@ class Generation:
 
         Returns the request to send, which may now tell the agent that it is repeating itself.
         """
-        compacts = only_compacts(request)
+        compacts = asks_for_a_summary(request)
         await self._arm(turn, draft, _FOR_A_SUMMARY if compacts else {})
         guard = draft.guard
-        if compacts or not guard.enabled:  # An agent that is stuck may still shorten its history.
+        if not guard.enabled:
             return request
-        trail = trail_of(request, guard)
-        request = replace(request, repeats_wanted=trail.requested.things)
-        loop = step_loop(trail, guard)
-        if not loop or (guard.action == "report" and loop.earlier):
+        steps = await self.stream_guard.ask(Follow(turn.context.session, ByRef(request), ByRef(draft)), turn)
+        request = replace(request, repeats_wanted=steps.repeats_wanted)
+        if not steps.loop or (guard.action == "report" and steps.found_before):
             return request
-        if is_paused(request):
+        if compacts or is_paused(request):  # An agent that is stuck may still shorten its history.
             return request
-        retry = guard.action == "retry" and loop.earlier < guard.retries
-        raise_hit(turn, draft, self.alarm, guard, "tool", loop.finding, retry=retry)
+        retry = guard.action == "retry" and steps.found_before < guard.retries
+        raise_hit(turn, draft, self.alarm, guard, "tool", steps.loop, retry=retry)
         if not retry:
             return request
-        return request.saying(Aside(STUCK.format(loop.finding.summary)))
+        return request.saying(Aside(STUCK.format(steps.loop.summary)))
 
     async def generate(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """Stream one reply into a draft that is armed. The watch stops the turn the moment that it loops."""
@@ -83,6 +82,8 @@ class Generation:
             draft=ByRef(draft),
         )
         await self.generator.ask(call, turn)
+        if request.original:  # Our own agents send their whole history each time.
+            await self.stream_guard.ask(Replied(ByRef(request), ByRef(draft)), turn)
         return draft.reply()
 
     async def generate_candidate(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:

@@ -6,13 +6,13 @@ best of several requests. Only the operator may name stored responses, so these 
 
 from contextlib import suppress
 
+from turnward.protocol.formats import MAX_ID_CHARS
 from turnward.runtime.state import StoreError, StoreHealth
 from turnward.runtime.state.vault import Vault, update
 
 KEPT_SECONDS = 30 * 86_400
 """As long as OpenAI keeps a response."""
 MOST_IN_MEMORY = 100_000
-MAX_ID_CHARS = 512
 
 
 class Aliases:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from turnward.protocol.conversation import Stream
+from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
 MAX_SHOWN_UNIT = 1_024
@@ -14,20 +15,6 @@ NUMBER = re.compile(r"[\d〇零一二三四五六七八九十百千]+")
 def how_many(test: Callable[[str], bool], text: str) -> int:
     """The number of characters that pass a test such as `str.isdigit`."""
     return len(list(filter(test, text)))
-
-
-class Finding(NamedTuple):
-    """What a rule found: which unit was repeated, how often, and where."""
-
-    rule: str
-    unit: str
-    repeats: int
-    offset: int
-    """The characters read when the rule fired."""
-    start: int
-    """Where the repetition began: the first copy comes before it."""
-    summary: str = ""
-    """In plain words, where the unit alone does not say what was repeated."""
 
 
 class RuleBudget(NamedTuple):

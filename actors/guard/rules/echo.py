@@ -9,9 +9,10 @@ they need no spaces, and the search needs no table beside the text itself.
 import re
 from typing import ClassVar
 
-from turnward.actors.guard.rules import NUMBER, Finding, Rule, RuleBudget, how_many
+from turnward.actors.guard.rules import NUMBER, Rule, RuleBudget, how_many
 from turnward.actors.guard.rules.exact import is_data
 from turnward.actors.guard.rules.lines import ends_in_data
+from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
 _IDLE_STRIDE = 64

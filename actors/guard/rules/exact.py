@@ -5,7 +5,8 @@ import sys
 from collections import deque
 from dataclasses import dataclass
 
-from turnward.actors.guard.rules import MAX_SHOWN_UNIT, Finding, Rule, RuleBudget, how_many
+from turnward.actors.guard.rules import MAX_SHOWN_UNIT, Rule, RuleBudget, how_many
+from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
 _LITERAL = re.compile(

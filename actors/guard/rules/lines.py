@@ -7,8 +7,9 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import pairwise
 
-from turnward.actors.guard.rules import MAX_SHOWN_UNIT, NUMBER, Finding, Rule, RuleBudget, how_many
+from turnward.actors.guard.rules import MAX_SHOWN_UNIT, NUMBER, Rule, RuleBudget, how_many
 from turnward.actors.guard.rules.exact import is_data
+from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
 DIGITS = re.compile(r"\d+(?:\.\d+)?")

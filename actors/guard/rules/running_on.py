@@ -2,7 +2,8 @@
 
 import re
 
-from turnward.actors.guard.rules import Finding, Rule, RuleBudget, how_many
+from turnward.actors.guard.rules import Rule, RuleBudget, how_many
+from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
 _BREAK = re.compile(r"""[^\w '’"“”‑–—*&/()（）「」・-]""")

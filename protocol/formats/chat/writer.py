@@ -21,8 +21,10 @@ class ChatWriter:
         self._wants_usage = bool((field_of(original, "stream_options", Opaque) or {}).get("include_usage"))
         self._head = {"id": f"chatcmpl-{turn}", "created": int(time.time()), "model": model}
         self._introduced = False
+        self._reply = Completion()
 
     def relay(self, frames: list[Frame], reply: Completion) -> bytes:
+        self._reply = reply
         events = []
         for frame in frames:
             if frame.kind == "content" and self._introduced:
@@ -35,6 +37,9 @@ class ChatWriter:
                     self._delta(reply, {_field(block): text}) for block, text in frame.parts if _field(block)
                 ]
         return b"".join(events)
+
+    def break_off(self, line: str) -> bytes:
+        return self._delta(self._reply, {"content": line})
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"

@@ -122,6 +122,8 @@ def _add_reply(layout: ResponsesLayout, items: list[Raw], *, signs: bool, forget
     layout.say(asides)
     lost_its_thought = False
     for place, (item, seal) in enumerate(zip(decoded, seals, strict=True)):
+        if place < start and item.get("role") == "assistant":
+            continue
         if item.get("type") != "reasoning":
             # The server refuses an item that it knows by its id, if the reasoning before it is missing.
             unnamed = lost_its_thought and item.get("type") in _WHOLE_WITHOUT_ID

@@ -3,6 +3,7 @@
 import os
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.runtime.doors.cli.shell import warn
 
 MAX_INPUT_BYTES = 64 * 2**20
+_READ_BYTES = 2**20
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -35,10 +37,21 @@ class Input:
             raise TurnwardError("bad_input", f"Cannot read {name}: {error.strerror}.") from None
         self._held = bytearray()
         self.line_number = 0
+        self.on_read: Callable[[int], None] = lambda size: None
+        """Is told the size of each read."""
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def size(self) -> int | None:
+        """In bytes, if it is a plain file."""
+        status = os.fstat(self._file.fileno())
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def count_rows(self) -> int | None:
         """How many lines of a plain file are not blank. Call it before anything is read."""
-        if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
+        if self.size is None:
             return None
         start = self._file.tell()
         with open(self._file.fileno(), "rb", closefd=False) as lines:
@@ -48,10 +61,26 @@ class Input:
 
     async def some(self) -> bytes:
         """Whatever has arrived. Empty at the end."""
-        return await trio.to_thread.run_sync(self._file.read, 2**16, abandon_on_cancel=True)
+        data = bytes(self._held) or await self._read()
+        self._held.clear()
+        return data
+
+    async def head(self) -> bytes:
+        """Its beginning, which is left to be read again. Of a plain file, that is at least one whole line."""
+        self._hold(data := await self._read())
+        while (
+            data and self.size and b"\n" not in data and len(self._held) < MAX_INPUT_BYTES - 2 * _READ_BYTES
+        ):
+            self._hold(data := await self._read())
+        return bytes(self._held).removeprefix(_BOM)
+
+    async def _read(self) -> bytes:
+        data = await trio.to_thread.run_sync(self._file.read, _READ_BYTES, abandon_on_cancel=True)
+        self.on_read(len(data))
+        return data
 
     async def whole(self) -> bytes:
-        while data := await self.some():
+        while data := await self._read():
             self._hold(data)
         return bytes(self._held).removeprefix(_BOM)
 
@@ -62,7 +91,7 @@ class Input:
             end = self._held.find(b"\n", searched) + 1
             if not end:
                 searched = len(self._held)
-                if data := await self.some():
+                if data := await self._read():
                     self._hold(data)
                     continue
                 end = len(self._held)

@@ -99,12 +99,12 @@ def _draw(curve: Curve) -> None:
 
 def as_track(document: Any) -> Any:
     """A recorded run as the fields of `track`. A step is a reply with all that answers it."""
-    entries = recorded(document)
-    if entries is None:
+    recording = recorded(document)
+    if recording is None:
         return document
     task: list[str] = []
     steps: list[list[Entry]] = []
-    for entry in entries:
+    for entry in recording.entries:
         if entry.role == "assistant":
             steps.append([entry])
         elif steps:

@@ -89,7 +89,9 @@ def _sent_by_the_terminal(number: int) -> bool:
     return False
 
 
-_DEFAULTS = Layer("turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry"})
+_DEFAULTS = Layer(
+    "turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry", "guard.profile": "agent"}
+)
 MAX_WARNINGS = 20
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEEPSEEK_API_KEY")
 

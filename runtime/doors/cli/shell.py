@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 import trio
@@ -25,18 +25,24 @@ from turnward.runtime.settings import sources
 from turnward.runtime.settings.sources import default_home, flatten, from_text, nested
 
 
+class Advance(Protocol):
+    """Moves a progress bar on."""
+
+    def __call__(self, advance: int = 1) -> None: ...
+
+
 @contextmanager
-def progress_bar(what: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """A bar on standard error, if that is a terminal. Yields what to call for each one that is done."""
+def progress_bar(what: str, total: int | None = None, *, of_bytes: bool = False) -> Iterator[Advance]:
+    """A bar on standard error, if that is a terminal. Yields what to call as things are done."""
     if not sys.stderr.isatty():
-        yield lambda: None
+        yield lambda advance=1: None
         return
     from rich import progress  # It is slow to import.
     from rich.console import Console
 
     columns = (
         *progress.Progress.get_default_columns()[:2],
-        progress.MofNCompleteColumn(),
+        progress.DownloadColumn() if of_bytes else progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
     )
     with progress.Progress(

@@ -4,18 +4,18 @@ import hashlib
 import re
 import uuid
 from dataclasses import dataclass
-from itertools import takewhile
 
 import msgspec
 from msgspec import Raw
 from starlette.requests import Request
 
+from turnward.actors.guard.steps.harnesses import asks_for_a_summary, said_in
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, patched, require_few_options
 from turnward.protocol.commands import Forward
-from turnward.protocol.conversation import Original
+from turnward.protocol.conversation import ModelRequest, Original
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats import FORMATS, OPENING_MESSAGES
+from turnward.protocol.formats import FORMATS, opening_of
 from turnward.protocol.formats.base import converted, field_of
 from turnward.protocol.formats.signatures import require_few_sealed_values
 from turnward.protocol.message import Opaque
@@ -29,6 +29,7 @@ _SESSION_HEADERS = (
     "x-claude-code-session-id",
     "x-deepseek-harness-session-id",
     "thread-id",
+    "x-session-affinity",
 )
 OPTIONS = {"ending", *offered(Forward, TO_PROXY)}
 """The keys of a request's `turnward` field."""
@@ -47,6 +48,8 @@ class Intake:
     ending: EndingName
     last_reply: str | None
     """The end of it, if the request may be asking for it to go on."""
+    is_for_a_summary: bool
+    """The client is compacting its history."""
 
     def let_go(self) -> None:
         format = FORMATS[self.original.format]
@@ -93,6 +96,7 @@ def take_in(original: Original, proxy: ProxySettings, grant: Grant) -> Intake:
         bool(field_of(original, "stream", bool)),
         ending or ("length" if format == "chat" else "notice"),
         _last_reply(original),
+        asks_for_a_summary(ModelRequest(original=original)),
     )
 
 
@@ -113,9 +117,9 @@ def _last_reply(original: Original) -> str | None:
 def _session_of(original: Original) -> str:
     """A session's name, by what the user opened with.
 
-    Not by the system prompt, which often holds the time.
+    Not by the system prompt, which often holds the time, nor by a summary that follows the user's words.
     """
-    entries = FORMATS[original.format].entries(original, slice(OPENING_MESSAGES))
-    opening = takewhile(lambda entry: entry.role != "assistant", entries)
-    said = [entry.blocks for entry in opening if entry.role == "user"]
+    opening = [entry for entry in opening_of(ModelRequest(original=original)) if entry.role == "user"]
+    own = [entry for entry in opening if said_in(entry.text).source != "summary"]
+    said = [entry.blocks for entry in own or opening]
     return "chat-" + hashlib.sha256(msgspec.json.encode([field_of(original, "user"), said])).hexdigest()[:12]

@@ -45,7 +45,7 @@ class GuardOptions(TypedDict, total=False):
     """How loops are found, and what is done about one."""
 
     enabled: bool
-    profile: Literal["default", "patient", "rice"]
+    profile: Literal["agent", "default", "patient", "rice"]
     on_hit: Literal["cancel", "report", "retry"]
     cancel: bool
     alarm: bool
@@ -58,6 +58,7 @@ class GuardOptions(TypedDict, total=False):
     tool_budget: int
     code_factor: int
     repeats: int
+    wait_steps: int
     min_unit: int
     max_unit: int
     window: int
@@ -154,6 +155,7 @@ class LimitOptions(TypedDict, total=False):
     depth: int
     hits: int
     sessions: int
+    remembered_steps: int
     connections: int
     turns_per_connection: int
     message_bytes: int

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from turnward.actors.guard.steps import hit_of, review, step_loop, trail_of
+from turnward.actors.guard.steps.memory import trail_of
+from turnward.actors.guard.steps.review import Review, hit_of
+from turnward.actors.guard.steps.stuck import finding_in
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.codec import patched, validated
 from turnward.protocol.conversation import Entry, ModelRequest, Stream
@@ -31,7 +33,7 @@ class Guard:
     def feed(self, more: str | Conversation, /, stream: Stream = "answer") -> Hit | None:
         """Take the next piece of a stream, which has at most one hit. Or give a conversation's first hit."""
         if not isinstance(more, str):
-            return review(_entries(more), self._settings).hit
+            return Review.of(_entries(more), self._settings).hit
         if stream not in self._watches:
             self._watches[stream] = Watch(self._settings, stream)
         finding = self._watches[stream].feed(more)
@@ -49,17 +51,18 @@ class Guard:
     def stuck(self, conversation: Conversation) -> Hit | None:
         """Whether an agent is stuck now, as the gateway asks before each step."""
         entries = _entries(conversation)
-        loop = step_loop(trail_of(ModelRequest(entries=entries), self._settings), self._settings)
+        request = ModelRequest(entries=entries)
+        loop = finding_in(trail_of(request, self._settings), request, self._settings)
         if not loop:
             return None
         replies = [entry for entry in entries if entry.role == "assistant"]
-        return hit_of(loop.finding, "tool", len(replies))
+        return hit_of(loop, "tool", len(replies))
 
 
 def _entries(conversation: Conversation) -> list[Entry]:
-    entries = recorded(validated(conversation, object))
-    if entries is None:
+    recording = recorded(validated(conversation, object))
+    if recording is None:
         raise TurnwardError(
             "bad_message", "That is neither text, a list of messages, nor an ATIF trajectory."
         )
-    return entries
+    return recording.entries

@@ -114,21 +114,21 @@ async def test_tool_calls_arrive_whole_or_not_at_all(stream):
 
 
 @pytest.mark.parametrize(
-    ("stream", "first", "finish"),
+    ("stream", "first", "has_gone_out"),
     [
-        (True, THINKING_LOOP, "stop"),
-        (True, LOOP, "length"),
-        (True, Reply("<think>", forever=LOOP.forever), "length"),
-        (False, LOOP, "stop"),
+        (True, THINKING_LOOP, False),
+        (True, LOOP, True),
+        (True, Reply("<think>", forever=LOOP.forever), True),
+        (False, LOOP, False),
     ],
 )
-async def test_retry_applies_only_while_no_answer_text_has_gone_out(stream, first, finish):
+async def test_a_retry_shows_only_if_text_has_gone_out(stream, first, has_gone_out):
     upstream = ScriptedUpstream(first, "Done.")
     async with proxied(upstream, stream, guard={"on_hit": "retry"}) as door:
         reply = await door.ask()
     content = message_of(reply)["content"]
-    assert (reply["choices"][0]["finish_reason"], content.endswith("Done.")) == (finish, finish == "stop")
-    assert finish == "length" or content.count("check") <= 1
+    assert (reply["choices"][0]["finish_reason"], content.endswith("Done.")) == ("stop", True)
+    assert ("[turnward cut a loop" in content, content.count("check") > 1) == (has_gone_out, has_gone_out)
 
 
 @both_ways

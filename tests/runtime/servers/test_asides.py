@@ -242,7 +242,13 @@ async def test_text_that_is_held_behind_a_call_is_sent_once(api):
     looping = Reply(tool_calls=[("look", {})], forever="I should check the file again. ")
     async with asking(ScriptedUpstream(looping, "Done."), api=api) as ask:
         reply = await CLIENTS[api](ask, stream=True).step(turnward=RETRY)
-    assert (reply["turnward"]["outcome"], "Done." in json.dumps(reply)) == ("guarded", False)
+    sent = json.dumps(reply.get("content") or reply["output"])
+    assert (reply["turnward"]["outcome"], sent.count("check the file"), sent.count("Done.")) == (
+        "completed",
+        5,
+        1,
+    )
+    assert '"look"' not in sent
 
 
 @pytest.mark.parametrize("api", SIGNING)

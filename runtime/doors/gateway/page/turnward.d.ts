@@ -494,7 +494,7 @@ export interface GuardSettings {
   /** Whether streams and steps are watched at all. */
   enabled?: boolean;
   /** Which rules run, and how much repeated text they wait for. */
-  profile?: "default" | "patient" | "rice";
+  profile?: "agent" | "default" | "patient" | "rice";
   /** What a hit does: end the turn, only send `hit`, or drop the loop and have the model go on. */
   on_hit?: "cancel" | "report" | "retry";
   /** False means the same as `on_hit = "report"`. */
@@ -519,6 +519,8 @@ export interface GuardSettings {
   code_factor?: number;
   /** How many copies of a unit, a step or a call make a loop. */
   repeats?: number;
+  /** For how many steps an agent may sleep and look again, and see no change. */
+  wait_steps?: number;
   /** The shortest unit of the rule `cycle`, in characters. */
   min_unit?: number;
   /** The longest unit of the rule `cycle`, in characters. */

@@ -1,0 +1,253 @@
+"""What the programs around a model add to its work, so that only the work is compared.
+
+Each family of harness is one entry of `HARNESSES`. All of them read every conversation, since a log or a
+history does not say which program made it, and no family's marks occur in another's traffic.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from turnward.protocol.conversation import ModelRequest, Text
+from turnward.protocol.formats import entries_of, only_compacts
+from turnward.protocol.message import Opaque
+
+_NEVER = re.compile(r"(?!)")
+_HEAD = 2_000
+"""A harness marks a message within this much of its beginning."""
+
+
+def _element(tag: str) -> re.Pattern[str]:
+    """All of an element. The search takes linear time, even if the element is never closed."""
+    return re.compile(rf"<{tag}>[^<]*+(?:<(?!/?{tag}>)[^<]*+)*+</{tag}>")
+
+
+class Harness(NamedTuple):
+    """The marks of one family of programs."""
+
+    reminders: tuple[re.Pattern[str], ...] = ()
+    """What it adds to results and to messages. These are dropped."""
+    unwrap: Callable[[str], str] = str
+    """From a result to what the tool printed. A failed command's begins with `Exit code N`."""
+    person: re.Pattern[str] = _NEVER
+    """A person's words inside a message or a reminder of its own, as the group `words`."""
+    notice: re.Pattern[str] = _NEVER
+    """How the messages begin that it writes in the user's name."""
+    summary: re.Pattern[str] = _NEVER
+    """How the message begins that stands for a compacted history."""
+    asks_for_summary: re.Pattern[str] = _NEVER
+    summary_header: tuple[str, re.Pattern[str]] = ("", _NEVER)
+    agent_headers: tuple[str, ...] = ()
+    """These tell the agents of one session apart."""
+    captions: tuple[str, ...] = ()
+    """Arguments beside a command that are only shown to a person."""
+    timing: tuple[str, ...] = ()
+    """Arguments beside a command that say how long to wait for it."""
+
+
+_BACKGROUND_JOB = re.compile(r"ID: \w+\)?\. Output is being written to: \S+|agentId: \w+|output_file: \S+")
+
+
+def _from_claude_code(result: str) -> str:
+    if result.startswith(("Command ", "Async agent ")) or "agentId: " in result[-_HEAD:]:
+        return _BACKGROUND_JOB.sub("", result)
+    return result
+
+
+CLAUDE_CODE = Harness(
+    reminders=(_element("system-reminder"), _element("usage"), _element("task-id")),
+    unwrap=_from_claude_code,
+    person=re.compile(
+        r"(?:<system-reminder>\s*|\A)The user sent a new message while you were working:\n(?P<words>[^\n]+)"
+    ),
+    notice=re.compile(r"\w+ hook feedback:|\[SYSTEM NOTIFICATION"),
+    summary=re.compile(r"This session is being continued from a previous conversation"),
+    asks_for_summary=re.compile(r"^Your task is to create a detailed summary of", re.MULTILINE),
+    agent_headers=("x-claude-code-session-id", "x-claude-code-agent-id"),
+    captions=("description",),
+    timing=("timeout",),
+)
+
+_CODEX_HEAD = re.compile(
+    r"(?:Chunk ID: \w+\n|Exit code: (?P<old>-?\d+)\n|Script (?P<script>\w+)[^\n]*\n)?Wall time:? [^\n]*\n"
+    r"(?:Process exited with code (?P<code>-?\d+)\n|Process (?P<process>running)[^\n]*\n)?"
+    r"(?:(?:Original token count|Total output lines): \d+\n)?Output:\n?"
+)
+
+
+def _from_codex(result: str) -> str:
+    if not (head := _CODEX_HEAD.match(result)):
+        return result
+    printed = result[head.end() :]
+    if state := head["process"] or head["script"]:
+        return f"Process {state}\n{printed}"
+    return with_status(int((head["code"] or head["old"] or "0")[:9]), printed)
+
+
+CODEX = Harness(
+    reminders=(_element("environment_context"),),
+    unwrap=_from_codex,
+    notice=re.compile(r"# AGENTS\.md instructions"),
+    summary=re.compile(r"Another language model started to solve this problem"),
+    asks_for_summary=re.compile(r"\AYou are performing a CONTEXT CHECKPOINT COMPACTION"),
+    summary_header=("x-codex-turn-metadata", re.compile(r'"request_kind":\s*"compact')),
+    agent_headers=("thread-id",),
+    captions=("justification",),
+    timing=("yield_time_ms", "timeout_ms", "max_output_tokens"),
+)
+
+OPENCODE = Harness(
+    notice=re.compile(r"Continue if you have next steps"),
+    summary=re.compile(r"What did we do so far\?"),
+    asks_for_summary=re.compile(r"\AHere is the conversation so far:\s*<conversation>"),
+    agent_headers=("x-session-affinity",),
+    captions=("description",),
+    timing=("timeout",),
+)
+
+
+class _MiniResult(msgspec.Struct):
+    returncode: int
+    output: str
+
+
+_MINI_TAGS = re.compile(r"<returncode>(-?\d{1,9})</returncode>\s*(?:<output>)?")
+
+
+def _from_mini(result: str) -> str:
+    if tags := _MINI_TAGS.match(result):
+        return with_status(int(tags[1]), result[tags.end() :].removesuffix("</output>"))
+    if result.startswith("{") and '"returncode"' in result[:40]:
+        with suppress(msgspec.DecodeError, RecursionError):
+            ran = msgspec.json.decode(result, type=_MiniResult)
+            return with_status(ran.returncode, ran.output)
+    return result.removeprefix("Your command ran successfully and did not produce any output.")
+
+
+SWE_AGENT = Harness(
+    unwrap=_from_mini,
+    person=re.compile(r"\APlease solve this issue: (?P<words>.*?)\n\nYou can execute bash", re.DOTALL),
+    notice=re.compile(r"Tool call error:"),
+)
+
+_ADVICE = re.compile(
+    r"(?:\b(?:same|identical|repeat\w*|duplicate|loop)\b.{0,40}\b(?:calls?|commands?|actions?|times)\b"
+    r"|\b(?:calls?|called|commands?|actions?)\b.{0,40}\b(?:times|repeated)\b"
+    r"|\b(?:tokens|steps|turns|iterations) (?:left|remaining|used)\b)",
+    re.IGNORECASE,
+)
+_ELEMENT_REF = re.compile(r"\[ref=\w+\]")
+
+
+def _from_any(result: str) -> str:
+    """Without a last line that counts the agent's own repeats or budget, or a browser's element ids."""
+    printed, _, last = result.rpartition("\n")
+    if printed and len(last) < 300 and _ADVICE.search(last):
+        result = printed
+    return _ELEMENT_REF.sub("", result)
+
+
+OTHERS = Harness(
+    reminders=(_element("environment_details"),),
+    unwrap=_from_any,
+    person=re.compile(r"\A<(task|feedback|user_\w+|command-name)>(?P<words>.*?)</\1>", re.DOTALL),
+    summary=re.compile(
+        r"[\W_]*summary(?:\W*\n|[:\]>])"
+        r"|[^\n]{0,40}?\b(?:summary of (?:the |our |your |this )?(?:\w+ )?(?:conversation|session|work so)"
+        r"|(?:conversation|session|context) summary|replaced by this summary"
+        r"|(?:conversation|history|context) (?:was|has been) (?:compacted|summari[sz]ed))",
+        re.IGNORECASE,
+    ),
+    agent_headers=("x-deepseek-harness-session-id",),
+    captions=("explanation", "reason", "task_progress"),
+    timing=("duration",),
+)
+HARNESSES = (CLAUDE_CODE, CODEX, OPENCODE, SWE_AGENT, OTHERS)
+
+COMMAND_KEYS = ("command", "cmd", "keystrokes", "chars", "code", "script", "prompt")
+_TIMING = {name for harness in HARNESSES for name in harness.timing}
+_BESIDE_A_COMMAND = _TIMING | {name for harness in HARNESSES for name in harness.captions}
+
+
+def with_status(status: int, printed: str) -> str:
+    return f"Exit code {status}\n{printed}" if status else printed
+
+
+def bare_result(result: str) -> str:
+    """What the tool itself gave."""
+    result = without_reminders(result)
+    for harness in HARNESSES:
+        result = harness.unwrap(result)
+    return result.strip()
+
+
+def bare_arguments(arguments: Opaque) -> Opaque:
+    """A command's arguments, less its caption and its timing. Any other tool's `description` is its data."""
+    if not any(key in arguments for key in COMMAND_KEYS):
+        return arguments
+    return {name: value for name, value in arguments.items() if name not in _BESIDE_A_COMMAND}
+
+
+def without_reminders(text: str) -> str:
+    if "</" in text:
+        for harness in HARNESSES:
+            for reminder in harness.reminders:
+                text = reminder.sub("", text)
+    return text.strip()
+
+
+def interjection_in(text: str) -> str:
+    """What a person typed while the agent worked, if the harness passed it on inside this result."""
+    found = "The user sent" in text and CLAUDE_CODE.person.search(text)
+    return found["words"] if found else ""
+
+
+Source = Literal["person", "notice", "markup", "summary"]
+"""`markup` is a program's too, but may be what a tool gave."""
+
+
+class Said(NamedTuple):
+    """One text of a user's message, and who wrote it."""
+
+    source: Source
+    words: str
+
+
+def said_in(text: str) -> Said:
+    if words := interjection_in(text):
+        return Said("person", words)
+    bare = without_reminders(text)
+    if not bare:
+        return Said("notice", text if "<task-notification>" in text else "")
+    for harness in HARNESSES:
+        if harness.summary.match(bare, 0, _HEAD):
+            return Said("summary", "")
+        if harness.notice.match(bare):
+            return Said("notice", bare)
+        if found := harness.person.match(bare):
+            return Said("person", found["words"])
+    is_markup = bare.startswith("<") and bare.endswith(">")
+    return Said("markup" if is_markup else "person", bare)
+
+
+def asks_for_a_summary(request: ModelRequest) -> bool:
+    """Whether a proxy's client will give up its history for the reply."""
+    if not (original := request.original):
+        return False
+    spoken = [entry for entry in entries_of(request, last=3) if entry.role != "system"]
+    blocks = [block for entry in spoken[-1:] if entry.role == "user" for block in entry.blocks]
+    heads = [block.text[:_HEAD] for block in blocks if isinstance(block, Text)]
+    for harness in HARNESSES:
+        name, mark = harness.summary_header
+        if mark.search(original.headers.get(name, "")) or any(map(harness.asks_for_summary.search, heads)):
+            return True
+    return only_compacts(request)
+
+
+def agent_of(headers: Mapping[str, str]) -> int | None:
+    """A number for the agent that sent a request, if its harness names it."""
+    names = tuple(headers.get(name) for harness in HARNESSES for name in harness.agent_headers)
+    return hash(names) if any(names) else None

@@ -1,0 +1,234 @@
+"""Carries an agent's trail from one request to the next.
+
+That serves two ends. A loop is seen even when the history no longer shows it: after a compaction, or with a
+server that keeps the conversation. And a history that has only grown is not read again. A request that fits
+nothing in memory is judged by its own history, so a restart or another process costs no more than that.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from turnward.actors.guard.steps.harnesses import agent_of, said_in
+from turnward.actors.guard.steps.stuck import DRIFT_FACTOR, LONGEST_CYCLE
+from turnward.actors.guard.steps.trail import COMPARED, KEPT, Trail, identity_of
+from turnward.actors.kernel.shares import FairCache
+from turnward.protocol.conversation import Entry, Image, ModelRequest, Text, ToolOutput
+from turnward.protocol.draft import Draft
+from turnward.protocol.formats import continued_from, entries_of, entries_within, opening_of, stored_as
+from turnward.protocol.settings import GuardSettings
+from turnward.protocol.tenancy import SessionKey
+
+MESSAGES_A_STEP = 4
+"""A call, its result, a word from the agent and a "go on"."""
+_UNSETTLED = 4
+"""Clients move their cache marks among the last messages, so those are always read again."""
+_CHECKED = 80
+"""How many messages must be unchanged for a history to count as the same."""
+MAX_HISTORIES = 8
+"""Of agents that nothing else tells apart."""
+
+
+@dataclass(eq=False)
+class _History:
+    """One conversation, as its last request left it."""
+
+    settled: int
+    """How many of its messages `resumable` has read."""
+    checksum: int
+    resumable: Trail
+    latest: Trail
+    """With all of them, but for a person's words at the end: those may be a side request's."""
+
+
+class _Key(NamedTuple):
+    tenant: str | None
+    name: str
+    """Of a session, or of a reply that its server keeps."""
+    agent: int | None = None
+
+
+class _Followed(NamedTuple):
+    """A request whose reply is still to come."""
+
+    trail: Trail
+    history: _History
+    tenant: str | None
+
+
+class Memory:
+    """Trails, by agent and by stored reply. The least recently used goes, of the tenant that has most."""
+
+    def __init__(self, most_steps: int) -> None:
+        self._histories: FairCache[_Key, tuple[_History, ...]] = FairCache(
+            lambda key: key.tenant, most_steps, most_steps, _steps_in
+        )
+        self._followed: WeakKeyDictionary[Draft, _Followed] = WeakKeyDictionary()
+
+    def follow(self, session: SessionKey, request: ModelRequest, draft: Draft) -> Trail:
+        """Read what is new in a request, whose reply will go into `draft`."""
+        guard = draft.guard
+        opening = opening_of(request)
+        stored = continued_from(request)
+        key = _Key(session.tenant, stored or session.name, None if stored else _agent_of(request, opening))
+        known = [one for one in self._histories.get(key) or () if one.latest.repeats == guard.repeats]
+        if stored and known and _length_of(request) <= _most_messages(guard):
+            earlier, history, trail = _Reading(None, *_read_from(request, 0, known[0].latest))
+        else:
+            earlier, history, trail = _continued(request, known) or _begun(request, opening, known, guard)
+        if not stored and (history.latest.moves or history.resumable.moves or earlier):
+            others = [one for one in known if one is not earlier]
+            self._histories.put(key, (history, *others[: MAX_HISTORIES - 1]))
+        self._followed[draft] = _Followed(trail, history, session.tenant)
+        return trail
+
+    def note_reply(self, request: ModelRequest, draft: Draft) -> None:
+        """A reply with calls was to no side request. A reply that its server keeps will not come back."""
+        if not (followed := self._followed.pop(draft, None)):
+            return
+        reply = draft.reply()
+        if reply.calls:
+            followed.history.latest = followed.trail
+        if name := stored_as(request, reply):
+            trail = followed.trail.copy()
+            trail.add(Entry("assistant", reply.sendable))
+            self._histories.discard(_Key(followed.tenant, continued_from(request) or ""))
+            self._histories.put(_Key(followed.tenant, name), (_History(0, 0, trail, trail),))
+
+
+def _steps_in(histories: tuple[_History, ...]) -> int:
+    return sum(1 + max(len(one.latest.moves), len(one.resumable.moves)) for one in histories)
+
+
+def _agent_of(request: ModelRequest, opening: Sequence[Entry]) -> int:
+    """By its harness's headers. Without any, a sub-agent is told from its parent by its prompt and tools."""
+    original = request.original
+    if original and (named := agent_of(original.headers)):
+        return named
+    prompt = next((entry.text for entry in opening if entry.role == "system"), "")
+    tools = crc32(original.fields.get("tools", b"")) if original else len(request.tools)
+    return hash((re.sub(r"\d+", "", prompt[:400])[:200], tools))
+
+
+class _Reading(NamedTuple):
+    earlier: _History | None
+    """The one that it takes the place of."""
+    history: _History
+    trail: Trail
+
+
+def _continued(request: ModelRequest, known: list[_History]) -> _Reading | None:
+    """The request as a known history that has only grown."""
+    length = _length_of(request)
+    for earlier in known:
+        may_fit = 0 < earlier.settled < length <= earlier.settled + _CHECKED
+        if may_fit and earlier.checksum == _checksum(request, earlier.settled):
+            return _Reading(earlier, *_read_from(request, earlier.settled, earlier.resumable))
+    return None
+
+
+def _begun(
+    request: ModelRequest, opening: Sequence[Entry], known: list[_History], guard: GuardSettings
+) -> _Reading:
+    """The request as a history that is new, or has been shortened or rewritten."""
+    length = _length_of(request)
+    window = 2 * COMPARED * guard.repeats
+    while length > window:
+        history, trail = _read_from(request, length - window, Trail(guard.repeats, _asked_in(opening)))
+        if window >= _most_messages(guard) or not _may_be_longer(trail):
+            return _Reading(None, history, trail)
+        window = min(5 * window, _most_messages(guard))
+    earlier, start = _carried(entries_of(request), opening, known) or (None, Trail(guard.repeats))
+    return _Reading(earlier, *_read_from(request, 0, start))
+
+
+def _carried(
+    entries: Sequence[Entry], opening: Sequence[Entry], known: list[_History]
+) -> tuple[_History, Trail] | None:
+    """The known history that these entries are the end of, and its trail up to where they begin."""
+    replies = [entry for entry in entries if entry.role == "assistant"]
+    first_call = next((entry for entry in replies if entry.calls), None)
+    has_a_summary = any(said_in(text).source == "summary" for entry in opening for text in _texts_of(entry))
+    first = first_call or next(iter(replies), None)
+    identity = first and identity_of(first)
+    for earlier in known:
+        identities = [move.identity for move in earlier.latest.moves]
+        # Without a summary, only a call with an id of its own shows that the two are one conversation.
+        if identity in identities and (has_a_summary or (first_call and identities.count(identity) == 1)):
+            start = earlier.latest.shortened(identities.index(identity), until="reply")
+            return (earlier, start) if start.moves else None
+    if has_a_summary and known:
+        return known[0], known[0].latest.shortened(None, until="summary")
+    return None
+
+
+def _texts_of(entry: Entry) -> list[str]:
+    return [block.text for block in entry.blocks if isinstance(block, Text)]
+
+
+def _read_from(request: ModelRequest, first: int, start: Trail) -> tuple[_History, Trail]:
+    """Go on from a trail that has read the messages before `first`."""
+    settled = max(first, _length_of(request) - _UNSETTLED)
+    resumable = start.copy()
+    for entry in entries_within(request, slice(first, settled)) if settled > first else ():
+        resumable.add(entry)
+    trail = resumable.copy()
+    latest = resumable
+    for entry in entries_within(request, slice(settled, None)):
+        if entry.outputs:
+            trail.add(replace(entry, blocks=[*entry.outputs]))
+            latest = trail.copy()
+        requests = trail.requests
+        trail.add(
+            replace(entry, blocks=[block for block in entry.blocks if not isinstance(block, ToolOutput)])
+        )
+        if trail.requests == requests and (entry.role == "assistant" or latest.requests == requests):
+            latest = trail.copy()
+    return _History(settled, _checksum(request, settled), resumable, latest), trail
+
+
+def _may_be_longer(trail: Trail) -> bool:
+    """Whether a loop or a wait could need steps from before those that were read."""
+    if trail.requests:
+        return False
+    moves = trail.moves
+    if len(moves) < COMPARED * trail.repeats - 2:
+        return True
+    causes = [move.result.cause for move in moves]
+    failures = [move.result.cause for move in moves[-2:] if move.result.is_an_error]
+    is_gated = any(causes.count(cause) > trail.repeats for cause in failures)
+    return is_gated or moves[-1].drifting >= len(moves) - 2 * LONGEST_CYCLE
+
+
+def _most_messages(guard: GuardSettings) -> int:
+    return MESSAGES_A_STEP * max(DRIFT_FACTOR * guard.wait_steps + LONGEST_CYCLE, KEPT * guard.repeats)
+
+
+def _asked_in(opening: Sequence[Entry]) -> str:
+    said = [said_in(text) for entry in opening if entry.role == "user" for text in _texts_of(entry)]
+    return next((one.words for one in reversed(said) if one.source == "person"), "")
+
+
+def _length_of(request: ModelRequest) -> int:
+    return len(request.original.messages or ()) if request.original else len(request.entries)
+
+
+def _checksum(request: ModelRequest, count: int) -> int:
+    """Of the last of the first `count` messages. A client's are not decoded for it."""
+    window = slice(max(0, count - _CHECKED), count)
+    if original := request.original:
+        return hash(tuple(map(crc32, (original.messages or [])[window])))
+    entries = request.entries[window]
+    blocks = [block for entry in entries for block in entry.blocks]
+    printed = [block for entry in entries for output in entry.outputs for block in output.blocks]
+    return hash(tuple(block.url if isinstance(block, Image) else block.text for block in blocks + printed))
+
+
+def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:
+    """The trail of a request alone, with no memory."""
+    return _begun(request, opening_of(request), [], guard).trail

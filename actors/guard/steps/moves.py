@@ -1,0 +1,232 @@
+"""One step of an agent as fingerprints. Nothing here keeps any of its text."""
+
+import heapq
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, get_args
+from zlib import crc32
+
+import msgspec
+
+from turnward.actors.guard.steps import signs
+from turnward.actors.guard.steps.harnesses import COMMAND_KEYS, bare_arguments
+from turnward.actors.guard.steps.signs import ResultKind
+from turnward.protocol.conversation import ToolUse
+from turnward.protocol.message import Opaque
+
+LONG_RESULT = 500
+SAMPLE = 128
+"""The most lines of one step that are remembered."""
+MAX_FILES = 16
+_FEW_NEW_LINES = 0.1
+_PATH_KEY = re.compile(r"(?:.*_)?(?:path|file|filename|filepath|dir|directory)", re.IGNORECASE)
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+")
+_WAITING_TOOLS = {"wait", "sleep"}
+_SENDING_TOOLS = {"send", "notify", "reply", "say"}
+_BY_WEIGHT: tuple[ResultKind, ...] = get_args(ResultKind)
+
+
+class Action(NamedTuple):
+    """One call, one command that was written as text, or a reply that only talks."""
+
+    exact: int
+    rough: int
+    """Without its numbers and punctuation."""
+    tool: int = 0
+    acts: bool = True
+    sleeps: bool = False
+    writes: bool = False
+    """It is a shell command that writes a file, whatever else it goes on to do."""
+    is_a_query: bool = False
+    """Its arguments are phrases, and not the name of an item."""
+    files: frozenset[int] = frozenset()
+    message: bytes = b""
+    """A sample of its words, if all that it does is to send them to someone."""
+
+    @classmethod
+    def of_call(cls, call: ToolUse) -> "Action":
+        arguments = _arguments_of(call)
+        name = {word.lower() for word in _NAME_WORD.findall(call.name)}
+        texts = {key: value for key, value in arguments.items() if isinstance(value, str)}
+        command = _command_in(arguments)
+        paths = [value for key, value in texts.items() if _PATH_KEY.fullmatch(key)]
+        words = re.findall(r"\w+", " ".join(texts.values()).lower()) if name & _SENDING_TOOLS else []
+        return cls(
+            exact=hash(shown := canonical_call(call)),
+            rough=_roughly(shown),
+            tool=hash(call.name),
+            sleeps=bool(name & _WAITING_TOOLS) or command == "" or signs.sleeps(command or ""),
+            writes=signs.writes(command or ""),
+            is_a_query=command is None and not paths and any(" " in text for text in texts.values()),
+            files=_names(paths or signs.files_in(command or texts.get("input", ""))),
+            message=_sample(word.encode() for word in words) if command is None and len(words) > 2 else b"",
+        )
+
+    @classmethod
+    def of_text(cls, reply: str, *, may_act: bool) -> "Action":
+        if not (may_act and (command := signs.commands_in(reply))):
+            said = " ".join(reply.split())
+            return cls(hash(said), _roughly(said), acts=False, is_a_query=said.count(" ") > 2)
+        return cls(
+            exact=hash(command),
+            rough=_roughly(command),
+            sleeps=signs.sleeps(command.replace(">", ">\n")),
+            writes=signs.writes(command) and not command.startswith("<"),
+            files=_names(signs.files_in(command)),
+        )
+
+
+class Observation(NamedTuple):
+    """What one action gave."""
+
+    exact: int
+    outcome: int
+    """The same for results that differ only in times, ids and pids."""
+    cause: int
+    """The same for results that say one thing of different names, files or numbers."""
+    ending: int
+    """The words at its end, in any order."""
+    size: int
+    line_count: int
+    kind: ResultKind
+    is_an_error: bool
+    lines: bytes
+    """A sample of them, if it is long."""
+    worked_on: frozenset[int]
+    """The action's files, unless it failed over them."""
+
+    @classmethod
+    def of(cls, text: str, action: Action, *, flagged: bool = False) -> "Observation":
+        """`flagged` says that the harness marked it as an error."""
+        edges = signs.edges_of(text)
+        kind = signs.kind_of(edges, after_a_sleep=action.sleeps)
+        if flagged and not edges.startswith("exit code"):
+            kind = "failure"
+        is_an_error = kind == "failure" and (flagged or signs.is_an_error(edges))
+        worked_on = action.files
+        if is_an_error:
+            worked_on = action.files - _names(signs.files_named_by(edges)) if action.writes else frozenset()
+        lines = text.encode(errors="replace").replace(b"\\n", b"\n").split(b"\n")
+        return cls(
+            exact=hash(signs.without_timing(text)),
+            outcome=signs.fingerprint(text, kind),
+            cause=hash(signs.without_particulars(edges[-signs.EDGE :])),
+            ending=hash(frozenset(signs.words_of(edges[-signs.EDGE :])[1:])) if kind == "failure" else 0,
+            size=len(text),
+            line_count=len(lines),
+            kind=kind,
+            is_an_error=is_an_error,
+            lines=_sample(lines) if len(text) >= LONG_RESULT else action.message,
+            worked_on=worked_on,
+        )
+
+    @classmethod
+    def together(cls, results: Sequence["Observation"]) -> "Observation":
+        """The results of calls that were made at once. Their order does not matter."""
+        if len(results) == 1:
+            return results[0]
+        lines = {line for result in results for line in array("I", result.lines)}
+        return cls(
+            exact=_in_any_order(result.exact for result in results),
+            outcome=_in_any_order(result.outcome for result in results),
+            cause=_in_any_order({result.cause for result in results}),
+            ending=_in_any_order(result.ending for result in results),
+            size=sum(result.size for result in results),
+            line_count=max(result.line_count for result in results),
+            kind=min((result.kind for result in results), key=_BY_WEIGHT.index),
+            is_an_error=all(result.is_an_error for result in results),
+            lines=array("I", heapq.nsmallest(SAMPLE, lines)).tobytes(),
+            worked_on=frozenset(sorted(file for result in results for file in result.worked_on)[:MAX_FILES]),
+        )
+
+
+class Move(NamedTuple):
+    """One step: what the agent did, what came of it, and how that compares with the steps before."""
+
+    identity: int
+    """By this the step is known again in a later request."""
+    action: Action
+    result: Observation
+    seen: int = 0
+    """How often the same action has had the same outcome in the last steps."""
+    breaks_ground: bool = False
+    """It worked on a file that no step before it did."""
+    novelty: float = 1.0
+    """The share of the lines of its long result that have not been seen before."""
+    idle: int = 0
+    """For how many steps, up to this one, nothing has been new."""
+    drifting: int = 0
+    """The same, if a change of numbers alone is not taken as new."""
+
+    @property
+    def waits(self) -> bool:
+        return self.action.sleeps or self.result.kind == "pending"
+
+    @property
+    def failed(self) -> bool:
+        return self.result.kind == "failure"
+
+    @property
+    def is_stale(self) -> bool:
+        return self.novelty <= _FEW_NEW_LINES
+
+    def repeats(self, other: "Move") -> bool:
+        return self.action.exact == other.action.exact and self.result.outcome == other.result.outcome
+
+
+def at_once(actions: Sequence[Action]) -> Action:
+    """The calls of one reply as one action. Their order does not matter."""
+    if len(actions) == 1:
+        return actions[0]
+    return Action(
+        exact=_in_any_order(action.exact for action in actions),
+        rough=_in_any_order(action.rough for action in actions),
+        tool=_in_any_order({action.tool for action in actions}),
+        sleeps=any(action.sleeps for action in actions),
+    )
+
+
+def canonical_call(call: ToolUse) -> str:
+    """A call as text that is the same for the same call, however it was laid out or captioned."""
+    arguments = call.text
+    with suppress(msgspec.DecodeError, RecursionError):
+        decoded = msgspec.json.decode(arguments)
+        meant = bare_arguments(decoded) if isinstance(decoded, dict) else decoded
+        arguments = msgspec.json.encode(meant, order="sorted").decode()
+    return f"{call.name}({arguments})"
+
+
+def _arguments_of(call: ToolUse) -> Opaque:
+    with suppress(msgspec.DecodeError, RecursionError):
+        return bare_arguments(msgspec.json.decode(call.text, type=Opaque))
+    return {}
+
+
+def _command_in(arguments: Opaque) -> str | None:
+    """It is empty for a call that types nothing, and only lets time pass."""
+    command = next((arguments[key] for key in COMMAND_KEYS if key in arguments), None)
+    if isinstance(command, list):
+        return " ".join(map(str, command))
+    return command if isinstance(command, str) else None
+
+
+def _roughly(action: str) -> int:
+    return hash("".join(signs.words_of(action[:2_000].lower())))
+
+
+def _names(files: Sequence[str]) -> frozenset[int]:
+    """By folder and name, so that a relative and an absolute path to one file mostly agree."""
+    return frozenset(
+        hash(tuple(file.lower().removeprefix("./").split("/")[-2:])) for file in files[:MAX_FILES]
+    )
+
+
+def _sample(pieces: Iterable[bytes]) -> bytes:
+    """The lowest checksums, so that two texts are sampled at the same pieces."""
+    return array("I", sorted(set(map(crc32, pieces)))[:SAMPLE]).tobytes()
+
+
+def _in_any_order(numbers: Iterable[int]) -> int:
+    return hash(tuple(sorted(numbers)))
