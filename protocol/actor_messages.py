@@ -69,7 +69,7 @@ class Arm(Ask[None]):
 class StepsSoFar(Struct, frozen=True):
     """What an agent's steps so far say."""
 
-    repeats_wanted: int
+    repeats_wanted: int = 0
     """How many times the person asked for one thing to be done."""
     loop: Finding | None = None
     found_before: int = 0
@@ -77,9 +77,10 @@ class StepsSoFar(Struct, frozen=True):
 
 
 class Follow(Ask[StepsSoFar]):
-    """To StreamGuard: add a request's new steps to its agent's, and judge them. The draft has been armed."""
+    """To StreamGuard: arm the draft, add the request's new steps to its agent's, and judge them."""
 
     session: SessionKey
+    overrides: Patch
     request: ByRef[ModelRequest]
     draft: ByRef[Draft]
 

@@ -36,6 +36,7 @@ class ByRef(Generic[T]):
 MAX_VALUES = 400_000
 MAX_OPTION_VALUES = 10_000
 MAX_DEPTH = 200
+_COUNTED_AT_ONCE = 2**16
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
 _FIXED = {0xCA: 4, 0xCB: 8, 0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17}
 _FIXED |= {mark: 1 << mark % 4 for mark in range(0xCC, 0xD4)}
@@ -77,7 +78,12 @@ def require_shallow(value: object, name: str) -> None:
 
 
 def _json_has_too_many(data: bytes, most: int) -> bool:
-    if _marks(data) <= most:
+    marks = 0
+    for at in range(0, len(data), _COUNTED_AT_ONCE):
+        if marks + (len(data) - at) // 2 <= most:  # A value takes at least two bytes, so the rest fits.
+            return False
+        marks += _marks(data[at : at + _COUNTED_AT_ONCE])
+    if marks <= most:
         return False
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # Marks inside strings are only text.
     if unescaped.count(b'"') > 4 * most:

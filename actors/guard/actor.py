@@ -112,11 +112,9 @@ class StreamGuard:
     async def handle(self, message: Accepts, turn: Turn | None) -> object:
         match message:
             case Arm(session, overrides, draft):
-                self._readings.pop(session, None)  # They were of an earlier reply.
-                self._note(session, {})
-                draft.value.guard = self._settings_of(session, overrides)
-                self._armed[draft.value] = (session, overrides)
-            case Follow(session, request, draft):
+                self._arm(session, overrides, draft.value)
+            case Follow(session, overrides, request, draft):
+                self._arm(session, overrides, draft.value)
                 return self._follow(session, request.value, draft.value)
             case Replied(request, draft):
                 self._memory.note_reply(request.value, draft.value)
@@ -134,7 +132,15 @@ class StreamGuard:
                 return [self._state_of(session) for session in dict.fromkeys([*islice(known, most), *also])]
         return None
 
+    def _arm(self, session: SessionKey, overrides: Patch, draft: Draft) -> None:
+        self._readings.pop(session, None)  # They were of an earlier reply.
+        self._note(session, {})
+        draft.guard = self._settings_of(session, overrides)
+        self._armed[draft] = (session, overrides)
+
     def _follow(self, session: SessionKey, request: ModelRequest, draft: Draft) -> StepsSoFar:
+        if not draft.guard.enabled:
+            return StepsSoFar()
         trail = self._memory.follow(session, request, draft)
         if not (loop := finding_in(trail, request, draft.guard)):
             return StepsSoFar(trail.requested.things)

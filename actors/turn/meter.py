@@ -2,9 +2,11 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
+from msgspec import Raw
 
 from turnward.protocol.codec import packed
 from turnward.protocol.conversation import AnyBlock, Aside, Entry, ModelRequest, Thought, ToolOutput
@@ -15,6 +17,8 @@ from turnward.protocol.results import Spend, Usage
 Purpose = Literal["generator", "verifier"]
 _SMALL_BUDGET = 4_096
 _MEANT_OUTPUT = " That is the whole turn's budget, prompts included. To limit a reply, use max_output_tokens."
+_SMALL_FILE = 8_192
+_FILE = re.compile(rb'base64[,"]')
 _SKIM_OVER = 64 * 2**10
 JUDGEMENT_TOKENS = 300
 """A guess at a verifier's analysis. A thinking model can spend twenty times more."""
@@ -30,11 +34,16 @@ def estimate_prompt(request: ModelRequest) -> int:
     return _estimate_conversation(request) + _estimate_asides(request.asides) + _estimate_tools(request)
 
 
+def _holds_files(messages: Sequence[Raw]) -> bool:
+    """A small one is not far off if it is weighed as text."""
+    return any(_FILE.search(message) for message in messages if len(message) > _SMALL_FILE)
+
+
 def _estimate_conversation(request: ModelRequest) -> int:
     """A client's long history is only weighed, unless it holds files, whose size says nothing."""
     if original := request.original:
         history = original.fields.get(FORMATS[original.format].history, b"")
-        if len(history) > _SKIM_OVER and not re.search(b"base64", memoryview(history)):
+        if len(history) > _SKIM_OVER and not _holds_files(original.messages or ()):
             system = sum(len(original.fields.get(name, b"")) for name in ("system", "instructions"))
             return (len(history) + system) // 4
     return _estimate_entries(entries_of(request))

@@ -4,6 +4,7 @@ httpcore and h11 handle each HTTP chunk, and so each token, in Python. This give
 still reads each head, so that any head which httpx accepts is accepted here.
 """
 
+import os
 import re
 import ssl
 from contextlib import suppress
@@ -147,7 +148,8 @@ class Direct(httpx.AsyncBaseTransport):
         with suppress(trio.BrokenResourceError):  # It may have answered without reading all of it.
             await self._stream.send_all(b"\r\n".join([*lines, b"", b""]))
             async for data in request.stream:
-                await self._stream.send_all(data)
+                if rest := _less_what_fits(self._stream, data):
+                    await self._stream.send_all(rest)
         await incoming.read_head()
         return httpx.Response(incoming.status, headers=incoming.headers, stream=incoming)
 
@@ -174,6 +176,14 @@ class Direct(httpx.AsyncBaseTransport):
         except (OSError, trio.BrokenResourceError) as error:
             cause = leaves(error.__cause__ or error)[0]
             raise httpx.ConnectError(str(cause)) from cause
+
+
+def _less_what_fits(stream: _Stream, data: bytes) -> bytes:
+    """Write what a plain socket has room for, which costs no pass of the scheduler, and give the rest."""
+    if isinstance(stream, trio.SocketStream):
+        with suppress(OSError):
+            return data[os.write(stream.socket.fileno(), data) :]
+    return data
 
 
 def _has_spoken(stream: _Stream) -> bool:

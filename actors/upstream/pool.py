@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, cast
 from urllib.request import getproxies_environment
 from weakref import WeakValueDictionary
 
@@ -125,7 +125,8 @@ class Payload(httpx.AsyncByteStream):
     def _slices(self) -> Iterator[bytes]:
         for piece in self._pieces:
             for at in range(0, len(piece.data), SLICE_BYTES):
-                yield bytes(piece.data[at : at + SLICE_BYTES])
+                view = memoryview(piece.data)[at : at + SLICE_BYTES]
+                yield cast(bytes, view)  # Every transport takes a view, which saves a copy.
 
 
 Transport = httpx.AsyncBaseTransport

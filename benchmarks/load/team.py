@@ -6,7 +6,7 @@ import os
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from random import Random
-from statistics import median
+from uuid import uuid4
 
 import turnward
 from benchmarks.load.clients import running, until
@@ -113,16 +113,26 @@ async def delta(mock, url):
 
 
 async def large(mock, url):
-    messages = history(10**6)
-    costs = {}
+    """An agent's history grows by a step with each request. A stranger's has never been seen before."""
+    steps = 100
+    messages = history(10**6 + 4_200 * steps // 2)
+    sessions = {"an agent's": lambda: "one", "a stranger's": uuid4}
     async with rivals(url) as servers:
-        for _ in range(3):
-            for kind, server in servers.items():
-                spent = [await cpu_of(server, server.proxied(history=messages, count=3)) for _ in range(10)]
-                costs.setdefault(kind, []).append(100 * sum(spent))
-    print("CPU for a 1 MB history:")
-    for kind, each in costs.items():
-        print(f"  {kind:10}{median(each):6.1f} ms, {median(each) / median(costs['relay']):.2f}x the relay")
+        for name, session in sessions.items():
+            spent = dict.fromkeys(servers, 0.0)
+            for step in range(steps, 0, -1):
+                header = f"x-turnward-session: {session()}\r\n"
+                for kind, server in servers.items():  # In turn, so that a busy moment hits all alike.
+                    before = server.cpu()
+                    reply = await server.proxied(history=messages[: -2 * step], headers=header, count=3)
+                    assert reply.status == 200, reply
+                    await asyncio.sleep(0.02)  # For what it does after the reply.
+                    spent[kind] += server.cpu() - before
+            print(f"CPU for {name} history of 1 MB:")
+            for kind, seconds in spent.items():
+                print(
+                    f"  {kind:10}{1_000 * seconds / steps:6.1f} ms, {seconds / spent['relay']:.2f}x the relay"
+                )
 
 
 async def memory(mock, url):

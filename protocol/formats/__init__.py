@@ -1,6 +1,6 @@
 """The wire formats, behind one interface. A format is a package here, and a line in `FORMATS`. Pure."""
 
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import msgspec
 from msgspec import Raw
@@ -10,13 +10,13 @@ from turnward.protocol import codec
 from turnward.protocol.codec import without
 from turnward.protocol.conversation import Completion, Entry, Foreign, ModelRequest, Original
 from turnward.protocol.formats import chat, messages, responses
-from turnward.protocol.formats.base import Format, field_of
+from turnward.protocol.formats.base import Format, field_of, messages_in
 from turnward.protocol.formats.call_ids import ids_in
 from turnward.protocol.formats.chat.request import with_its_history_read, with_params
 from turnward.protocol.formats.files import with_files_in, without_files, without_tools_images
 from turnward.protocol.formats.order import with_one_prompt, with_one_system
 from turnward.protocol.formats.quirks import OF_THE_HISTORY, adapted
-from turnward.protocol.formats.responses.history import asks_to_compact
+from turnward.protocol.formats.responses.history import asks_to_compact, items_in
 from turnward.protocol.formats.signatures import unsealed
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import FormatName, Target
@@ -171,7 +171,15 @@ def entries_within(request: ModelRequest, window: slice) -> list[Entry]:
     return request.entries[window]
 
 
+def raw_messages(original: Original) -> list[Raw]:
+    """A client's conversation, split into the messages that a window counts."""
+    if original.format == "responses":
+        return items_in(original)
+    return messages_in(original, FORMATS[original.format].history)
+
+
 def opening_of(request: ModelRequest) -> list[Entry]:
     """What came before the model first replied."""
-    entries = entries_within(request, slice(OPENING_MESSAGES))
+    messages = (entries_within(request, slice(at, at + 1)) for at in range(OPENING_MESSAGES))
+    entries = chain.from_iterable(messages)
     return list(takewhile(lambda entry: entry.role != "assistant", entries))

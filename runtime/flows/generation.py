@@ -16,7 +16,7 @@ from turnward.protocol.conversation import Aside, Completion, ModelRequest
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Delta
-from turnward.protocol.formats import is_paused
+from turnward.protocol.formats import is_paused, stored_as
 from turnward.protocol.message import Opaque
 from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.settings.routing import Routing
@@ -51,11 +51,10 @@ class Generation:
         Returns the request to send, which may now tell the agent that it is repeating itself.
         """
         compacts = asks_for_a_summary(request)
-        await self._arm(turn, draft, _FOR_A_SUMMARY if compacts else {})
+        overrides = (_FOR_A_SUMMARY if compacts else {}) | self.guard_overrides
+        follow = Follow(turn.context.session, overrides, ByRef(request), ByRef(draft))
+        steps = await self.stream_guard.ask(follow, turn)
         guard = draft.guard
-        if not guard.enabled:
-            return request
-        steps = await self.stream_guard.ask(Follow(turn.context.session, ByRef(request), ByRef(draft)), turn)
         request = replace(request, repeats_wanted=steps.repeats_wanted)
         if not steps.loop or (guard.action == "report" and steps.found_before):
             return request
@@ -82,9 +81,10 @@ class Generation:
             draft=ByRef(draft),
         )
         await self.generator.ask(call, turn)
-        if request.original:  # Our own agents send their whole history each time.
+        reply = draft.reply()
+        if request.original and (reply.calls or stored_as(request, reply)):
             await self.stream_guard.ask(Replied(ByRef(request), ByRef(draft)), turn)
-        return draft.reply()
+        return reply
 
     async def generate_candidate(self, request: ModelRequest, turn: ModelTurn, draft: Draft) -> Completion:
         """Generate a candidate under guard. It may not call tools."""
@@ -109,6 +109,5 @@ class Generation:
             raise_hit(turn, draft, self.alarm, guard, "answer", finding)
         return draft.reply()
 
-    async def _arm(self, turn: ModelTurn, draft: Draft, defaults: Patch | None = None) -> None:
-        overrides = (defaults or {}) | self.guard_overrides
-        await self.stream_guard.ask(Arm(turn.context.session, overrides, ByRef(draft)), turn)
+    async def _arm(self, turn: ModelTurn, draft: Draft) -> None:
+        await self.stream_guard.ask(Arm(turn.context.session, self.guard_overrides, ByRef(draft)), turn)

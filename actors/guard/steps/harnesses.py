@@ -78,7 +78,12 @@ _CODEX_HEAD = re.compile(
 )
 
 
+_OLD_CODEX_TIME = re.compile(r'"duration_seconds":[\d.]+')
+
+
 def _from_codex(result: str) -> str:
+    if result.startswith('{"output":'):
+        return _OLD_CODEX_TIME.sub("", result)
     if not (head := _CODEX_HEAD.match(result)):
         return result
     printed = result[head.end() :]

@@ -8,40 +8,55 @@ nothing in memory is judged by its own history, so a restart or another process 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
-
-from msgspec.structs import replace
 
 from turnward.actors.guard.steps.harnesses import agent_of, said_in
 from turnward.actors.guard.steps.stuck import DRIFT_FACTOR, LONGEST_CYCLE
 from turnward.actors.guard.steps.trail import COMPARED, KEPT, Trail, identity_of
 from turnward.actors.kernel.shares import FairCache
-from turnward.protocol.conversation import Entry, Image, ModelRequest, Text, ToolOutput
+from turnward.protocol.conversation import Entry, Image, ModelRequest, Text
 from turnward.protocol.draft import Draft
-from turnward.protocol.formats import continued_from, entries_of, entries_within, opening_of, stored_as
+from turnward.protocol.formats import (
+    continued_from,
+    entries_of,
+    entries_within,
+    opening_of,
+    raw_messages,
+    stored_as,
+)
 from turnward.protocol.settings import GuardSettings
 from turnward.protocol.tenancy import SessionKey
 
 MESSAGES_A_STEP = 4
 """A call, its result, a word from the agent and a "go on"."""
 _UNSETTLED = 4
-"""Clients move their cache marks among the last messages, so those are always read again."""
+"""Clients move their cache marks among the last messages, so a reading can go on from any of those."""
 _CHECKED = 80
 """How many messages must be unchanged for a history to count as the same."""
 MAX_HISTORIES = 8
 """Of agents that nothing else tells apart."""
 
 
+class _Checkpoint(NamedTuple):
+    """A trail that has read the first `read` messages."""
+
+    read: int
+    trail: Trail
+
+
 @dataclass(eq=False)
 class _History:
     """One conversation, as its last request left it."""
 
-    settled: int
-    """How many of its messages `resumable` has read."""
-    checksum: int
-    resumable: Trail
+    length: int
+    checksums: tuple[int, ...]
+    """Of its last messages."""
+    checkpoints: Sequence[_Checkpoint]
+    """One after each of the very last."""
     latest: Trail
     """With all of them, but for a person's words at the end: those may be a side request's."""
 
@@ -81,7 +96,7 @@ class Memory:
             earlier, history, trail = _Reading(None, *_read_from(request, 0, known[0].latest))
         else:
             earlier, history, trail = _continued(request, known) or _begun(request, opening, known, guard)
-        if not stored and (history.latest.moves or history.resumable.moves or earlier):
+        if not stored and (history.latest.moves or earlier):
             others = [one for one in known if one is not earlier]
             self._histories.put(key, (history, *others[: MAX_HISTORIES - 1]))
         self._followed[draft] = _Followed(trail, history, session.tenant)
@@ -98,11 +113,11 @@ class Memory:
             trail = followed.trail.copy()
             trail.add(Entry("assistant", reply.sendable))
             self._histories.discard(_Key(followed.tenant, continued_from(request) or ""))
-            self._histories.put(_Key(followed.tenant, name), (_History(0, 0, trail, trail),))
+            self._histories.put(_Key(followed.tenant, name), (_History(0, (), (), trail),))
 
 
 def _steps_in(histories: tuple[_History, ...]) -> int:
-    return sum(1 + max(len(one.latest.moves), len(one.resumable.moves)) for one in histories)
+    return sum(1 + len(one.latest.moves) for one in histories)
 
 
 def _agent_of(request: ModelRequest, opening: Sequence[Entry]) -> int:
@@ -123,12 +138,17 @@ class _Reading(NamedTuple):
 
 
 def _continued(request: ModelRequest, known: list[_History]) -> _Reading | None:
-    """The request as a known history that has only grown."""
-    length = _length_of(request)
+    """The request as a known history that has only grown, or changed at its very end."""
     for earlier in known:
-        may_fit = 0 < earlier.settled < length <= earlier.settled + _CHECKED
-        if may_fit and earlier.checksum == _checksum(request, earlier.settled):
-            return _Reading(earlier, *_read_from(request, earlier.settled, earlier.resumable))
+        if not 0 <= _length_of(request) - earlier.length <= _CHECKED:
+            continue
+        first = earlier.length - len(earlier.checksums)
+        checksums = _checksums(request, slice(first, None))
+        matches = map(eq, checksums, earlier.checksums)
+        unchanged = first + len(list(takewhile(bool, matches)))
+        checkpoints = [one for one in earlier.checkpoints if one.read <= unchanged and one.trail.has_replied]
+        if checkpoints:
+            return _Reading(earlier, *_read_on(request, checkpoints, checksums[-_CHECKED:]))
     return None
 
 
@@ -174,22 +194,24 @@ def _texts_of(entry: Entry) -> list[str]:
 def _read_from(request: ModelRequest, first: int, start: Trail) -> tuple[_History, Trail]:
     """Go on from a trail that has read the messages before `first`."""
     settled = max(first, _length_of(request) - _UNSETTLED)
-    resumable = start.copy()
+    trail = start.copy()
     for entry in entries_within(request, slice(first, settled)) if settled > first else ():
-        resumable.add(entry)
-    trail = resumable.copy()
-    latest = resumable
-    for entry in entries_within(request, slice(settled, None)):
-        if entry.outputs:
-            trail.add(replace(entry, blocks=[*entry.outputs]))
-            latest = trail.copy()
-        requests = trail.requests
-        trail.add(
-            replace(entry, blocks=[block for block in entry.blocks if not isinstance(block, ToolOutput)])
-        )
-        if trail.requests == requests and (entry.role == "assistant" or latest.requests == requests):
-            latest = trail.copy()
-    return _History(settled, _checksum(request, settled), resumable, latest), trail
+        trail.add(entry)
+    return _read_on(request, [_Checkpoint(settled, trail)], _checksums(request, slice(-_CHECKED, None)))
+
+
+def _read_on(
+    request: ModelRequest, checkpoints: list[_Checkpoint], checksums: tuple[int, ...]
+) -> tuple[_History, Trail]:
+    """Read from the last checkpoint to the end, and make one after each message."""
+    length = _length_of(request)
+    for at in range(checkpoints[-1].read, length):
+        trail = checkpoints[-1].trail.copy()
+        for entry in entries_within(request, slice(at, at + 1)):
+            trail.add(entry)
+        checkpoints.append(_Checkpoint(at + 1, trail))
+    trail = checkpoints[-1].trail
+    return _History(length, checksums, checkpoints[-_UNSETTLED - 1 :], trail.before_last_words()), trail
 
 
 def _may_be_longer(trail: Trail) -> bool:
@@ -215,18 +237,19 @@ def _asked_in(opening: Sequence[Entry]) -> str:
 
 
 def _length_of(request: ModelRequest) -> int:
-    return len(request.original.messages or ()) if request.original else len(request.entries)
+    return len(raw_messages(request.original) if request.original else request.entries)
 
 
-def _checksum(request: ModelRequest, count: int) -> int:
-    """Of the last of the first `count` messages. A client's are not decoded for it."""
-    window = slice(max(0, count - _CHECKED), count)
-    if original := request.original:
-        return hash(tuple(map(crc32, (original.messages or [])[window])))
-    entries = request.entries[window]
-    blocks = [block for entry in entries for block in entry.blocks]
-    printed = [block for entry in entries for output in entry.outputs for block in output.blocks]
-    return hash(tuple(block.url if isinstance(block, Image) else block.text for block in blocks + printed))
+def _checksums(request: ModelRequest, window: slice) -> tuple[int, ...]:
+    """One for each message. A client's are not decoded for it."""
+    if request.original:
+        return tuple(map(crc32, raw_messages(request.original)[window]))
+    return tuple(map(_checksum, request.entries[window]))
+
+
+def _checksum(entry: Entry) -> int:
+    blocks = [*entry.blocks, *(block for output in entry.outputs for block in output.blocks)]
+    return hash((entry.role, *(block.url if isinstance(block, Image) else block.text for block in blocks)))
 
 
 def trail_of(request: ModelRequest, guard: GuardSettings) -> Trail:

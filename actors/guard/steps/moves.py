@@ -112,7 +112,7 @@ class Observation(NamedTuple):
         return cls(
             exact=hash(signs.without_timing(text)),
             outcome=signs.fingerprint(text, kind),
-            cause=hash(signs.without_particulars(edges[-signs.EDGE :])),
+            cause=signs.cause_of(edges, kind),
             ending=hash(frozenset(signs.words_of(edges[-signs.EDGE :])[1:])) if kind == "failure" else 0,
             size=len(text),
             line_count=len(lines),

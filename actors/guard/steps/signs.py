@@ -6,9 +6,7 @@ from typing import Literal, NamedTuple
 EDGE = 600
 """Of a long result, only this much at each end is read closely."""
 _DURATION = r"\d[\d.]*+(?:[hm]\d[\d.]*+)*\ ?(?:[mµun]?s|secs?|(?:milli)?seconds?|m|min(?:ute)?s?|h|hours?)\b"
-_TIMING = re.compile(
-    rf"(?<![\w.])(?<=in\ |in\()(?:{_DURATION})|(?<=duration_seconds\":)\ ?[\d.]+", re.VERBOSE
-)
+_TIMING = re.compile(rf"\ in\ {_DURATION}", re.VERBOSE)
 _VOLATILE = re.compile(
     rf"""\b(?: \d{{4}}-\d\d-\d\d[t ]\d\d:[\d:.,]+ | \d\d?:\d\d:\d\d[\d.,]* | {_DURATION}
     | [0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b | 1\d{{9,12}}(?:\.\d+)?\b
@@ -23,18 +21,19 @@ _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _FEW_ADDRESSES = 4
 """More than these in a result that did not fail are its data."""
 _DIGIT = re.compile(r"\d")
-_PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"(?!:)|`[^`\n]*`|(?<![\w./-])[\w.-]*+/[\w./-]*|\d+""")
+_PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"(?!:)|`[^`\n]*`|(?<![\w./-])[\w.-]*+/[\w./-]*""")
 _NO_FAILURE = re.compile(
     r"""\b(?:0|no|without)\ (?:errors?|fail\w*)
     | (?:error|fail)\w*"?\s*[:=]\s*(?:null|false|none|0\b|""|\[\])""",
     re.VERBOSE,
 )
-_FAILURE = re.compile(
-    r"""error|exception|traceback|fatal|refused|denied|forbidden|rejected|invalid|unauthori[sz]ed|exceeded
-    |fail|timed\ out|(?:can|may|could|did)\ ?not\b|can't|unable\ to|not\ (?:allowed|permitted)
-    |(?:exit|return)\w*\W{0,3}(?:with\ )?(?:code|status)?\W{0,3}[1-9]|错误|失败|拒绝|无法|エラー|失敗""",
-    re.VERBOSE,
+_FAILURES = (
+    "error|exception|traceback|fatal|refused|denied|forbidden|rejected|invalid|unauthorised|unauthorized|"
+    "exceeded|fail|timed out|cannot|can not|can't|may not|could not|did not|unable to|not allowed|"
+    "not permitted|错误|失败|拒绝|无法|エラー|失敗"
 )
+_FAILURE_WORDS = _FAILURES.split("|")
+_BAD_STATUS = re.compile(r"(?:exit|return)\w*\W{0,3}(?:with )?(?:code|status)?\W{0,3}[1-9]")
 _EXIT_CODE = re.compile(r"exit code -?[1-9]\d*")
 _ERROR_LINE = re.compile(r"\W*+(?:\w++\W++){0,2}?\w*(?:error|exception|fatal|fail(?:ed)?|traceback)\b|错误")
 _TIMED_OUT = re.compile(r"timed[ _]out|timeout")
@@ -100,7 +99,7 @@ def edges_of(result: str) -> str:
 
 def without_timing(result: str) -> str:
     """A result without the time that it says the tool took."""
-    return result[:-EDGE] + _TIMING.sub("#", result[-EDGE:])
+    return result[:-EDGE] + _TIMING.sub("", result[-EDGE:])
 
 
 def fingerprint(result: str, kind: ResultKind) -> int:
@@ -119,9 +118,10 @@ def _steady(text: str, keeps_addresses: bool) -> str:
     return "\n".join(_VOLATILE.sub("#", line) if _DIGIT.search(line) else line for line in text.split("\n"))
 
 
-def without_particulars(edges: str) -> str:
-    """What a result says, whichever name, file or number it says that of."""
-    return _PARTICULARS.sub("#", edges)
+def cause_of(edges: str, kind: ResultKind) -> int:
+    """The same for results that differ only in numbers, and for failures that differ in what they quote."""
+    ending = _PARTICULARS.sub("#", edges[-EDGE:]) if kind == "failure" else edges
+    return hash(ending.encode(errors="replace").translate(None, b"0123456789"))
 
 
 def words_of(text: str) -> list[str]:
@@ -134,7 +134,7 @@ def kind_of(edges: str, *, after_a_sleep: bool) -> ResultKind:
         return "absence"
     if after_a_sleep:
         edges = _TIMED_OUT.sub("pending", edges)
-    if _FAILURE.search(edges) and _FAILURE.search(_NO_FAILURE.sub("", edges)):
+    if _speaks_of_failure(edges) and _speaks_of_failure(_NO_FAILURE.sub("", edges)):
         return "failure"
     if len(edges) > EDGE:
         return "other"
@@ -146,6 +146,13 @@ def kind_of(edges: str, *, after_a_sleep: bool) -> ResultKind:
     if _ABSENCE.search(edges):
         return "absence"
     return "bare" if len(words) <= 3 else "other"
+
+
+def _speaks_of_failure(text: str) -> bool:
+    """Plain searches, since one pattern of all these words takes several times as long."""
+    if any(word in text for word in _FAILURE_WORDS):
+        return True
+    return ("exit" in text or "return" in text) and bool(_BAD_STATUS.search(text))
 
 
 def is_an_error(edges: str) -> bool:

@@ -44,13 +44,20 @@ class Trail:
         self.calls_tools = False
         self.requests = 0
         """How often a person has spoken."""
+        self.has_replied = False
+        """It has read a reply since it was last shortened."""
+        self._interrupted: Trail | None = None
         self._skips_until: Literal["summary", "reply"] | None = None
         self._step: _Step | None = None
-        self._has_replied = False
+        self._is_under_way = False
         self._heard: tuple[int, ...] = ()
 
     def copy(self) -> "Trail":
         return copy.copy(self)
+
+    def before_last_words(self) -> "Trail":
+        """As it was before a person spoke, if the agent has not replied to that yet."""
+        return self._interrupted or self
 
     def add(self, entry: Entry) -> None:
         if entry.role == "assistant":
@@ -73,13 +80,17 @@ class Trail:
         """
         trail = self.copy()
         trail.moves = tuple(_without_lines(move)._replace(identity=0) for move in self.moves[:kept])
+        trail.has_replied = False
+        trail._interrupted = None
         trail._step = None
         trail._skips_until = until
         return trail
 
     def _reply(self, entry: Entry) -> None:
-        self._has_replied = True
+        self._is_under_way = True
+        self.has_replied = True
         self._skips_until = None
+        self._interrupted = None
         step = self._step
         awaits_results = step is not None and bool(step.ids) and not step.results
         if entry.calls:
@@ -116,7 +127,7 @@ class Trail:
         step = self._step
         summaries = [place for place, one in enumerate(said) if one.source == "summary"]
         awaits_output = step is not None and not (step.ids or step.results) and step.actions[0].acts
-        if summaries and self._has_replied and not awaits_output:
+        if summaries and self._is_under_way and not awaits_output:
             self.moves = tuple(map(_without_lines, self.moves))
             said = said[summaries[-1] + 1 :]
             if self._skips_until == "summary":
@@ -129,7 +140,7 @@ class Trail:
         was_heard = self._was_heard(text)
         if step and awaits_output:
             self._take_as_output(text, step.actions[0], is_automatic=is_a_prompt or was_heard)
-        elif own_words and not (self._has_replied and (is_a_prompt or was_heard)):
+        elif own_words and not (self._is_under_way and (is_a_prompt or was_heard)):
             self._begin_again(own_words)
         elif step and not step.actions[0].acts:
             self._answer_talk(text, step, is_a_prompt=is_a_prompt)
@@ -166,6 +177,7 @@ class Trail:
         self._got(result)
 
     def _begin_again(self, request: str) -> None:
+        self._interrupted = self._interrupted or self.copy()
         self.moves = ()
         self._step = None
         self.requests += 1

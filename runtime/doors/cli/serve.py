@@ -35,6 +35,7 @@ log = logging.getLogger("turnward")
 
 SPARE_DESCRIPTORS = 160
 """For the store, checks, and connections that are being refused."""
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
@@ -60,6 +61,8 @@ def tune_memory() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # So that a request's body goes back to the system when it is freed.
         mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
+        # Otherwise the heap shrinks and grows again for each piece of a body, at a page fault every 4 kB.
+        mallopt(_M_TRIM_THRESHOLD, 2 * 2**20)
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:

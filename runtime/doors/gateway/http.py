@@ -4,6 +4,7 @@ This exists because the ASGI servers that run on Trio die on a non-ASCII WebSock
 cancel a handler when its client leaves, and ignore cancellation while sending to a stalled reader.
 """
 
+import io
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ from turnward.protocol.tenancy import Grant
 
 MAX_HEAD_BYTES = 64 * 2**10
 _BODY_READ = 120 * 2**10
+_READS_A_PASS = 8
 _SLICE = 64 * 2**10
 
 
@@ -77,6 +79,35 @@ class Bodies:
 
     def release(self, connection: object) -> None:
         self._large.pop(connection, None)
+
+
+class _PlainBody:
+    """A body of a known length, of which only a part has arrived."""
+
+    def __init__(self, stream: trio.SocketStream, arrived: bytes, length: int) -> None:
+        self._stream = stream
+        self._arrived = arrived
+        self._unread = length - len(arrived)
+        self._reads = 0
+
+    async def read(self) -> bytes:
+        """More of it. Empty at its end."""
+        if data := self._arrived:
+            self._arrived = b""
+        elif self._unread:
+            data = await self._receive(min(self._unread, _BODY_READ))
+            self._unread -= len(data)
+            if not data:
+                raise h11.RemoteProtocolError("The body ended early.")
+        return data
+
+    async def _receive(self, most: int) -> bytes:
+        """What is there already costs a pass of the scheduler only now and then."""
+        self._reads += 1
+        if self._reads % _READS_A_PASS:
+            with suppress(OSError):
+                return os.read(self._stream.socket.fileno(), most)
+        return bytes(await self._stream.receive_some(most))
 
 
 class HttpConnection:
@@ -160,7 +191,7 @@ class HttpConnection:
             "headers": headers.raw,
             "auth": grant,
         }
-        unread = [{"type": "http.request", "body": await self._body(path, headers, grant)}]
+        unread = [{"type": "http.request", "body": await self._body(request, path, headers, grant)}]
 
         async def receive() -> Message:
             if not unread:
@@ -171,24 +202,43 @@ class HttpConnection:
             nursery.start_soon(self._until_gone, nursery.cancel_scope)
             await self._app(scope, receive, self._respond)
             nursery.cancel_scope.cancel()
-        return http.our_state is h11.DONE and http.their_state is h11.DONE
+        return self._http.our_state is h11.DONE and self._http.their_state is h11.DONE
 
-    async def _body(self, path: str, headers: MutableHeaders, grant: Grant) -> bytes:
-        body = bytearray()
-        self._bodies.require_allowed(path, int(headers.get("content-length", 0)))
+    async def _body(self, request: h11.Request, path: str, headers: MutableHeaders, grant: Grant) -> bytes:
+        body = io.BytesIO()  # It gives up its bytes without copying them.
+        length = int(headers.get("content-length", 0))
+        self._bodies.require_allowed(path, length)
         if self._http.they_are_waiting_for_100_continue:
             await self._send(h11.InformationalResponse(status_code=100, headers=[]))
+        is_long = length > len(self._http.trailing_data[0]) and "transfer-encoding" not in headers
+        read = self._take_over_the_body(request, length).read if is_long else self._read_through_h11
         with trio.move_on_after(self._limits.handshake_ms / 1000) as slow:
-            while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
-                if isinstance(event, h11.Data):
-                    body += event.data
-                    slow.deadline += len(event.data) / 10_000  # Any upload above 10 kB/s keeps ahead.
-                    self._bodies.require_allowed(path, len(body))
-                    self._bodies.hold(self, grant.tenant, len(body))
-                else:
-                    self._http.receive_data(await self._stream.receive_some(_BODY_READ))
-            return bytes(body)
+            while data := await read():
+                body.write(data)
+                slow.deadline += len(data) / 10_000  # Any upload above 10 kB/s keeps ahead.
+                self._bodies.require_allowed(path, body.tell())
+                self._bodies.hold(self, grant.tenant, body.tell())
+            return body.getvalue()
         raise Refusal("slow_handshake", "The body came too slowly (limits.handshake_ms).")
+
+    async def _read_through_h11(self) -> bytes:
+        """More of the body. Empty at its end."""
+        while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
+            if isinstance(event, h11.Data):
+                return event.data
+            self._http.receive_data(await self._stream.receive_some(_BODY_READ))
+        return b""
+
+    def _take_over_the_body(self, request: h11.Request, length: int) -> _PlainBody:
+        """h11 would copy the body twice, so it is told instead of a request like this one that has none."""
+        body = _PlainBody(self._stream, self._http.trailing_data[0], length)
+        kept = [b"%b: %b\r\n" % header for header in request.headers if header[0] in (b"host", b"connection")]
+        head = b"%b / HTTP/%b\r\n%b\r\n" % (request.method, request.http_version, b"".join(kept))
+        self._http = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
+        self._http.receive_data(head)
+        self._http.next_event()
+        self._http.next_event()
+        return body
 
     async def _until_gone(self, handler: trio.CancelScope) -> None:
         ahead = 0
