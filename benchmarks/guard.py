@@ -3,8 +3,7 @@
     python -m benchmarks.guard FILE... [--scaling]
 
 A line has `text` and `label` (`loop` or `clean`; others are skipped), and may have `stream`, `kind` and
-`onset`, the offset at which the second repetition starts. An agent's run has `messages`, and its `label` is
-`stuck` or `healthy`. A file may be gzipped.
+`onset`, the offset at which the second repetition starts. A file may be gzipped.
 """
 
 import argparse
@@ -21,7 +20,6 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-from turnward import Guard
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.settings import GuardSettings
 
@@ -52,21 +50,6 @@ class GeminiCli:
 
     def finish(self):
         return None
-
-    @classmethod
-    def stops(cls, messages):
-        """Or a cycle of 1 to 5 calls comes 5 times."""
-        calls = []
-        for message in messages:
-            if message["role"] == "user":
-                calls = []
-            elif message["role"] == "assistant" and cls("answer").feed(message.get("content") or ""):
-                return True
-            for call in message.get("tool_calls") or []:
-                calls.append(call["function"])
-                if any(calls[-5 * period :] == calls[-period:] * 5 for period in range(1, 6)):
-                    return True
-        return False
 
 
 MARKDOWN = re.compile(r"```|\n\s*(?:[-*+>] |\d+\. |#+ |\|)")
@@ -118,6 +101,11 @@ def stream_through(watch, text, size=4):
     return watch.finish(), len(text)
 
 
+def rows_of(path):
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return [json.loads(line) for line in data.splitlines() if line.strip()]
+
+
 def accuracy(rows):
     table = defaultdict(dict)
     for name, guard in GUARDS.items():
@@ -140,14 +128,6 @@ def accuracy(rows):
     print(f"{'':28}" + "".join(f"{name:>12}" for name in GUARDS))
     for group, cells in table.items():
         print(f"{group:28}" + "".join(f"{cells[name]:>12}" for name in GUARDS))
-
-
-def agents(runs):
-    for name, stops in {"gemini-cli": GeminiCli.stops, "default": Guard().feed}.items():
-        stopped = defaultdict(list)
-        for run in runs:
-            stopped[run["label"]].append(bool(stops(run["messages"])))
-        print(f"  {name:12}", *(f"{label} {sum(hits)}/{len(hits)}" for label, hits in stopped.items()))
 
 
 def cost(rows):
@@ -207,13 +187,8 @@ if __name__ == "__main__":
     parser.add_argument("--scaling", action="store_true", help="time and memory on long synthetic streams")
     args = parser.parse_args()
     for path in args.files:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        rows = [json.loads(line) for line in data.splitlines() if line.strip()]
         print(f"\n{path.name}")
-        if "messages" in rows[0]:
-            agents(rows)
-            continue
-        rows = [row for row in rows if row["label"] in ("loop", "clean")]
+        rows = [row for row in rows_of(path) if row["label"] in ("loop", "clean")]
         accuracy(rows)
         cost(rows)
     if args.scaling:

@@ -1,10 +1,13 @@
 import os
+import shutil
+import socket
 from contextlib import ExitStack, closing
 from functools import wraps
 
 import pytest
 
 from tests import rig
+from tests.support import unavailable
 from turnward.testing import ScriptedUpstream
 
 _FOREIGN = ("TURNWARD_", "OPENAI_", "ANTHROPIC_", "DEEPSEEK_", "RESEARCH_VERIFIER_")
@@ -55,3 +58,11 @@ def model(stack):
 @pytest.fixture
 def serve(stack, tmp_path):
     return lambda model, **options: rig.Gateway(stack, tmp_path, model, **options)
+
+
+@pytest.fixture
+def confined():
+    if [name for _, name in socket.if_nameindex() if name != "lo"]:
+        unavailable("real agents run only where there is nothing but loopback: use .ci/agents")
+    if not (shutil.which("claude") and shutil.which("codex")):
+        unavailable("claude or codex is not installed: use .ci/agents")

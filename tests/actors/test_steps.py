@@ -6,25 +6,9 @@ import random
 import pytest
 
 import turnward
+from tests.histories import history, say, step
 from tests.support import PATHS, asking, cli, ending, last_conversation, scripted, streamed
 from turnward.testing import Reply, ScriptedUpstream
-
-
-def step(name, arguments, result, talk=None):
-    call = {"id": "c", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
-    return [
-        {"role": "assistant", "content": talk, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "c", "content": result},
-    ]
-
-
-def say(role, text):
-    return [{"role": role, "content": text}]
-
-
-def history(steps, count, request="Fix the build."):
-    return say("user", request) + [message for i in range(count) for message in steps(i)]
-
 
 WORDS = ["alder", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew"]
 ORDER = random.Random(0).choices(WORDS[:3], k=20)

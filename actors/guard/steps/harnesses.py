@@ -11,8 +11,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from turnward.protocol.conversation import ModelRequest, Text
+from turnward.protocol.conversation import Entry, Foreign, ModelRequest, Text
 from turnward.protocol.formats import entries_of, only_compacts
+from turnward.protocol.formats.responses import compaction
 from turnward.protocol.message import Opaque
 
 _NEVER = re.compile(r"(?!)")
@@ -63,7 +64,7 @@ CLAUDE_CODE = Harness(
     person=re.compile(
         r"(?:<system-reminder>\s*|\A)The user sent a new message while you were working:\n(?P<words>[^\n]+)"
     ),
-    notice=re.compile(r"\w+ hook feedback:|\[SYSTEM NOTIFICATION"),
+    notice=re.compile(r"\w+ hook feedback:|\[SYSTEM NOTIFICATION|\(no content\)\Z|Your response was cut off"),
     summary=re.compile(r"This session is being continued from a previous conversation"),
     asks_for_summary=re.compile(r"^Your task is to create a detailed summary of", re.MULTILINE),
     agent_headers=("x-claude-code-session-id", "x-claude-code-agent-id"),
@@ -96,7 +97,7 @@ CODEX = Harness(
     reminders=(_element("environment_context"),),
     unwrap=_from_codex,
     notice=re.compile(r"# AGENTS\.md instructions"),
-    summary=re.compile(r"Another language model started to solve this problem"),
+    summary=re.compile(f"Another language model started to solve this problem|{compaction.LEAD}"),
     asks_for_summary=re.compile(r"\AYou are performing a CONTEXT CHECKPOINT COMPACTION"),
     summary_header=("x-codex-turn-metadata", re.compile(r'"request_kind":\s*"compact')),
     agent_headers=("thread-id",),
@@ -162,7 +163,7 @@ OTHERS = Harness(
     summary=re.compile(
         r"[\W_]*summary(?:\W*\n|[:\]>])"
         r"|[^\n]{0,40}?\b(?:summary of (?:the |our |your |this )?(?:\w+ )?(?:conversation|session|work so)"
-        r"|(?:conversation|session|context) summary|replaced by this summary"
+        r"|(?:conversation|session|context) summary"
         r"|(?:conversation|history|context) (?:was|has been) (?:compacted|summari[sz]ed))",
         re.IGNORECASE,
     ),
@@ -236,6 +237,13 @@ def said_in(text: str) -> Said:
             return Said("person", found["words"])
     is_markup = bare.startswith("<") and bare.endswith(">")
     return Said("markup" if is_markup else "person", bare)
+
+
+def is_a_summary(entry: Entry) -> bool:
+    """Whether it stands for a compacted history: in words, or as a server's own item."""
+    if any(isinstance(block, Foreign) and block.kind == "compaction" for block in entry.blocks):
+        return True
+    return any(said_in(block.text).source == "summary" for block in entry.blocks if isinstance(block, Text))
 
 
 def asks_for_a_summary(request: ModelRequest) -> bool:

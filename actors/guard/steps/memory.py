@@ -14,7 +14,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
-from turnward.actors.guard.steps.harnesses import agent_of, said_in
+from turnward.actors.guard.steps.harnesses import agent_of, is_a_summary, said_in
 from turnward.actors.guard.steps.stuck import DRIFT_FACTOR, LONGEST_CYCLE
 from turnward.actors.guard.steps.trail import COMPARED, KEPT, Trail, identity_of
 from turnward.actors.kernel.shares import FairCache
@@ -173,7 +173,7 @@ def _carried(
     """The known history that these entries are the end of, and its trail up to where they begin."""
     replies = [entry for entry in entries if entry.role == "assistant"]
     first_call = next((entry for entry in replies if entry.calls), None)
-    has_a_summary = any(said_in(text).source == "summary" for entry in opening for text in _texts_of(entry))
+    has_a_summary = any(map(is_a_summary, [*opening, *replies[:1]]))
     first = first_call or next(iter(replies), None)
     identity = first and identity_of(first)
     for earlier in known:

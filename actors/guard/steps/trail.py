@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from turnward.actors.guard.steps.harnesses import Said, bare_result, interjection_in, said_in
 from turnward.actors.guard.steps.moves import Action, Move, Observation, at_once
 from turnward.actors.guard.steps.signs import EDGE, RequestedRepeats, is_go_on
-from turnward.protocol.conversation import Block, Entry, Foreign, Image, Text, ToolOutput, ToolUse
+from turnward.protocol.conversation import Block, Declined, Entry, Foreign, Image, Text, ToolOutput, ToolUse
 from turnward.protocol.draft import MAX_TOOL_CALLS
 from turnward.protocol.formats.base import NOTICE_MARK
 
@@ -51,6 +51,7 @@ class Trail:
         self._step: _Step | None = None
         self._is_under_way = False
         self._heard: tuple[int, ...] = ()
+        """The last messages, without their numbers. One that comes again is taken for a program's."""
 
     def copy(self) -> "Trail":
         return copy.copy(self)
@@ -92,10 +93,11 @@ class Trail:
         self._skips_until = None
         self._interrupted = None
         step = self._step
+        has_words = any(isinstance(block, Text | Declined) and block.text for block in entry.blocks)
         awaits_results = step is not None and bool(step.ids) and not step.results
         if entry.calls:
             self._call(entry.calls, step if awaits_results else None)
-        elif entry.text and not awaits_results:
+        elif has_words and not awaits_results:
             if step and not (step.results or step.actions[0].acts):  # It spoke again, unprompted.
                 self._got(Observation.of("", step.actions[0]))
             action = Action.of_text(entry.text, may_act=not self.calls_tools)
@@ -137,7 +139,8 @@ class Trail:
         text = "\n".join(one.words for one in said if one.words)
         own_words = "\n".join(one.words for one in said if one.source == "person")
         is_a_prompt = not own_words or is_go_on(own_words)
-        was_heard = self._was_heard(text)
+        shape = hash(re.sub(r"\d+", "", text[:1_000]))
+        was_heard = shape in self._heard and not text.endswith(("?", "？"))  # A question is a person's.
         if step and awaits_output:
             self._take_as_output(text, step.actions[0], is_automatic=is_a_prompt or was_heard)
         elif own_words and not (self._is_under_way and (is_a_prompt or was_heard)):
@@ -146,15 +149,8 @@ class Trail:
             self._answer_talk(text, step, is_a_prompt=is_a_prompt)
         elif step and step.results and _may_be_output(said):
             self._got(Observation.of(bare_result(text), Action(0, 0)))
-
-    def _was_heard(self, text: str) -> bool:
-        """Whether it is a message that came before, but for its numbers. A question is always a person's."""
-        if not text:
-            return False
-        shape = hash(re.sub(r"\d+", "", text[:1_000]))
-        was_heard = shape in self._heard and not text.endswith(("?", "？"))
-        self._heard = (*self._heard[-COMPARED * self.repeats :], shape)
-        return was_heard
+        if text:
+            self._heard = (*self._heard[-COMPARED * self.repeats :], shape)
 
     def _take_as_output(self, text: str, action: Action, *, is_automatic: bool) -> None:
         result = Observation.of(bare_result(text), action)

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from turnward.protocol import codec
 from turnward.protocol.conversation import Entry, Text, Thought, ToolOutput, ToolUse
 from turnward.protocol.formats.logs.base import Logged, LogReader
+from turnward.protocol.formats.responses import compaction
 from turnward.protocol.formats.responses.items import entry_of_item
 from turnward.protocol.message import Opaque
 
@@ -49,7 +50,7 @@ class RolloutLog(LogReader):
             if entry := entry_of_item(codec.decode(record.payload, Opaque)):
                 yield from self._take(entry)
         elif record.type == "compacted":
-            yield from self._take(Entry.of("user", "Summary:"))
+            yield from self._take(Entry.of("user", compaction.LEAD))
         elif record.type == "token_usage_record":
             told: _UsageRecord = codec.decode(record.payload, _UsageRecord)
             self._count(told.usage, told.thread_token_usage)

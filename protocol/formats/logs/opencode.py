@@ -9,6 +9,7 @@ from turnward.protocol import codec
 from turnward.protocol.conversation import Entry, Text, Thought, ToolOutput, ToolUse
 from turnward.protocol.formats.base import converted
 from turnward.protocol.formats.logs.base import Logged, LogReader, OpenStep
+from turnward.protocol.formats.responses import compaction
 from turnward.protocol.message import Opaque
 
 
@@ -73,7 +74,7 @@ def exported(messages: object) -> Iterator[Logged]:
     for message in converted(messages, list[_Message], "messages"):
         if message.info.role == "user":
             texts = [
-                "Summary:" if part.type == "compaction" else part.text
+                compaction.LEAD if part.type == "compaction" else part.text
                 for part in message.parts
                 if not part.synthetic
             ]

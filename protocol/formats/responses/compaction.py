@@ -18,7 +18,7 @@ REQUEST = (
     "Say what the user asked for and any rules they set, what has been done and found, with the exact "
     "names of files and commands, and what is left to do. Whoever goes on will have nothing else."
 )
-_LEAD = "The earlier part of this conversation was replaced by this summary of it:"
+LEAD = "The earlier part of this conversation was replaced by this summary of it:"
 
 
 def item_of(reply: Completion) -> Opaque:
@@ -38,5 +38,5 @@ def summary_in(item: Opaque) -> str | None:
     content = item.get("encrypted_content")
     if isinstance(content, str) and content.startswith(PREFIX):
         with suppress(ValueError):
-            return f"{_LEAD}\n\n{base64.b64decode(content.removeprefix(PREFIX)).decode()}"
+            return f"{LEAD}\n\n{base64.b64decode(content.removeprefix(PREFIX)).decode()}"
     return None

@@ -3,8 +3,6 @@
 Each worker is this module, run as a script.
 """
 
-import ctypes
-import gc
 import logging
 import os
 import resource
@@ -24,6 +22,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
 from turnward.runtime.cluster.hub import FrozenWorker, Hub, HubClient
 from turnward.runtime.core.storage import histories_in_memory
+from turnward.runtime.doors.cli.heap import tuned_heap
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags
 from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.doors.gateway.server import gateway_on, listen, open_gateway, url_of
@@ -35,8 +34,6 @@ log = logging.getLogger("turnward")
 
 SPARE_DESCRIPTORS = 160
 """For the store, checks, and connections that are being refused."""
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 def fitted(settings: Settings) -> Settings:
@@ -53,16 +50,6 @@ def fitted(settings: Settings) -> Settings:
     )
     lowered = replace(limits, connections=min(limits.connections, each), requests=min(limits.requests, each))
     return replace(settings, limits=lowered)
-
-
-def tune_memory() -> None:
-    gc.freeze()  # Otherwise each full collection walks every imported module, while all turns wait.
-    gc.set_threshold(5_000, 10, 10)
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # So that a request's body goes back to the system when it is freed.
-        mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
-        # Otherwise the heap shrinks and grows again for each piece of a body, at a page fault every 4 kB.
-        mallopt(_M_TRIM_THRESHOLD, 2 * 2**20)
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
@@ -90,10 +77,13 @@ async def run(shell: Shell) -> int:
         if args.workers > 1:
             await run_workers(shell, settings)
             return 0
-        async with open_traced_node(settings) as node, open_gateway(node, args.host, args.port) as gateway:
+        async with (
+            open_traced_node(settings) as node,
+            open_gateway(node, args.host, args.port) as gateway,
+            tuned_heap(),
+        ):
             stopping = trio.Event()
             shell.on_signal = stopping.set
-            tune_memory()
             print(f"turnward is listening on {gateway.url}", flush=True)
             if stored := node.admin.changed_settings():
                 log.warning(
@@ -199,8 +189,8 @@ async def _work(host: str, to_the_hub: int, listening: list[int]) -> None:
             async with (
                 open_traced_node(settings, hub=hub) as node,
                 gateway_on(node, listeners, Access(settings, host, node.admin.revocations)) as gateway,
+                tuned_heap(),
             ):
-                tune_memory()
                 hub.report_ready()
                 await anext(signals)
                 await gateway.drain(settings.limits.drain_ms / 1000)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 from starlette.requests import Request
 
-from turnward.actors.guard.steps.harnesses import asks_for_a_summary, said_in
+from turnward.actors.guard.steps.harnesses import asks_for_a_summary, is_a_summary
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, patched, require_few_options
 from turnward.protocol.commands import Forward
@@ -120,6 +120,6 @@ def _session_of(original: Original) -> str:
     Not by the system prompt, which often holds the time, nor by a summary that follows the user's words.
     """
     opening = [entry for entry in opening_of(ModelRequest(original=original)) if entry.role == "user"]
-    own = [entry for entry in opening if said_in(entry.text).source != "summary"]
+    own = [entry for entry in opening if not is_a_summary(entry)]
     said = [entry.blocks for entry in own or opening]
     return "chat-" + hashlib.sha256(msgspec.json.encode([field_of(original, "user"), said])).hexdigest()[:12]

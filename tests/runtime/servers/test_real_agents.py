@@ -1,19 +1,15 @@
 """Claude Code and Codex, headless under `turnward run`, against a strict server. `.ci/agents` runs these."""
 
 import json
-import os
-import re
-import shutil
-import socket
 from pathlib import Path
 
 import pytest
-import trio
 
-from tests.support import LOOP, TURNWARD, chunk, refusals_of, server_error, sse, unavailable
+from tests.agents import bash, claude, codex, filling_the_context, shell
+from tests.support import LOOP, chunk, refusals_of, server_error, sse
 from turnward.testing import Reply, ScriptedUpstream
 
-pytestmark = pytest.mark.agent
+pytestmark = [pytest.mark.agent, pytest.mark.usefixtures("confined")]
 every_server = pytest.mark.parametrize("server", ["chat", "messages", "responses"])
 LOOPS = Reply("Never sent.", reasoning="I should check the file again. " * 50)
 PDF = (
@@ -21,62 +17,6 @@ PDF = (
     b"2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n"
     b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 9 9]>>endobj\ntrailer<</Root 1 0 R>>\n%%EOF\n"
 )
-QUIET = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER")
-
-
-@pytest.fixture(autouse=True)
-def _confined():
-    if [name for _, name in socket.if_nameindex() if name != "lo"]:
-        unavailable("real agents run only where there is nothing but loopback: use .ci/agents")
-    if not (shutil.which("claude") and shutil.which("codex")):
-        unavailable("claude or codex is not installed: use .ci/agents")
-
-
-async def run(upstream, server, own_format, *command, status=0, **env):
-    """The command's standard output. A server of its own format is reached with its own key."""
-    home = Path("home").absolute()
-    home.mkdir(exist_ok=True)
-    async with upstream.serve() as url:
-        env |= {"PATH": os.environ["PATH"], "HOME": str(home), "TURNWARD_HOME": str(home)}
-        env |= {
-            "OPENAI_BASE_URL": url,
-            "ANTHROPIC_BASE_URL": url.removesuffix("/v1"),
-            "DEEPSEEK_BASE_URL": url,
-        }
-        if server != own_format:
-            env |= {"TURNWARD_BASE_URL": url, "TURNWARD_MODEL": "m", "TURNWARD_API": server}
-        pipes = {"capture_stdout": True, "capture_stderr": True}
-        done = await trio.run_process([TURNWARD, "run", "--", *command], env=env, check=False, **pipes)
-    assert done.returncode == status, (done.stdout + done.stderr).decode()
-    return done.stdout.decode()
-
-
-async def claude(upstream, server, **env):
-    env |= dict.fromkeys(QUIET, "1") | {"ANTHROPIC_API_KEY": "childs-key"}
-    return await run(
-        upstream, server, "messages", "claude", "-p", "Why?", "--allowedTools", "Bash,Read", **env
-    )
-
-
-async def codex(upstream, server, status=0):
-    Path("config.toml").write_text(
-        'model = "mock"\ncheck_for_update_on_startup = false\nanalytics.enabled = false\n'
-        "feedback.enabled = false\n"
-        "features = {plugins = false, apps = false, daemon_auto_start = false, daemon_updates = false}\n"
-    )
-    flags = ["--json", "--skip-git-repo-check", "--ephemeral", "--sandbox=danger-full-access"]
-    env = {"CODEX_HOME": os.getcwd(), "CODEX_API_KEY": "childs-key"}
-    out = await run(upstream, server, "responses", "codex", "exec", *flags, "Why?", status=status, **env)
-    assert json.loads(out.splitlines()[-1])["type"] == ("turn.failed" if status else "turn.completed"), out
-    return out
-
-
-def bash(command):
-    return Reply(reasoning="hm", tool_calls=[("Bash", {"command": command, "description": "Work it out"})])
-
-
-def shell(command):
-    return Reply(reasoning="hm", tool_calls=[("exec_command", {"cmd": command})])
 
 
 def results_in(request):
@@ -102,9 +42,9 @@ async def test_claude_code_goes_on_after_a_retry_at_any_step(server):
 @every_server
 async def test_codex_goes_on_after_a_retry_and_is_told_of_a_loop(server):
     upstream = ScriptedUpstream(LOOPS, shell("expr 6 + 36"), shell("expr 7 + 36"), LOOP)
-    assert "turnward cut" in await codex(upstream, server)
+    assert "turnward cut this reply" in await codex(upstream, server)
     last = upstream.requests[-1]
-    assert (len(upstream.requests), holds_results(last, "42", "43")) == (4, True)
+    assert (len(upstream.requests), holds_results(last, "42", "43")) == (5, True)
     if server != "chat":
         assert all(upstream.requests[step].signature in json.dumps(last.body) for step in (1, 2))
 
@@ -181,10 +121,7 @@ async def test_claude_code_waits_for_a_long_argument():
 
 @pytest.mark.parametrize("server", ["chat", "messages"])
 async def test_codex_survives_its_compaction(server):
-    def full(request):
-        data = b"".join(shell("expr 6 + 36").chunks(request))
-        return Reply(raw=[re.sub(rb'"(input|prompt)_tokens":10', rb'"\1_tokens":990000', data)])
-
+    full = filling_the_context(shell("expr 6 + 36"))
     upstream = ScriptedUpstream(full, "The sum was 42.", shell("expr 7 + 36"), "Done.")
     assert "Done." in await codex(upstream, server)
     _, asked, after, last = upstream.requests

@@ -1,0 +1,219 @@
+"""The step rules on what coding agents really send, and the profile `agent`."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.data_that_repeats import DATA, LONG_PLANS, PLAN
+from tests.histories import history, say, step
+from turnward import Guard
+
+REPORTED = gzip.decompress(Path(__file__).with_name("step_cases.jsonl.gz").read_bytes())
+CASES = [*map(json.loads, REPORTED.splitlines())]
+FAILURE = "Traceback (most recent call last):\nAssertionError: add is wrong"
+
+
+def word(number):
+    return "".join("bcdfghjklm"[int(digit)] + "a" for digit in str(number))
+
+
+def stopped_at(messages, **settings):
+    """The step after which the whole conversation is first stuck. A lone request must agree."""
+    hit = Guard(**settings).feed(messages)
+    assert bool(Guard(**settings).stuck(messages)) == bool(hit)
+    return hit and hit.step
+
+
+def reminder(text):
+    return f"<system-reminder>\n{text}\n</system-reminder>"
+
+
+def from_codex(n, status, printed=""):
+    head = f"Chunk ID: {n:06x}\nWall time: 0.{n:04} seconds\nProcess {status}\nOriginal token count: {n}\n"
+    return f"{head}Output:\n{printed}"
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_reported_cases(case):
+    # Eight presses that each say only "success" are one step five times in a row, with the same result.
+    is_stopped = case["expect"] == "hit" or case["id"] == "bare-click"
+    assert bool(stopped_at(case["messages"])) == is_stopped
+
+
+WRAPPED = {
+    "tokens left": lambda n: step("Bash", {"command": "t"}, f"{FAILURE}\n\n{reminder(f'{9_000 - n} left')}"),
+    "a reminder now and then": lambda n: step(
+        "Read", {"file_path": "a"}, "x = 1" + reminder(word(n)) * (n % 2)
+    ),
+    "a reminder of its own": lambda n: step("Bash", {"command": "t"}, "1") + say("user", reminder(word(n))),
+    "a system message": lambda n: step("Bash", {"command": "t"}, "1") + say("system", word(n)),
+    "captions": lambda n: step("Bash", {"command": "t", "description": word(n), "timeout": n}, FAILURE),
+    "codex": lambda n: step(
+        "exec_command", {"cmd": "ls", "yield_time_ms": n}, from_codex(n, "exited with code 0")
+    ),
+    "mini": lambda n: step(
+        "bash", {"command": "t"}, json.dumps({"returncode": 0, "output": f"ok in 0.{n}s"})
+    ),
+    "advice": lambda n: step(
+        "sh", {"cmd": "ls"}, f"a.txt\n[Note: this identical call has been made {n} times]"
+    ),
+    "a file about waiting": lambda n: step("sh", {"cmd": "node waitlist.ts poll.ts sleep.py"}, FAILURE),
+    "a tool about waiting": lambda n: step("join_waitlist", {"wait": True, "poll_ms": 5}, FAILURE),
+    "a result about waiting": lambda n: step("ls", {}, '{"pending": 0, "file": "queued.txt"}'),
+    "a search for sleep": lambda n: step("sh", {"cmd": "grep -r sleep src"}, "src/a.py: import time"),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPED)
+def test_a_harness_does_not_hide_one_step_that_comes_five_times(kind):
+    assert stopped_at(history(WRAPPED[kind], 12)) == 5
+
+
+def test_a_description_is_data_unless_it_stands_beside_a_command():
+    assert not stopped_at(history(lambda n: step("add_task", {"description": word(n)}, "ok"), 30))
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        [
+            {"type": "text", "text": reminder("Skills: " + "none. " * 900)},
+            {"type": "text", "text": "Run it 12 times."},
+        ],
+        f"{reminder('Context. ' * 900)}\nRun it 12 times.",
+        "Please solve this issue: Run it 12 times.\n\nYou can execute bash commands. " + "More. " * 900,
+    ],
+)
+def test_the_persons_own_words_are_found(opening):
+    assert stopped_at(history(lambda n: step("sh", {"cmd": "t"}, FAILURE), 30, opening)) == 17
+
+
+def test_a_person_who_types_while_the_agent_works_is_heard():
+    typed = reminder("The user sent a new message while you were working:\nI mended it, go again.")
+    assert not stopped_at(history(lambda n: step("Bash", {"command": "t"}, FAILURE + typed * (n == 4)), 9))
+
+
+WAITS = {
+    "sleep": (lambda n: step("sh", {"cmd": f"sleep {n + 1} && cat state"}, "no change here"), 100),
+    "sleep, then look": (
+        lambda n: step("sh", {"cmd": ["sleep 9", "cat state"][n % 2]}, "abc" * (n % 2)),
+        101,
+    ),
+    "a tool that waits": (lambda n: step("wait_agent", {"id": "a"}, "The wait timed out."), 100),
+    "typing nothing": (
+        lambda n: step("write_stdin", {"chars": ""}, from_codex(n, "running with session ID 7")),
+        100,
+    ),
+    "only the result says so": (lambda n: step("status", {}, "The job is still running."), 30),
+    "it fails": (lambda n: step("sh", {"cmd": "sleep 5; curl host"}, "Connection refused"), 30),
+    "a number moves": (lambda n: step("sh", {"cmd": "sleep 5; status"}, f"queued, check {n}"), 400),
+}
+
+
+@pytest.mark.parametrize("kind", WAITS)
+def test_every_wait_has_a_ceiling(kind):
+    steps, ceiling = WAITS[kind]
+    assert stopped_at(history(steps, ceiling + 3)) == ceiling
+
+
+def test_the_ceiling_of_a_wait_is_a_setting():
+    assert stopped_at(history(WAITS["sleep"][0], 160), wait_steps=150) == 150
+
+
+def write(n):
+    return step("Write", {"file_path": f"src/{word(n)}.py", "content": "x"}, "File created.")
+
+
+def gate():
+    return step("Bash", {"command": "make check"}, "Exit code 1\nerror: parts are missing")
+
+
+GOOD_WORK = {
+    "a gate after each new file": history(lambda n: write(n) + gate(), 30),
+    "the gate in the same command": history(
+        lambda n: step("sh", {"cmd": f"echo x > {word(n)}.txt && make check"}, "Exit code 1\nnot complete"),
+        30,
+    ),
+    "a count that falls": history(
+        lambda n: step("sh", {"cmd": "./next"}, f"Exit code 1\n{40 - n} to go"), 39
+    ),
+    "a check that keeps passing": history(
+        lambda n: (
+            step("edit", {"path": "a.py", "new": word(n)}, "saved") + step("test", {}, "All of it holds up.")
+        ),
+        30,
+    ),
+    "files that speak of errors": history(
+        lambda n: step("read", {"path": f"{word(n)}.py"}, f"import os\nraise ValueError({n})\nend"), 40
+    ),
+    "a search of many files": history(
+        lambda n: step("sh", {"cmd": f"grep -q x {word(n)}.c"}, "Exit code 1"), 40
+    ),
+    "a list of names": history(lambda n: step("look_up", {"user": word(n)}, "Not found."), 60),
+    "jobs that are queued": history(lambda n: step("submit", {"name": word(n)}, "Queued."), 60),
+    "different messages": history(
+        lambda n: step("send_message", {"to": "ann", "text": f"The part {word(n)} is ready."}, "ok"), 40
+    ),
+    "one answer to many questions": history(
+        lambda n: say("assistant", "I cannot help with that, I am afraid.") + say("user", f"And {word(n)}"),
+        30,
+    ),
+    "notices of different jobs": history(
+        lambda n: (
+            say("assistant", "Noted, and I wait for the rest.")
+            + say("user", f"<task-notification>{word(n)} is done</task-notification>")
+        ),
+        30,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", GOOD_WORK)
+def test_good_work_is_left_alone(kind):
+    assert not stopped_at(GOOD_WORK[kind])
+
+
+def test_even_a_gate_has_a_ceiling():
+    assert stopped_at(history(lambda n: write(n) + gate(), 55)) == 100
+
+
+@pytest.mark.parametrize("calls_first", [False, True])
+@pytest.mark.parametrize(
+    "prompt", [say("user", "Continue."), say("user", reminder("Go.")), say("system", "Go.")]
+)
+def test_an_agent_that_only_talks_is_stuck(prompt, calls_first):
+    work = write(1) if calls_first else []
+    talk = (say("assistant", "I will now look at the file.") + prompt) * 5
+    assert (
+        "I will now look at the file. was said 5 times"
+        in Guard().stuck(say("user", "Go") + work + talk).summary
+    )
+
+
+def first_hit(text, stream):
+    guard = Guard(profile="agent")
+    return guard.feed(text, stream) or guard.finish()
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_what_a_call_writes_is_the_users_data(name):
+    assert not first_hit(DATA[name], "tool")
+    assert not first_hit(json.dumps({"content": DATA[name]}), "tool")
+
+
+@pytest.mark.parametrize("stream", ["answer", "reasoning"])
+@pytest.mark.parametrize("text", [PLAN, *LONG_PLANS, DATA["rows"], DATA["fixture"], DATA["tests"]], ids=len)
+def test_a_plan_in_uniform_lines_passes(text, stream):
+    assert not first_hit(text, stream)
+
+
+@pytest.mark.parametrize("stream", ["answer", "reasoning", "tool"])
+@pytest.mark.parametrize("unit", ["Let me check. ", "x = 1\ny = 2\n", "!", "\\n", " ", "0, ", PLAN], ids=len)
+def test_a_true_cycle_or_flood_is_cut_within_five_thousand_characters(unit, stream):
+    assert first_hit(unit * (20_000 // len(unit)), stream).offset < 5_000
+
+
+def test_an_answer_that_counts_without_end_is_cut_in_the_end():
+    assert first_hit("".join(f"Step {n}: look at it again\n" for n in range(2_000)), "answer").offset < 16_000
