@@ -104,6 +104,7 @@ const WORDS = {
   "choice.selected": ["Chosen sessions", "选定的会话"],
   "choice.default": ["Default", "默认"],
   "choice.patient": ["Patient", "宽容"],
+  "choice.agent": ["Coding agent", "编程智能体"],
   "choice.rice": ["Four rules (rice)", "四条规则（rice）"],
   "choice.cancel": ["Cut the turn", "截断本轮"],
   "choice.retry": ["Try again, then cut", "先重试，再截断"],
