@@ -2,9 +2,9 @@
 
     python -m benchmarks.steps FILE... [--part held-out|tuning]
 
-A line has `id`, `messages` as in Chat Completions, and `label`: `stuck`, `healthy` or `unclear`. A run with an
-`onset` was healthy until that step, so a stop before it is a wrong one. A file may be gzipped. The third that
-is held out is the runs whose id has a CRC-32 that divides by 3.
+A line has `id`, `messages` as in Chat Completions, and `label`: `stuck`, `healthy` or `unclear`. A run
+with an `onset` was healthy until that step, so a stop before it is a wrong one. A file may be gzipped. The
+third that is held out is the runs whose id has a CRC-32 that divides by 3.
 """
 
 import argparse

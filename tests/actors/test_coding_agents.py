@@ -59,6 +59,8 @@ WRAPPED = {
     "advice": lambda n: step(
         "sh", {"cmd": "ls"}, f"a.txt\n[Note: this identical call has been made {n} times]"
     ),
+    "a caption on any tool": lambda n: step("read_file", {"path": "a", "explanation": word(n)}, "x = 1"),
+    "a warning": lambda n: step("sh", {"cmd": "t"}, f'1<system_warning id="a">{n} used</system_warning>'),
     "a file about waiting": lambda n: step("sh", {"cmd": "node waitlist.ts poll.ts sleep.py"}, FAILURE),
     "a tool about waiting": lambda n: step("join_waitlist", {"wait": True, "poll_ms": 5}, FAILURE),
     "a result about waiting": lambda n: step("ls", {}, '{"pending": 0, "file": "queued.txt"}'),
@@ -130,7 +132,32 @@ def gate():
     return step("Bash", {"command": "make check"}, "Exit code 1\nerror: parts are missing")
 
 
+LISTING = "".join(f"test_error_{n} PASSED, as it always has\n" for n in range(30))
 GOOD_WORK = {
+    "a gate after each change of a file that was read": history(
+        lambda n: step("Read", {"file_path": f"src/{word(n)}.py"}, word(n)), 14
+    )
+    + history(lambda n: write(n) + gate(), 14)[1:],
+    "edits with the same long result": history(
+        lambda n: step("sh", {"cmd": f"sed -i s/{n}/x/ app.py && pytest -v"}, LISTING), 30
+    ),
+    "a page on which one line changes": history(lambda n: step("fill", {"at": n}, f"{LISTING}{word(n)}"), 30),
+    "edits to a file about errors": history(
+        lambda n: step("Edit", {"file_path": "errors.py", "new": word(n)}, "src/errors.py was updated."), 30
+    ),
+    "failures that get fewer": history(
+        lambda n: step("sh", {"cmd": f"sed -i s/{word(n)}// a.py && t"}, f"Exit code 1\n{40 - n} failed"), 39
+    ),
+    "steps that remain": history(lambda n: step("migrate", {}, f"Migrated.\n{30 - n} steps remaining"), 30),
+    "a command that is no shell's": history(
+        lambda n: step("todo", {"command": "add", "description": word(n)}, "ok"), 30
+    ),
+    "one message to many people": history(
+        lambda n: step("send_email", {"to": word(n), "body": "The office is closed today."}, "sent"), 30
+    ),
+    "examples that begin as a summary might": history(
+        lambda n: say("assistant", "It is a bug.") + say("user", f"Summary: {word(n)} breaks"), 12
+    ),
     "a gate after each new file": history(lambda n: write(n) + gate(), 30),
     "the gate in the same command": history(
         lambda n: step("sh", {"cmd": f"echo x > {word(n)}.txt && make check"}, "Exit code 1\nnot complete"),

@@ -198,12 +198,23 @@ async def test_a_half_written_last_line_is_no_error_and_a_damaged_one_is_told_of
 
 
 @pytest.mark.parametrize(
-    "text", ['{"result": "fine"}', "[1, 2]", '{"a": 1}\n{"a": 2}\n', '{"messages": [{"ro']
+    "text", ['{"result": "fine"}', "[1, 2]", '{"a": 1}\n{"a": 2}\n', '{"input": ["a"]}', '{"messages": [{"ro']
 )
 async def test_json_that_is_read_as_plain_text_says_so(text):
     save("other.json", text)
     status, out, err = await cli("scan", "other.json")
     assert (status, out, "plain text" in err) == (0, f"No loop in {len(text)} characters.\n", True)
+
+
+@every_log
+async def test_half_of_an_emoji_loses_nothing(log):
+    save("log.json", log(STUCK).replace(FAILURE, FAILURE + " \\ud83d \\ud83d\\ude00"))
+    status, out, err = await cli("scan", "log.json")
+    assert (status, "\ufffd \U0001f600" in out, err) == (1, True, "")
+
+
+async def test_text_with_a_line_of_json_in_it_is_still_text():
+    assert (await cli("scan", stdin='{"type": "user", "id": 3}\n' + "Let me check. " * 9))[0] == 1
 
 
 async def test_memory_does_not_grow_with_a_log():

@@ -23,7 +23,7 @@ _HEAD = 2_000
 
 def _element(tag: str) -> re.Pattern[str]:
     """All of an element. The search takes linear time, even if the element is never closed."""
-    return re.compile(rf"<{tag}>[^<]*+(?:<(?!/?{tag}>)[^<]*+)*+</{tag}>")
+    return re.compile(rf"<({tag})(?: [^<>]*+)?>[^<]*+(?:<(?!/?\1\b)[^<]*+)*+</\1>")
 
 
 class Harness(NamedTuple):
@@ -40,7 +40,8 @@ class Harness(NamedTuple):
     summary: re.Pattern[str] = _NEVER
     """How the message begins that stands for a compacted history."""
     asks_for_summary: re.Pattern[str] = _NEVER
-    summary_header: tuple[str, re.Pattern[str]] = ("", _NEVER)
+    summary_headers: Mapping[str, re.Pattern[str]] = {}
+    """Or a header says that it does."""
     agent_headers: tuple[str, ...] = ()
     """These tell the agents of one session apart."""
     captions: tuple[str, ...] = ()
@@ -49,7 +50,9 @@ class Harness(NamedTuple):
     """Arguments beside a command that say how long to wait for it."""
 
 
-_BACKGROUND_JOB = re.compile(r"ID: \w+\)?\. Output is being written to: \S+|agentId: \w+|output_file: \S+")
+_BACKGROUND_JOB = re.compile(
+    r"ID: \w+\)?\. Output is being written to: \S+|agentId: .*|output_file: \S+|<usage>[^<]*</usage>"
+)
 
 
 def _from_claude_code(result: str) -> str:
@@ -59,14 +62,20 @@ def _from_claude_code(result: str) -> str:
 
 
 CLAUDE_CODE = Harness(
-    reminders=(_element("system-reminder"), _element("usage"), _element("task-id")),
+    reminders=(_element(r"system[-_]\w++"), _element("task-id")),
     unwrap=_from_claude_code,
     person=re.compile(
         r"(?:<system-reminder>\s*|\A)The user sent a new message while you were working:\n(?P<words>[^\n]+)"
     ),
-    notice=re.compile(r"\w+ hook feedback:|\[SYSTEM NOTIFICATION|\(no content\)\Z|Your response was cut off"),
+    notice=re.compile(
+        r"<task-notification>|\w+ hook feedback:|\[SYSTEM NOTIFICATION"
+        r"|\(no content\)\Z|Your response was cut off"
+    ),
     summary=re.compile(r"This session is being continued from a previous conversation"),
-    asks_for_summary=re.compile(r"^Your task is to create a detailed summary of", re.MULTILINE),
+    asks_for_summary=re.compile(
+        r"^Your task is to create a detailed summary of (?:the|this) (?:\w+ portion of the )?conversation",
+        re.MULTILINE,
+    ),
     agent_headers=("x-claude-code-session-id", "x-claude-code-agent-id"),
     captions=("description",),
     timing=("timeout",),
@@ -99,7 +108,7 @@ CODEX = Harness(
     notice=re.compile(r"# AGENTS\.md instructions"),
     summary=re.compile(f"Another language model started to solve this problem|{compaction.LEAD}"),
     asks_for_summary=re.compile(r"\AYou are performing a CONTEXT CHECKPOINT COMPACTION"),
-    summary_header=("x-codex-turn-metadata", re.compile(r'"request_kind":\s*"compact')),
+    summary_headers={"x-codex-turn-metadata": re.compile(r'"request_kind":\s*"compact')},
     agent_headers=("thread-id",),
     captions=("justification",),
     timing=("yield_time_ms", "timeout_ms", "max_output_tokens"),
@@ -140,18 +149,21 @@ SWE_AGENT = Harness(
 )
 
 _ADVICE = re.compile(
-    r"(?:\b(?:same|identical|repeat\w*|duplicate|loop)\b.{0,40}\b(?:calls?|commands?|actions?|times)\b"
-    r"|\b(?:calls?|called|commands?|actions?)\b.{0,40}\b(?:times|repeated)\b"
-    r"|\b(?:tokens|steps|turns|iterations) (?:left|remaining|used)\b)",
+    r"(?:[\[(<]|(?:warning|note|notice|reminder|hint)\b|you(?:'ve| have) )"
+    r"(?=.*\d)(?:(?=.*\b(?:same|identical|repeat\w*|duplicate|loop|times)\b).*\b(?:call|command|action|tool)"
+    r"|.*\b(?:tokens|steps|turns) (?:left|remaining|used)\b)",
     re.IGNORECASE,
 )
 _ELEMENT_REF = re.compile(r"\[ref=\w+\]")
 
 
 def _from_any(result: str) -> str:
-    """Without a last line that counts the agent's own repeats or budget, or a browser's element ids."""
+    """Without a browser's element ids, or a remark at either end on the agent's own repeats or budget."""
     printed, _, last = result.rpartition("\n")
-    if printed and len(last) < 300 and _ADVICE.search(last):
+    if printed and _ADVICE.match(last, 0, 300):
+        result = printed
+    first, _, printed = result.partition("\n")
+    if printed and _ADVICE.match(first, 0, 300):
         result = printed
     return _ELEMENT_REF.sub("", result)
 
@@ -161,21 +173,23 @@ OTHERS = Harness(
     unwrap=_from_any,
     person=re.compile(r"\A<(task|feedback|user_\w+|command-name)>(?P<words>.*?)</\1>", re.DOTALL),
     summary=re.compile(
-        r"[\W_]*summary(?:\W*\n|[:\]>])"
-        r"|[^\n]{0,40}?\b(?:summary of (?:the |our |your |this )?(?:\w+ )?(?:conversation|session|work so)"
-        r"|(?:conversation|session|context) summary"
-        r"|(?:conversation|history|context) (?:was|has been) (?:compacted|summari[sz]ed))",
+        r"[\W_]*+(?:(?:here|this|below|the following) is |here's )?(?:a |the |this |your )?(?:"
+        r"(?:summary|recap) (?:of (?:the |our |your |this )?)?(?:(?:earlier|previous|prior) )?"
+        r"(?:conversation|session|context|history|work|steps|messages|progress|so far)"
+        r"|(?:(?:earlier|previous|prior) )?(?:conversation|session|context|history)"
+        r"(?: was| has been)?[ _](?:summar|compact)|compacted|state_snapshot|summary[\]>])",
         re.IGNORECASE,
     ),
     agent_headers=("x-deepseek-harness-session-id",),
-    captions=("explanation", "reason", "task_progress"),
+    captions=("reason",),
     timing=("duration",),
 )
 HARNESSES = (CLAUDE_CODE, CODEX, OPENCODE, SWE_AGENT, OTHERS)
 
-COMMAND_KEYS = ("command", "cmd", "keystrokes", "chars", "code", "script", "prompt")
-_TIMING = {name for harness in HARNESSES for name in harness.timing}
-_BESIDE_A_COMMAND = _TIMING | {name for harness in HARNESSES for name in harness.captions}
+COMMAND_KEYS = ("command", "cmd", "CommandLine", "keystrokes", "chars", "code", "script")
+_BESIDE_A_COMMAND = {name for harness in HARNESSES for name in harness.captions + harness.timing}
+_BESIDE_ANYTHING = {"explanation", "task_progress"}
+_RUNS_SOMETHING = re.compile(r"sh\b|shell|exec|run|terminal|command|cmd|stdin|python|^(?:agent|task)$", re.I)
 
 
 def with_status(status: int, printed: str) -> str:
@@ -190,11 +204,13 @@ def bare_result(result: str) -> str:
     return result.strip()
 
 
-def bare_arguments(arguments: Opaque) -> Opaque:
-    """A command's arguments, less its caption and its timing. Any other tool's `description` is its data."""
-    if not any(key in arguments for key in COMMAND_KEYS):
-        return arguments
-    return {name: value for name, value in arguments.items() if name not in _BESIDE_A_COMMAND}
+def bare_arguments(tool: str, arguments: Opaque) -> Opaque:
+    """A call's arguments, less its caption and its timing. Beside no command, a `description` is data."""
+    has_a_command = any(key in arguments for key in (*COMMAND_KEYS, "prompt"))
+    dropped = _BESIDE_ANYTHING
+    if has_a_command and _RUNS_SOMETHING.search(tool):
+        dropped = dropped | _BESIDE_A_COMMAND
+    return {name: value for name, value in arguments.items() if name not in dropped} or arguments
 
 
 def without_reminders(text: str) -> str:
@@ -254,8 +270,10 @@ def asks_for_a_summary(request: ModelRequest) -> bool:
     blocks = [block for entry in spoken[-1:] if entry.role == "user" for block in entry.blocks]
     heads = [block.text[:_HEAD] for block in blocks if isinstance(block, Text)]
     for harness in HARNESSES:
-        name, mark = harness.summary_header
-        if mark.search(original.headers.get(name, "")) or any(map(harness.asks_for_summary.search, heads)):
+        headers = [
+            mark.search(original.headers.get(name, "")) for name, mark in harness.summary_headers.items()
+        ]
+        if any(headers) or any(map(harness.asks_for_summary.search, heads)):
             return True
     return only_compacts(request)
 

@@ -7,18 +7,20 @@ nothing in memory is judged by its own history, so a restart or another process 
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import filterfalse, takewhile
 from operator import eq
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
-from turnward.actors.guard.steps.harnesses import agent_of, is_a_summary, said_in
+from turnward.actors.guard.steps.harnesses import agent_of, is_a_summary
+from turnward.actors.guard.steps.signs import is_go_on
 from turnward.actors.guard.steps.stuck import DRIFT_FACTOR, LONGEST_CYCLE
-from turnward.actors.guard.steps.trail import COMPARED, KEPT, Trail, identity_of
+from turnward.actors.guard.steps.trail import COMPARED, KEPT, Trail, identity_of, said_by
 from turnward.actors.kernel.shares import FairCache
-from turnward.protocol.conversation import Entry, Image, ModelRequest, Text
+from turnward.protocol.conversation import Entry, Image, ModelRequest
 from turnward.protocol.draft import Draft
 from turnward.protocol.formats import (
     continued_from,
@@ -28,6 +30,7 @@ from turnward.protocol.formats import (
     raw_messages,
     stored_as,
 )
+from turnward.protocol.formats.base import has_tools
 from turnward.protocol.settings import GuardSettings
 from turnward.protocol.tenancy import SessionKey
 
@@ -37,6 +40,8 @@ _UNSETTLED = 4
 """Clients move their cache marks among the last messages, so a reading can go on from any of those."""
 _CHECKED = 80
 """How many messages must be unchanged for a history to count as the same."""
+_CALLED_A_SUMMARY = re.compile(r"[^\n]{0,80}?\b(?:summary|recap|compact)", re.IGNORECASE)
+"""That is enough for a message which follows the task that the agent already had."""
 MAX_HISTORIES = 8
 """Of agents that nothing else tells apart."""
 
@@ -59,6 +64,11 @@ class _History:
     """One after each of the very last."""
     latest: Trail
     """With all of them, but for a person's words at the end: those may be a side request's."""
+    size: int = field(init=False)
+    """What it counts for in the memory. That must not change when `latest` does."""
+
+    def __post_init__(self) -> None:
+        self.size = 1 + len(self.latest.moves)
 
 
 class _Key(NamedTuple):
@@ -117,7 +127,7 @@ class Memory:
 
 
 def _steps_in(histories: tuple[_History, ...]) -> int:
-    return sum(1 + len(one.latest.moves) for one in histories)
+    return sum(history.size for history in histories)
 
 
 def _agent_of(request: ModelRequest, opening: Sequence[Entry]) -> int:
@@ -158,37 +168,49 @@ def _begun(
     """The request as a history that is new, or has been shortened or rewritten."""
     length = _length_of(request)
     window = 2 * COMPARED * guard.repeats
+    new_trail = partial(Trail, guard.repeats, has_tools=has_tools(request))
     while length > window:
-        history, trail = _read_from(request, length - window, Trail(guard.repeats, _asked_in(opening)))
+        history, trail = _read_from(request, length - window, new_trail(_asked_in(opening)))
         if window >= _most_messages(guard) or not _may_be_longer(trail):
             return _Reading(None, history, trail)
         window = min(5 * window, _most_messages(guard))
-    earlier, start = _carried(entries_of(request), opening, known) or (None, Trail(guard.repeats))
+    earlier, start = _carried(request, opening, known) or (None, new_trail())
     return _Reading(earlier, *_read_from(request, 0, start))
 
 
 def _carried(
-    entries: Sequence[Entry], opening: Sequence[Entry], known: list[_History]
+    request: ModelRequest, opening: Sequence[Entry], known: list[_History]
 ) -> tuple[_History, Trail] | None:
-    """The known history that these entries are the end of, and its trail up to where they begin."""
-    replies = [entry for entry in entries if entry.role == "assistant"]
-    first_call = next((entry for entry in replies if entry.calls), None)
+    """The known history that this request is the end of, and its trail up to where the request begins."""
+    replies = [entry for entry in entries_of(request) if entry.role == "assistant"] if known else []
+    said = [one.words for entry in opening for one in said_by(entry) if one.source == "person"]
+    said = list(filterfalse(is_go_on, said))
     has_a_summary = any(map(is_a_summary, [*opening, *replies[:1]]))
+    if len(said) > 1 and _CALLED_A_SUMMARY.match(said[-1]):
+        has_a_summary = True
+        said.pop()
+    # If a person has said something new, the steps before it no longer count.
+    known = [one for one in known if set(map(hash, said)) <= set(one.latest.spoken)]
+    first_call = next((entry for entry in replies if entry.calls), None)
     first = first_call or next(iter(replies), None)
     identity = first and identity_of(first)
     for earlier in known:
         identities = [move.identity for move in earlier.latest.moves]
         # Without a summary, only a call with an id of its own shows that the two are one conversation.
         if identity in identities and (has_a_summary or (first_call and identities.count(identity) == 1)):
-            start = earlier.latest.shortened(identities.index(identity), until="reply")
+            start = earlier.latest.carried(identities.index(identity))
             return (earlier, start) if start.moves else None
-    if has_a_summary and known:
-        return known[0], known[0].latest.shortened(None, until="summary")
-    return None
+    # A trail to which nobody has spoken began with that summary: it is a task, and is being run again.
+    sources = [one for one in known if one.latest.spoken or _is_named(request)]
+    if not (has_a_summary and sources):
+        return None
+    twins = [one for one in sources[1:] if one.latest.spoken == sources[0].latest.spoken]
+    return (sources[0], sources[0].latest.carried()) if _is_named(request) or not twins else None
 
 
-def _texts_of(entry: Entry) -> list[str]:
-    return [block.text for block in entry.blocks if isinstance(block, Text)]
+def _is_named(request: ModelRequest) -> bool:
+    """Whether its harness says which agent sent it, so that no other's history can be taken for its own."""
+    return bool(request.original and agent_of(request.original.headers))
 
 
 def _read_from(request: ModelRequest, first: int, start: Trail) -> tuple[_History, Trail]:
@@ -205,6 +227,7 @@ def _read_on(
 ) -> tuple[_History, Trail]:
     """Read from the last checkpoint to the end, and make one after each message."""
     length = _length_of(request)
+    checkpoints = list(checkpoints)
     for at in range(checkpoints[-1].read, length):
         trail = checkpoints[-1].trail.copy()
         for entry in entries_within(request, slice(at, at + 1)):
@@ -221,9 +244,9 @@ def _may_be_longer(trail: Trail) -> bool:
     moves = trail.moves
     if len(moves) < COMPARED * trail.repeats - 2:
         return True
-    causes = [move.result.cause for move in moves]
-    failures = [move.result.cause for move in moves[-2:] if move.result.is_an_error]
-    is_gated = any(causes.count(cause) > trail.repeats for cause in failures)
+    outcomes = [move.result.outcome for move in moves]
+    failures = [move.result.outcome for move in moves[-2:] if move.result.is_an_error]
+    is_gated = any(outcomes.count(failure) > trail.repeats for failure in failures)
     return is_gated or moves[-1].drifting >= len(moves) - 2 * LONGEST_CYCLE
 
 
@@ -232,7 +255,7 @@ def _most_messages(guard: GuardSettings) -> int:
 
 
 def _asked_in(opening: Sequence[Entry]) -> str:
-    said = [said_in(text) for entry in opening if entry.role == "user" for text in _texts_of(entry)]
+    said = [one for entry in opening for one in said_by(entry)]
     return next((one.words for one in reversed(said) if one.source == "person"), "")
 
 

@@ -1,6 +1,5 @@
 """One step of an agent as fingerprints. Nothing here keeps any of its text."""
 
-import heapq
 import re
 from array import array
 from collections.abc import Iterable, Sequence
@@ -17,13 +16,12 @@ from turnward.protocol.conversation import ToolUse
 from turnward.protocol.message import Opaque
 
 LONG_RESULT = 500
-SAMPLE = 128
-"""The most lines of one step that are remembered."""
+MAX_LINES = 256
+"""The lines of a longer result are not remembered."""
 MAX_FILES = 16
-_FEW_NEW_LINES = 0.1
-_PATH_KEY = re.compile(r"(?:.*_)?(?:path|file|filename|filepath|dir|directory)", re.IGNORECASE)
+_PATH_KEY = re.compile(r".*(?:path|(?<!pro)file|filename|(?<!work)dir|directory)", re.IGNORECASE)
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+")
-_WAITING_TOOLS = {"wait", "sleep"}
+_WAITING_TOOLS = {"wait", "await", "sleep"}
 _SENDING_TOOLS = {"send", "notify", "reply", "say"}
 _BY_WEIGHT: tuple[ResultKind, ...] = get_args(ResultKind)
 
@@ -39,42 +37,53 @@ class Action(NamedTuple):
     sleeps: bool = False
     writes: bool = False
     """It is a shell command that writes a file, whatever else it goes on to do."""
-    is_a_query: bool = False
-    """Its arguments are phrases, and not the name of an item."""
+    changes: bool = False
+    """It writes, or it names a file and has other text for it, as an edit has."""
+    is_a_phrase: bool = False
+    """It is several words, and not the name of an item or a short reply."""
+    verb: int = 0
+    """Its tool, and the program that it runs."""
     files: frozenset[int] = frozenset()
     message: bytes = b""
-    """A sample of its words, if all that it does is to send them to someone."""
+    """The checksums of its words, if all that it does is to send them to someone."""
 
     @classmethod
     def of_call(cls, call: ToolUse) -> "Action":
         arguments = _arguments_of(call)
-        name = {word.lower() for word in _NAME_WORD.findall(call.name)}
+        name = [word.lower() for word in _NAME_WORD.findall(call.name)]
         texts = {key: value for key, value in arguments.items() if isinstance(value, str)}
         command = _command_in(arguments)
         paths = [value for key, value in texts.items() if _PATH_KEY.fullmatch(key)]
-        words = re.findall(r"\w+", " ".join(texts.values()).lower()) if name & _SENDING_TOOLS else []
+        patched = [file for text in texts.values() for file in signs.files_patched_by(text)]
+        writes = signs.writes(command or "")
+        shown = canonical_call(call)
         return cls(
-            exact=hash(shown := canonical_call(call)),
+            exact=hash(shown),
             rough=_roughly(shown),
             tool=hash(call.name),
-            sleeps=bool(name & _WAITING_TOOLS) or command == "" or signs.sleeps(command or ""),
-            writes=signs.writes(command or ""),
-            is_a_query=command is None and not paths and any(" " in text for text in texts.values()),
-            files=_names(paths or signs.files_in(command or texts.get("input", ""))),
-            message=_sample(word.encode() for word in words) if command is None and len(words) > 2 else b"",
+            sleeps=_is_for_waiting(name) or command == "" or signs.sleeps(command or ""),
+            writes=writes,
+            changes=writes or bool(patched) or 0 < len(paths) < len(texts),
+            is_a_phrase=command is None and not paths and any(" " in text for text in texts.values()),
+            verb=hash((call.name, *signs.words_of((command or "")[:40])[:1])),
+            files=_names(patched or paths or signs.files_in(command or "")),
+            message=_message_in(arguments) if command is None and _SENDING_TOOLS & set(name) else b"",
         )
 
     @classmethod
     def of_text(cls, reply: str, *, may_act: bool) -> "Action":
         if not (may_act and (command := signs.commands_in(reply))):
             said = " ".join(reply.split())
-            return cls(hash(said), _roughly(said), acts=False, is_a_query=said.count(" ") > 2)
+            return cls(hash(said), _roughly(said), acts=False, is_a_phrase=said.count(" ") > 2)
+        writes = signs.writes(command) and not command.startswith("<")
         return cls(
             exact=hash(command),
             rough=_roughly(command),
             sleeps=signs.sleeps(command.replace(">", ">\n")),
-            writes=signs.writes(command) and not command.startswith("<"),
-            files=_names(signs.files_in(command)),
+            writes=writes,
+            changes=writes,
+            verb=hash(tuple(signs.words_of(command.partition("\n")[2][:40])[:1])),
+            files=_names(signs.files_patched_by(command) or signs.files_in(command)),
         )
 
 
@@ -84,8 +93,10 @@ class Observation(NamedTuple):
     exact: int
     outcome: int
     """The same for results that differ only in times, ids and pids."""
+    shape: int
+    """The same for results that differ only in numbers."""
     cause: int
-    """The same for results that say one thing of different names, files or numbers."""
+    """The same for failures that say one thing of different names or files."""
     ending: int
     """The words at its end, in any order."""
     size: int
@@ -93,9 +104,9 @@ class Observation(NamedTuple):
     kind: ResultKind
     is_an_error: bool
     lines: bytes
-    """A sample of them, if it is long."""
+    """Their checksums, if it is long."""
     worked_on: frozenset[int]
-    """The action's files, unless it failed over them."""
+    """The action's files, unless it failed over them. To read a file and to change it are two things."""
 
     @classmethod
     def of(cls, text: str, action: Action, *, flagged: bool = False) -> "Observation":
@@ -108,18 +119,19 @@ class Observation(NamedTuple):
         worked_on = action.files
         if is_an_error:
             worked_on = action.files - _names(signs.files_named_by(edges)) if action.writes else frozenset()
-        lines = text.encode(errors="replace").replace(b"\\n", b"\n").split(b"\n")
+        lines = signs.lines_of(text)
         return cls(
             exact=hash(signs.without_timing(text)),
             outcome=signs.fingerprint(text, kind),
-            cause=signs.cause_of(edges, kind),
+            shape=signs.shape_of(edges),
+            cause=signs.cause_of(edges) if is_an_error else 0,
             ending=hash(frozenset(signs.words_of(edges[-signs.EDGE :])[1:])) if kind == "failure" else 0,
             size=len(text),
             line_count=len(lines),
             kind=kind,
             is_an_error=is_an_error,
-            lines=_sample(lines) if len(text) >= LONG_RESULT else action.message,
-            worked_on=worked_on,
+            lines=_checksums(lines) if len(text) >= LONG_RESULT else action.message,
+            worked_on=frozenset(hash((file, action.changes)) for file in worked_on),
         )
 
     @classmethod
@@ -127,17 +139,19 @@ class Observation(NamedTuple):
         """The results of calls that were made at once. Their order does not matter."""
         if len(results) == 1:
             return results[0]
-        lines = {line for result in results for line in array("I", result.lines)}
+        lines = b"".join(result.lines for result in results)
+        is_known = all(result.lines for result in results) and len(array("I", lines)) <= MAX_LINES
         return cls(
             exact=_in_any_order(result.exact for result in results),
             outcome=_in_any_order(result.outcome for result in results),
+            shape=_in_any_order(result.shape for result in results),
             cause=_in_any_order({result.cause for result in results}),
             ending=_in_any_order(result.ending for result in results),
             size=sum(result.size for result in results),
             line_count=max(result.line_count for result in results),
             kind=min((result.kind for result in results), key=_BY_WEIGHT.index),
             is_an_error=all(result.is_an_error for result in results),
-            lines=array("I", heapq.nsmallest(SAMPLE, lines)).tobytes(),
+            lines=lines if is_known else b"",
             worked_on=frozenset(sorted(file for result in results for file in result.worked_on)[:MAX_FILES]),
         )
 
@@ -170,7 +184,7 @@ class Move(NamedTuple):
 
     @property
     def is_stale(self) -> bool:
-        return self.novelty <= _FEW_NEW_LINES
+        return not self.novelty
 
     def repeats(self, other: "Move") -> bool:
         return self.action.exact == other.action.exact and self.result.outcome == other.result.outcome
@@ -185,6 +199,8 @@ def at_once(actions: Sequence[Action]) -> Action:
         rough=_in_any_order(action.rough for action in actions),
         tool=_in_any_order({action.tool for action in actions}),
         sleeps=any(action.sleeps for action in actions),
+        changes=any(action.changes for action in actions),
+        verb=_in_any_order({action.verb for action in actions}),
     )
 
 
@@ -193,14 +209,14 @@ def canonical_call(call: ToolUse) -> str:
     arguments = call.text
     with suppress(msgspec.DecodeError, RecursionError):
         decoded = msgspec.json.decode(arguments)
-        meant = bare_arguments(decoded) if isinstance(decoded, dict) else decoded
+        meant = bare_arguments(call.name, decoded) if isinstance(decoded, dict) else decoded
         arguments = msgspec.json.encode(meant, order="sorted").decode()
     return f"{call.name}({arguments})"
 
 
 def _arguments_of(call: ToolUse) -> Opaque:
     with suppress(msgspec.DecodeError, RecursionError):
-        return bare_arguments(msgspec.json.decode(call.text, type=Opaque))
+        return bare_arguments(call.name, msgspec.json.decode(call.text, type=Opaque))
     return {}
 
 
@@ -216,16 +232,26 @@ def _roughly(action: str) -> int:
     return hash("".join(signs.words_of(action[:2_000].lower())))
 
 
+def _is_for_waiting(name: list[str]) -> bool:
+    """By the words of a tool's name. To create a poll is not to poll."""
+    return name[:1] == ["poll"] or not _WAITING_TOOLS.isdisjoint(name)
+
+
+def _message_in(arguments: Opaque) -> bytes:
+    """The same word to someone else is another word."""
+    phrases = [value for value in arguments.values() if isinstance(value, str) and " " in value]
+    recipient = [value for value in arguments.values() if value not in phrases]
+    mark = crc32(repr(recipient).encode())
+    words = re.findall(r"\w+", " ".join(phrases).lower())
+    return _checksums([f"{mark} {word}".encode() for word in words])
+
+
 def _names(files: Sequence[str]) -> frozenset[int]:
-    """By folder and name, so that a relative and an absolute path to one file mostly agree."""
-    return frozenset(
-        hash(tuple(file.lower().removeprefix("./").split("/")[-2:])) for file in files[:MAX_FILES]
-    )
+    return frozenset(hash(file.lower().removeprefix("./")) for file in files[:MAX_FILES])
 
 
-def _sample(pieces: Iterable[bytes]) -> bytes:
-    """The lowest checksums, so that two texts are sampled at the same pieces."""
-    return array("I", sorted(set(map(crc32, pieces)))[:SAMPLE]).tobytes()
+def _checksums(pieces: Sequence[bytes]) -> bytes:
+    return array("I", set(map(crc32, pieces))).tobytes() if len(pieces) <= MAX_LINES else b""
 
 
 def _in_any_order(numbers: Iterable[int]) -> int:

@@ -51,7 +51,9 @@ class Review:
         """`tokens` are those of the request that gave this entry."""
         if entry.role == "assistant":
             self._judge_the_steps()
-        self.spend(tokens)
+        self.tokens += tokens
+        if self._is_stopped:
+            self.tokens_after += tokens
         if entry.role == "assistant":
             self.steps += 1
             self._judge_the_reply(entry)
@@ -61,11 +63,6 @@ class Review:
         self._recent.append(entry)
         if self._trail.requests > requests:
             self._is_stopped = False
-
-    def spend(self, tokens: int) -> None:
-        self.tokens += tokens
-        if self._is_stopped:
-            self.tokens_after += tokens
 
     def finish(self) -> None:
         self._judge_the_steps()

@@ -1,6 +1,7 @@
 """What the words of a tool's result, a call or a person's request give away about an agent's steps."""
 
 import re
+from itertools import dropwhile
 from typing import Literal, NamedTuple
 
 EDGE = 600
@@ -20,17 +21,21 @@ _VOLATILE = re.compile(
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _FEW_ADDRESSES = 4
 """More than these in a result that did not fail are its data."""
+_WHICH_LINES = re.compile(rb"[Ll]ines \d+ ?(?:-|to)|\d more lines|offset[ =]\d")
 _DIGIT = re.compile(r"\d")
-_PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"(?!:)|`[^`\n]*`|(?<![\w./-])[\w.-]*+/[\w./-]*""")
+_PARTICULARS = re.compile(
+    r"""'[^'\n]*'|"[^"\n]*"(?!:)|`[^`\n]*`|(?<![\w./-])[\w.-]*+/[\w./-]*|\b[\w-]+\.[a-z]{1,4}\b"""
+)
 _NO_FAILURE = re.compile(
-    r"""\b(?:0|no|without)\ (?:errors?|fail\w*)
+    r"""\b(?:0|no|without)\ (?:errors?|fail\w*) | \btest_\w+
+    | (?<![\w./-])(?:[\w.-]*+/[\w./-]* | [\w-]++\.[a-z]{1,4}\b)
     | (?:error|fail)\w*"?\s*[:=]\s*(?:null|false|none|0\b|""|\[\])""",
     re.VERBOSE,
 )
 _FAILURES = (
     "error|exception|traceback|fatal|refused|denied|forbidden|rejected|invalid|unauthorised|unauthorized|"
     "exceeded|fail|timed out|cannot|can not|can't|may not|could not|did not|unable to|not allowed|"
-    "not permitted|错误|失败|拒绝|无法|エラー|失敗"
+    "not permitted|[turnward stopped|错误|失败|拒绝|无法|エラー|失敗"
 )
 _FAILURE_WORDS = _FAILURES.split("|")
 _BAD_STATUS = re.compile(r"(?:exit|return)\w*\W{0,3}(?:with )?(?:code|status)?\W{0,3}[1-9]")
@@ -47,29 +52,37 @@ _PENDING = re.compile(
     (?![\w/-]|\.\w|["']?\s*[:=]\s*(?:false|null|none|\d|\[)|\ \d+\ tests?)|运行中|进行中|处理中|排队|等待""",
     re.VERBOSE,
 )
+_RUNNING = re.compile(
+    r"""\Aprocess\ running | \b(?:status|state)\W{1,4}(?:running|pending|queued|in[ _-]progress)\b
+    | "(?:done|finished|ready|completed?)":\s*false""",
+    re.VERBOSE,
+)
+"""A status that says so, whatever output comes with it."""
 _WORD = re.compile(r"[^\W\d_]+")
 _SLEEP = re.compile(
     r"(?:^|[;&|(){!`\n]|\b(?:do|then|else)\s|-l?c\s+['\"]?)[ \t]*"
     r"(?:(?:start-)?sleep\s+[\d$.\"'-]|wait(?:\s+[$%\d]|[ \t]*(?:$|[;&\n]))|kubectl wait\s|gh run watch\b)"
-    r"|\bsleep\(\s*[\d.]|^action:.*wait\b",
+    r"|\bsleep\(\s*[\d.]|['\"]sleep \d+\w?\s*[;&]|^action:.*wait\b",
     re.IGNORECASE,
 )
 _FILE = re.compile(
     r"(?<![\w./:$@*~-])(?:[\w.~-]*+/[\w./-]*\w|[\w-]++(?:\.[\w-]+)*\.[a-z]\w{0,4})(?![\w(:/.-])"
 )
 _PATCHED = re.compile(r"^(?:\*\*\* \w+ File: |\+\+\+ )(\S+)", re.MULTILINE)
+_WRITTEN = re.compile(r"(?:(?<![\d&=-])>|\btouch |\bmkdir (?:-p )?) ?([a-zA-Z][\w-]*)(?![\w./-])")
 _WRITES = re.compile(r"(?<![\d&=-])>(?!\s*/dev/|[&=])|\b(?:touch|tee|cp|mv|mkdir|sed -i|apply_patch)\s")
 _GO_ON = re.compile(
     r"\W*(?:(?:ok|okay|please|now)\W+)*(?:continue|go on|proceed|keep going|carry on|go ahead|next"
     r"|继续|続けて)"
     r"(?:\W+(?:please|working|with|on|the|your|task))*\W*"
-    r"|.*(?:exactly one|did not (?:use|call) a tool|automated message"
-    r"|please continue (?:working|on)).*",
+    r"|please continue (?:working|on).*"
+    r"|.*(?:exactly one (?:action|tool|command|bash|code)|did not (?:use|call) a tool|automated message).*",
     re.IGNORECASE | re.DOTALL,
 )
 _COMMAND = re.compile(
-    r"```.*?```|<(?!think)(\w+)[ >].*?</\1>|^(?:action|command)(?: input)?:[^\n]+", re.I | re.S | re.M
+    r"```.*?```|<(?!think)(\w++)[ >].*?</\1>|^(?:action|command)(?: input)?:[^\n]+", re.I | re.S | re.M
 )
+_COMMAND_IN_JSON = re.compile(r'"(?:commands?|cmd|action)"\s*:.*', re.DOTALL)
 _NUMBERS = (
     "five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
     "eighteen nineteen"
@@ -118,10 +131,23 @@ def _steady(text: str, keeps_addresses: bool) -> str:
     return "\n".join(_VOLATILE.sub("#", line) if _DIGIT.search(line) else line for line in text.split("\n"))
 
 
-def cause_of(edges: str, kind: ResultKind) -> int:
-    """The same for results that differ only in numbers, and for failures that differ in what they quote."""
-    ending = _PARTICULARS.sub("#", edges[-EDGE:]) if kind == "failure" else edges
-    return hash(ending.encode(errors="replace").translate(None, b"0123456789"))
+def shape_of(edges: str) -> int:
+    return hash(edges.encode(errors="replace").translate(None, b"0123456789"))
+
+
+def cause_of(edges: str) -> int:
+    """What a failure says, whichever name or file it says that of. A count that changes is another cause."""
+    return hash(_steady(_PARTICULARS.sub("#", edges[-EDGE:]), keeps_addresses=False))
+
+
+def lines_of(result: str) -> list[bytes]:
+    """Also those of a text inside JSON, and without a note at either end of which lines are shown."""
+    lines = result.encode(errors="replace").replace(b"\\n", b"\n").split(b"\n")
+    if len(lines) > 4:
+        head = [line for line in lines[:2] if not _WHICH_LINES.search(line, 0, 200)]
+        tail = [line for line in lines[-2:] if not _WHICH_LINES.search(line, 0, 200)]
+        lines = head + lines[2:-2] + tail
+    return list(map(bytes.strip, lines))
 
 
 def words_of(text: str) -> list[str]:
@@ -132,6 +158,8 @@ def kind_of(edges: str, *, after_a_sleep: bool) -> ResultKind:
     """What sort of result it is. A wait that times out only says "not yet"."""
     if _EXIT_CODE.fullmatch(edges):  # As when grep finds nothing.
         return "absence"
+    if _RUNNING.search(edges, 0, 200) and not _EXIT_CODE.match(edges):
+        return "pending"
     if after_a_sleep:
         edges = _TIMED_OUT.sub("pending", edges)
     if _speaks_of_failure(edges) and _speaks_of_failure(_NO_FAILURE.sub("", edges)):
@@ -172,11 +200,16 @@ def writes(command: str) -> bool:
 
 
 def files_in(command: str) -> list[str]:
-    """The files that a command or a patch names. Those in the body of a script or a document do not count."""
-    lines = (
+    """The files that a command names before any document or script of its own begins."""
+    lines = [
         line for line in command[:EDGE].split("\n") if line.strip() and not line.startswith(("```", "#"))
-    )
-    return _FILE.findall(next(lines, "")) + _PATCHED.findall(command)
+    ]
+    after_cd = list(dropwhile(lambda line: line.startswith("cd ") and "&" not in line, lines))
+    return [file for line in after_cd[:1] for file in _FILE.findall(line) + _WRITTEN.findall(line)]
+
+
+def files_patched_by(text: str) -> list[str]:
+    return _PATCHED.findall(text) if "*** " in text or "+++ " in text else []
 
 
 def files_named_by(edges: str) -> list[str]:
@@ -191,6 +224,10 @@ def is_go_on(message: str) -> bool:
 def commands_in(reply: str) -> str:
     """The commands of an agent that writes them as text. They come last, after any thinking aloud."""
     tail = reply[-8_000:]
+    if reply.startswith("{") and (found := _COMMAND_IN_JSON.search(tail)):
+        return found[0]
+    if "</" not in tail:  # Otherwise each tag that is never closed would be searched to the end.
+        tail = tail.replace("<", "‹")
     if commands := "\n".join(found[0] for found in _COMMAND.finditer(tail)):
         return commands
     return tail if "```" in reply else ""

@@ -8,7 +8,7 @@ from turnward.actors.guard.rules import MAX_SHOWN_UNIT
 from turnward.actors.guard.steps.harnesses import bare_result
 from turnward.actors.guard.steps.moves import LONG_RESULT, Action, Move, at_once, canonical_call
 from turnward.actors.guard.steps.signs import RequestedRepeats, commands_in
-from turnward.actors.guard.steps.trail import Trail, without_last_talk
+from turnward.actors.guard.steps.trail import Moves, Trail, without_last_talk
 from turnward.protocol.conversation import Entry, ModelRequest, ToolUse, readable
 from turnward.protocol.formats import entries_of
 from turnward.protocol.records import Finding
@@ -20,8 +20,6 @@ DRIFT_FACTOR = 4
 QUOTED_ENTRIES = 40
 """How far back the words for a loop are looked for."""
 _SHOWN = 200
-
-Moves = tuple[Move, ...]
 
 
 class Loop(NamedTuple):
@@ -76,7 +74,10 @@ def _was_asked_for(moves: Moves, requested: RequestedRepeats, repeats: int) -> b
     """A count of things excuses steps that make them, which a failure and a long text do not."""
     last = moves[-1]
     may_make_things = not last.failed and last.result.size < LONG_RESULT
-    wanted = requested.things if may_make_things else requested.times
+    things = requested.things
+    if last.result.exact == moves[-2].result.exact:  # "The 404 errors" asks for no repeats.
+        things = min(things, 10 * repeats)
+    wanted = max(requested.times, things if may_make_things else 0)
     done = max(last.idle + 1, len([move for move in moves if move.action.exact == last.action.exact]))
     return wanted >= repeats and done < wanted + repeats
 
@@ -142,9 +143,8 @@ def _same_result(moves: Moves, needed: int) -> Loop | None:
     """Whatever is tried, the same comes of it. Waits and work on new files are given five times as long."""
     last = moves[-1]
     recent = moves[-2 * needed :]
-    is_patient = _is_waiting(recent) or 4 * len([move for move in recent if move.breaks_ground]) >= len(
-        recent
-    )
+    on_new_files = [move for move in recent if move.breaks_ground]
+    is_patient = _is_waiting(recent) or len(on_new_files) >= len(recent) / 4
     checks = [last]
     if not last.seen and len(moves) > 2 and last.action.tool == moves[-3].action.tool:
         checks.append(moves[-2])  # A new edit, after a test that may keep failing in the same way.
@@ -175,13 +175,13 @@ def _asks_in_vain(same: list[Move], needed: int) -> bool:
     A check that keeps passing is one call, and a list that is looked up has a short answer for each item.
     """
     last = same[-1]
-    if len({move.action.exact for move in same}) < needed / 2:
+    if last.action.changes or len({move.action.exact for move in same}) < needed / 2:
         return False
+    are_many = len(same) >= 1.8 * needed
     if last.result.line_count > 2 and last.result.kind != "bare":
-        return [move.action.rough for move in same].count(last.action.rough) >= needed or len(
-            same
-        ) >= 1.8 * needed
-    return last.result.kind == "absence" and last.action.is_a_query and len(same) >= 1.8 * needed
+        barely_differ = [move for move in same if move.action.rough == last.action.rough]
+        return are_many or len(barely_differ) >= needed
+    return are_many and last.result.kind == "absence" and last.action.is_a_phrase
 
 
 def _failing_in_turn(moves: Moves, needed: int) -> Loop | None:
@@ -200,13 +200,16 @@ def _all_fail(moves: Moves, needed: int) -> bool:
 
 
 def _one_cause(moves: Moves, needed: int) -> Loop | None:
-    """Every step fails, and the errors say only a few things between them."""
+    """Every step fails, and the errors say only a few things between them.
+
+    One tool that fails for each item may be working through a list, so that takes twice as long.
+    """
+    if len({move.action.verb for move in moves[-needed:]}) == 1:
+        needed *= 2
     recent = moves[-needed:]
     if not (_all_fail(recent, needed) and all(move.result.is_an_error for move in recent)):
         return None
-    if len({move.action.exact for move in recent}) < needed / 3:  # One check, whose numbers are news.
-        return None
-    if len({move.result.cause for move in recent}) > needed / 3:
+    if len({move.result.cause for move in recent}) > LONGEST_CYCLE:
         return None
     return Loop("same_result", recent[-1:], needed, f"is the last of {needed} steps that all failed alike")
 

@@ -22,11 +22,16 @@ class ChatWriter:
         self._head = {"id": f"chatcmpl-{turn}", "created": int(time.time()), "model": model}
         self._introduced = False
         self._reply = Completion()
+        self._needs_a_gap = False
+        """The text of two replies would otherwise run together."""
 
     def relay(self, frames: list[Frame], reply: Completion) -> bytes:
         self._reply = reply
         events = []
         for frame in frames:
+            if self._needs_a_gap and any(text and isinstance(block, Text) for block, text in frame.parts):
+                self._needs_a_gap = False
+                events.append(self._delta(reply, {"content": "\n\n"}))
             if frame.kind == "content" and self._introduced:
                 self.committed = True
                 events.append(sse_event(frame.raw))
@@ -39,6 +44,7 @@ class ChatWriter:
         return b"".join(events)
 
     def break_off(self, line: str) -> bytes:
+        self._needs_a_gap = not line
         return self._delta(self._reply, {"content": line})
 
     def keep_alive(self) -> bytes:

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 
+from msgspec import Raw
+
 from turnward.protocol import codec
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import Typed
-from turnward.protocol.formats.logs.base import LogReader
+from turnward.protocol.formats.logs.base import LogReader, with_whole_characters
 from turnward.protocol.formats.logs.claude_code import ClaudeCodeLog
 from turnward.protocol.formats.logs.codex import ExecLog, RolloutLog
 from turnward.protocol.formats.logs.opencode import RunLog
@@ -16,9 +17,13 @@ _OPENING_LINES = 200
 
 def reader_for(head: bytes) -> LogReader | None:
     """By the first lines of a file. None if it is no such log."""
-    for line in head.split(b"\n", _OPENING_LINES)[:_OPENING_LINES]:
+    if not head.lstrip().startswith(b"{"):
+        return None
+    for line in with_whole_characters(head).split(b"\n", _OPENING_LINES)[:_OPENING_LINES]:
         with suppress(TurnwardError):
-            kind = codec.decode(line, Typed).type
-            if reader := next((reader for reader in READERS if kind in reader.kinds), None):
-                return reader()
+            record = codec.decode(line, dict[str, Raw])
+            kind = codec.decode(record.get("type", b'""'), str)
+            for reader in READERS:
+                if reader.marks.get(kind) in record:
+                    return reader()
     return None

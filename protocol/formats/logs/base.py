@@ -1,12 +1,20 @@
 """What the readers of agents' logs share. A log is read a line at a time, and only one step is held."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from turnward.protocol.conversation import AnyBlock, Entry
 from turnward.protocol.draft import MAX_BLOCKS
+
+_SURROGATES = re.compile(rb"(\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
+
+
+def with_whole_characters(data: bytes) -> bytes:
+    """JavaScript leaves half of an emoji where it shortens a text, and no JSON reader of ours takes that."""
+    return _SURROGATES.sub(lambda found: found[1] or rb"\ufffd", data) if b"\\ud" in data else data
 
 
 class Logged(NamedTuple):
@@ -48,8 +56,8 @@ class OpenStep:
 class LogReader(ABC):
     """Reads one log of JSON Lines."""
 
-    kinds: ClassVar[frozenset[str]]
-    """The values of `type` by which a line shows that the log is of this sort."""
+    marks: ClassVar[Mapping[str, str]]
+    """A line shows that the log is of this sort if it has one of these as its `type`, and that type's key."""
 
     def __init__(self) -> None:
         self._step = OpenStep()

@@ -1,6 +1,7 @@
 """Claude Code's logs: the files of its sessions and sub-agents, and its `stream-json` output."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from msgspec import Raw, Struct, field
 
@@ -54,7 +55,13 @@ class _Line(Struct, rename="camel"):
 class ClaudeCodeLog(LogReader):
     """Each block of a reply has a line of its own, with the reply's id and all of its usage again."""
 
-    kinds = frozenset({"user", "assistant", "queue-operation", "file-history-snapshot", "api-request-route"})
+    marks: ClassVar = {
+        "user": "message",
+        "assistant": "message",
+        "system": "session_id",
+        "queue-operation": "sessionId",
+        "file-history-snapshot": "snapshot",
+    }
 
     def __init__(self) -> None:
         self._steps: dict[str, OpenStep] = {}

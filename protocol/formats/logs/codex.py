@@ -1,6 +1,7 @@
 """Codex's logs: the rollout of a session, and the output of `codex exec --json`."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -41,7 +42,7 @@ class _Line(Struct):
 class RolloutLog(LogReader):
     """Its items are those of Responses. A request's usage follows them, and may be told several times."""
 
-    kinds = frozenset({"session_meta", "response_item", "event_msg", "turn_context"})
+    marks: ClassVar = dict.fromkeys(["session_meta", "response_item", "event_msg"], "payload")
     _total: _Tokens | None = None
 
     def read(self, line: bytes) -> Iterator[Logged]:
@@ -96,7 +97,7 @@ class _ExecLine(Struct):
 class ExecLog(LogReader):
     """It has neither the person's words nor the usage of each request. Each turn is a conversation."""
 
-    kinds = frozenset({"thread.started", "turn.started", "item.started", "item.completed"})
+    marks: ClassVar = {"thread.started": "thread_id", "item.completed": "item"}
     _turns = 0
 
     def read(self, line: bytes) -> Iterator[Logged]:

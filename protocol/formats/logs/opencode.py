@@ -1,6 +1,7 @@
 """opencode's logs: what `opencode export` writes, and the output of `opencode run --format json`."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import msgspec
 from msgspec import Struct, field
@@ -62,7 +63,7 @@ class _Line(Struct):
 class RunLog(LogReader):
     """Each line has one part of a reply."""
 
-    kinds = frozenset({"step_start", "step_finish"})
+    marks: ClassVar = {"step_start": "part", "step_finish": "part"}
 
     def read(self, line: bytes) -> Iterator[Logged]:
         if part := codec.decode(line, _Line).part:

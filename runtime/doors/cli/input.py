@@ -1,6 +1,7 @@
 """Reads a command's input, from a file or a pipe, without blocking the event loop."""
 
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from turnward.runtime.doors.cli.shell import warn
 
 MAX_INPUT_BYTES = 64 * 2**20
 _READ_BYTES = 2**20
+_LOG_LINE = re.compile(rb'\{"(?:type|parentUuid|timestamp|ordinal)"')
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -66,11 +68,10 @@ class Input:
         return data
 
     async def head(self) -> bytes:
-        """Its beginning, which is left to be read again. Of a plain file, that is at least one whole line."""
+        """Its beginning, which is left to be read again. Of a log, that is at least one whole line."""
         self._hold(data := await self._read())
-        while (
-            data and self.size and b"\n" not in data and len(self._held) < MAX_INPUT_BYTES - 2 * _READ_BYTES
-        ):
+        is_worth_waiting = self.size or _LOG_LINE.match(data)
+        while data and is_worth_waiting and b"\n" not in data and len(self._held) < MAX_INPUT_BYTES // 2:
             self._hold(data := await self._read())
         return bytes(self._held).removeprefix(_BOM)
 

@@ -211,9 +211,7 @@ def _tell_of_the_rest(files: list[_File], passed_over: int) -> None:
         if found := [file for file in files if not file.was_named and file.path.endswith(endings)]:
             warn(message.format(len(found)))
     if passed_over:
-        warn(
-            f"Passed over, as no agent's log: {passed_over} of the files. Name one to read it as plain text."
-        )
+        warn(f"{passed_over} of the files held no whole log of an agent. Name one to read it as plain text.")
 
 
 def _waste(found: Scanned) -> tuple[bool, int, int]:

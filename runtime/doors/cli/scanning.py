@@ -15,7 +15,7 @@ from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Hit
 from turnward.protocol.formats.logs import reader_for
-from turnward.protocol.formats.logs.base import Logged, LogReader
+from turnward.protocol.formats.logs.base import Logged, LogReader, with_whole_characters
 from turnward.protocol.formats.recordings import Recording, recorded
 from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
@@ -120,7 +120,7 @@ class Scanner(NamedTuple):
         is_small = source.size is not None and source.size < MAX_INPUT_BYTES
         if is_small or _CONVERSATION.search(head):
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                document = msgspec.json.decode(await source.whole())
+                document = msgspec.json.decode(with_whole_characters(await source.whole()))
                 if _holds_messages(document) and (recording := recorded(document)):
                     return self.recording(recording)
         return []
@@ -137,7 +137,7 @@ class Scanner(NamedTuple):
                 first_fault = first_fault or fault
             try:
                 fault = ""
-                reviews.add(reader.read(line))
+                reviews.add(reader.read(with_whole_characters(line)))
             except TurnwardError as error:
                 fault = f"line {source.line_number}: {error}"
         if damaged:
@@ -161,9 +161,11 @@ class Scanner(NamedTuple):
 
 def _holds_messages(document: object) -> bool:
     """A list of anything else is some program's data, and not a history with mistakes in it."""
-    if not isinstance(document, list):
-        return True
-    return any(isinstance(item, dict) and ("role" in item or "call_id" in item) for item in document)
+    match document:
+        case {"messages": list(items)} | {"input": list(items)} | list(items):
+            keys = [item.keys() for item in items if isinstance(item, dict)]
+            return not items or any(one >= {"role", "content"} or one & {"call_id", "parts"} for one in keys)
+    return True
 
 
 def _of_text(watch: Watch, finding: Finding | None, stream: Stream) -> Scanned:

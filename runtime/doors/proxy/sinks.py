@@ -1,5 +1,7 @@
 """Where a proxied turn's output goes: to its client as it comes, or all at the end."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping
 
 import trio
@@ -13,6 +15,7 @@ from turnward.protocol.settings import Limits
 from turnward.runtime.doors.proxy.endings import in_a_fence
 from turnward.runtime.doors.proxy.intake import Intake
 
+_OPENING_TAG = re.compile(r"^[ \t]*<(?!think)([\w-]+)[ >]", re.MULTILINE)
 RETRIED = f"\n\n{NOTICE_MARK}cut a loop here. The reply goes on.]\n\n"
 
 
@@ -107,9 +110,17 @@ class StreamedReply(ProxyReply):
             self._send(data, draft)
 
     def after_a_cut(self, draft: Draft) -> AfterACut:
-        """A client with no tools may apply a block of code, so our line must not land inside one."""
+        """A client with no tools may parse or apply the text, so our line must not land inside that."""
         if not (self._has_the_request and self.writer.committed):
             return super().after_a_cut(draft)
-        if in_a_fence(draft.reply().text) and not has_tools(ModelRequest(original=self._intake.original)):
+        if _is_half_written(draft.reply().text) and not has_tools(
+            ModelRequest(original=self._intake.original)
+        ):
             return "end"
         return "go_on"
+
+
+def _is_half_written(text: str) -> bool:
+    """Whether it ends inside a block of code, an element or a JSON value."""
+    unclosed = Counter(_OPENING_TAG.findall(text)) - Counter(re.findall(r"</([\w-]+)>", text))
+    return bool(unclosed) or in_a_fence(text) or text.lstrip().startswith(("{", '["', "[{", "[\n"))

@@ -89,6 +89,44 @@ async def test_a_sub_agent_and_a_side_request_do_not_mix_with_their_parent(paren
         assert await is_stopped(ask, summary + failing(3, 2), parent)
 
 
+@pytest.mark.parametrize("task", ["## Summary\nThe build fails.", SUMMARIES[2]])
+async def test_a_task_that_looks_like_a_summary_can_be_run_again(task):
+    async with asking(ScriptedUpstream()) as ask:
+        assert await is_stopped(ask, say("user", task) + failing(0, 5))
+        assert not await is_stopped(ask, say("user", task))
+
+
+async def test_steps_are_not_carried_past_new_words_or_from_a_twin():
+    summary = say("user", SUMMARIES[0])
+    async with asking(ScriptedUpstream()) as ask:
+        assert await is_stopped(ask, TASK + failing(0, 5))
+        assert not await is_stopped(ask, TASK + say("user", "Forget that, and write the docs.") + summary)
+        assert not await is_stopped(ask, TASK + failing(10, 1, "ls"), None)
+        assert await is_stopped(ask, TASK + failing(20, 5), None)
+        assert not await is_stopped(ask, TASK + summary, None)
+
+
+async def test_the_memory_has_as_much_room_after_many_turns():
+    calls = Reply(tool_calls=[("sh", {})])
+    async with asking(ScriptedUpstream(calls, strict=False), limits={"remembered_steps": 20}) as ask:
+        for n in range(12):
+            await is_stopped(
+                ask, TASK + failing(0, 4) + say("user", "Try this."), {"x-turnward-session": f"{n}"}
+            )
+        await is_stopped(ask, TASK + failing(0, 4))
+        assert await is_stopped(ask, say("user", SUMMARIES[0]) + failing(4, 1))
+
+
+@pytest.mark.parametrize("prompt", ["Step {} of 50. Do something.", "What is your next action?"])
+async def test_the_same_talk_is_a_loop_only_for_one_who_could_act(prompt):
+    talk = [
+        m for n in range(14) for m in say("assistant", "I will look at it.") + say("user", prompt.format(n))
+    ]
+    async with asking(ScriptedUpstream()) as ask:
+        assert await is_stopped(ask, TASK + talk, tools=[{"type": "function", "function": {"name": "sh"}}])
+        assert not await is_stopped(ask, TASK + talk)
+
+
 async def test_a_person_who_spoke_just_before_a_compaction_is_not_forgotten():
     async with asking(ScriptedUpstream(Reply(tool_calls=[("sh", {"cmd": "make"})]), strict=False)) as ask:
         assert not await is_stopped(ask, TASK + failing(0, 5) + say("user", "I mended it. Try once more."))

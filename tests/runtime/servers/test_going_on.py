@@ -71,7 +71,13 @@ async def test_a_reply_that_loops_after_its_retries_is_cut(api):
 
 
 @pytest.mark.parametrize(
-    ("begun", "fields"), [("```py\n", {}), ('{"a": "', {"response_format": {"type": "json_object"}})]
+    ("begun", "fields"),
+    [
+        ("```py\n", {}),
+        ("<write>\n", {}),
+        ('{"a": "', {}),
+        ('{"a": "', {"response_format": {"type": "json_object"}}),
+    ],
 )
 async def test_no_line_of_ours_lands_inside_what_a_program_will_parse(begun, fields):
     async with asking(ScriptedUpstream(Reply(begun, forever="It goes round. "), "Done.")) as ask:
@@ -86,7 +92,7 @@ ASKING = {
     "claude code": (
         "messages",
         None,
-        "CRITICAL: no tools.\n\nYour task is to create a detailed summary of it.",
+        "CRITICAL: no tools.\n\nYour task is to create a detailed summary of this conversation.",
     ),
     "codex": ("responses", {"x-codex-turn-metadata": '{"request_kind":"compaction"}'}, "Sum it up."),
     "opencode": ("chat", None, "Here is the conversation so far:\n\n<conversation>\nhi\n</conversation>"),
@@ -125,6 +131,12 @@ async def test_a_summary_comes_whole(harness, stream, replies, fields):
 async def test_a_summary_that_cannot_be_had_whole_fails(harness, stream, reply, options):
     response = await summary_of(harness, stream, reply, turnward=options)
     assert (response.status_code >= 400, "stump" in response.text) == (True, False)
+
+
+async def test_a_person_may_ask_for_a_summary_of_something_else():
+    asked = [{"role": "user", "content": "Your task is to create a detailed summary of this article."}]
+    async with asking(ScriptedUpstream(Reply("Half", finish_reason="length"))) as ask:
+        assert (await ask("chat", messages=asked)).json()["choices"][0]["finish_reason"] == "length"
 
 
 async def test_an_agent_that_reads_such_a_prompt_in_a_file_is_not_compacting():
