@@ -37,6 +37,7 @@ class Resample(Exception):
 
     kind: Literal["loop", "thinking"]
     finding: Finding
+    stream: Stream
     thinking: str
     good_text: str
     """The answer up to its loop, which the model is shown and goes on from."""
@@ -189,7 +190,7 @@ class GuardedStream:
         if retry:
             thinking = draft.reply().text_of(Thought)
             good_text = self._discard(stream, finding, next_step)
-            raise Resample(kind, finding, thinking, good_text)
+            raise Resample(kind, finding, stream, thinking, good_text)
 
     def _after_a_cut(self) -> AfterACut:
         """A thread can be continued only once, and a conversation takes in each request that finishes."""
@@ -222,6 +223,9 @@ class GuardedStream:
 Accepts = Generate
 GO_ON = "You began to repeat yourself. Go on from where you were, without repeating, and finish."
 """For an agent, which must not be hurried into giving up its task."""
+CALL_DROPPED = (
+    "That tool call was dropped, and did not run. If data must repeat, have a short script write it."
+)
 ANSWER_NOW = (
     "Your thinking so far:\n\n{}\n\nThere is no time to think further. Answer now, from what you have."
 )
@@ -270,5 +274,7 @@ def _again(request: ModelRequest, kept: str, resample: Resample, guard: GuardSet
         acts = has_tools(request)
         nudge = GO_ON if acts and guard.nudge == WRAP_UP else guard.nudge
         words = f"{resample.finding.summary} {nudge}".lstrip()
+        if resample.stream == "tool" and not resample.finding.summary:
+            words += f" {CALL_DROPPED}"
         request = replace(request, penalty=0 if acts else guard.retry_penalty)
     return request.saying(Aside(words, after=resample.good_text, continued=bool(kept)))

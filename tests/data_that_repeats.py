@@ -19,6 +19,7 @@ DATA = {
     "many_tests": lines(_TEST, range(900)),
     "same_text": json.dumps(_BOXES),
     "zeros": "[\n" + ("  [" + "0, " * 19 + "0],\n") * 20 + "]\n",
+    "placeholders": '<div class="card"><p>Lorem ipsum dolor sit amet, and so on for a line.</p></div>\n' * 40,
     "csv": lines("{},2026-01-01,active\n", (f"{n},{name}" for n in range(40) for name in _NAMES)),
 }
 PLAN = lines("- Move src/part_{}.py to the new interface, and run its tests again.\n", range(14))
@@ -26,4 +27,5 @@ LONG_PLANS = [
     lines("{0}. Move src/part_{0}.py to the new interface, and run its tests again.\n", range(100)),
     lines("- [ ] In {}.py, replace the old logger with the new one, then run its tests.\n", _NAMES),
 ]
-SUMMARY = f"<summary>These are left to do:\n{PLAN}Never touch the file LICENSE.</summary>"
+_MANY_FILES = lines("- Move src/part_{}.py to the new interface, and run its tests again.\n", range(300))
+SUMMARY = f"<summary>These are left to do:\n{_MANY_FILES}Never touch the file LICENSE.</summary>"

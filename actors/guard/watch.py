@@ -29,14 +29,14 @@ class Profile(NamedTuple):
     spares_tools: bool = True
     patience: int = 1
     """The rules that are not in `EXACT_RULES` wait for this many times the budget."""
-    tool_rules: Sequence[type[Rule]] = ()
-    """Only these read a tool's arguments, if any are named."""
+    data_budget: int = 0
+    """If it is set, a tool's arguments are data: only `EXACT_RULES` read them, and wait this much longer."""
 
 
 PROFILES: dict[ProfileName, Profile] = {
     "default": Profile(RULES),
     "patient": Profile(RULES, budget=1_600),
-    "agent": Profile(RULES, budget=1_200, patience=6, tool_rules=EXACT_RULES),
+    "agent": Profile(RULES, budget=1_200, patience=6, data_budget=1_600),
     "rice": Profile((PlainCycle, Phrase, PlainNumbered, Density, ThinkingLimit), spares_tools=False),
 }
 _SLICE = 2_048
@@ -75,8 +75,11 @@ class Watch:
         budget = profile.budget if settings.budget is None else settings.budget
         if stream == "tool" and profile.spares_tools:
             budget += settings.tool_budget
-        kinds = self._kinds or (stream == "tool" and profile.tool_rules) or profile.rules
+        kinds = self._kinds or profile.rules
         exact = RuleBudget(budget, stream)
+        if stream == "tool" and profile.data_budget:
+            kinds = self._kinds or EXACT_RULES
+            exact = RuleBudget(budget + profile.data_budget, stream, data_factor=1)
         loose = RuleBudget(profile.patience * budget, stream)
         built = (
             rule(settings, exact if rule in EXACT_RULES else loose) for rule in kinds if settings.enabled

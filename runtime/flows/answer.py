@@ -3,10 +3,19 @@
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
+from turnward.actors.guard.steps.harnesses import asks_for_a_summary
 from turnward.actors.selector.decisions import unjudged
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Forward, Generating
-from turnward.protocol.conversation import Aside, Completion, ModelRequest, attachments, transcript
+from turnward.protocol.conversation import (
+    Aside,
+    Completion,
+    Foreign,
+    ModelRequest,
+    ToolUse,
+    attachments,
+    transcript,
+)
 from turnward.protocol.draft import CandidateOptions, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Discard
@@ -251,9 +260,17 @@ class ProxyFlow:
         terms = terms_of(command, verification)
         if terms and terms.options.generation == "subagent":
             raise TurnwardError.of(NO_PARENT_TURN)
-        self._answer = Answer(generation, verification, ModelRequest(original=command.original), terms)
+        request = ModelRequest(original=command.original)
+        self._is_for_a_summary = asks_for_a_summary(request)
+        self._answer = Answer(generation, verification, request, terms)
 
     async def run(self, turn: ModelTurn) -> Conclusion:
+        conclusion = await self._answer_or_pass_on(turn)
+        if self._is_for_a_summary and conclusion.reply:
+            _require_a_whole_summary(conclusion.reply)
+        return conclusion
+
+    async def _answer_or_pass_on(self, turn: ModelTurn) -> Conclusion:
         try:
             return await self._answer.run(turn)
         except TurnwardError as error:
@@ -266,3 +283,15 @@ class ProxyFlow:
 
     def so_far(self, stop: Stop) -> Conclusion:
         return self._answer.so_far(stop)
+
+
+def no_summary(why: str) -> TurnwardError:
+    return TurnwardError("no_summary", f"The conversation was not compacted. {why}")
+
+
+def _require_a_whole_summary(reply: Completion) -> None:
+    """The client gives up its history for whatever it gets."""
+    if not reply.whole:
+        raise no_summary(f"The model's summary was cut short ({reply.finish}).")
+    if not (reply.text.strip() or any(isinstance(block, Foreign | ToolUse) for block in reply.blocks)):
+        raise no_summary("The model's summary is empty.")

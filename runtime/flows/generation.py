@@ -25,7 +25,13 @@ STUCK = (
     "You are repeating yourself: {}\nDoing that again will not help. Try something different, or say "
     "what is in your way. If you repeat it, you will be stopped."
 )
-_FOR_A_SUMMARY: Patch = {"profile": "agent"}
+_FOR_A_SUMMARY: Patch = {
+    "profile": "agent",
+    "numbered_lines": 0,
+    "counter_chars": 0,
+    "echo_chars": 0,
+    "paraphrase_chars": 0,
+}
 """A summary lists much that is alike, and an agent whose summary is cut cannot go on."""
 
 

@@ -61,6 +61,9 @@ WRAPPED = {
     ),
     "a caption on any tool": lambda n: step("read_file", {"path": "a", "explanation": word(n)}, "x = 1"),
     "a warning": lambda n: step("sh", {"cmd": "t"}, f'1<system_warning id="a">{n} used</system_warning>'),
+    "typing what fails": lambda n: step(
+        "write_stdin", {"chars": "x"}, from_codex(n, "running with ID 7", FAILURE)
+    ),
     "a file about waiting": lambda n: step("sh", {"cmd": "node waitlist.ts poll.ts sleep.py"}, FAILURE),
     "a tool about waiting": lambda n: step("join_waitlist", {"wait": True, "poll_ms": 5}, FAILURE),
     "a result about waiting": lambda n: step("ls", {}, '{"pending": 0, "file": "queued.txt"}'),
@@ -109,6 +112,14 @@ WAITS = {
         100,
     ),
     "only the result says so": (lambda n: step("status", {}, "The job is still running."), 30),
+    "with a status that is not 0": (
+        lambda n: step("sh", {"cmd": "gh pr checks"}, "Exit code 8\nlint pending"),
+        30,
+    ),
+    "reading a job's output": (
+        lambda n: step("Read", {"file_path": "/tmp/a/tasks/b1.output"}, "step one"),
+        30,
+    ),
     "it fails": (lambda n: step("sh", {"cmd": "sleep 5; curl host"}, "Connection refused"), 30),
     "a number moves": (lambda n: step("sh", {"cmd": "sleep 5; status"}, f"queued, check {n}"), 400),
 }
@@ -202,6 +213,24 @@ def test_good_work_is_left_alone(kind):
     assert not stopped_at(GOOD_WORK[kind])
 
 
+def test_edits_that_are_all_refused_are_stuck_whatever_text_they_look_for():
+    def edit(n):
+        return step(
+            "Edit", {"file_path": "a.py", "old": word(n)}, f"Error: text not found.\nString: {word(n)}"
+        )
+
+    assert stopped_at(history(edit, 30)) == 15
+
+
+@pytest.mark.parametrize(
+    ("task", "steps"),
+    [("Run it 20 times. " + "Then tidy up. " * 99, 25), ("Do not retry more than 50 times.", 5)],
+    ids=["long", "a limit"],
+)
+def test_only_a_count_that_asks_for_repeats_allows_them(task, steps):
+    assert stopped_at(history(lambda n: step("sh", {"cmd": "t"}, FAILURE), 40, task)) == steps
+
+
 def test_even_a_gate_has_a_ceiling():
     assert stopped_at(history(lambda n: write(n) + gate(), 55)) == 100
 
@@ -213,10 +242,7 @@ def test_even_a_gate_has_a_ceiling():
 def test_an_agent_that_only_talks_is_stuck(prompt, calls_first):
     work = write(1) if calls_first else []
     talk = (say("assistant", "I will now look at the file.") + prompt) * 5
-    assert (
-        "I will now look at the file. was said 5 times"
-        in Guard().stuck(say("user", "Go") + work + talk).summary
-    )
+    assert 'at the file." was said 5 times' in Guard().stuck(say("user", "Go") + work + talk).summary
 
 
 def first_hit(text, stream):

@@ -178,6 +178,21 @@ async def test_tokens_are_not_counted_once_a_person_has_stepped_in():
     assert "300 tokens were spent after that point, of 1600" in (await cli("scan", "log.jsonl"))[1]
 
 
+async def test_a_loop_inside_one_reply_is_not_charged_with_the_work_that_followed():
+    save("log.jsonl", claude(["echo " + "again and " * 900, *HEALTHY]))
+    status, out, _ = await cli("scan", "log.jsonl")
+    assert (status, "at step 1 of 9" in out, "no tokens are counted" in out) == (1, True, True)
+
+
+async def test_each_file_is_read_once_whatever_leads_to_it():
+    save(os.fsdecode(b"elsewhere/caf\xe9.jsonl"), "Reading the prompt...\n" + codex(STUCK))
+    save("logs/fine.jsonl", claude(HEALTHY))
+    Path("logs/link").symlink_to("../elsewhere")
+    Path("logs/circle").symlink_to(".")
+    status, out, err = await cli("scan", "logs", "logs/fine.jsonl", "logs/")
+    assert (status, "caf\\xe9.jsonl: Loop" in out, "1 of 2 would" in err) == (1, True, True)
+
+
 async def test_sub_agents_in_one_log_are_judged_apart():
     helpers = [claude_steps(STUCK[:3], parent_tool_use_id=name) for name in ("a", "b", "c")]
     interleaved = lines(record for records in zip(*helpers, strict=True) for record in records)

@@ -22,11 +22,12 @@ class RuleBudget(NamedTuple):
 
     chars: int
     stream: Stream
+    data_factor: int = 2
+    """Counters and data repeat honestly for longer than prose does."""
 
     @property
     def data_chars(self) -> int:
-        """Counters and data repeat honestly for longer than prose does."""
-        return 2 * self.chars
+        return self.data_factor * self.chars
 
 
 class Rule:

@@ -61,6 +61,11 @@ def _from_claude_code(result: str) -> str:
     return result
 
 
+def is_a_jobs_output(path: str) -> bool:
+    """Claude Code has no tool to poll a job, and tells the model to read this file."""
+    return path.endswith(".output") and "/tasks/" in path
+
+
 CLAUDE_CODE = Harness(
     reminders=(_element(r"system[-_]\w++"), _element("task-id")),
     unwrap=_from_claude_code,

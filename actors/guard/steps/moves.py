@@ -10,7 +10,7 @@ from zlib import crc32
 import msgspec
 
 from turnward.actors.guard.steps import signs
-from turnward.actors.guard.steps.harnesses import COMMAND_KEYS, bare_arguments
+from turnward.actors.guard.steps.harnesses import COMMAND_KEYS, bare_arguments, is_a_jobs_output
 from turnward.actors.guard.steps.signs import ResultKind
 from turnward.protocol.conversation import ToolUse
 from turnward.protocol.message import Opaque
@@ -35,6 +35,8 @@ class Action(NamedTuple):
     tool: int = 0
     acts: bool = True
     sleeps: bool = False
+    watches: bool = False
+    """It reads what a job in the background has printed so far."""
     writes: bool = False
     """It is a shell command that writes a file, whatever else it goes on to do."""
     changes: bool = False
@@ -62,6 +64,7 @@ class Action(NamedTuple):
             rough=_roughly(shown),
             tool=hash(call.name),
             sleeps=_is_for_waiting(name) or command == "" or signs.sleeps(command or ""),
+            watches=any(map(is_a_jobs_output, paths)),
             writes=writes,
             changes=writes or bool(patched) or 0 < len(paths) < len(texts),
             is_a_phrase=command is None and not paths and any(" " in text for text in texts.values()),
@@ -115,6 +118,8 @@ class Observation(NamedTuple):
         kind = signs.kind_of(edges, after_a_sleep=action.sleeps)
         if flagged and not edges.startswith("exit code"):
             kind = "failure"
+        elif action.watches and kind != "failure":
+            kind = "pending"
         is_an_error = kind == "failure" and (flagged or signs.is_an_error(edges))
         worked_on = action.files
         if is_an_error:
@@ -124,7 +129,7 @@ class Observation(NamedTuple):
             exact=hash(signs.without_timing(text)),
             outcome=signs.fingerprint(text, kind),
             shape=signs.shape_of(edges),
-            cause=signs.cause_of(edges) if is_an_error else 0,
+            cause=signs.cause_of(edges, of_an_edit=action.changes) if is_an_error else 0,
             ending=hash(frozenset(signs.words_of(edges[-signs.EDGE :])[1:])) if kind == "failure" else 0,
             size=len(text),
             line_count=len(lines),

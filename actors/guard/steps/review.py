@@ -22,12 +22,14 @@ class Review:
     def __init__(self, guard: GuardSettings) -> None:
         self.hit: Hit | None = None
         """The first that a gateway would have had. Its `step` counts the assistant's replies, from 1."""
+        self.stop: Hit | None = None
+        """The first loop across steps. One inside a reply is only cut and asked for again."""
         self.steps = 0
         self.chars = 0
         """How many characters the model wrote."""
         self.tokens = 0
         self.tokens_after = 0
-        """Of requests that a stop would have saved: from each hit until a person next spoke."""
+        """Of requests that a stop would have saved: from each such loop until a person next spoke."""
         self._chars_before = 0
         self._is_stopped = False
         self._guard = guard
@@ -69,24 +71,26 @@ class Review:
 
     def _judge_the_steps(self) -> None:
         if not self._is_stopped and (loop := loop_in(self._trail, self._guard)):
-            self._stop(hit_of(finding_of(loop, self._recent), "tool", self.steps), 0)
+            hit = hit_of(finding_of(loop, self._recent), "tool", self.steps)
+            self._is_stopped = True
+            self.stop = self.stop or hit
+            self._note(hit)
 
     def _judge_the_reply(self, reply: Entry) -> None:
-        if self._is_stopped:
+        if self.hit:
             return
         for stream in dict.fromkeys(block.stream for block in reply.blocks if block.stream):
             watch = Watch(self._guard, stream)
             text = "".join(block.text for block in reply.blocks if block.stream == stream)
             if finding := watch.feed(text) or watch.finish():
-                return self._stop(hit_of(finding, stream, self.steps), finding.offset)
+                return self._note(hit_of(finding, stream, self.steps))
         if finding := repeated_call(reply.calls, self._trail.requested.things, self._guard):
-            self._stop(hit_of(finding, "tool", self.steps), 0)
+            self._note(hit_of(finding, "tool", self.steps))
 
-    def _stop(self, hit: Hit, chars_into_the_reply: int) -> None:
-        self._is_stopped = True
+    def _note(self, hit: Hit) -> None:
         if not self.hit:
             self.hit = hit
-            self._chars_before = self.chars + chars_into_the_reply
+            self._chars_before = self.chars + hit.offset
 
 
 def _written(reply: Entry) -> int:

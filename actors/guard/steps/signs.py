@@ -52,8 +52,10 @@ _PENDING = re.compile(
     (?![\w/-]|\.\w|["']?\s*[:=]\s*(?:false|null|none|\d|\[)|\ \d+\ tests?)|运行中|进行中|处理中|排队|等待""",
     re.VERBOSE,
 )
+_NOT_YET = re.compile(r"(?<![\w./-])(?:pending|queued|not ready|still running)(?![\w./:=-])")
+"""Some commands say this with a status that is not 0."""
 _RUNNING = re.compile(
-    r"""\Aprocess\ running | \b(?:status|state)\W{1,4}(?:running|pending|queued|in[ _-]progress)\b
+    r"""\b(?:status|state)\W{1,4}(?:running|pending|queued|in[ _-]progress)\b
     | "(?:done|finished|ready|completed?)":\s*false""",
     re.VERBOSE,
 )
@@ -91,7 +93,8 @@ _COUNTS = {word: count for count, word in enumerate(_NUMBERS.split(), 5)}
 _COUNTS |= {"twenty": 20, "thirty": 30, "forty": 40, "fifty": 50, "hundred": 100, "dozen": 12, "二十": 20}
 _COUNTS |= {character: count for count, character in enumerate("五六七八九十", 5)}
 _COUNT = re.compile(
-    rf"(?<![A-Za-z\d.#:-])(?<!first )(?<!only )(?<!top )(?<!last )(\d{{1,4}}|{'|'.join(_COUNTS)})"
+    r"(?<![A-Za-z\d.#:-])(?<!first )(?<!only )(?<!top )(?<!last )(?<!than )(?<!most )"
+    rf"(\d{{1,4}}|{'|'.join(_COUNTS)})"
     r"( ?(?:more )?(?:times|x\b|次|回|遍|下)| [a-z]+(?: [a-z]+)?s\b)",
     re.I,
 )
@@ -99,7 +102,7 @@ _OPEN_ENDED = re.compile(
     r"(?<![\w./-])(?:until|wait|poll|repeatedly|keep \w+ing)(?![\w/-]|\.\w)|直到|等待", re.IGNORECASE
 )
 _SHORT_REQUEST = 1_000
-"""A longer one has numbers and the word "until" in it by chance."""
+"""A longer one has numbers and the word "until" in it by chance, so only "N times" counts."""
 
 ResultKind = Literal["failure", "pending", "other", "absence", "bare"]
 """`bare` is an acknowledgement, the same however well the work is going."""
@@ -135,9 +138,13 @@ def shape_of(edges: str) -> int:
     return hash(edges.encode(errors="replace").translate(None, b"0123456789"))
 
 
-def cause_of(edges: str) -> int:
-    """What a failure says, whichever name or file it says that of. A count that changes is another cause."""
-    return hash(_steady(_PARTICULARS.sub("#", edges[-EDGE:]), keeps_addresses=False))
+def cause_of(edges: str, *, of_an_edit: bool) -> int:
+    """What a failure says, whichever name or file it says that of. A count that changes is another cause.
+
+    An edit that is refused has its reason in the first line, and its own text after that.
+    """
+    said = edges.partition("\n")[0] if of_an_edit and not _EXIT_CODE.match(edges) else edges[-EDGE:]
+    return hash(_steady(_PARTICULARS.sub("#", said), keeps_addresses=False))
 
 
 def lines_of(result: str) -> list[bytes]:
@@ -158,12 +165,17 @@ def kind_of(edges: str, *, after_a_sleep: bool) -> ResultKind:
     """What sort of result it is. A wait that times out only says "not yet"."""
     if _EXIT_CODE.fullmatch(edges):  # As when grep finds nothing.
         return "absence"
-    if _RUNNING.search(edges, 0, 200) and not _EXIT_CODE.match(edges):
+    if status := _EXIT_CODE.match(edges):
+        printed = edges[status.end() :]
+        return "pending" if _NOT_YET.search(printed) and not _speaks_of_failure(printed) else "failure"
+    if _RUNNING.search(edges, 0, 200):
         return "pending"
     if after_a_sleep:
         edges = _TIMED_OUT.sub("pending", edges)
     if _speaks_of_failure(edges) and _speaks_of_failure(_NO_FAILURE.sub("", edges)):
         return "failure"
+    if edges.startswith("process running"):
+        return "pending"
     if len(edges) > EDGE:
         return "other"
     words = words_of(re.sub(r"</?\w+>|\S*\d\S*", " ", edges))
@@ -245,13 +257,14 @@ class RequestedRepeats(NamedTuple):
 
     @classmethod
     def of(cls, request: str) -> "RequestedRepeats":
-        if len(request) > _SHORT_REQUEST:
-            return cls()
+        is_short = len(request) <= _SHORT_REQUEST
         times = 0
         things = 0
-        for number, unit in _COUNT.findall(request):
+        for number, unit in _COUNT.findall(request[: 10 * _SHORT_REQUEST]):
+            if not (is_short or unit.endswith("times")):
+                continue
             count = int(number) if number.isdecimal() else _COUNTS[number.lower()]
             things = max(things, count)
             if not unit.endswith("s") or unit.endswith("times"):
                 times = max(times, count)
-        return cls(times, things, bool(_OPEN_ENDED.search(request)))
+        return cls(times, things, is_short and bool(_OPEN_ENDED.search(request)))

@@ -204,7 +204,8 @@ def _one_cause(moves: Moves, needed: int) -> Loop | None:
 
     One tool that fails for each item may be working through a list, so that takes twice as long.
     """
-    if len({move.action.verb for move in moves[-needed:]}) == 1:
+    is_one_tool = len({move.action.verb for move in moves[-needed:]}) == 1
+    if is_one_tool and not moves[-1].action.changes:
         needed *= 2
     recent = moves[-needed:]
     if not (_all_fail(recent, needed) and all(move.result.is_an_error for move in recent)):
@@ -239,8 +240,9 @@ def finding_of(loop: Loop, entries: Sequence[Entry]) -> Finding:
             last_result = bare_result(results[-1])
     known = [actions[move.action.exact] for move in loop.repeated if move.action.exact in actions]
     unit = "; ".join(known) or "An earlier step"
-    summary = f"{_shortened(unit)} {loop.what}."
-    if loop.repeated[-1].action.acts and (known or any(entry.outputs for entry in entries)):
+    acts = loop.repeated[-1].action.acts
+    summary = f"{_shortened(unit)} {loop.what}." if acts else f'"{_shortened(unit)}" {loop.what}.'
+    if acts and (known or any(entry.outputs for entry in entries)):
         summary += f" The last result: {_shortened(last_result) or 'nothing'}"
     return Finding(loop.rule, unit[:MAX_SHOWN_UNIT], loop.repeats, 0, 0, summary)
 

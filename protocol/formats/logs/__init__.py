@@ -16,10 +16,10 @@ _OPENING_LINES = 200
 
 
 def reader_for(head: bytes) -> LogReader | None:
-    """By the first lines of a file. None if it is no such log."""
-    if not head.lstrip().startswith(b"{"):
-        return None
-    for line in with_whole_characters(head).split(b"\n", _OPENING_LINES)[:_OPENING_LINES]:
+    """By the first lines of a file, which a few of standard error may be among. None if it is no such log."""
+    lines = [*filter(bytes.strip, with_whole_characters(head).split(b"\n", _OPENING_LINES)[:_OPENING_LINES])]
+    records = [line for line in lines if line.lstrip().startswith(b"{")]
+    for line in records if 2 * len(records) > len(lines) else ():
         with suppress(TurnwardError):
             record = codec.decode(line, dict[str, Raw])
             kind = codec.decode(record.get("type", b'""'), str)

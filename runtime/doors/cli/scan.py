@@ -178,7 +178,8 @@ async def _scan_files(scanner: Scanner, names: list[str]) -> int:
                 if one.hit or was_named:
                     listed.append((f"{path} ({one.agent})" if one.agent and len(found) > 1 else path, one))
     for name, one in sorted(listed, key=lambda pair: _waste(pair[1]), reverse=True):
-        print(f"{inert(name)}: {_describe(one)}")
+        readable_name = os.fsencode(name).decode(errors="backslashreplace")
+        print(f"{inert(readable_name)}: {_describe(one)}")
     _tell_of_the_rest(paths, passed_over)
     warn(totals.summary())
     if totals.rules and not misnamed:
@@ -191,13 +192,24 @@ def _files_of(names: list[str], totals: _Totals) -> Iterator[_File]:
         totals.unread += 1
         warn(f"Cannot read {error.filename}: {error.strerror}.")
 
-    for name in names:
+    seen: set[str] = set()
+
+    def is_new(path: str) -> bool:
+        real = os.path.realpath(path)
+        was_seen = real in seen
+        seen.add(real)
+        return not was_seen
+
+    for name in filter(is_new, names):
         if not os.path.isdir(name):
             yield _File(name, was_named=True)
-        for folder, folders, files in os.walk(name, onerror=note) if os.path.isdir(name) else ():
-            folders.sort()
+            continue
+        for folder, folders, files in os.walk(name, onerror=note, followlinks=True):
+            folders[:] = [inner for inner in sorted(folders) if is_new(os.path.join(folder, inner))]
             paths = [os.path.join(folder, file) for file in sorted(files)]
-            yield from (_File(path, was_named=False) for path in paths if os.path.isfile(path))
+            yield from (
+                _File(path, was_named=False) for path in paths if os.path.isfile(path) and is_new(path)
+            )
 
 
 def _size_of(file: _File) -> int:
@@ -228,7 +240,7 @@ def _fields(hit: Hit) -> Opaque:
 
 
 def _describe(found: Scanned) -> str:
-    hit = found.hit
+    hit = found.stop if found.tokens and found.stop else found.hit
     if not hit:
         return f"No loop in {found.steps} steps." if found.steps else f"No loop in {found.chars} characters."
     where = f"at step {hit.step} of {found.steps}" if hit.step else f"after {hit.offset} characters"
@@ -241,6 +253,10 @@ def _describe(found: Scanned) -> str:
             f"repeats   {hit.repeats}",
             f"unit      {inert(repr(hit.unit))}",
         ]
-    if found.tokens:
+    if found.tokens and found.stop:
         lines.append(f"{found.tokens_after} tokens were spent after that point, of {found.tokens} in all.")
+    elif found.tokens:
+        lines.append(
+            "`turnward run` would have cut only that reply and asked again, so no tokens are counted."
+        )
     return "\n  ".join(lines)

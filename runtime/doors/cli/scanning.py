@@ -40,19 +40,22 @@ class Scanned(NamedTuple):
     steps: int = 0
     tokens: int = 0
     tokens_after: int = 0
+    stop: Hit | None = None
+    """Its first loop across steps, after which `tokens_after` were spent."""
     agent: str = ""
 
     @classmethod
     def of(cls, review: Review, agent: str) -> "Scanned":
         review.finish()
         return cls(
-            review.hit,
-            review.chars,
-            review.chars_after,
-            review.steps,
-            review.tokens,
-            review.tokens_after,
-            agent,
+            hit=review.hit,
+            chars=review.chars,
+            chars_after=review.chars_after,
+            steps=review.steps,
+            tokens=review.tokens,
+            tokens_after=review.tokens_after,
+            stop=review.stop,
+            agent=agent,
         )
 
 

@@ -6,7 +6,7 @@ from cachetools import TTLCache
 
 from turnward.actors.guard.watch import Watch
 from turnward.protocol.codec import drop_none
-from turnward.protocol.conversation import Completion, Foreign, ToolUse
+from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Hit
 from turnward.protocol.formats import FORMATS
@@ -14,6 +14,7 @@ from turnward.protocol.formats.base import NOTICE_MARK, Closing
 from turnward.protocol.settings import GuardSettings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.doors.proxy.intake import Intake
+from turnward.runtime.flows.answer import no_summary
 from turnward.runtime.flows.live import LiveTurn
 
 CONTINUED_WITHIN_SECONDS = 600
@@ -58,8 +59,8 @@ class Endings:
             verdict=ended.verdict,
             hit=ended.hit or last_hit,
         )
-        if intake.is_for_a_summary and ended.outcome != "failed":
-            _require_a_whole_summary(ended, reply)
+        if intake.is_for_a_summary and ended.outcome not in ("completed", "failed"):
+            raise no_summary(f"turnward {_why(ended)}")
         if ended.outcome == "completed" or ended.verdict:
             if reply.origin != intake.original.format and reply.finish not in _TRANSLATABLE:
                 reply.checked()
@@ -99,19 +100,6 @@ class Endings:
             return True
         watch = Watch(guard, "answer")
         return bool(watch.feed(reply) or watch.finish())
-
-
-def _require_a_whole_summary(ended: Ended, reply: Completion) -> None:
-    """The client gives up its history for whatever it gets."""
-    if ended.outcome != "completed":
-        why = f"turnward {_why(ended)}"
-    elif not reply.whole:
-        why = f"The model's summary was cut short ({reply.finish})."
-    elif not (reply.text.strip() or any(isinstance(block, Foreign | ToolUse) for block in reply.blocks)):
-        why = "The model's summary is empty."
-    else:
-        return
-    raise TurnwardError("no_summary", f"The conversation was not compacted. {why}")
 
 
 def in_a_fence(text: str) -> bool:

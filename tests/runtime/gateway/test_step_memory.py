@@ -98,7 +98,7 @@ async def test_a_task_that_looks_like_a_summary_can_be_run_again(task):
 
 async def test_steps_are_not_carried_past_new_words_or_from_a_twin():
     summary = say("user", SUMMARIES[0])
-    async with asking(ScriptedUpstream()) as ask:
+    async with asking(ScriptedUpstream(strict=False)) as ask:
         assert await is_stopped(ask, TASK + failing(0, 5))
         assert not await is_stopped(ask, TASK + say("user", "Forget that, and write the docs.") + summary)
         assert not await is_stopped(ask, TASK + failing(10, 1, "ls"), None)

@@ -59,6 +59,7 @@ async def test_a_held_call_that_is_cut_is_simply_asked_for_again(client, server)
         await agent.step()
     sent = json.dumps(agent.history)
     assert (text_of(reply), "And again" in sent, sent.count("once")) == ("I will look.", False, 1)
+    assert "That tool call was dropped" in json.dumps(ask.upstream.requests[1].body)
 
 
 @pytest.mark.parametrize("api", APIS)
