@@ -123,16 +123,14 @@ def _cycle(moves: Moves, repeats: int) -> Loop | None:
 
 
 def _nothing_new(moves: Moves, span: int) -> Loop | None:
-    """Going over known ground once more may be the way to something new. Failing there again is not."""
-
-    def is_old(move: Move) -> bool:
-        return move.seen > 1 or (move.seen > 0 and move.failed)
-
-    if not is_old(moves[-1]):
-        return None
+    """A long way that is gone over once more may lead to something new. A few steps, or failures, do not."""
     if all(move.result.kind == "bare" for move in moves[-span:]):  # A few keys can be pressed in any order.
         span *= 2
-    old = list(filter(is_old, moves[-span:]))
+    old = [move for move in moves[-span:] if move.seen]
+    if len({move.action.exact for move in old}) >= LONGEST_CYCLE:
+        old = [move for move in old if move.seen > 1 or move.failed]
+    if not (old and old[-1] is moves[-1]):
+        return None
     if len(old) < 0.8 * span or _is_waiting(moves[-span:]):
         return None
     what = f"came again and again: {len(old)} of the last {span} steps brought nothing new"
