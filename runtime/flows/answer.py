@@ -257,11 +257,11 @@ class ProxyFlow:
     """A `forward` command: one request of an agent that runs elsewhere, and runs its own tools."""
 
     def __init__(self, generation: Generation, verification: Verification, command: Forward) -> None:
-        terms = terms_of(command, verification)
-        if terms and terms.options.generation == "subagent":
-            raise TurnwardError.of(NO_PARENT_TURN)
         request = ModelRequest(original=command.original)
         self._is_for_a_summary = asks_for_a_summary(request)
+        terms = None if self._is_for_a_summary else terms_of(command, verification)  # A summary is no answer.
+        if terms and terms.options.generation == "subagent":
+            raise TurnwardError.of(NO_PARENT_TURN)
         self._answer = Answer(generation, verification, request, terms)
 
     async def run(self, turn: ModelTurn) -> Conclusion:

@@ -159,6 +159,22 @@ GOOD_WORK = {
     "failures that get fewer": history(
         lambda n: step("sh", {"cmd": f"sed -i s/{word(n)}// a.py && t"}, f"Exit code 1\n{40 - n} failed"), 39
     ),
+    "a long failure whose count falls": history(
+        lambda n: step("sh", {"cmd": "t"}, f"Exit code 1\n{LISTING}{60 - n} failed, {n} passed"), 40
+    ),
+    "a share that grows": history(lambda n: step("sh", {"cmd": "t"}, f"error: only {n}/90 done"), 40),
+    "a status in a tag": history(lambda n: step("next", {}, f"<system_status>{word(n)}</system_status>"), 30),
+    "an explanation that is the point": history(
+        lambda n: step("add_note", {"topic": "git", "explanation": word(n)}, "ok"), 30
+    ),
+    "names that are not found": history(lambda n: step("user", {"id": word(n)}, "Error: not found"), 40),
+    "a person who wants a summary": history(
+        lambda n: gate() + say("user", f"Summary of the work please, then try {word(n)}"), 12
+    ),
+    "one missing name after another": history(
+        lambda n: step("sh", {"cmd": f"sed -i 1i{word(n)} a.py && t"}, f"NameError: '{word(n + 1)}' in a.py"),
+        40,
+    ),
     "steps that remain": history(lambda n: step("migrate", {}, f"Migrated.\n{30 - n} steps remaining"), 30),
     "a command that is no shell's": history(
         lambda n: step("todo", {"command": "add", "description": word(n)}, "ok"), 30
@@ -224,8 +240,12 @@ def test_edits_that_are_all_refused_are_stuck_whatever_text_they_look_for():
 
 @pytest.mark.parametrize(
     ("task", "steps"),
-    [("Run it 20 times. " + "Then tidy up. " * 99, 25), ("Do not retry more than 50 times.", 5)],
-    ids=["long", "a limit"],
+    [
+        ("Run it 20 times. " + "Then tidy up. " * 99, 25),
+        ("Do not retry more than 50 times.", 5),
+        ("It is 90 times slower.", 5),
+    ],
+    ids=["long", "a limit", "a comparison"],
 )
 def test_only_a_count_that_asks_for_repeats_allows_them(task, steps):
     assert stopped_at(history(lambda n: step("sh", {"cmd": "t"}, FAILURE), 40, task)) == steps

@@ -67,7 +67,7 @@ def is_a_jobs_output(path: str) -> bool:
 
 
 CLAUDE_CODE = Harness(
-    reminders=(_element(r"system[-_]\w++"), _element("task-id")),
+    reminders=(_element("system[-_](?:reminder|warning)"), _element("task-id")),
     unwrap=_from_claude_code,
     person=re.compile(
         r"(?:<system-reminder>\s*|\A)The user sent a new message while you were working:\n(?P<words>[^\n]+)"
@@ -154,9 +154,9 @@ SWE_AGENT = Harness(
 )
 
 _ADVICE = re.compile(
-    r"(?:[\[(<]|(?:warning|note|notice|reminder|hint)\b|you(?:'ve| have) )"
-    r"(?=.*\d)(?:(?=.*\b(?:same|identical|repeat\w*|duplicate|loop|times)\b).*\b(?:call|command|action|tool)"
-    r"|.*\b(?:tokens|steps|turns) (?:left|remaining|used)\b)",
+    r"(?=.*\d)(?:.*\b(?:same|identical|repeated) (?:tool )?(?:call|command|action)"
+    r"|.*\b(?:(?:called|made|run|repeated) this|this call|loop detected)\b"
+    r"|(?:[\[(<]|(?:warning|note|reminder)\b|you have ).*\b(?:tokens|steps|turns) (?:left|remaining|used)\b)",
     re.IGNORECASE,
 )
 _ELEMENT_REF = re.compile(r"\[ref=\w+\]")
@@ -180,9 +180,9 @@ OTHERS = Harness(
     summary=re.compile(
         r"[\W_]*+(?:(?:here|this|below|the following) is |here's )?(?:a |the |this |your )?(?:"
         r"(?:summary|recap) (?:of (?:the |our |your |this )?)?(?:(?:earlier|previous|prior) )?"
-        r"(?:conversation|session|context|history|work|steps|messages|progress|so far)"
+        r"(?:conversation|session|context|history|work|steps|messages|progress|so far)[\w (]{0,30}[:)\]>*\n]"
         r"|(?:(?:earlier|previous|prior) )?(?:conversation|session|context|history)"
-        r"(?: was| has been)?[ _](?:summar|compact)|compacted|state_snapshot|summary[\]>])",
+        r"(?: was| has been)?[ _](?:summar|compact)\w*(?: so far)?[:.\]>*\n]|state_snapshot>|summary[\]>])",
         re.IGNORECASE,
     ),
     agent_headers=("x-deepseek-harness-session-id",),
@@ -193,8 +193,10 @@ HARNESSES = (CLAUDE_CODE, CODEX, OPENCODE, SWE_AGENT, OTHERS)
 
 COMMAND_KEYS = ("command", "cmd", "CommandLine", "keystrokes", "chars", "code", "script")
 _BESIDE_A_COMMAND = {name for harness in HARNESSES for name in harness.captions + harness.timing}
-_BESIDE_ANYTHING = {"explanation", "task_progress"}
-_RUNS_SOMETHING = re.compile(r"sh\b|shell|exec|run|terminal|command|cmd|stdin|python|^(?:agent|task)$", re.I)
+_BESIDE_A_LOOK = {"explanation", "task_progress"}
+_LOOKS = re.compile(r"read|view|grep|search|list|find|glob|edit", re.IGNORECASE)
+_SUMMARY_HEADING = re.compile(r"[\W_]*+(?:\w+ ){0,4}?(?:summary|recap|compact)[\w ]{0,30}[:\]>*\n]", re.I)
+_RUNS_SOMETHING = re.compile(r"bash|sh\b|shell|exec|run|terminal|command|stdin|^(?:agent|task)$", re.I)
 
 
 def with_status(status: int, printed: str) -> str:
@@ -212,9 +214,12 @@ def bare_result(result: str) -> str:
 def bare_arguments(tool: str, arguments: Opaque) -> Opaque:
     """A call's arguments, less its caption and its timing. Beside no command, a `description` is data."""
     has_a_command = any(key in arguments for key in (*COMMAND_KEYS, "prompt"))
-    dropped = _BESIDE_ANYTHING
-    if has_a_command and _RUNS_SOMETHING.search(tool):
-        dropped = dropped | _BESIDE_A_COMMAND
+    is_a_line = " " in str(arguments.get("command") or arguments.get("cmd"))  # Not a word such as "add".
+    dropped: set[str] = set()
+    if has_a_command and (is_a_line or _RUNS_SOMETHING.search(tool)):
+        dropped = _BESIDE_A_COMMAND | _BESIDE_A_LOOK
+    elif _LOOKS.search(tool):
+        dropped = _BESIDE_A_LOOK
     return {name: value for name, value in arguments.items() if name not in dropped} or arguments
 
 
@@ -258,6 +263,11 @@ def said_in(text: str) -> Said:
             return Said("person", found["words"])
     is_markup = bare.startswith("<") and bare.endswith(">")
     return Said("markup" if is_markup else "person", bare)
+
+
+def is_headed_as_a_summary(words: str) -> bool:
+    """A task may be too. So this counts only for a message that comes to an agent which is at work."""
+    return bool(_SUMMARY_HEADING.match(words))
 
 
 def is_a_summary(entry: Entry) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
-from turnward.actors.guard.steps.harnesses import agent_of, is_a_summary
+from turnward.actors.guard.steps.harnesses import agent_of, is_a_summary, is_headed_as_a_summary
 from turnward.actors.guard.steps.signs import is_go_on
 from turnward.actors.guard.steps.stuck import DRIFT_FACTOR, LONGEST_CYCLE
 from turnward.actors.guard.steps.trail import COMPARED, KEPT, Trail, identity_of, said_by
@@ -40,8 +40,6 @@ _UNSETTLED = 4
 """Clients move their cache marks among the last messages, so a reading can go on from any of those."""
 _CHECKED = 80
 """How many messages must be unchanged for a history to count as the same."""
-_CALLED_A_SUMMARY = re.compile(r"[^\n]{0,80}?\b(?:summary|recap|compact)", re.IGNORECASE)
-"""That is enough for a message which follows the task that the agent already had."""
 MAX_HISTORIES = 8
 """Of agents that nothing else tells apart."""
 
@@ -186,7 +184,7 @@ def _carried(
     said = [one.words for entry in opening for one in said_by(entry) if one.source == "person"]
     said = list(filterfalse(is_go_on, said))
     has_a_summary = any(map(is_a_summary, [*opening, *replies[:1]]))
-    if len(said) > 1 and _CALLED_A_SUMMARY.match(said[-1]):
+    if len(said) > 1 and is_headed_as_a_summary(said[-1]):
         has_a_summary = True
         said.pop()
     # If a person has said something new, the steps before it no longer count.

@@ -22,7 +22,7 @@ MAX_FILES = 16
 _PATH_KEY = re.compile(r".*(?:path|(?<!pro)file|filename|(?<!work)dir|directory)", re.IGNORECASE)
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+")
 _WAITING_TOOLS = {"wait", "await", "sleep"}
-_SENDING_TOOLS = {"send", "notify", "reply", "say"}
+_SENDING_TOOLS = {"send", "post", "notify", "reply", "say"}
 _BY_WEIGHT: tuple[ResultKind, ...] = get_args(ResultKind)
 
 
@@ -43,6 +43,8 @@ class Action(NamedTuple):
     """It writes, or it names a file and has other text for it, as an edit has."""
     is_a_phrase: bool = False
     """It is several words, and not the name of an item or a short reply."""
+    names_an_item: bool = False
+    """Its arguments are single words or numbers, and no file."""
     verb: int = 0
     """Its tool, and the program that it runs."""
     files: frozenset[int] = frozenset()
@@ -58,6 +60,8 @@ class Action(NamedTuple):
         paths = [value for key, value in texts.items() if _PATH_KEY.fullmatch(key)]
         patched = [file for text in texts.values() for file in signs.files_patched_by(text)]
         writes = signs.writes(command or "")
+        is_plain = command is None and not paths
+        has_a_phrase = any(" " in text for text in texts.values())
         shown = canonical_call(call)
         return cls(
             exact=hash(shown),
@@ -67,7 +71,8 @@ class Action(NamedTuple):
             watches=any(map(is_a_jobs_output, paths)),
             writes=writes,
             changes=writes or bool(patched) or 0 < len(paths) < len(texts),
-            is_a_phrase=command is None and not paths and any(" " in text for text in texts.values()),
+            is_a_phrase=is_plain and has_a_phrase,
+            names_an_item=is_plain and not has_a_phrase,
             verb=hash((call.name, *signs.words_of((command or "")[:40])[:1])),
             files=_names(patched or paths or signs.files_in(command or "")),
             message=_message_in(arguments) if command is None and _SENDING_TOOLS & set(name) else b"",
@@ -101,7 +106,7 @@ class Observation(NamedTuple):
     cause: int
     """The same for failures that say one thing of different names or files."""
     ending: int
-    """The words at its end, in any order."""
+    """The same for failures that end alike."""
     size: int
     line_count: int
     kind: ResultKind
@@ -124,13 +129,15 @@ class Observation(NamedTuple):
         worked_on = action.files
         if is_an_error:
             worked_on = action.files - _names(signs.files_named_by(edges)) if action.writes else frozenset()
+        if action.names_an_item and signs.says_not_found(edges):  # That is an answer, even as an error.
+            worked_on = frozenset([action.exact])
         lines = signs.lines_of(text)
         return cls(
             exact=hash(signs.without_timing(text)),
             outcome=signs.fingerprint(text, kind),
             shape=signs.shape_of(edges),
             cause=signs.cause_of(edges, of_an_edit=action.changes) if is_an_error else 0,
-            ending=hash(frozenset(signs.words_of(edges[-signs.EDGE :])[1:])) if kind == "failure" else 0,
+            ending=signs.ending_of(edges) if kind == "failure" else 0,
             size=len(text),
             line_count=len(lines),
             kind=kind,

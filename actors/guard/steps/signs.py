@@ -24,7 +24,7 @@ _FEW_ADDRESSES = 4
 _WHICH_LINES = re.compile(rb"[Ll]ines \d+ ?(?:-|to)|\d more lines|offset[ =]\d")
 _DIGIT = re.compile(r"\d")
 _PARTICULARS = re.compile(
-    r"""'[^'\n]*'|"[^"\n]*"(?!:)|`[^`\n]*`|(?<![\w./-])[\w.-]*+/[\w./-]*|\b[\w-]+\.[a-z]{1,4}\b"""
+    r"""'[^'\n]*'|"[^"\n]*"(?!:)|`[^`\n]*`|(?<![\w./-])(?!\d+/\d)[\w.-]*+/[\w./-]*|\b[\w-]+\.[a-z]{1,4}\b"""
 )
 _NO_FAILURE = re.compile(
     r"""\b(?:0|no|without)\ (?:errors?|fail\w*) | \btest_\w+
@@ -42,6 +42,7 @@ _BAD_STATUS = re.compile(r"(?:exit|return)\w*\W{0,3}(?:with )?(?:code|status)?\W
 _EXIT_CODE = re.compile(r"exit code -?[1-9]\d*")
 _ERROR_LINE = re.compile(r"\W*+(?:\w++\W++){0,2}?\w*(?:error|exception|fatal|fail(?:ed)?|traceback)\b|错误")
 _TIMED_OUT = re.compile(r"timed[ _]out|timeout")
+_NOT_FOUND = re.compile(r"not[ _]found|no such|does not exist")
 _ABSENCE = re.compile(r"\bno\b|\bnot\b|nothing|missing|没有|未找到")
 _SUCCESS = re.compile(
     r"\b(?:ok|done|passed|succe\w+|saved|written|updated|created|(?:code|status)\W+0)\b|成功"
@@ -55,7 +56,7 @@ _PENDING = re.compile(
 _NOT_YET = re.compile(r"(?<![\w./-])(?:pending|queued|not ready|still running)(?![\w./:=-])")
 """Some commands say this with a status that is not 0."""
 _RUNNING = re.compile(
-    r"""\b(?:status|state)\W{1,4}(?:running|pending|queued|in[ _-]progress)\b
+    r"""\b(?:status|state)\W{1,4}(?:running|working|pending|queued|in[ _-]progress)\b
     | "(?:done|finished|ready|completed?)":\s*false""",
     re.VERBOSE,
 )
@@ -84,6 +85,7 @@ _GO_ON = re.compile(
 _COMMAND = re.compile(
     r"```.*?```|<(?!think)(\w++)[ >].*?</\1>|^(?:action|command)(?: input)?:[^\n]+", re.I | re.S | re.M
 )
+_MOST_UNCLOSED = 100
 _COMMAND_IN_JSON = re.compile(r'"(?:commands?|cmd|action)"\s*:.*', re.DOTALL)
 _NUMBERS = (
     "five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
@@ -95,7 +97,7 @@ _COUNTS |= {character: count for count, character in enumerate("五六七八九�
 _COUNT = re.compile(
     r"(?<![A-Za-z\d.#:-])(?<!first )(?<!only )(?<!top )(?<!last )(?<!than )(?<!most )"
     rf"(\d{{1,4}}|{'|'.join(_COUNTS)})"
-    r"( ?(?:more )?(?:times|x\b|次|回|遍|下)| [a-z]+(?: [a-z]+)?s\b)",
+    r"( ?(?:more )?(?:times(?! \w+er\b| (?:more|less|as) )|x\b|次|回|遍|下)| (?!times)[a-z]+(?: [a-z]+)?s\b)",
     re.I,
 )
 _OPEN_ENDED = re.compile(
@@ -147,6 +149,12 @@ def cause_of(edges: str, *, of_an_edit: bool) -> int:
     return hash(_steady(_PARTICULARS.sub("#", said), keeps_addresses=False))
 
 
+def ending_of(edges: str) -> int:
+    """The words at the end of a result, in any order, and its last line."""
+    last_line = _steady(edges.rpartition("\n")[2][-EDGE // 4 :], keeps_addresses=False)
+    return hash((frozenset(words_of(edges[-EDGE:])[1:]), last_line))
+
+
 def lines_of(result: str) -> list[bytes]:
     """Also those of a text inside JSON, and without a note at either end of which lines are shown."""
     lines = result.encode(errors="replace").replace(b"\\n", b"\n").split(b"\n")
@@ -168,7 +176,7 @@ def kind_of(edges: str, *, after_a_sleep: bool) -> ResultKind:
     if status := _EXIT_CODE.match(edges):
         printed = edges[status.end() :]
         return "pending" if _NOT_YET.search(printed) and not _speaks_of_failure(printed) else "failure"
-    if _RUNNING.search(edges, 0, 200):
+    if _RUNNING.search(edges, 0, 200) and not _ERROR_LINE.match(_NO_FAILURE.sub("", edges[:80])):
         return "pending"
     if after_a_sleep:
         edges = _TIMED_OUT.sub("pending", edges)
@@ -201,6 +209,10 @@ def is_an_error(edges: str) -> bool:
     return bool(
         _EXIT_CODE.match(edges) or any(_ERROR_LINE.match(line, 0, 80) for line in (lines[0], lines[-1]))
     )
+
+
+def says_not_found(edges: str) -> bool:
+    return len(edges) < EDGE // 3 and bool(_NOT_FOUND.search(edges))
 
 
 def sleeps(command: str) -> bool:
@@ -238,7 +250,7 @@ def commands_in(reply: str) -> str:
     tail = reply[-8_000:]
     if reply.startswith("{") and (found := _COMMAND_IN_JSON.search(tail)):
         return found[0]
-    if "</" not in tail:  # Otherwise each tag that is never closed would be searched to the end.
+    if tail.count("<") > 2 * tail.count("</") + _MOST_UNCLOSED:  # Each would be searched to the end.
         tail = tail.replace("<", "‹")
     if commands := "\n".join(found[0] for found in _COMMAND.finditer(tail)):
         return commands

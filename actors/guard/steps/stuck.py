@@ -203,6 +203,8 @@ def _one_cause(moves: Moves, needed: int) -> Loop | None:
     One tool that fails for each item may be working through a list, so that takes twice as long.
     """
     is_one_tool = len({move.action.verb for move in moves[-needed:]}) == 1
+    if is_one_tool and moves[-1].action.writes:  # It edits and tests in one, and gets a new error.
+        return None
     if is_one_tool and not moves[-1].action.changes:
         needed *= 2
     recent = moves[-needed:]

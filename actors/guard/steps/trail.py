@@ -6,7 +6,13 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from turnward.actors.guard.steps.harnesses import Said, bare_result, interjection_in, said_in
+from turnward.actors.guard.steps.harnesses import (
+    Said,
+    bare_result,
+    interjection_in,
+    is_headed_as_a_summary,
+    said_in,
+)
 from turnward.actors.guard.steps.moves import Action, Move, Observation, at_once
 from turnward.actors.guard.steps.signs import EDGE, RequestedRepeats, is_go_on
 from turnward.protocol.conversation import Block, Declined, Entry, Foreign, Image, Text, ToolOutput, ToolUse
@@ -194,7 +200,11 @@ class Trail:
 
     def _after_any_summary(self, said: list[Said]) -> list[Said]:
         """What came before a summary is old, and what the agent had read is lost to it."""
-        summaries = [place for place, one in enumerate(said) if one.source == "summary"]
+
+        def is_a_summary(one: Said) -> bool:
+            return one.source == "summary" or (self.calls_tools and is_headed_as_a_summary(one.words))
+
+        summaries = [place for place, one in enumerate(said) if is_a_summary(one)]
         if not summaries:
             return said
         self._restart(tuple(map(_without_lines, self.moves)))
@@ -292,7 +302,7 @@ def _after(earlier: Sequence[Move], move: Move) -> Move:
 
 
 def _fails_alike(one: Observation, other: Observation) -> bool:
-    """Long failures have progress bars and counters in them. In a short one, a number is news."""
+    """Long failures have progress bars and counters in them. In a last line, a number is news."""
     are_long_failures = one.kind == other.kind == "failure" and one.size > EDGE
     return are_long_failures and one.ending == other.ending and abs(one.size - other.size) < one.size / 100
 
