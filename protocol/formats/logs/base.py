@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from turnward.protocol.conversation import AnyBlock, Entry
-from turnward.protocol.draft import MAX_BLOCKS
 
+MAX_PIECES = 4_096
+"""Of one step. Past it, the rest is taken for another."""
 _SURROGATES = re.compile(rb"(\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
 
 
@@ -39,7 +40,7 @@ class OpenStep:
 
     @property
     def is_full(self) -> bool:
-        return len(self.blocks) + len(self.results) >= MAX_BLOCKS
+        return len(self.blocks) + len(self.results) >= MAX_PIECES
 
     def close(self) -> list[Logged]:
         """Its entries. It is then empty again."""
