@@ -175,6 +175,9 @@ GOOD_WORK = {
         lambda n: step("sh", {"cmd": f"sed -i 1i{word(n)} a.py && t"}, f"NameError: '{word(n + 1)}' in a.py"),
         40,
     ),
+    "a chat in which the same is said": history(
+        lambda n: say("assistant", "That is all I know of it.") + say("user", "Tell me more about it."), 8
+    ),
     "steps that remain": history(lambda n: step("migrate", {}, f"Migrated.\n{30 - n} steps remaining"), 30),
     "a command that is no shell's": history(
         lambda n: step("todo", {"command": "add", "description": word(n)}, "ok"), 30

@@ -115,6 +115,8 @@ class Observation(NamedTuple):
     """Their checksums, if it is long."""
     worked_on: frozenset[int]
     """The action's files, unless it failed over them. To read a file and to change it are two things."""
+    prompts: bool = False
+    """It is no result, but a program's way of telling an agent that only talked to go on."""
 
     @classmethod
     def of(cls, text: str, action: Action, *, flagged: bool = False) -> "Observation":
@@ -158,6 +160,7 @@ class Observation(NamedTuple):
             outcome=_in_any_order(result.outcome for result in results),
             shape=_in_any_order(result.shape for result in results),
             cause=_in_any_order({result.cause for result in results}),
+            prompts=all(result.prompts for result in results),
             ending=_in_any_order(result.ending for result in results),
             size=sum(result.size for result in results),
             line_count=max(result.line_count for result in results),

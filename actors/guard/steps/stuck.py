@@ -105,7 +105,7 @@ def _waiting_in_vain(moves: Moves, guard: GuardSettings, *, told_to_wait: bool) 
 def _cycle(moves: Moves, repeats: int) -> Loop | None:
     """A new id may be the very point of a call that succeeds, so only a failure's are ignored here."""
     last = moves[-1]
-    if not last.seen or not (last.action.acts or last.result.kind != "bare"):
+    if not last.seen or not (last.action.acts or last.result.prompts or last.failed):
         return None
     steps = moves[::-1]
 

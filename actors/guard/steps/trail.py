@@ -226,15 +226,16 @@ class Trail:
         self._got(result)
 
     def _answer_talk(self, text: str, step: _Step, *, is_a_prompt: bool, is_a_notice: bool) -> None:
-        """An agent's prompts count as one whatever their numbers. A word or two to a person is no loop."""
+        """An agent's prompts count as one whatever their numbers. A plain chat is given longer."""
         if step.results and not text:
             return
         [action] = step.actions
         result = Observation.of(bare_result(text), action)
-        if is_a_notice or (self._is_an_agents and action.is_a_phrase):
+        is_an_agents_remark = self._is_an_agents and action.is_a_phrase
+        if is_a_notice or is_an_agents_remark:
             result = result._replace(outcome=hash(re.sub(r"\w*\d\w*", "", text[:EDGE])), lines=b"")
-        if result.kind != "failure":
-            result = result._replace(kind="other" if is_a_prompt or action.is_a_phrase else "bare")
+        if (is_a_prompt or is_an_agents_remark) and result.kind != "failure":
+            result = result._replace(kind="other", prompts=True)
         self._got(result)
 
     def _begin_again(self, *words: str) -> None:
