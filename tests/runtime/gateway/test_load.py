@@ -34,6 +34,7 @@ def workers_of(child):
     return [*map(int, listed.stdout.split())]
 
 
+@pytest.mark.slow
 async def test_workers_act_as_one_gateway_and_a_dead_one_is_replaced():
     upstream = ScriptedUpstream(lambda request: HANG if request.prompt.endswith("Hang") else "Fine")
     async with served_before(upstream, "--workers", "2") as (url, child), AsyncExitStack() as stack:

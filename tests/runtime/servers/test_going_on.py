@@ -98,6 +98,7 @@ ASKING = {
     "codex": ("responses", {"x-codex-turn-metadata": '{"request_kind":"compaction"}'}, "Sum it up."),
     "opencode": ("chat", None, "Here is the conversation so far:\n\n<conversation>\nhi\n</conversation>"),
 }
+WHOLE = Reply(SUMMARY, chunk=500)
 STUMP = Reply("A stump. ", forever="It goes round. ", chunk=50)
 
 
@@ -110,7 +111,7 @@ async def summary_of(harness, stream, *replies, **fields):
 
 @pytest.mark.parametrize("harness", ASKING)
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("replies", "fields"), [([SUMMARY], {}), ([STUMP, SUMMARY], {"turnward": RETRY})])
+@pytest.mark.parametrize(("replies", "fields"), [([WHOLE], {}), ([STUMP, WHOLE], {"turnward": RETRY})])
 async def test_a_summary_comes_whole(harness, stream, replies, fields):
     response = await summary_of(harness, stream, *replies, **fields)
     assert (json.dumps(SUMMARY) in response.text, "stump" in response.text) == (True, False)
