@@ -80,7 +80,7 @@ def require_shallow(value: object, name: str) -> None:
 def _json_has_too_many(data: bytes, most: int) -> bool:
     marks = 0
     for at in range(0, len(data), _COUNTED_AT_ONCE):
-        if marks + (len(data) - at) // 2 <= most:  # A value takes at least two bytes, so the rest fits.
+        if marks + len(data) - at <= most:  # The rest would fit even if it were all marks.
             return False
         marks += _marks(data[at : at + _COUNTED_AT_ONCE])
     if marks <= most:

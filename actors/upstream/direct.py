@@ -148,6 +148,7 @@ class Direct(httpx.AsyncBaseTransport):
         with suppress(trio.BrokenResourceError):  # It may have answered without reading all of it.
             await self._stream.send_all(b"\r\n".join([*lines, b"", b""]))
             async for data in request.stream:
+                await trio.lowlevel.checkpoint_if_cancelled()  # Nothing may go out after a stop.
                 if rest := _less_what_fits(self._stream, data):
                     await self._stream.send_all(rest)
         await incoming.read_head()

@@ -93,8 +93,7 @@ def seal_in(fields: Opaque) -> Seal | None:
 
 def require_few_sealed_values(body: bytes) -> None:
     """What a request's seals hold is bounded as the request itself is."""
-    could_hold_too_many = len(body) * 3 // 4 > 2 * codec.MAX_VALUES  # A value takes at least two bytes.
-    if could_hold_too_many and PREFIX.encode() in body:
+    if len(body) > codec.MAX_VALUES and PREFIX.encode() in body:
         require_few_values(b"".join(map(base64.b64decode, _SEALS.findall(body))))
 
 

@@ -12,7 +12,6 @@ from turnward.protocol.conversation import (
     Completion,
     Foreign,
     ModelRequest,
-    ToolUse,
     attachments,
     transcript,
 )
@@ -291,7 +290,7 @@ def no_summary(why: str) -> TurnwardError:
 
 def _require_a_whole_summary(reply: Completion) -> None:
     """The client gives up its history for whatever it gets."""
-    if not reply.whole:
+    if reply.finish != "stop":
         raise no_summary(f"The model's summary was cut short ({reply.finish}).")
-    if not (reply.text.strip() or any(isinstance(block, Foreign | ToolUse) for block in reply.blocks)):
+    if not (reply.text.strip() or any(isinstance(block, Foreign) for block in reply.blocks)):
         raise no_summary("The model's summary is empty.")

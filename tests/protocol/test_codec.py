@@ -57,3 +57,8 @@ async def test_the_printed_schema_describes_real_traffic():
     for message in COMMANDS + events:
         validator.validate(message)
     assert not validator.is_valid({"type": "cancel", "turn": "t", "unknown": 1})
+
+
+def test_values_are_counted_to_the_end_of_a_message():
+    with pytest.raises(TurnwardError, match="values"):
+        codec.require_few_values(b'["' + b"x" * 2**16 + b'",' + b"[]," * 210_000 + b"0]")

@@ -40,6 +40,8 @@ _UNSETTLED = 4
 """Clients move their cache marks among the last messages, so a reading can go on from any of those."""
 _CHECKED = 80
 """How many messages must be unchanged for a history to count as the same."""
+MAX_READ = 2_400
+"""The most messages of a new history that are read, whatever its caller's settings, since others wait."""
 MAX_HISTORIES = 8
 """Of agents that nothing else tells apart."""
 
@@ -66,7 +68,8 @@ class _History:
     """What it counts for in the memory. That must not change when `latest` does."""
 
     def __post_init__(self) -> None:
-        self.size = 1 + len(self.latest.moves)
+        before_any_new_words = [one.trail for one in self.checkpoints[:1]]
+        self.size = 1 + max(len(trail.moves) for trail in (self.latest, *before_any_new_words))
 
 
 class _Key(NamedTuple):
@@ -100,8 +103,9 @@ class Memory:
         stored = continued_from(request)
         key = _Key(session.tenant, stored or session.name, None if stored else _agent_of(request, opening))
         known = [one for one in self._histories.get(key) or () if one.latest.repeats == guard.repeats]
+        earlier = None
         if stored and known and _length_of(request) <= _most_messages(guard):
-            earlier, history, trail = _Reading(None, *_read_from(request, 0, known[0].latest))
+            history, trail = _read_from(request, 0, known[0].latest)
         else:
             earlier, history, trail = _continued(request, known) or _begun(request, opening, known, guard)
         if not stored and (history.latest.moves or earlier):
@@ -249,7 +253,8 @@ def _may_be_longer(trail: Trail) -> bool:
 
 
 def _most_messages(guard: GuardSettings) -> int:
-    return MESSAGES_A_STEP * max(DRIFT_FACTOR * guard.wait_steps + LONGEST_CYCLE, KEPT * guard.repeats)
+    steps = max(DRIFT_FACTOR * guard.wait_steps + LONGEST_CYCLE, KEPT * guard.repeats)
+    return min(MESSAGES_A_STEP * steps, MAX_READ)
 
 
 def _asked_in(opening: Sequence[Entry]) -> str:

@@ -21,6 +21,8 @@ from turnward.protocol.formats.base import NOTICE_MARK
 
 COMPARED = 8
 """Times `repeats`, how many earlier steps a step is compared with."""
+MAX_COMPARED = 80
+"""A caller chooses `repeats`, and must not be able to make each step cost more than this."""
 KEPT = 32
 """Times `repeats`, how many steps a trail holds."""
 MAX_SPOKEN = 64
@@ -257,7 +259,7 @@ def said_by(entry: Entry) -> list[Said]:
 
 
 def _extended(earlier: Moves, move: Move, repeats: int) -> Moves:
-    compared = COMPARED * repeats
+    compared = min(COMPARED * repeats, MAX_COMPARED)
     moves = [*earlier[-KEPT * repeats :], _after(earlier[-compared:], move)]
     if len(moves) > compared:
         moves[-compared - 1] = _without_lines(moves[-compared - 1])

@@ -8,7 +8,6 @@ import base64
 from contextlib import suppress
 
 from turnward.protocol.conversation import Completion
-from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import Opaque
 
 TRIGGER = "compaction_trigger"
@@ -22,11 +21,7 @@ LEAD = "The earlier part of this conversation was replaced by this summary of it
 
 
 def item_of(reply: Completion) -> Opaque:
-    """Raises unless the summary is whole, since the client gives up its history for it."""
-    if not (reply.finish == "stop" and reply.text.strip()):
-        why = "was cut short" if reply.text.strip() else "is empty"
-        message = f"The model's summary {why}, so the conversation was not compacted."
-        raise TurnwardError("no_summary", message)
+    """The summary is whole, or its turn would have failed."""
     return {
         "type": "compaction",
         "encrypted_content": PREFIX + base64.b64encode(reply.text.encode()).decode(),

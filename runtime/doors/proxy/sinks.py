@@ -113,9 +113,8 @@ class StreamedReply(ProxyReply):
         """A client with no tools may parse or apply the text, so our line must not land inside that."""
         if not (self._has_the_request and self.writer.committed):
             return super().after_a_cut(draft)
-        if _is_half_written(draft.reply().text) and not has_tools(
-            ModelRequest(original=self._intake.original)
-        ):
+        request = ModelRequest(original=self._intake.original)
+        if _is_half_written(draft.reply().text) and not has_tools(request):
             return "end"
         return "go_on"
 

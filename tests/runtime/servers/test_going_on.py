@@ -128,8 +128,9 @@ async def test_a_summary_comes_whole(harness, stream, replies, fields):
         (Reply("A stump.", hang=True), {"timeout_ms": 50}),
         (Reply(reasoning="Hm."), {}),
         (Reply("A stump.", finish_reason="length"), {"verify": True}),
+        (Reply("A stump.", tool_calls=[("look", {})]), {}),
     ],
-    ids=["cut", "cut twice", "limit", "deadline", "empty", "verified"],
+    ids=["cut", "cut twice", "limit", "deadline", "empty", "verified", "a call"],
 )
 async def test_a_summary_that_cannot_be_had_whole_fails(harness, stream, reply, options):
     response = await summary_of(harness, stream, reply, turnward=options)
