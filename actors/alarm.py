@@ -16,7 +16,15 @@ Accepts = Record | ListHits | Acknowledge | Clear
 class Alarm:
     """Its hits are rows of the ledger, so they outlive a restart and reach the store."""
 
-    def __init__(self, ledger: Ledger, announce: Callable[[Notice], None], limit: int) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        announce: Callable[[Notice], None],
+        notify: Callable[[HitRecord], None],
+        limit: int,
+    ) -> None:
+        """`notify` is told of each hit that stopped a reply for good."""
+        self._notify = notify
         self._ledger = ledger
         self._announce = announce
         self._limit = limit
@@ -27,6 +35,8 @@ class Alarm:
                 self._make_room()
                 self._ledger.put("hits", hit.id, hit)
                 self._announce(Notice("hit", hit.session, hit.turn, hit.rule, hit.tenant))
+                if hit.is_a_stop:
+                    self._notify(hit)
                 return None
             case ListHits(grant):
                 return sorted(self._hits(None, grant), key=lambda hit: hit.time)

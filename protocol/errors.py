@@ -31,7 +31,7 @@ _TABLE = {
         cannot_resume context_overflow duplicate_turn no_parent_turn superseded too_deep unknown_provider
         unknown_turn unsupported upstream_error""",
     Consequences("caller", "never", 401): "refused unauthorized",
-    Consequences("caller", "never", 403): "forbidden foreign_host foreign_origin",
+    Consequences("caller", "never", 403): "forbidden foreign_host foreign_origin run_ended",
     Consequences("caller", "never", 404): "not_found",
     Consequences("caller", "never", 413): "too_large",
     Consequences("caller", "now", 408): "lagged slow_handshake stalled",
@@ -47,6 +47,7 @@ _TABLE = {
         "operator", "later", 503
     ): """cannot_connect cannot_listen local_model missing_extra no_engine
         no_model no_token store_failed""",
+    Consequences("operator", "never", 400): "no_price",
     Consequences("server", "automatic", 429): "rate_limited",
     Consequences("server", "automatic", 502): "upstream_unavailable",
     Consequences("server", "now", 502): "bad_response",

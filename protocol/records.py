@@ -32,6 +32,14 @@ class HitRecord(Struct, kw_only=True):
     acknowledged: bool = False
     summary: str = ""
     tenant: str | None = None
+    retried: bool = False
+    """The model was told, and asked again."""
+    run: str | None = None
+
+    @property
+    def is_a_stop(self) -> bool:
+        """Whether it stopped a reply for good."""
+        return self.cancelled and not self.retried
 
 
 class Finding(NamedTuple):
@@ -153,3 +161,7 @@ class TurnSummary(Struct, frozen=True, kw_only=True):
     conversation: list[Message] | None = None
     """What it was asked and then its answer, only under `trace_text`."""
     warnings: list[str] = []
+    run: str | None = None
+    """The id of the run that it is part of."""
+    hits: list[HitRecord] = []
+    """Its latest. They hold the text that was repeated."""

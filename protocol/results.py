@@ -28,7 +28,7 @@ class Spend(Struct):
     """Some request was cut or reported no usage, so its tokens were estimated from its text."""
     cache_write_tokens: int = 0
     cost: float | None = None
-    """Of the requests to routes that have `prices`."""
+    """Of the requests to models that have a price. A turn warns if that leaves some out."""
 
     def add(self, other: "Spend") -> None:
         """Add another's to this one."""

@@ -18,7 +18,7 @@ VENDORS_BYTES = 512 * 2**20
 VERIFIED = 0.8
 """The score from which an answer counts as verified, and a task as done."""
 WRAP_UP = "You began to repeat yourself. Do not repeat anything. Finish your answer now, briefly."
-SECRETS = {"api_key", "token", "broker_url", "headers"}
+SECRETS = {"api_key", "token", "broker_url", "headers", "notify"}
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Millis = Annotated[int, Meta(ge=1, le=2**31)]
@@ -67,7 +67,7 @@ def check_params(params: Mapping[str, Any]) -> None:
 
 
 class Prices(Section, frozen=True, kw_only=True):
-    """What a million tokens cost on one route, in any currency. They give `usage.cost`."""
+    """What a million tokens of one route's model cost, in `currency`. They give `usage.cost`."""
 
     input: Price = 0
     """The price of the tokens that are sent."""
@@ -103,7 +103,7 @@ class Route(Section, frozen=True, kw_only=True):
     headers: dict[HeaderName, HeaderValue] = {}
     """More headers for each request. They are kept as secret as a key."""
     prices: Prices | None = None
-    """What its tokens cost."""
+    """What its model's tokens cost. At the top level with no `model`, they are for any model."""
     fallbacks: tuple[str, ...] = ()
     """Routes to try, in order, if the server fails before any output. Their own are not tried."""
 
@@ -342,9 +342,9 @@ class Quota(Section, frozen=True, kw_only=True):
     turns: Count | None = None
     """How many turns it may have running."""
     tokens: Annotated[int, Meta(ge=0)] | None = None
-    """The tokens that its ended turns may spend in a period."""
+    """The tokens that its turns may spend in a period."""
     cost: Price | None = None
-    """What its ended turns may cost in a period. It needs `prices`."""
+    """What its turns may cost in a period. A model with no price is refused."""
     period_s: Count = 86_400
     """The length of a period in seconds, from its first turn."""
 
@@ -410,6 +410,8 @@ class Limits(Section, frozen=True, kw_only=True):
     """Large prompts to the verifier at once. The others wait."""
     drain_ms: Annotated[int, Meta(ge=0, le=2**31)] = 5_000
     """How long running turns get at shutdown. Then they end `cancelled`."""
+    grace_ms: Annotated[int, Meta(ge=0, le=3_600_000)] = 5_000
+    """How long the processes of a run get after SIGTERM. Then they are killed."""
 
     @property
     def proxy_body(self) -> int | None:
@@ -457,6 +459,16 @@ class Settings(Route, frozen=True, kw_only=True):
     """Whether histories are kept in the process, or under `home` or in the broker."""
     history_ttl_s: Count = 30 * 86_400
     """Seconds for which a stored history is kept after its last change."""
+    currency: Annotated[str, Meta(min_length=1, max_length=16)] = "USD"
+    """The currency that `prices` are in. With any other than USD, only they give a cost."""
+    price_table: bool = True
+    """Whether a model with no other price gets its list price, if the extra `prices` is installed."""
+    notify: Annotated[str, Meta(pattern=r"\S")] | None = None
+    """A shell command that gets JSON on standard input when the guard stops a reply, or a run fails."""
+    notify_timeout_ms: Millis = 10_000
+    """The time for each call of `notify`. Then it is killed."""
+    records_ttl_s: Count = 30 * 86_400
+    """Seconds for which the record of a run, and the summary of a turn, are kept."""
     trace_text: bool = False
     """Whether traces hold the text of questions and answers."""
     home: str | None = None

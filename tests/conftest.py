@@ -19,6 +19,7 @@ def _isolated(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(_FOREIGN):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("TURNWARD_PRICE_TABLE", "false")  # Each process would take 0.3 s to load it.
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each command compiles us afresh.
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # It would hide what buffering does to a command.

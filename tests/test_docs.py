@@ -105,7 +105,8 @@ async def test_the_fastapi_example_answers_and_stops_the_model_when_its_client_l
 
 
 @pytest.mark.parametrize(("language", "file"), [("toml", "turnward.toml"), ("dotenv", ".env")])
-def test_the_settings_files_load(language, file):
+def test_the_settings_files_load(language, file, monkeypatch):
+    monkeypatch.delenv("TURNWARD_PRICE_TABLE")
     for case in every(language):
         Path(file).write_text(text := case.values[0])
         assert list(sources.load({}).sources.values()) == [file] * text.count("=")

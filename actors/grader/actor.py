@@ -104,7 +104,8 @@ class Grader:
         key = (turn.context.grant.tenant, hashlib.sha256(packed(identity, msgspec.json.encode)).digest())
         name = ", ".join(criterion.id for criterion in call.criteria) or call.mode
         with turn.timeline.during("judgement", name) as judging:
-            judgement = self._cache.get(key) or await self._judge(call, prompt, turn, judging)
+            cached = None if turn.upstream.is_dry_run else self._cache.get(key)
+            judgement = cached or await self._judge(call, prompt, turn, judging)
             scores = [score for score in judgement.scores if score is not None]
             judging.span.facts |= {"scores": scores, "cached": judgement.cached}
         if not (judgement.sampled or turn.upstream.is_dry_run):

@@ -75,8 +75,11 @@ def raise_hit(
         tenant=context.session.tenant,
         session=context.session.name,
         turn=context.turn,
+        retried=retry,
+        run=context.run,
         **shared,
     )
+    turn.hits.append(record)
     if not alarm.tell(Record(record)):
         log.error("a hit was not recorded", extra={"turn": context.turn, "rule": hit.rule})
     if cancelled and not retry:

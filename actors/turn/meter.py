@@ -1,22 +1,19 @@
-"""What a turn has spent, and what it may spend."""
+"""What a turn has spent, and estimates of what a request will."""
 
+import math
 import re
 import sys
 from collections.abc import Sequence
-from typing import Literal
 
 import msgspec
 from msgspec import Raw
 
+from turnward.actors.turn.budget import Amount, Bill, Budget, Claim, Purpose, TurnBudget, no_price
 from turnward.protocol.codec import packed
 from turnward.protocol.conversation import AnyBlock, Aside, Entry, ModelRequest, Thought, ToolOutput
-from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, entries_of
 from turnward.protocol.results import Spend, Usage
 
-Purpose = Literal["generator", "verifier"]
-_SMALL_BUDGET = 4_096
-_MEANT_OUTPUT = " That is the whole turn's budget, prompts included. To limit a reply, use max_output_tokens."
 _SMALL_FILE = 8_192
 _FILE = re.compile(rb'base64[,"]')
 _SKIM_OVER = 64 * 2**10
@@ -71,63 +68,55 @@ def _estimate_block(block: AnyBlock) -> int:
 
 
 class Meter:
-    """One turn's spend and its budget, shared with all its children.
-
-    Requests in flight count by their estimates.
-    """
+    """One turn's spend and the budgets that it is under, shared with all its children."""
 
     def __init__(self, max_calls: int | None = None, max_tokens: int | None = None) -> None:
         self.usage = Usage()
         self.warnings: dict[str, None] = {}
         """Trouble that did not fail a request, each kind once."""
         self.first_output_at: float | None = None
-        self._max_calls = max_calls
-        self._max_tokens = max_tokens
-        self._calls = 0
-        self._tokens = 0
+        self._own = TurnBudget(Amount.at_most(max_calls, max_tokens, None))
+        self.budgets: list[Budget] = [self._own] if self._own.is_limited else []
+        """Its own, and then those of its run and its tenant."""
+        self._unpriced: dict[str, None] = {}
 
     @property
     def calls_left(self) -> int:
-        return (self._max_calls or sys.maxsize) - self._calls
+        return int(min(self._own.most.calls - self._own.used.calls, sys.maxsize))
+
+    @property
+    def limits_cost(self) -> bool:
+        return any(budget.most.cost < math.inf for budget in self.budgets)
 
     def warn(self, warning: str) -> None:
         self.warnings[warning] = None
 
-    def admit(self, prompt_tokens: int, reply_tokens: int = 0) -> int:
-        """Let one request go out, or raise `over_budget`. Returns the tokens that it was charged.
+    def admit(self, needed: Amount) -> Claim:
+        """Let one request go out, or raise if it does not fit."""
+        claim = Claim(self.budgets)
+        claim.raise_to(needed)
+        return claim
 
-        `reply_tokens` are set aside, as far as the budget goes, so that many requests at once do not spend it
-        all on prompts and have their replies cut.
-        """
-        if self._max_calls is not None and self._calls >= self._max_calls:
-            raise TurnwardError("over_budget", f"The turn reached max_calls ({self._max_calls}).")
-        self.charge(prompt_tokens)
-        self._calls += 1
-        if self._max_tokens is not None:
-            reply_tokens = min(reply_tokens, self._max_tokens - self._tokens)
-        self._tokens += reply_tokens
-        return prompt_tokens + reply_tokens
+    def refuse_unpriced(self, model: str) -> None:
+        """Raise if the turn's cost is limited, since a model with no price is never counted as free."""
+        for budget in self.budgets:
+            if budget.most.cost < math.inf:
+                raise budget.refuse(no_price(model))
 
     def allow_another_call(self) -> None:
-        """Give back a call that was refused for how we asked. It stays in `usage`."""
-        self._calls -= 1
+        """Give the turn back a call that was refused for how we asked. It stays in `usage`."""
+        self._own.used -= Amount(calls=1)
 
-    def charge(self, tokens: int) -> None:
-        if self._max_tokens is not None and self._tokens + tokens > self._max_tokens:
-            hint = _MEANT_OUTPUT if self._calls <= 1 and self._max_tokens <= _SMALL_BUDGET else ""
-            raise TurnwardError("over_budget", f"The turn reached max_tokens ({self._max_tokens}).{hint}")
-        self._tokens += tokens
-
-    def settle(self, purpose: Purpose, charged: int, spend: Spend) -> None:
-        """Replace what a request was charged while it ran by what it cost."""
-        self._tokens += spend.input_tokens + spend.output_tokens - charged
-        self.usage.add(spend)
-        getattr(self.usage, purpose).add(spend)
-
-    def pretend(self, purpose: Purpose, input_tokens: int, output_tokens: int) -> None:
-        """Count a request that a dry run did not make."""
-        self.admit(input_tokens)
-        self.settle(purpose, input_tokens, Spend(1, input_tokens, output_tokens, estimated=True))
+    def settle(self, bill: Bill, claim: Claim | None = None) -> None:
+        """Replace what a request claimed while it ran by what it cost."""
+        self.usage.add(bill.spend)
+        getattr(self.usage, bill.purpose).add(bill.spend)
+        if bill.lacks_a_price and bill.model:
+            self._unpriced[bill.model] = None
+        if self.usage.cost is not None:
+            for model in self._unpriced:
+                self.warn(f"The cost leaves out the model {model}, which has no price.")
+        (claim or Claim(self.budgets)).settle(bill)
 
     def pretend_more(self, purpose: Purpose, calls: int) -> int:
         """Count more requests like those so far, as many as `max_calls` allows. Returns how many that is."""
@@ -135,6 +124,7 @@ class Meter:
         so_far: Spend = getattr(self.usage, purpose)
         input_tokens = calls * so_far.input_tokens // so_far.calls
         output_tokens = calls * so_far.output_tokens // so_far.calls
-        self._calls += calls
-        self.settle(purpose, 0, Spend(calls, input_tokens, output_tokens, estimated=True))
+        more = Spend(calls, input_tokens, output_tokens, estimated=True)
+        more.cost = so_far.cost and so_far.cost * calls / so_far.calls
+        self.settle(Bill(purpose, "", more))
         return calls

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 from turnward.actors.kernel.turn import Turn
-from turnward.actors.turn.meter import Meter, Purpose, estimate_prompt
+from turnward.actors.turn.budget import Purpose
+from turnward.actors.turn.meter import Meter, estimate_prompt
 from turnward.actors.turn.sink import Sink
 from turnward.protocol.actor_messages import Deadlines
 from turnward.protocol.conversation import Completion, ModelRequest
@@ -17,12 +19,13 @@ from turnward.protocol.draft import Draft
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.formats.base import Frame
-from turnward.protocol.records import Span, SpanKind
+from turnward.protocol.records import HitRecord, Span, SpanKind
 from turnward.protocol.settings import Target
 from turnward.protocol.tenancy import Grant, SessionKey
 
 MAX_SPANS = 1_000
 """Later ones are only counted."""
+MAX_HITS = 100
 
 
 class Timeline:
@@ -122,6 +125,8 @@ class Context:
     """The built-in tool that it is inside. The owner is not shown a tool's inner workings."""
     depth: int = 0
     """How many sub-agents it is inside."""
+    run: str | None = None
+    """The id of the run that it is part of."""
 
 
 class ModelTurn(Turn):
@@ -134,15 +139,17 @@ class ModelTurn(Turn):
         meter: Meter,
         timeline: Timeline,
         upstream: Completer,
-        parent: "ModelTurn | None" = None,
+        parent: Turn | None = None,
     ) -> None:
+        """`parent` is the turn that it is a part of, or a run's work."""
         super().__init__(parent, context.grant.tenant)
         self.context = context
         self.sink = sink
         self.meter = meter
         self.timeline = timeline
         self.upstream = upstream
-        self.root: ModelTurn = parent.root if parent else self
+        self.root: ModelTurn = parent.root if isinstance(parent, ModelTurn) else self
+        self.hits: deque[HitRecord] = deque(maxlen=MAX_HITS) if self.root is self else self.root.hits
 
     def emit(self, event: TurnEvent) -> None:
         if not self.context.tool:

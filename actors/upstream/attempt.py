@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 import trio
 from msgspec.structs import replace
 
+from turnward.actors.turn.budget import Amount, Bill, Claim
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS, estimate_tokens
 from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.bodies import (
@@ -20,6 +21,7 @@ from turnward.actors.upstream.direct import READ_BYTES
 from turnward.actors.upstream.health import Silence
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool
+from turnward.actors.upstream.prices import Rate, Tariff
 from turnward.protocol.conversation import AnyBlock, Completion, Foreign
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, body_for, headers_for, used_call_ids
@@ -43,14 +45,18 @@ IDLE_SLACK = 0.05
 class Attempt:
     """One request to one server. Whatever becomes of it, its cost reaches the turn's meter."""
 
-    def __init__(self, target: Target, job: CompletionJob) -> None:
+    def __init__(self, target: Target, job: CompletionJob, tariff: Tariff) -> None:
         self._target = target
+        self._tariff = tariff
         self._job = job
         self._reader = FORMATS[target.api].reader(target)
         self._prompt_tokens = job.prompt_tokens
         self._output_tokens = 0
         self._reasoning_tokens = 0
-        self._charged = 0
+        self._prompt = Spend(1, job.prompt_tokens)
+        """As it is claimed: our estimate, until the server has told its count."""
+        self._rate = Rate()
+        self._claim = Claim(())
         self._hides_calls = dialect_of(target).hides_calls and has_tools(job.request)
         self._calling_since: float | None = None
         """When the model last added to a tool call, if it is writing one."""
@@ -74,8 +80,7 @@ class Attempt:
         await trio.lowlevel.checkpoint_if_cancelled()
         if job.deadlines.timeout_ms:  # From the first attempt. Our own queue does not count.
             job.deadline = min(job.deadline, trio.current_time() + job.deadlines.timeout_ms / 1000)
-        expected = min(job.request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
-        self._charged = job.meter.admit(self._prompt_tokens, expected if job.purpose == "verifier" else 0)
+        self._claim = self._admit()
         accepted = False
         refused = False
         try:
@@ -100,8 +105,9 @@ class Attempt:
         finally:
             taken = accepted or (request.content.has_gone_out and not refused)
             reply.spend = self._spend() if taken else Spend(1)
-            span.spend = self._bill(reply.spend) if taken else reply.spend
-            job.meter.settle(job.purpose, self._charged, span.spend)
+            bill = self._bill(reply.spend) if taken else self._bill_of_nothing()
+            span.spend = bill.spend
+            job.meter.settle(bill, self._claim)
         if scope.cancelled_caught and not (reply.finish or reader.done):
             raise self._timeout()
         self._hand_on(reader.flush())
@@ -124,8 +130,24 @@ class Attempt:
 
     def _count_again(self) -> None:
         """The request is being sent a second time, and the server dropped the first at once."""
-        self._job.meter.admit(0)
-        self._job.meter.settle(self._job.purpose, 0, Spend(1))
+        meter = self._job.meter
+        meter.settle(self._bill_of_nothing(), meter.admit(Amount(calls=1)))
+
+    def _admit(self) -> Claim:
+        """Claim the prompt from the budgets, or raise if it does not fit."""
+        job = self._job
+        if self._tariff.has_no_price(self._target):
+            job.meter.refuse_unpriced(self._target.model)
+        self._expect(self._tariff.expected_prompt(self._prompt_tokens))
+        claim = job.meter.admit(self._rate.for_request(self._prompt_tokens, 0))
+        if job.purpose == "verifier":  # Or many at once would spend it all on prompts, and then be cut.
+            claim.set_aside(min(job.request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS))
+        return claim
+
+    def _expect(self, prompt: Spend) -> None:
+        self._prompt = prompt
+        if self._job.meter.limits_cost:
+            self._rate = self._tariff.rate(self._target, prompt)
 
     def _spend(self) -> Spend:
         """What the server has reported, and an estimate of the rest if the reply was cut."""
@@ -140,11 +162,16 @@ class Attempt:
             estimated=True,
         )
 
-    def _bill(self, spend: Spend) -> Spend:
-        """The reply's own tokens and those of the server's work beside it, at the route's prices."""
+    def _bill(self, spend: Spend) -> Bill:
+        """For the reply's own tokens, and those of the server's work beside it."""
+        reader = self._reader
         total = replace(spend)
-        total.add(self._reader.side_spend)
-        return total.priced(self._target.prices)
+        total.add(reader.side_spend)
+        charges = reader.charges._replace(is_final=reader.done and not reader.error)
+        return self._tariff.bill(self._job.purpose, self._target, total, charges)
+
+    def _bill_of_nothing(self) -> Bill:
+        return Bill(self._job.purpose, self._target.model, Spend(1))
 
     def _http_request(self, pool: Pool) -> HttpRequest:
         request = self._job.request
@@ -185,8 +212,8 @@ class Attempt:
             allowed_before = self._silence_ms
             frames = reader.feed(data)
             crowded = self._hand_on(frames)
-            if not reply.finish:  # A finished reply is paid for, so it is kept.
-                self._charge_for_the_output()
+            if job.meter.budgets and not reply.finish:  # A finished reply is paid for, so it is kept.
+                self._claim_the_output()
             if crowded:
                 scope.deadline = job.deadline  # A slow owner is not an idle model.
                 await job.listener.room()
@@ -215,11 +242,12 @@ class Attempt:
         waited_ms = 1000 * (now - self._calling_since)
         return waited_ms + self._silence_ms < self._job.deadlines.call_timeout_ms
 
-    def _charge_for_the_output(self) -> None:
-        owed = self._prompt_tokens + self._output_tokens - self._charged
-        if owed > 0:
-            self._job.meter.charge(owed)
-            self._charged += owed
+    def _claim_the_output(self) -> None:
+        """Raises, and so cuts the reply, once it no longer fits."""
+        told = self._reader.opening_spend
+        if told and told is not self._prompt:
+            self._expect(told)
+        self._claim.raise_to(self._rate.for_request(self._prompt.input_tokens, self._output_tokens))
 
     def _hand_on(self, frames: list[Frame]) -> bool:
         """Count the frames and give them to the listener. True if it asks for a pause."""

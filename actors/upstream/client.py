@@ -12,6 +12,7 @@ import trio
 from msgspec.structs import replace
 
 from turnward.actors.kernel.shares import FairCache, FairLimiter
+from turnward.actors.turn.budget import Amount
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS
 from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.attempt import Attempt
@@ -20,12 +21,14 @@ from turnward.actors.upstream.health import ServerHealth, is_for_everyone, is_se
 from turnward.actors.upstream.ollama import OllamaContext
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool, Transport
+from turnward.actors.upstream.prices import Pricing, Tariff
 from turnward.protocol.conversation import Completion, Text
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import body_for, headers_for
 from turnward.protocol.formats.base import Frame, Part
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER, more_telling, without_key
 from turnward.protocol.formats.quirks import suggested_by, warnings_of
+from turnward.protocol.records import RouteHealth
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Settings, Target
 
@@ -54,6 +57,7 @@ class Upstream:
         self._servers = FairCache[_Server, ServerHealth](
             lambda key: (key.route, key.model in configured), MAX_SERVERS
         )
+        self.pricing = Pricing(settings)
         self._pool = Pool(nursery, transport)
         self.pacer = Pacer(nursery)
         self._slots = trio.Semaphore(settings.limits.requests)
@@ -125,8 +129,8 @@ class Upstream:
             while not answered:
                 try:
                     async with self._slots:
-                        reply = await Attempt(asked, job).run(self._pool, self.pacer)
-                        await self.ollama.check(asked, job, reply)
+                        reply = await Attempt(asked, job, health.tariff).run(self._pool, self.pacer)
+                        await self.ollama.check(asked, job, reply, health.tariff)
                     answered = True
                 except TurnwardError as error:
                     if error.code == "upstream_unauthorized":
@@ -144,14 +148,17 @@ class Upstream:
             if answered or job.published:  # A reply that was cut shows as much as a whole one.
                 _note_quirks(health, job, asked.quirks, tried)
 
-    def health(self) -> list[ServerHealth]:
-        return [health for _, health in self._servers.items()]
+    def tariff(self, target: Target) -> Tariff:
+        return self._health(target).tariff
+
+    def health(self) -> list[RouteHealth]:
+        return [RouteHealth(server.name, server.failure) for _, server in self._servers.items()]
 
     def _health(self, target: Target) -> ServerHealth:
         key = _Server(target.name, target.base_url, target.model, tuple(target.secrets))
         health = self._servers.get(key)
         if not health:
-            health = ServerHealth(target.name)
+            health = ServerHealth(target.name, self.pricing.tariff(target))
             self._servers.put(key, health)
         return health
 
@@ -214,10 +221,20 @@ class DryRun:
 
     is_dry_run = True
 
+    def __init__(self, pricing: Pricing) -> None:
+        self._pricing = pricing
+        self._tariffs: dict[tuple[str, str], Tariff] = {}
+
     async def complete(self, targets: list[Target], job: CompletionJob) -> None:
         await trio.lowlevel.checkpoint()
         request = job.request
         reply_tokens = min(request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS)
-        job.meter.pretend(job.purpose, job.prompt_tokens, reply_tokens)
+        target = targets[0]
+        server = (target.base_url, target.model)
+        if server not in self._tariffs:
+            self._tariffs[server] = self._pricing.tariff(target)
+        spend = Spend(1, job.prompt_tokens, reply_tokens, estimated=True)
+        claim = job.meter.admit(Amount(1, job.prompt_tokens))
+        job.meter.settle(self._tariffs[server].bill(job.purpose, target, spend), claim)
         job.listener.begin(Completion(finish="stop", spend=Spend(1, job.prompt_tokens, reply_tokens)))
         job.listener.take([Frame([Part(Text(), f"[Dry run: placeholder {request.sample}]")])])

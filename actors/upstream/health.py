@@ -1,4 +1,4 @@
-"""The one record of each server's health: its failures, its breakers and its quirks.
+"""The one record of each server's health: its failures, its breakers, its quirks and its prices.
 
 A request can fail for what is in it, so what one caller's requests teach is held against that caller alone.
 """
@@ -11,6 +11,7 @@ import trio
 from cachetools import LRUCache
 
 from turnward.actors.turn.model_turn import CompletionJob
+from turnward.actors.upstream.prices import Tariff
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER
 from turnward.protocol.formats.quirks import may_be_quoted, occasion_of
@@ -91,8 +92,9 @@ class Breaker:
 class ServerHealth:
     """What is known of one model on one server."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, tariff: Tariff) -> None:
         self.name = name
+        self.tariff = tariff
         self.failure: Failure | None = None
         """Of its latest request. Only the operator sees it."""
         self._failures_in_a_row = 0

@@ -13,6 +13,7 @@ from turnward.actors.upstream.attempt import Attempt
 from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, open_body, read_body
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool
+from turnward.actors.upstream.prices import Tariff
 from turnward.protocol import codec
 from turnward.protocol.conversation import Completion, Entry, ModelRequest, Text
 from turnward.protocol.errors import TurnwardError
@@ -72,7 +73,7 @@ class OllamaContext:
         self._lengths[key] = length
         return length
 
-    async def check(self, target: Target, job: CompletionJob, reply: Completion) -> None:
+    async def check(self, target: Target, job: CompletionJob, reply: Completion, tariff: Tariff) -> None:
         """A grade from a cut prompt is no grade. An answer from one is still given, with a warning."""
         fingerprint = reply.native_in("chat").get("head", {}).get("system_fingerprint")
         if not reply.spend or reply.spend.estimated:
@@ -86,17 +87,17 @@ class OllamaContext:
             f"Ollama cuts a prompt to its context{size}. "
             "Raise it with OLLAMA_CONTEXT_LENGTH, or `num_ctx` in a Modelfile."
         )
-        if job.purpose == "verifier" and await self._was_cut(target, job, reply.spend, length, sent):
+        if job.purpose == "verifier" and await self._was_cut(target, job, reply.spend, length, tariff):
             raise TurnwardError("context_overflow", cure)
         if job.purpose == "generator" and length and max(sent, reply.spend.input_tokens + 1) >= length:
             job.meter.warn(f"The model may not have seen the start of the conversation. {cure}")
 
     async def _was_cut(
-        self, target: Target, job: CompletionJob, spend: Spend, length: int | None, sent: int
+        self, target: Target, job: CompletionJob, spend: Spend, length: int | None, tariff: Tariff
     ) -> bool:
         """By version, a cut prompt counts as the context, one less, or just over half of it."""
         counted = spend.input_tokens
-        far_fewer = sent > 1.5 * spend.input_tokens
+        far_fewer = job.prompt_tokens > 1.5 * spend.input_tokens
         if length and counted + spend.output_tokens >= length - 1:
             return True
         power_of_two_below = 2 ** ((counted + 1).bit_length() - 1)
@@ -110,5 +111,5 @@ class OllamaContext:
         blocks = [*job.request.entries[-1].blocks, Text(text="Take your time, and be fair to all.")]
         longer = replace(job.request, entries=[Entry("user", blocks)], max_output_tokens=1, top_logprobs=0)
         probe = dataclasses.replace(job, request=longer, listener=_Deaf())
-        again = await Attempt(target, probe).run(self._pool, self._pacer)
+        again = await Attempt(target, probe, tariff).run(self._pool, self._pacer)
         return bool(again.spend and not again.spend.estimated and again.spend.input_tokens == counted)

@@ -15,6 +15,7 @@ from turnward.protocol import codec
 from turnward.protocol.codec import drop_none
 from turnward.protocol.conversation import AnyBlock, Completion, Entry, Foreign, ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.formats.charges import Charges
 from turnward.protocol.message import MAX_MESSAGES, Opaque, ToolSpec
 from turnward.protocol.results import Spend, Usage
 from turnward.protocol.settings import FormatName, Target
@@ -126,6 +127,7 @@ class Reader:
         """The prompt's tokens, from a server that tells them before it replies."""
         self.side_spend = Spend()
         """What the server bills beside the reply, such as for compacting the conversation."""
+        self.charges = Charges()
         self.error: TurnwardError | None = None
         """Kept, not raised, so that the text before it in the same read is still delivered."""
         self._sse = SseParser()

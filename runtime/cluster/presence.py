@@ -1,7 +1,7 @@
 """The sessions of every process that shares our store, such as other gateways or an MCP server."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import trio
@@ -18,6 +18,7 @@ from turnward.protocol.records import Presence, SessionState
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster, Left
 from turnward.runtime.flows.live import LiveTurn
+from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.settings.overrides import section_patch
 
 SHOWN_SESSIONS = 200
@@ -31,10 +32,16 @@ class PeerSessions:
     """Tells the others of our sessions through the ledger, and lists theirs with ours."""
 
     def __init__(
-        self, cluster: Cluster, live: Mapping[TurnKey, LiveTurn], ledger: Ledger, guard: Ref[Turn | None]
+        self,
+        cluster: Cluster,
+        live: Mapping[TurnKey, LiveTurn],
+        runs: Collection[LiveRun],
+        ledger: Ledger,
+        guard: Ref[Turn | None],
     ) -> None:
         self.node = cluster.node
         self._live = live
+        self._runs = runs
         self._ledger = ledger
         self._guard = guard
         self._told: list[SessionState] = []
@@ -79,7 +86,8 @@ class PeerSessions:
         self, theirs: list[SessionState], most: int = SHOWN_SESSIONS, also: Sequence[SessionKey] = ()
     ) -> list[SessionState]:
         live = dict(self._live)
-        named = [key.session for key in live] + [state.key for state in theirs]
+        of_runs = [key for run in self._runs for key in run.standing_turns()]
+        named = [key.session for key in [*live, *of_runs]] + [state.key for state in theirs]
         ours = await self._guard.ask(ListSessions(most, [*named, *also]), None)
         states = {state.key: state for state in ours}
         for other in theirs:
@@ -93,6 +101,8 @@ class PeerSessions:
             own = section_patch(running.command.guard) if isinstance(running.command, Generating) else {}
             if "enabled" in own:
                 state.guarded = (state.guarded or {}) | {key.name: own["enabled"]}
+        for key in of_runs:
+            states[key.session].running.append(key.name)
         return sorted(states.values(), key=lambda state: not state.running)[: most + len(also)]
 
 

@@ -9,7 +9,7 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import trio
 from cachetools import LRUCache
@@ -22,6 +22,7 @@ from turnward.protocol.records import StoredCancel
 from turnward.protocol.tenancy import MAX_TTL_SECONDS, OPERATOR, Grant, TurnKey
 from turnward.runtime.cluster.cluster import Cluster
 from turnward.runtime.flows.live import HOST, LiveTurn
+from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.state.store import EVERY_TENANT, Store
 
 log = logging.getLogger("turnward")
@@ -48,11 +49,13 @@ class Cancels:
         cluster: Cluster,
         ledger: Ledger,
         live: Mapping[TurnKey, LiveTurn],
+        runs: Collection[LiveRun],
         cut_history: Callable[[TurnKey, int, float], None],
     ) -> None:
         self._cluster = cluster
         self._ledger = ledger
         self._live = live
+        self._runs = runs
         self._cut_history = cut_history
         self._obeyed: LRUCache[str, bool] = LRUCache(4 * MAX_CANCELS)
         self._passed_on: Counter[tuple[str, str | None]] = Counter()
@@ -63,6 +66,8 @@ class Cancels:
     def cancel(self, key: TurnKey, keep: int | None = None, grant: Grant = OPERATOR) -> None:
         """Stop the turn wherever it runs. It never waits."""
         cancel = StoredCancel(key.session.stored, key.name, time.time(), keep, HOST)
+        for run in self._runs:
+            run.obey(key)
         if running := self._live.get(key):
             running.deliver(Cancel(turn=key.name, keep=keep))
         else:
@@ -107,6 +112,8 @@ class Cancels:
         if self._obeyed.get(row):
             return
         self._obeyed[row] = True
+        for run in self._runs:
+            run.obey(cancel.key)
         running = self._live.get(cancel.key)
         if running and running.began_by(cancel.time, cancel.host):
             running.deliver(Cancel(turn=cancel.turn, keep=cancel.keep))

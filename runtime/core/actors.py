@@ -15,7 +15,7 @@ from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.actors.selector import actor as selector
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.records import Notice
+from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.settings import Settings
 
 MAILBOX = 256
@@ -32,6 +32,7 @@ class Actors:
         requests: FairLimiter,
         ledger: Ledger,
         announce: Callable[[Notice], None],
+        notify: Callable[[HitRecord], None],
     ) -> None:
         limits = settings().limits
         # These two are told, and a tell cannot wait: there is room for every stream to speak at once.
@@ -41,7 +42,7 @@ class Actors:
         self.grader = Ref[ModelTurn]("Grader", MAILBOX, requests)
         self.selector = Ref[ModelTurn]("Selector", MAILBOX, FairLimiter.within(limits.turns))
         self.tracker = Ref[ModelTurn]("Tracker", MAILBOX, FairLimiter.within(limits.turns))
-        new_alarm = partial(alarm.Alarm, ledger, announce, limits.hits)
+        new_alarm = partial(alarm.Alarm, ledger, announce, notify, limits.hits)
         memory = Memory(limits.remembered_steps)
         new_guard = partial(guard.StreamGuard, settings, ledger, guard.Armed(), memory, announce)
         new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)

@@ -97,7 +97,10 @@ class Admission:
                 _Newcomer(live.key, command.replaces, live.began, HOST, adds_to_history(command))
             )
         if tenant := live.grant.tenant:
-            await self._accounts.enter(tenant, live.id, live.quota, spends=not live.turn.upstream.is_dry_run)
+            spends = not live.turn.upstream.is_dry_run
+            budget = await self._accounts.enter(tenant, live.id, live.quota, spends=spends)
+            if spends and budget.is_limited:
+                live.turn.meter.budgets.append(budget)
 
     def leave(self, live: LiveTurn) -> trio.Event | None:
         """Give up the turn's place in its quota. The event is set when its usage has been stored."""

@@ -24,15 +24,18 @@ from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.cluster.presence import PeerSessions
 from turnward.runtime.cluster.remote_leases import ClusterTurns
 from turnward.runtime.cluster.stops import Cancels, Revocations
+from turnward.runtime.core.activity import Activity
 from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.admission import Admission
 from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.core.engine import Engine
+from turnward.runtime.core.notifier import Notifier
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
 from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.core.storage import Storage, places_for
 from turnward.runtime.flows.live import LiveTurn
+from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.settings.overrides import Overrides
 from turnward.runtime.state.aliases import Aliases
 
@@ -67,11 +70,15 @@ class _Wiring:
         self._nursery = nursery
         limits = settings.limits
         live: dict[TurnKey, LiveTurn] = {}
+        runs: set[LiveRun] = set()
         ledger = Ledger()
         observers = Observers()
         overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
         upstream = Upstream(nursery, settings, transport)
-        actors = Actors(overrides.settings, upstream.shares, ledger, observers.announce)
+        notifier = Notifier(nursery, settings)
+        actors = Actors(
+            overrides.settings, upstream.shares, ledger, observers.announce, notifier.tell_of_a_stop
+        )
         self._actors = actors
 
         name = hub.node if hub else new_node()
@@ -81,14 +88,18 @@ class _Wiring:
         self._storage = storage
         conversations = Conversations(nursery, storage.histories)
         self._conversations = conversations
-        peers = PeerSessions(cluster, live, ledger, actors.guard)
+        peers = PeerSessions(cluster, live, runs, ledger, actors.guard)
         self._peers = peers
-        cancels = Cancels(cluster, ledger, live, conversations.cut)
+        cancels = Cancels(cluster, ledger, live, runs, conversations.cut)
         revocations = Revocations(cluster, ledger, storage.store, live)
         if places.directory:
             detached: DetachedTurns = ClusterTurns(nursery, limits, cluster, places.directory, cancels.cancel)
         else:
             detached = DetachedTurns(nursery, limits)
+
+        ttl = settings.records_ttl_s
+        activity = Activity(cluster, places.journal, storage.journal_health, ttl, live, upstream.health)
+        observers.add(activity.note)
 
         admission = Admission(live, limits, conversations, revocations, storage.accounts, cluster)
         planner = Planner(overrides.settings, actors, upstream, conversations, providers)
@@ -98,6 +109,7 @@ class _Wiring:
                 live,
                 detached,
                 overrides.settings,
+                runs,
                 admission,
                 planner,
                 engine,
@@ -106,7 +118,7 @@ class _Wiring:
                 upstream.pacer,
             ),
             Sessions(conversations, detached, actors, peers, cluster, storage.flush),
-            Admin(observers, revocations, cluster, overrides, storage, upstream, live),
+            Admin(observers, revocations, cluster, activity, notifier, overrides, storage, upstream, live),
             upstream,
             storage.aliases,
         )
@@ -124,6 +136,7 @@ class _Wiring:
         await self._nursery.start(self.node.admin.revocations.catch_up)
         if self._storage.store:
             self._nursery.start_soon(self._peers.keep_announcing)
+        self._nursery.start_soon(self.node.admin.activity.keep_writing)
 
     async def stop(self) -> None:
         """End every turn, and write what is unwritten. Each of these waits is bounded."""
@@ -134,6 +147,8 @@ class _Wiring:
             with suppress(TurnwardError):  # The actors are gone if we are being cancelled.
                 await self._peers.announce()
             await self._storage.store.close()
+        await self.node.admin.activity.flush()
+        await self.node.admin.notifier.finish()
 
     async def _supervise(self, task_status: trio.TaskStatus[None]) -> None:
         def restarted(actor: str) -> None:

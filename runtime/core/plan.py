@@ -24,7 +24,8 @@ from turnward.protocol.commands import (
     Track,
     kind_of_command,
 )
-from turnward.protocol.settings import Settings
+from turnward.protocol.conversation import ModelRequest
+from turnward.protocol.settings import Route, Settings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.agent.builtins import BuiltinFlow
 from turnward.runtime.agent.flow import AgentFlow
@@ -71,25 +72,34 @@ class Planner:
         if command.dry_run:
             # The providers' names are still known, and `spawn` stands in for each.
             never_called = dict.fromkeys(self.providers)
-            parts = _Parts(DryRun(), NoServers, DryExaminers, never_called)
+            parts = _Parts(DryRun(self.upstream.pricing), NoServers, DryExaminers, never_called)
         else:
             parts = _Parts(self.upstream, Routing, Examiners, self.providers)
+        run = caller.run
+        meter = Meter(command.max_calls, command.max_tokens)
+        if run and not command.dry_run:
+            meter.budgets.append(run.budget)
         turn = ModelTurn(
-            Context(caller.grant, session, command.turn),
+            Context(caller.grant, session, command.turn, run=run.id if run else None),
             sink,
-            Meter(command.max_calls, command.max_tokens),
+            meter,
             Timeline.begin(kind_of_command(command)),
             parts.upstream,
+            run.work if run else None,
         )
         live = LiveTurn(command, settings_for(self.settings(), command, caller.route, caller.grant), turn)
         return live, self._flow(live, caller, parts)
+
+    def _priced_model(self, own: Route | None) -> str | None:
+        """A caller's own route that has prices stands in for the top level's."""
+        return own.model if own and own.prices and own.model else self.settings().model
 
     def _flow(self, live: LiveTurn, caller: Caller, parts: _Parts) -> Flow:
         command = live.command
         settings = live.settings
         actors = self.actors
         original = command.original if isinstance(command, Forward) else None
-        routing = parts.routing(settings, original, caller.grant)
+        routing = parts.routing(settings, original, caller.grant, self._priced_model(caller.route))
         if command.model:
             routing.require_allowed(command.model)
         checks = [function_check(function) for function in caller.checks]
@@ -125,7 +135,10 @@ class Planner:
                 earlier = partial(self.conversations.entries_before, live)
                 return AgentFlow(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():
-                return ProxyFlow(generation, verification, command)
+                request = ModelRequest(original=command.original)
+                if caller.run:
+                    request = caller.run.take_in(live.key, request)
+                return ProxyFlow(generation, verification, command, request)
             case Invoke():
                 agent = Agent(generation, verification, Toolbox((), settings, live.inbox))
                 return BuiltinFlow(agent, no_subagent, command.tool, command.arguments)

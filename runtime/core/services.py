@@ -19,21 +19,24 @@ from turnward.protocol.commands import Addressed, Cancel, Opening
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.formats.chat.history import messages_of
 from turnward.protocol.message import Message
-from turnward.protocol.records import HitRecord, Notice, RouteHealth, SessionState, TurnSummary
+from turnward.protocol.records import HitRecord, Notice, SessionState
 from turnward.protocol.settings import Patch, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Answers, Cluster
 from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.cluster.presence import SHOWN_SESSIONS, PeerSessions
 from turnward.runtime.cluster.stops import Cancels, Revocations
+from turnward.runtime.core.activity import Activity
 from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.admission import Admission
 from turnward.runtime.core.conversations import Conversations
 from turnward.runtime.core.engine import SHUTDOWN, Engine
+from turnward.runtime.core.notifier import Notifier
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
 from turnward.runtime.core.storage import Storage
 from turnward.runtime.flows.live import Caller, LiveTurn
+from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.settings.overrides import Overrides
 from turnward.runtime.state.accounts import Account
 
@@ -46,6 +49,8 @@ class Turns:
     """Those of this process."""
     detached: DetachedTurns
     settings: Callable[[], Settings]
+    runs: set[LiveRun]
+    """Those that are going on in this process. They show on the page, and a cancel reaches them."""
     _admission: Admission
     _planner: Planner
     _engine: Engine
@@ -59,6 +64,8 @@ class Turns:
 
     def launch(self, command: Opening, session: SessionKey, caller: Caller, sink: Sink) -> LiveTurn:
         """Start a turn, or refuse it by raising. It never waits, so no reader waits on a turn."""
+        if caller.run:
+            caller.run.require_running()
         earlier = self._admission.admit(command, session, caller.grant)
         live, flow = self._planner.plan(command, session, caller, sink)
         self._engine.start(live, flow, earlier.make_way())  # Only now: a refused command changes nothing.
@@ -91,6 +98,11 @@ class Turns:
     def stop_all(self, reason: Stop) -> None:
         for live in self.live.values():
             live.stop(reason)
+
+    async def wait_for_those_of(self, run: LiveRun) -> None:
+        """Until the turns of a run that has stopped have all ended."""
+        for live in [live for live in self.live.values() if live.turn.context.run == run.id]:
+            await live.life.wait_for_the_end()
 
     async def drain(self, grace: float) -> None:
         """Take no more turns, give the running ones `grace` seconds, then end them."""
@@ -197,6 +209,8 @@ class Admin:
     observers: Observers
     revocations: Revocations
     cluster: Cluster
+    activity: Activity
+    notifier: Notifier
     _overrides: Overrides
     _storage: Storage
     _upstream: Upstream
@@ -222,12 +236,6 @@ class Admin:
 
     def count_running(self) -> int:
         return len(self._live)
-
-    def running(self) -> list[TurnSummary]:
-        return [live.summary() for live in self._live.values()]
-
-    def routes(self) -> list[RouteHealth]:
-        return [RouteHealth(server.name, server.failure) for server in self._upstream.health()]
 
     def lag(self) -> float:
         return self._upstream.pacer.lag

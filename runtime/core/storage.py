@@ -18,6 +18,7 @@ from turnward.runtime.state import StoreError, StoreHealth
 from turnward.runtime.state.accounts import Accounts
 from turnward.runtime.state.aliases import MOST_IN_MEMORY, Aliases
 from turnward.runtime.state.history import Histories
+from turnward.runtime.state.journal import SqliteJournal, TurnJournal
 from turnward.runtime.state.sqlite import SqliteBackend, SqliteVault
 from turnward.runtime.state.store import Backend, Store
 from turnward.runtime.state.vault import ListedVault, MemoryVault, Vault
@@ -40,6 +41,7 @@ class Places(NamedTuple):
     histories: Vault
     accounts: ListedVault
     aliases: Vault
+    journal: TurnJournal | None
     directory: Vault | None
     """Of detached turns, if other processes can resume ours."""
     link: Link | None
@@ -65,6 +67,7 @@ def _on_this_machine(settings: Settings, node: str, hub: HubClient | None) -> Pl
         histories=SqliteVault(home_of_histories, "history"),
         accounts=SqliteVault(home, "tenants") if home else MemoryVault(TENANTS_IN_MEMORY, 2**31),
         aliases=SqliteVault(home, "responses") if home else MemoryVault(MOST_IN_MEMORY, 2**31),
+        journal=SqliteJournal(home) if home else None,
         directory=hub.vault("turn") if hub else None,
         link=Neighbours(home_of_histories, node) if has_neighbours else None,
     )
@@ -73,12 +76,19 @@ def _on_this_machine(settings: Settings, node: str, hub: HubClient | None) -> Pl
 def _in_the_broker(url: str, prefix: str, node: str) -> Places:
     try:
         from turnward.runtime.cluster.broker import Broker, BrokerBackend, BrokerVault
+        from turnward.runtime.cluster.broker_journal import BrokerJournal
     except ModuleNotFoundError as error:
         raise TurnwardError("missing_extra", f"A broker needs the extra `cluster`: {error}.") from None
     broker = Broker(url, prefix, node)
     vault = partial(BrokerVault, broker)
     return Places(
-        BrokerBackend(broker), vault("history"), vault("tenant"), vault("response"), vault("turn"), broker
+        backend=BrokerBackend(broker),
+        histories=vault("history"),
+        accounts=vault("tenant"),
+        aliases=vault("response"),
+        journal=BrokerJournal(broker),
+        directory=vault("turn"),
+        link=broker,
     )
 
 
@@ -92,11 +102,14 @@ class Storage:
         history_health = StoreHealth("history")
         tenants_health = StoreHealth("tenants")
         aliases_health = StoreHealth("responses")
-        self._vaults = {
+        self._vaults: dict[StoreHealth, Vault | TurnJournal] = {
             history_health: places.histories,
             tenants_health: places.accounts,
             aliases_health: places.aliases,
         }
+        self.journal_health = StoreHealth("turns")
+        if places.journal:
+            self._vaults[self.journal_health] = places.journal
         self.histories = Histories(places.histories, history_health, settings)
         self.accounts = Accounts(nursery, places.accounts, tenants_health)
         self.aliases = Aliases(places.aliases, aliases_health)
@@ -138,7 +151,7 @@ class Storage:
         return [health.error for health in healths if health.error]
 
 
-async def _keep_sweeping(vault: Vault, health: StoreHealth) -> None:
+async def _keep_sweeping(vault: Vault | TurnJournal, health: StoreHealth) -> None:
     """Remove what has expired, now and then. This also finds trouble before a turn does, and its end."""
     while True:
         with suppress(StoreError):

@@ -255,8 +255,9 @@ NO_PARENT_TURN = Failure(
 class ProxyFlow:
     """A `forward` command: one request of an agent that runs elsewhere, and runs its own tools."""
 
-    def __init__(self, generation: Generation, verification: Verification, command: Forward) -> None:
-        request = ModelRequest(original=command.original)
+    def __init__(
+        self, generation: Generation, verification: Verification, command: Forward, request: ModelRequest
+    ) -> None:
         self._is_for_a_summary = asks_for_a_summary(request)
         terms = None if self._is_for_a_summary else terms_of(command, verification)  # A summary is no answer.
         if terms and terms.options.generation == "subagent":

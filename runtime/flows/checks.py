@@ -15,9 +15,10 @@ from turnward.actors.turn.model_turn import Timeline
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import TurnwardError, encodable
-from turnward.protocol.settings import Route, Settings, VerifySettings, secrets_in
+from turnward.protocol.settings import Route, Settings, VerifySettings
 from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.processes.tree import run_tree
+from turnward.runtime.settings.secrets import without_ours
 
 AT_ONCE = 16
 FAULT_CHARS = 2_000
@@ -111,17 +112,8 @@ class Examiners:
         return Examiner(checks, self.settings.check_timeout_ms, finder, self.grant.tenant)
 
     def _environment(self) -> dict[str, str]:
-        settings = self.settings
-        routes = [settings, settings.verifier, *settings.routes.values(), self.route or Route()]
-        secrets = {settings.token, settings.broker_url}
-        for route in routes:
-            secrets |= {route.api_key, *secrets_in(route.headers)}
-        allowed = self.grant.variables_for_checks(os.environ, settings.check_variables)
-        return {
-            name: value
-            for name, value in allowed.items()
-            if value.strip() not in secrets and not name.upper().startswith("TURNWARD_")
-        }
+        allowed = self.grant.variables_for_checks(os.environ, self.settings.check_variables)
+        return without_ours(allowed, self.settings, self.route or Route())
 
 
 class DryExaminers(Examiners):

@@ -26,6 +26,7 @@ from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded
 from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.flows import Conclusion
+from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.flows.states import Lifecycle
 from turnward.runtime.state.history import HistoryEnd
 
@@ -97,6 +98,7 @@ class Caller:
     checks: Sequence[Callable[[str], Any]] = ()
     finder: Callable[[str], Any] | None = None
     """Of a candidate's final answer."""
+    run: LiveRun | None = None
 
     def with_functions(self, adapted: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Caller":
         return dataclasses.replace(
@@ -199,6 +201,8 @@ class LiveTurn:
             dry_run=turn.upstream.is_dry_run,
             billed=self.billed,
             warnings=list(turn.meter.warnings),
+            run=turn.context.run,
+            hits=list(turn.hits),
             first_token_seconds=first_token - self.began_at if first_token else None,
             stop_seconds=trio.current_time() - turn.stopped_at if was_stopped else None,
             conversation=self._conversation() if self.settings.trace_text else None,

@@ -13,6 +13,7 @@ from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.strategies import best_first
 from turnward.actors.tracker import advise
+from turnward.actors.turn.budget import Bill
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case
 from turnward.protocol.commands import Compare, Select, Track
@@ -121,7 +122,8 @@ async def _call(
         answer = msgspec.json.decode(done.output, type=_Printed)
         spend = answer.spend
     finally:
-        turn.meter.settle("verifier", 0, spend.priced(case.targets[0].prices))
+        target = case.targets[0]
+        turn.meter.settle(Bill("verifier", target.model, spend.priced(target.prices)))
     if answer.error:
         failure = Failure("official_engine", f"llm-verifier failed: {answer.error}")
         raise TurnwardError.of(without_key(failure, case.targets[0].secrets))

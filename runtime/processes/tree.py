@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import trio
 
-from turnward.runtime.processes.warden import CANNOT_START, LEFT_RUNNING, PREFIX
+from turnward.runtime.processes.warden import APART, CANNOT_START, LEFT_RUNNING, PREFIX
 
 log = logging.getLogger("turnward")
 
@@ -24,6 +24,15 @@ DRAIN_SECONDS = 0.2
 
 _TO_START_PYTHON = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _WARDEN = str(Path(__file__).with_name("warden.py"))
+
+
+def warden_command(lifeline: int, grace: float | str) -> list[str]:
+    return [sys.executable, "-I", "-S", _WARDEN, str(lifeline), str(grace)]
+
+
+def warden_variables(of_the_command: Mapping[str, str]) -> dict[str, str]:
+    variables = {PREFIX + name: value for name, value in of_the_command.items()}
+    return variables | {name: os.environ[name] for name in _TO_START_PYTHON if name in os.environ}
 
 
 class ProcessTree:
@@ -82,18 +91,15 @@ async def open_tree(
     command: Sequence[str], *, environment: Mapping[str, str] | None = None, stderr: int = subprocess.STDOUT
 ) -> AsyncIterator[ProcessTree]:
     """`command` begins with a path. Raises OSError or ValueError if no process can be started."""
-    given = os.environ if environment is None else environment
-    variables = {PREFIX + name: value for name, value in given.items()}
-    variables |= {name: os.environ[name] for name in _TO_START_PYTHON if name in os.environ}
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             warden = await trio.lowlevel.open_process(
-                [sys.executable, "-I", "-S", _WARDEN, str(theirs.fileno()), *command],
+                [*warden_command(theirs.fileno(), APART), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=variables,
+                env=warden_variables(os.environ if environment is None else environment),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # What kills our whole group must leave it to tidy up.
             )
@@ -120,9 +126,13 @@ async def run_tree(
     last_bytes: int,
     environment: Mapping[str, str] | None = None,
     stderr: int = subprocess.STDOUT,
+    output: bytearray | None = None,
 ) -> Finished:
-    """Give the command its input, and keep the `last_bytes` of its output."""
-    output = bytearray()
+    """Give the command its input, and keep the `last_bytes` of what it prints.
+
+    They are kept in `output`, if the caller wants them even after a cancel.
+    """
+    output = bytearray() if output is None else output
 
     async def feed() -> None:
         with suppress(trio.BrokenResourceError):  # It need not read its input.

@@ -1,9 +1,9 @@
 """Runs one command, and sees to it that nothing which the command started is left.
 
-This is a script, started by `tree.py` with the number of a socket and the command. It adopts the command's
-orphans, so a new group or session hides nothing from it. When the command exits, or the socket closes, it
-kills them all. The socket also closes when turnward is killed. It imports little, since each check waits
-for it to start.
+This is a script. Its arguments are the number of a socket, a grace in seconds or `apart`, and the command. It
+adopts the command's orphans, so a new group or session hides nothing from it. When the command exits, or the
+socket closes, it ends them all. The socket also closes when turnward is killed. It imports little, since each
+check waits for it to start.
 
 On the socket it writes the command's process id, and later its status. The command's variables come with
 a prefix, so that they and those that Python needs to start are apart.
@@ -19,44 +19,79 @@ import time
 PR_SET_CHILD_SUBREAPER = 36
 KILL_SECONDS = 3.0
 """After this it gives up on a process that it may not kill, such as one that has become another user."""
+LINGER_SECONDS = 0.25
+"""What the command leaves may be about to end, as a `tee` of its output is."""
 CANNOT_START = 127
 LEFT_RUNNING = 75
 """Its own exit status, if it had to give up."""
 PREFIX = "FOR_THE_COMMAND_"
+APART = "apart"
+PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class Warden:
-    """The command, and whatever it has left to this process."""
+    """A command in a session of its own, and whatever it has left to this process. They get no grace."""
 
-    def __init__(self, command: list[str]) -> None:
-        self.status: int | None = None
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        environment = {
-            name.removeprefix(PREFIX): value for name, value in os.environ.items() if name.startswith(PREFIX)
-        }
-        self.pid = os.posix_spawn(command[0], command, environment, setsid=True, setsigdef=ignored_by_python)
+    def __init__(self, lifeline: int) -> None:
+        self.pid = 0
+        self._status: int | None = None
+        self._lifeline = lifeline
+        self._signals, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
 
-    def wait(self, lifeline: int, signals: int) -> None:
+    def start(self, command: list[str], environment: dict[str, str]) -> None:
+        _listen_for([signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+        self.pid = os.posix_spawn(command[0], command, environment, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+
+    def report(self, command: list[str], error: OSError) -> None:
+        print(f"{command[0]} could not start: {error.strerror}", file=sys.stderr)
+
+    def wait(self) -> None:
         """Until the command exits, turnward lets go, or a signal says to stop."""
         poller = select.poll()
-        poller.register(lifeline, select.POLLIN)
-        poller.register(signals, select.POLLIN)
-        while self.status is None:
-            if lifeline in dict(poller.poll()) or set(os.read(signals, 64)) != {signal.SIGCHLD}:
+        poller.register(self._lifeline, select.POLLIN)
+        poller.register(self._signals, select.POLLIN)
+        while self._status is None:
+            if self._lifeline in dict(poller.poll()):
+                goes_on = self._obey()
+            else:
+                goes_on = all(map(self._take_signal, set(os.read(self._signals, 64)) - {signal.SIGCHLD}))
+            if not goes_on:
                 return
             self._reap()
 
-    def kill_all(self) -> bool:
+    def end_all(self) -> bool:
         """A generation at a time, since the children of the dead become ours. False if some are left."""
-        _kill_group(self.pid)
+        self._kill_some()
         give_up_at = time.monotonic() + KILL_SECONDS
         while self._reap():
             if time.monotonic() > give_up_at:
                 return False
-            for group in _groups_of_children():
-                _kill_group(group)
+            self._kill_the_next()
             time.sleep(0.001)
         return True
+
+    def tell(self, number: int) -> None:
+        try:
+            os.write(self._lifeline, b"%d " % number)
+        except OSError:  # turnward has gone.
+            return
+
+    def _obey(self) -> bool:
+        return False
+
+    def _take_signal(self, number: int) -> bool:
+        return False
+
+    def _kill_some(self) -> None:
+        """The command began a session of its own, so no group of its descendants holds anyone else."""
+        signal_each([-self.pid], signal.SIGKILL)
+
+    def _kill_the_next(self) -> None:
+        groups = {group for _, parent, group in _processes() if parent == os.getpid()}
+        signal_each([-group for group in groups], signal.SIGKILL)
 
     def _reap(self) -> bool:
         """Whether any child is left."""
@@ -68,19 +103,98 @@ class Warden:
             if not child:
                 return True
             if child == self.pid:
-                self.status = os.waitstatus_to_exitcode(status)
+                self._status = os.waitstatus_to_exitcode(status)
+                self.tell(self._status)  # Not as our own exit status, which cannot tell of a signal.
 
 
-def _kill_group(group: int) -> None:
-    """The command began a session of its own, so no group of its descendants holds anyone else."""
-    try:
-        os.killpg(group, signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):
-        return
+class ForegroundWarden(Warden):
+    """A command in turnward's own group, with its terminal. Its processes get SIGTERM and a grace.
+
+    Each byte from the socket is a signal for the command. In place of a process id it may write an error's
+    number, negated. Last it writes how many processes outlived a command that ended by itself.
+    """
+
+    def __init__(self, lifeline: int, grace: float) -> None:
+        super().__init__(lifeline)
+        self._grace = grace
+        self._turnward = os.getppid()
+
+    def start(self, command: list[str], environment: dict[str, str]) -> None:
+        ignored = [number for number in PASSED_ON if signal.getsignal(number) == signal.SIG_IGN]
+        _listen_for([signal.SIGCHLD, *set(PASSED_ON).difference(ignored)])
+        os.environ["PATH"] = environment.get("PATH", os.defpath)
+        self.pid = os.posix_spawnp(command[0], command, environment, setsigdef=_IGNORED_BY_PYTHON)
+        os.setsid()  # What kills the whole group must leave us to tidy up.
+        _listen_for(ignored)  # As under nohup. The command had to inherit that first.
+
+    def report(self, command: list[str], error: OSError) -> None:
+        self.tell(-(error.errno or 1))
+
+    def end_all(self) -> bool:
+        ended_by_itself = self._status is not None
+        if ended_by_itself:
+            self._wait_for_all(LINGER_SECONDS)
+        left = self._all()
+        signal_each(left, signal.SIGTERM)
+        signal_each(left, signal.SIGCONT)
+        self._wait_for_all(self._grace)
+        none_left = super().end_all()
+        if ended_by_itself:
+            self.tell(len(left))
+        return none_left
+
+    def _wait_for_all(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while self._reap() and time.monotonic() < until:
+            time.sleep(0.01)
+
+    def _all(self) -> list[int]:
+        itself = [self.pid] if self._status is None else []  # Only Linux lists the others.
+        return list(dict.fromkeys([*itself, *descendants_of(os.getpid())]))
+
+    def _obey(self) -> bool:
+        try:
+            numbers = os.read(self._lifeline, 64)
+        except OSError:
+            return False
+        for number in numbers:
+            signal_each([self.pid], number)
+        return bool(numbers)
+
+    def _take_signal(self, number: int) -> bool:
+        """The command takes us for turnward, since we are its parent."""
+        if os.getppid() == self._turnward:
+            signal_each([self._turnward], number)
+        return True
+
+    def _kill_some(self) -> None:
+        signal_each(self._all(), signal.SIGKILL)
+
+    _kill_the_next = _kill_some
 
 
-def _groups_of_children() -> set[int]:
-    groups = set()
+def signal_each(pids: list[int], number: int) -> None:
+    """A negative id is a group's."""
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except (ProcessLookupError, PermissionError):
+            continue
+
+
+def descendants_of(ancestor: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent, _ in _processes():
+        children.setdefault(parent, []).append(pid)
+    found = children.pop(ancestor, [])
+    for pid in found:  # The list grows as it is read.
+        found += children.pop(pid, [])
+    return found
+
+
+def _processes() -> list[tuple[int, int, int]]:
+    """Each process's id, its parent's and its group's."""
+    processes = []
     for name in os.listdir("/proc") if sys.platform == "linux" else ():
         if not name.isdigit():
             continue
@@ -89,47 +203,36 @@ def _groups_of_children() -> set[int]:
                 _, parent, group = stat.read().rpartition(b")")[2].split()[:3]
         except (OSError, ValueError):  # It has just gone.
             continue
-        if int(parent) == os.getpid():
-            groups.add(int(group))
-    return groups
+        processes.append((int(name), int(parent), int(group)))
+    return processes
 
 
-def _signals_as_bytes() -> int:
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+def _listen_for(numbers: list[signal.Signals]) -> None:
+    for number in numbers:
         signal.signal(number, lambda number, frame: None)
-    return reader
 
 
-def _tell(lifeline: int, number: int) -> None:
-    try:
-        os.write(lifeline, b"%d " % number)
-    except OSError:  # turnward has gone.
-        return
-
-
-def main(lifeline: int, command: list[str]) -> None:
+def main(lifeline: int, grace: str, command: list[str]) -> None:
     os.set_inheritable(lifeline, False)
-    signals = _signals_as_bytes()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    warden = Warden(lifeline) if grace == APART else ForegroundWarden(lifeline, float(grace))
+    environment = {
+        name.removeprefix(PREFIX): value for name, value in os.environ.items() if name.startswith(PREFIX)
+    }
     try:
-        warden = Warden(command)
+        warden.start(command, environment)
     except OSError as error:
-        print(f"{command[0]} could not start: {error.strerror}", file=sys.stderr)
+        warden.report(command, error)
         sys.exit(CANNOT_START)
     try:
-        _tell(lifeline, warden.pid)
-        warden.wait(lifeline, signals)
+        warden.tell(warden.pid)
+        warden.wait()
     finally:
-        none_left = warden.kill_all()
-    if warden.status is not None:  # Not as our own exit status, which cannot tell of a signal.
-        _tell(lifeline, warden.status)
+        none_left = warden.end_all()
     if not none_left:
         sys.exit(LEFT_RUNNING)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -125,7 +125,10 @@ def settings_for(base: Settings, command: Opening, route: Route | None, grant: G
         own.setdefault("model", base.verifier.model or base.model)
     elif _leaves_the_verifiers_server(command.model, base, grant):
         base = replace(base, verifier=replace(base.verifier, **_NO_SERVER))
-    return replace(base, verifier=patched(base.verifier, own))
+    verifier = base.verifier
+    if own.get("model") not in (None, verifier.model or base.model):
+        verifier = replace(verifier, prices=None)  # They are another model's.
+    return replace(base, verifier=patched(verifier, own))
 
 
 def _for_generating(base: Settings, command: Generating, own: Patch) -> Settings:

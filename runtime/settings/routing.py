@@ -29,6 +29,8 @@ class Routing:
     client: Original | None = None
     """The proxied request, whose format and credentials a route may ask for."""
     grant: Grant = OPERATOR
+    priced_model: str | None = None
+    """The model that the top-level `prices` were given with, whichever the turn asks for."""
 
     def generator(self, model: str | None = None) -> list[Target]:
         """The servers for an answer. With no model named, the default one, or else the token's first."""
@@ -52,7 +54,8 @@ class Routing:
             return self.generator()
         if model in self.settings.routes:
             return self._targets_for(model)
-        return self._with_fallbacks(DEFAULT, _overlaid(self.settings, own))
+        route = self._on_the_top_level_server(own) if own.model else self._any_model(own)
+        return self._with_fallbacks(DEFAULT, route)
 
     def allows(self, model: str | None) -> bool:
         return self.grant.may_use(*self._names_of(model))
@@ -66,7 +69,7 @@ class Routing:
     def _targets_for(self, model: str | None) -> list[Target]:
         if model in self.settings.routes:
             return self._with_fallbacks(model, self._named(model))
-        return self._with_fallbacks(DEFAULT, _overlaid(self.settings, Route(model=model)))
+        return self._with_fallbacks(DEFAULT, self._any_model(Route(model=model)))
 
     def _named(self, name: str) -> Route:
         """One with no URL of its own is on the top-level server."""
@@ -74,7 +77,16 @@ class Routing:
         route = replace(route, model=route.model or name)
         if route.base_url:
             return route
-        return replace(_overlaid(self.settings, route), prices=route.prices, fallbacks=route.fallbacks)
+        return replace(self._on_the_top_level_server(route), fallbacks=route.fallbacks)
+
+    def _on_the_top_level_server(self, own: Route) -> Route:
+        """It has all that it does not set of that server's, but for another model's prices."""
+        route = _overlaid(self.settings, own)
+        return route if route.model == self.priced_model else replace(route, prices=own.prices)
+
+    def _any_model(self, own: Route) -> Route:
+        """For a model that the settings do not name. Prices that were given with no model are for these."""
+        return self._on_the_top_level_server(own) if self.priced_model else _overlaid(self.settings, own)
 
     def _with_fallbacks(self, name: str, route: Route) -> list[Target]:
         return [
@@ -126,7 +138,10 @@ class NoServers(Routing):
     """A dry run's routing. It needs no server and no key, though a token's `routes` still bind it."""
 
     def _with_fallbacks(self, name: str, route: Route) -> list[Target]:
-        return []
+        """Only as much of a target as gives its prices."""
+        return [
+            Target(name=name, base_url=route.base_url or "", model=route.model or "", prices=route.prices)
+        ]
 
 
 def keys_of(route: Route) -> dict[str, Any]:

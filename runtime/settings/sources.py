@@ -4,9 +4,9 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -134,6 +134,9 @@ def _kind_of(key: str) -> Any:
 MAX_FILE_BYTES = 2**20
 BORROWED = ("OPENAI_*", "DEEPSEEK_API_KEY")
 """The layers that take a server from another tool's variables."""
+NOTIFY: tuple[str, ...] = ("notify",)
+ALL_COMMANDS = ("notify", "checks", "verify.checks")
+"""The settings that have a shell command run."""
 _FOR_ONE_SERVER = ("api_key", "api_key_env", "dialect", "headers")
 
 
@@ -151,6 +154,10 @@ class Loaded(NamedTuple):
     settings: Settings
     sources: dict[str, str]
     """For each key that is not at its default, the layer it came from."""
+    of_the_folder: Sequence[str] = ()
+    """The keys that came from a file which was only found in the working folder, and not asked for."""
+    withheld: Mapping[str, str] = {}
+    """The keys that such a file gave but may not, each with the file."""
 
 
 def default_home() -> Path:
@@ -164,8 +171,18 @@ def shown(settings: Settings) -> Patch:
     return nested({key: value for key, value in (flat | urls).items() if not is_secret(key)})
 
 
-def load(arguments: Patch, *, file: Path | None = None, defaults: Layer | None = None) -> Loaded:
-    """Gather and check the settings. `defaults` give way to anything that the user has set."""
+def load(
+    arguments: Patch,
+    *,
+    file: Path | None = None,
+    defaults: Layer | None = None,
+    untrusted: Sequence[str] = NOTIFY,
+) -> Loaded:
+    """Gather and check the settings. `defaults` give way to anything that the user has set.
+
+    Whoever made the working folder, or an agent that worked in it, may have written its files. So the
+    `untrusted` settings are not taken from them.
+    """
     dotenv_values = _read(Path(".env"), lambda path: dotenv.dotenv_values(path, encoding="utf-8-sig"))
     if file and not file.is_file():
         raise TurnwardError("bad_setting", f"There is no settings file {file}.")
@@ -178,6 +195,8 @@ def load(arguments: Patch, *, file: Path | None = None, defaults: Layer | None =
         Layer("environment", _ours(os.environ, strict=False)),
         Layer("arguments", flatten(validated(arguments | home, dict[str, Any], "bad_setting"))),
     ]
+    in_the_folder = [layers[1]] if file else layers[:2]
+    withheld = _withhold(untrusted, in_the_folder, [layer for layer in layers if layer not in in_the_folder])
     given = {key for layer in layers for key in layer.values}
     variables = {name: value.strip() for name, value in {**dotenv_values, **os.environ}.items() if value}
     layers[:0] = _fallbacks(variables, given)
@@ -196,7 +215,29 @@ def load(arguments: Patch, *, file: Path | None = None, defaults: Layer | None =
     for key, name in list(flat.items()):
         if key.endswith("api_key_env") and isinstance(name, str) and name in variables:
             flat[key.removesuffix("_env")] = variables[name]
-    return Loaded(validated(nested(flat), Settings, "bad_setting"), sources)
+    names = [layer.name for layer in in_the_folder]
+    of_the_folder = [key for key, source in sources.items() if source in names]
+    return Loaded(validated(nested(flat), Settings, "bad_setting"), sources, of_the_folder, withheld)
+
+
+def dotenv_as_written() -> dict[str, str]:
+    """All the variables of `.env`, with no other variable put into their values."""
+    values = _read(Path(".env"), partial(dotenv.dotenv_values, encoding="utf-8-sig", interpolate=False))
+    return {name: value for name, value in values.items() if value}
+
+
+def _withhold(untrusted: Sequence[str], in_the_folder: list[Layer], the_users: list[Layer]) -> dict[str, str]:
+    """Take those settings out of the folder's layers, but for a check that the user asks for by name."""
+    asked_for = {f"checks.{name}" for layer in the_users for name in layer.values.get("verify.checks") or ()}
+    prefixes = tuple(f"{key}." for key in untrusted)
+    withheld = {}
+    for layer in in_the_folder:
+        for key in [key for key in layer.values if f"{key}.".startswith(prefixes) and key not in asked_for]:
+            del layer.values[key]
+            if not any(key in other.values for other in the_users):
+                log.warning("%s in %s is not used here, since it would run a command", key, layer.name)
+                withheld[key] = layer.name
+    return withheld
 
 
 def _given_for_other_servers(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> set[str]:

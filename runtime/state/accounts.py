@@ -16,8 +16,9 @@ from typing import NamedTuple
 import msgspec
 import trio
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from turnward.actors.turn.budget import MEASURES, Amount, Budget, Measure
 from turnward.protocol import codec
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.results import Spend
@@ -63,6 +64,25 @@ class Account(Struct):
     """By process, the number of its last bill. The one that wrote longest ago comes first."""
 
 
+class QuotaBudget(Budget):
+    """A tenant's period. A request goes out while any of it is left, and a reply is never cut for it."""
+
+    def __init__(self, quota: Quota, account: Account) -> None:
+        used = Amount(0, account.period.tokens, account.period.cost)
+        super().__init__(Amount.at_most(None, quota.tokens, quota.cost), used)
+        self._period_ends = account.period_ends
+
+    def passed_by(self, more: Amount) -> Measure | None:
+        used_up = (measure for measure in MEASURES if self.used[measure] >= self.most[measure])
+        return next(used_up, None) if more.calls else None
+
+    def refusal(self, measure: Measure) -> Failure:
+        why = f"has used its {measure} for this period (quota.{measure} is {self.most[measure]:g})"
+        failure = _refusal(why, max(self._period_ends - time.time(), 1))
+        # A turn that has begun to spend ends as at its own budget, with what it has paid for.
+        return replace(failure, code="over_budget") if self.used.calls else failure
+
+
 class _Bill(NamedTuple):
     number: int
     quota: Quota
@@ -92,19 +112,28 @@ class Accounts:
             return None
         return f"The usage of {sum(map(len, self._bills.values()))} turns is waiting to be written."
 
-    async def enter(self, tenant: str, turn: str, quota: Quota, *, spends: bool) -> None:
-        """Count a turn as running, or raise if the tenant is at its quota. Call `leave` either way."""
+    async def enter(self, tenant: str, turn: str, quota: Quota, *, spends: bool) -> Budget:
+        """Count a turn as running, or raise if the tenant is at its quota. Call `leave` either way.
+
+        Returns the tenant's budget, as it stands for this turn.
+        """
         slot = f"{self._name}:{turn}"
+        budget = QuotaBudget(quota, Account())
 
         def admit(account: Account) -> None:
+            nonlocal budget
             account.running.pop(slot, None)  # It is there if another process made us try again.
             if spends:
                 _begin_period(account, quota)
-            _require_room(account, quota)
+            budget = QuotaBudget(quota, account)
+            budget.require_room(Amount(calls=1))
+            if len(account.running) >= (quota.turns or math.inf):
+                raise TurnwardError.of(_refusal(f"has {len(account.running)} turns running (quota.turns)", 1))
             account.running[slot] = time.time() + SLOT_SECONDS
             self._running.setdefault(tenant, set()).add(slot)
 
         await self._write(tenant, admit)
+        return budget
 
     def leave(self, tenant: str, turn: str, quota: Quota, spend: Spend | None) -> trio.Event | None:
         """Bill a turn, unless `spend` is None. It does not wait: the event is set when the vault has it."""
@@ -196,18 +225,6 @@ class Accounts:
         return account
 
 
-def _require_room(account: Account, quota: Quota) -> None:
-    wait = account.period_ends - time.time()
-    for what, spent, most in [
-        ("tokens", account.period.tokens, quota.tokens),
-        ("cost", account.period.cost, quota.cost),
-    ]:
-        if most is not None and spent >= most:
-            raise _refusal(f"has used its {what} for this period (quota.{what} is {most:g})", wait)
-    if len(account.running) >= (quota.turns or math.inf):
-        raise _refusal(f"has {len(account.running)} turns running (quota.turns)", 1)
-
-
 def _current(value: bytes | None) -> Account:
     try:
         account: Account = codec.decode(value or b"{}", Account)
@@ -225,6 +242,6 @@ def _begin_period(account: Account, quota: Quota) -> None:
         account.period_ends = time.time() + quota.period_s
 
 
-def _refusal(why: str, wait: float) -> TurnwardError:
+def _refusal(why: str, wait: float) -> Failure:
     message = f"This tenant {why}. Try again in {math.ceil(wait)} s."
-    return TurnwardError.of(Failure("quota_exceeded", message, retry_after=math.ceil(wait)))
+    return Failure("quota_exceeded", message, retry_after=math.ceil(wait))

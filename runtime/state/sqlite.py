@@ -68,6 +68,9 @@ class SqliteFile:
                 self._failed_at = trio.current_time()
                 raise
 
+    async def exists(self) -> bool:
+        return await trio.to_thread.run_sync(os.path.exists, self.path, abandon_on_cancel=True)
+
     def _transact(self, work: Callable[[sqlite3.Connection], T], lock_seconds: float) -> T:
         try:
             self._make_private()
@@ -186,7 +189,7 @@ class SqliteVault:
                 raise StoreError(f"{self._file.path.name} cannot be used: it is damaged.", damaged=True)
             db.execute("DELETE FROM vault WHERE expires <= ?", [time.time()])
 
-        if await trio.to_thread.run_sync(os.path.exists, self._file.path, abandon_on_cancel=True):
+        if await self._file.exists():
             await self._run(sweep)
         self._damaged = False
 

@@ -127,6 +127,7 @@ def as_text(value):
 
 @pytest.mark.parametrize("door", ["argument", "variable", "file"])
 def test_every_setting_arrives_from_every_source(door, monkeypatch):
+    monkeypatch.delenv("TURNWARD_PRICE_TABLE")
     for key in all_keys():
         value = SET_UP["checks"] if key == "checks" else sample(option_at(key))
         given = {"routes": SAMPLES["routes"], **NEEDS.get(key, {}), key: value}
@@ -137,7 +138,7 @@ def test_every_setting_arrives_from_every_source(door, monkeypatch):
             if door == "file":
                 lines = [f"{name} = {json.dumps(each)}\n" for name, each in flatten(nested(given)).items()]
                 Path("turnward.toml").write_text("".join(lines))
-            loaded = sources.load(nested(given) if door == "argument" else {})
+            loaded = sources.load(nested(given) if door == "argument" else {}, untrusted=())
         assert holds(setting_at(loaded.settings, key), value), key
 
 

@@ -129,7 +129,7 @@ async def test_every_file_is_private_even_one_that_was_not(tmp_path):
     for _ in range(2):
         async with scripted(LOOP, history="stored", home=home) as (rt, _):
             await ending(rt, message="Why?", session="s")
-        assert [stat.S_IMODE(path.stat().st_mode) for path in home.iterdir()] == [0o600] * 2
+        assert [stat.S_IMODE(path.stat().st_mode) for path in home.iterdir()] == [0o600] * 3
         for path in home.iterdir():
             path.chmod(0o644)
 

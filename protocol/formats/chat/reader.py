@@ -14,6 +14,7 @@ from turnward.protocol.conversation import Declined, Stream, Text, Thought, Tool
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount
 from turnward.protocol.formats.call_ids import new_id
+from turnward.protocol.formats.charges import charges_in
 from turnward.protocol.formats.failures import stream_failure
 from turnward.protocol.message import Opaque
 from turnward.protocol.results import Spend
@@ -336,6 +337,7 @@ class ChatReader(Reader):
         if chunk.usage:
             native["usage"] = fields["usage"]
             self.reply.spend = _spend(chunk.usage) or self.reply.spend
+            self.charges = charges_in(fields["usage"])
 
     def _note_logprobs(self, logprobs: dict[str, Raw]) -> None:
         for name, raw in logprobs.items():

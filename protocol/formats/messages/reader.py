@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from turnward.protocol.codec import drop_none, without
 from turnward.protocol.conversation import AnyBlock, ToolUse
 from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, event_name
+from turnward.protocol.formats.charges import charges_in
 from turnward.protocol.formats.failures import stream_failure
 from turnward.protocol.formats.messages.content import block_of
 from turnward.protocol.message import Opaque
@@ -120,6 +121,7 @@ class MessagesReader(Reader):
         spend = _spend_of(msgspec.convert({"output_tokens": 0} | drop_none(**usage), _Usage))
         if spend and spend.input_tokens:  # Some servers send 0 here, and the real count at the end.
             self.opening_spend = spend
+            self.charges = charges_in(usage)._replace(cost=None)  # A cost so early is not the reply's.
 
     def _start(self, event: _Event) -> Part:
         block = block_of(event.content_block)
@@ -151,6 +153,7 @@ class MessagesReader(Reader):
         native["usage"] = opening | drop_none(**event.usage or {})
         usage = msgspec.convert(native["usage"], _Usage)
         self.reply.spend = _spend_of(usage)
+        self.charges = charges_in(native["usage"])
         self.side_spend = Spend()
         for iteration in usage.iterations or ():
             if iteration.type in _BILLED_APART and (spend := _spend_of(iteration)):

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from turnward.protocol.codec import without
 from turnward.protocol.conversation import AnyBlock, Declined, ToolUse
 from turnward.protocol.formats.base import Frame, Part, Reader, TokenCount, event_name
+from turnward.protocol.formats.charges import charges_in
 from turnward.protocol.formats.chat.dialects import DIALECTS, dialect_of
 from turnward.protocol.formats.failures import stream_failure
 from turnward.protocol.formats.responses.items import block_of_item, text_of_item
@@ -145,6 +146,7 @@ class ResponsesReader(Reader):
         usage = msgspec.convert(fields, _Usage) if fields else None
         if usage and min(usage.input_tokens, usage.output_tokens) >= 0:
             self.reply.spend = _spend_of(usage)
+            self.charges = charges_in(fields)
 
 
 def _spend_of(usage: _Usage) -> Spend:

@@ -60,13 +60,13 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 async def run(shell: Shell) -> int:
     async with shell.node(stored=default_home().exists()) as node:
-        shell.sources |= dict.fromkeys(node.admin.changed_settings(), "changed at run time")
+        source_of = shell.loaded.sources | dict.fromkeys(node.admin.changed_settings(), "changed at run time")
         print("Settings")
         visible = flatten(sources.shown(node.settings))
         for key, value in flatten(msgspec.to_builtins(node.settings)).items():
-            if key in shell.sources or shell.args.all or key in ("base_url", "model", "api_key"):
+            if key in source_of or shell.args.all or key in ("base_url", "model", "api_key"):
                 text = "not set" if value is None else visible.get(key, "(hidden)")
-                print(inert(f"  {key} = {text}  [{shell.sources.get(key, 'default')}]"))
+                print(inert(f"  {key} = {text}  [{source_of.get(key, 'default')}]"))
         for name in (*PROXY_VARIABLES, *CERTIFICATE_VARIABLES):
             if value := os.environ.get(name.lower()) or os.environ.get(name):
                 print(inert(f"  {name} = {re.sub(r'[^/]*@', '(hidden)@', value)}  [environment]"))

@@ -109,7 +109,7 @@ METHODS = ("one", "vote", "accept", "judge")
 BEST_POSSIBLE = "best possible"
 
 
-class Bill(Struct):
+class Expense(Struct):
     """What some work for one question took."""
 
     tokens: float = 0
@@ -117,20 +117,20 @@ class Bill(Struct):
     seconds: float = 0
 
     @classmethod
-    def of(cls, spend: Spend, began: float) -> "Bill":
+    def of(cls, spend: Spend, began: float) -> "Expense":
         return cls(spend.input_tokens + spend.output_tokens, spend.cost, trio.current_time() - began)
 
-    def plus(self, *others: "Bill") -> "Bill":
+    def plus(self, *others: "Expense") -> "Expense":
         """The bill of this work and then of the others side by side."""
         costs = [bill.cost for bill in (self, *others) if bill.cost is not None]
-        return Bill(
+        return Expense(
             self.tokens + sum(other.tokens for other in others),
             sum(costs) if costs else None,
             self.seconds + max((other.seconds for other in others), default=0),
         )
 
-    def times(self, share: float) -> "Bill":
-        return Bill(self.tokens * share, self.cost and self.cost * share, self.seconds * share)
+    def times(self, share: float) -> "Expense":
+        return Expense(self.tokens * share, self.cost and self.cost * share, self.seconds * share)
 
 
 class Played(Struct):
@@ -138,13 +138,13 @@ class Played(Struct):
 
     right: bool
     samples: int
-    bill: Bill
+    bill: Expense
 
 
 class _Sample(NamedTuple):
     entrant: Entrant
     right: bool
-    bill: Bill
+    bill: Expense
 
 
 @dataclass
@@ -160,14 +160,14 @@ class Trial:
     spent: Spend
     """What was really paid is added to it."""
     samples: dict[int, _Sample] = field(default_factory=dict)
-    _per_judgement: Bill = field(default_factory=Bill)
+    _per_judgement: Expense = field(default_factory=Expense)
 
     async def run(self, methods: Sequence[str]) -> dict[str, Played]:
         async with background(), trio.open_nursery() as nursery:
             for index in range(self.options.n):
                 nursery.start_soon(self._sample, index)
         samples = [self.samples[index] for index in range(self.options.n)]
-        everything = Bill().plus(*(sample.bill for sample in samples))
+        everything = Expense().plus(*(sample.bill for sample in samples))
         played = {"one": Played(samples[0].right, 1, samples[0].bill)}
         if "judge" in methods:  # First, so that it shows the price of a judgement that is later cached.
             played["judge"] = await self._judge(samples, everything)
@@ -187,7 +187,7 @@ class Trial:
         ) as turn:
             ended = await turn.result()
         self.spent.add(ended.usage)
-        bill = Bill.of(ended.usage, began)
+        bill = Expense.of(ended.usage, began)
         if ended.error and ended.error.consequences.blame != "model":  # That says nothing of any method.
             raise TurnwardError.of(ended.error)
         if ended.outcome != "completed" or not ended.text.strip():
@@ -202,7 +202,7 @@ class Trial:
             Entrant(body=ByRef(text), whole=marked.whole, answer=answer), right, bill
         )
 
-    async def _judge(self, samples: list[_Sample], bill: Bill) -> Played:
+    async def _judge(self, samples: list[_Sample], bill: Expense) -> Played:
         standing = eligible([sample.entrant for sample in samples])
         pool = [sample for sample, entrant in zip(samples, standing, strict=True) if entrant]
         if not pool:
@@ -214,7 +214,7 @@ class Trial:
     async def _replay(self, samples: list[_Sample], options: VerifySettings) -> Played:
         """As the Selector would have drawn them, a wave at a time."""
         entrants: list[Entrant] = []
-        bill = Bill()
+        bill = Expense()
         while not (decision := decide(entrants, options)).stopped:
             wave = samples[len(entrants) : len(entrants) + decision.draw]
             bill = bill.plus(*(sample.bill for sample in wave))
@@ -228,7 +228,7 @@ class Trial:
         verdict = without_judge(entrants, options) if any(eligible(entrants)) else None
         return Played(samples[verdict.index if verdict else 0].right, len(entrants), bill)
 
-    async def _select(self, texts: list[str], strategy: StrategyName | None) -> tuple[Verdict, Bill]:
+    async def _select(self, texts: list[str], strategy: StrategyName | None) -> tuple[Verdict, Expense]:
         began = trio.current_time()
         verdict = await self.runtime.select(
             self.question.text, texts, strategy=strategy or "race", checks=[], dry_run=self.dry_run
@@ -237,7 +237,7 @@ class Trial:
         self.spent.add(verdict.usage)
         if verdict.grading == "none" and verdict.error and verdict.error.consequences.blame != "model":
             raise TurnwardError.of(verdict.error)
-        bill = Bill.of(verdict.usage, began)
+        bill = Expense.of(verdict.usage, began)
         if verdict.calls:
             self._per_judgement = bill.times(1 / verdict.calls)
         return verdict, bill.plus(self._per_judgement.times(verdict.cached_calls))

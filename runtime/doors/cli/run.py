@@ -1,192 +1,196 @@
-"""`turnward run -- COMMAND`: runs an agent, with a private proxy between it and its model."""
+"""`turnward run -- COMMAND`: the command line's door to a run."""
 
 import argparse
 import logging
+import math
 import os
+import re
 import signal
-import tomllib
-from argparse import ArgumentParser
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import trio
+from msgspec.structs import replace
 
 from turnward.actors.kernel.tasks import background
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.records import Notice, TurnSummary
-from turnward.protocol.results import Spend
-from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, spent, warn
-from turnward.runtime.doors.gateway.server import open_private_proxy
-from turnward.runtime.doors.proxy.routes import OWN_URLS
-from turnward.runtime.settings.sources import BORROWED, Layer
-
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_ON_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
-
-
-class ChildCommand:
-    """The command that `turnward run` starts. Signals to us are passed on to it."""
-
-    def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
-        self._process: trio.Process | None = None
-        self._early_signals: set[int] = set()
-
-    @property
-    def was_started(self) -> bool:
-        return self._process is not None
-
-    async def run(self, command: list[str], env: dict[str, str]) -> int:
-        """Returns its status as a shell would. It has our process group, and the descriptors that we got."""
-        passed = {number for number in signal.Signals if number.name in _PASSED_ON}
-        ignored = {number for number in passed if signal.getsignal(number) == signal.SIG_IGN}
-        # Listen first, or a signal could end us and leave the command running.
-        await self._nursery.start(self._pass_on, passed - ignored)
-        start = partial(trio.run_process, command, env=env, stdin=None, close_fds=False, check=False)
-        try:
-            process: trio.Process = await self._nursery.start(start)
-        except OSError as error:
-            warn(f"Cannot run {command[0]}: {error.strerror}.")
-            return 127 if isinstance(error, FileNotFoundError) else 126
-        self._process = process
-        for number in self._early_signals:
-            process.send_signal(number)
-        if ignored:  # As under nohup. The command had to inherit that before we could listen for them.
-            await self._nursery.start(self._pass_on, ignored)
-        status = await process.wait()
-        return 128 - status if status < 0 else status
-
-    async def _pass_on(self, numbers: set[signal.Signals], task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(*numbers) as signals:
-            task_status.started()
-            async for number in signals:
-                if not self._process:
-                    self._early_signals.add(number)
-                elif not _sent_by_the_terminal(number):
-                    self._process.send_signal(number)
-
-
-@asynccontextmanager
-async def open_child() -> AsyncIterator[ChildCommand]:
-    """Signals are taken until the block ends, even after the command has.
-
-    One that is sent to the whole group can end the command before our own copy is read.
-    """
-    async with background() as nursery:
-        yield ChildCommand(nursery)
-
-
-def _sent_by_the_terminal(number: int) -> bool:
-    """Whether the command has this signal already. The terminal is asked, since our input may be a pipe."""
-    if signal.Signals(number).name not in _ON_THE_KEYBOARD:
-        return False
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
+from turnward.protocol.runs import RunLimits
+from turnward.protocol.settings import Settings
+from turnward.runtime.core.node import Node
+from turnward.runtime.doors.cli.run_words import closing_lines
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, warn
+from turnward.runtime.doors.gateway.private import open_private_proxy
+from turnward.runtime.observe.tracer import open_traced_node
+from turnward.runtime.processes import terminal
+from turnward.runtime.processes.warden import PASSED_ON
+from turnward.runtime.runs.agents import agent_in
+from turnward.runtime.runs.audit import remarks_on, require_keys_stay_put
+from turnward.runtime.runs.run import Run, RunOrder, open_run
+from turnward.runtime.runs.ways import shown
+from turnward.runtime.settings import sources
+from turnward.runtime.settings.secrets import secrets_among
+from turnward.runtime.settings.sources import BORROWED, Layer, Loaded
 
 _DEFAULTS = Layer(
     "turnward run", {"proxy.ending": "notice", "guard.on_hit": "retry", "guard.profile": "agent"}
 )
-MAX_WARNINGS = 20
-_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "DEEPSEEK_API_KEY")
+SILENT_SECONDS = 10.0
+NOTHING_YET = (
+    "No request has come through yet. If the command has a base URL of its own, it is not guarded, and no "
+    "limit on what it spends is kept."
+)
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
+_TIMES = {"s": 1, "m": 60, "h": 3_600}
+
+
+def _amount(text: str, units: Mapping[str, int], examples: str) -> float:
+    found = re.fullmatch(r"(\d+(?:_\d+)*\.?\d*|\.\d+)(e-?\d{1,2})?\s*([a-z]?)", text.strip().lower())
+    amount = 0.0
+    if found and found[3] in units:
+        amount = float(found[1] + (found[2] or "")) * units[found[3]]
+    if not 0 < amount < 2**53:
+        raise ArgumentTypeError(f"give {examples}, not {text!r}")
+    return amount
+
+
+def _count(text: str) -> int:
+    examples = "a whole number above 0, such as 300 or 20M"
+    count = _amount(text, _COUNTS, examples)
+    if not math.isclose(count, round(count), rel_tol=1e-12):
+        raise ArgumentTypeError(f"give {examples}, not {text!r}")
+    return round(count)
+
+
+def _words(text: str) -> str:
+    """An empty check would pass, as when a variable of the shell's is unset."""
+    if not text.strip():
+        raise ArgumentTypeError("it is empty")
+    return text
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
+    cost = partial(_amount, units={"": 1}, examples="a number above 0, such as 5 or 0.50")
+    time = partial(_amount, units=_TIMES, examples="a time above 0, such as 90s, 30m or 2h")
+    add = parser.add_argument_group("limits, for the whole run").add_argument
+    add("--max-cost", type=cost, metavar="5", help="in dollars, or in the setting `currency`")
+    add("--max-tokens", type=_count, metavar="20M", help="in and out, cached or not")
+    add("--max-requests", type=_count, metavar="300", help="to models, with retries and judgements")
+    add("--max-time", type=time, metavar="2h", help="with s, m or h. It covers the checks too")
+    add("--max-stops", type=_count, metavar="N", help="end at the Nth reply that the guard stops for good")
+    add = parser.add_argument_group("the outcome").add_argument
+    add("--strict", action="store_true", help="fail if the last reply was stopped, or no request came")
+    add(
+        "--check",
+        action="append",
+        default=[],
+        type=_words,
+        dest="run_checks",
+        metavar="CMD",
+        help="a shell command that must pass afterwards. It may be given several times",
+    )
+    add("--report", type=Path, metavar="FILE", help="write the run's record there too, as JSON")
+    add("--name", type=_words, help="for the record (default: the program's)")
+    add("--notify", type=_words, metavar="CMD", help="gets JSON at each stop, and if the run does not finish")
+    add = parser.add_argument_group("the command").add_argument
+    add("--agent", choices=["claude", "codex"], type=str.lower, help="what it is, if its name does not say")
+    add("--trust-folder", action="store_true", help="let ./turnward.toml and ./.env name commands to run")
     add_settings_flags(parser)
     parser.add_argument("child", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     parser.set_defaults(run=run)
 
 
 async def run(shell: Shell) -> int:
-
-    command = shell.args.child[1:] if shell.args.child[:1] == ["--"] else shell.args.child
+    args = shell.args
+    command = args.child[1:] if args.child[:1] == ["--"] else args.child
     if not command:
         raise TurnwardError("bad_message", "Give a command, such as: turnward run -- python agent.py")
-    logging.getLogger("turnward").setLevel(logging.ERROR)  # The terminal is the child's.
-    before = {name: os.environ.get(name, "").strip() or url for name, url in OWN_URLS.items()}
-    codex = _codex_setting(command)
-    if codex and codex.url:
-        before["CODEX"] = codex.url
-    async with open_child() as child, shell.node(stored=True, defaults=_DEFAULTS) as node:
-        ours = node.settings.base_url and shell.sources.get("base_url") not in BORROWED
-        tally = _Tally()
-        node.admin.observers.add(tally.note)
-        async with open_private_proxy(node, None if ours else before) as urls:
-            env = {**dict.fromkeys(_KEYS if ours else (), "unused"), **os.environ}
-            env |= {name: urls[name] for name in OWN_URLS} | _without_a_proxy_for_loopback()
-            if codex:
-                url = urls.get("CODEX", urls["OPENAI_BASE_URL"])
-                command[1:1] = [
-                    "-c",
-                    f'{codex.key}="{url}"',
-                    "-c",
-                    "features.enable_request_compression=false",
-                ]
-            status = await child.run(command, env)
-    if child.was_started:
-        for warning in tally.warnings:
-            warn(warning)
-        warn(tally.summary())
-    return status
+    logging.getLogger("turnward").setLevel(logging.ERROR)  # The terminal is the command's.
+    shell.untrusted = () if args.trust_folder else sources.ALL_COMMANDS
+    extra = {"notify": args.notify} if args.notify else None
+    async with shell.settings(stored=True, defaults=_DEFAULTS, extra=extra) as settings:
+        loaded = shell.loaded
+        if not args.trust_folder:
+            require_keys_stay_put(loaded, os.environ)
+        async with open_traced_node(_less_what_is_borrowed(settings, loaded)) as node:
+            order = _order_of(args, command, loaded)
+            async with background() as listeners, open_run(order, node.turns, node.admin) as this_run:
+                await _listen(listeners, this_run)
+                await _carry_out(this_run, command, args.agent, node, loaded)
+            for line in closing_lines(this_run.record, is_stored=this_run.recorder.is_stored):
+                warn(line)
+            shell.on_signal = lambda: None  # It has ended, and what is left to do is bounded.
+    return this_run.record.exit_status or 0
 
 
-class _CodexSetting(NamedTuple):
-    key: str
-    url: str | None
+def _less_what_is_borrowed(settings: Settings, loaded: Loaded) -> Settings:
+    """A server that only another tool's variables name is the command's, and not ours."""
+    borrowed = {key: None for key, source in loaded.sources.items() if source in BORROWED}
+    return replace(settings, **borrowed) if "base_url" in borrowed else settings
 
 
-def _codex_setting(command: list[str]) -> _CodexSetting | None:
-    """Codex takes its URL from its own settings, not from the environment."""
-    if Path(command[0]).stem != "codex":
-        return None
-    config: dict[str, Any] = {}
-    with suppress(OSError, ValueError):
-        path = Path(os.environ.get("CODEX_HOME", "~/.codex"), "config.toml").expanduser()
-        config = tomllib.loads(path.read_text("utf-8-sig"))
-    name = config.get("model_provider")
-    if provider := config.get("model_providers", {}).get(name):
-        return _CodexSetting(f"model_providers.{name}.base_url", provider.get("base_url"))
-    return _CodexSetting("openai_base_url", config.get("openai_base_url"))
+def _order_of(args: Namespace, command: list[str], loaded: Loaded) -> RunOrder:
+    limits = RunLimits(
+        cost=args.max_cost,
+        tokens=args.max_tokens,
+        requests=args.max_requests,
+        seconds=args.max_time,
+        stops=args.max_stops,
+    )
+    return RunOrder(
+        program=command[0],
+        name=args.name,
+        limits=limits,
+        strict=args.strict,
+        checks=args.run_checks,
+        check_timeout_ms=loaded.settings.check_timeout_ms if "check_timeout_ms" in loaded.sources else None,
+        report=args.report,
+    )
 
 
-def _without_a_proxy_for_loopback() -> dict[str, str]:
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if exempt != "*":
-        exempt = f"{exempt},127.0.0.1".lstrip(",")
-    return {"no_proxy": exempt, "NO_PROXY": exempt}
+async def _carry_out(run: Run, command: list[str], agent: str | None, node: Node, loaded: Loaded) -> None:
+    server = node.settings.base_url
+    dotenv = sources.dotenv_as_written()
+    run.recorder.keep_secret(secrets_among(dotenv))
+    async with open_private_proxy(node, run, to_our_server=bool(server)) as destinations:
+        launch = destinations.launch(command, agent_in(command, agent), os.environ, dotenv)
+        if server:
+            warn(f"Requests go to {shown(server)}, which is the base_url in {loaded.sources['base_url']}.")
+        for remark in launch.remarks:
+            warn(remark)
+        for remark in remarks_on(loaded, node.admin.changed_settings(), run.record.limits):
+            run.recorder.warn(remark)
+        async with background() as nursery:
+            nursery.start_soon(_say_if_nothing_comes, run)
+            await run.carry_out(launch.command, launch.environment)
 
 
-class _Tally:
-    """Counts the run's requests, loops and spend, for the line that is printed at its end."""
+async def _say_if_nothing_comes(run: Run) -> None:
+    await trio.sleep(SILENT_SECONDS)
+    if not (run.live.has_had_a_turn or run.live.work.stopped or terminal.shows_a_program()):
+        warn(NOTHING_YET)
 
-    def __init__(self) -> None:
-        self.warnings: list[str] = []
-        """Each kind once. An agent does not show those in its replies."""
-        self._spend = Spend()
-        self._rules: Counter[str] = Counter()
-        self._outcomes: Counter[str | None] = Counter()
 
-    def note(self, notice: Notice, summary: TurnSummary | None) -> None:
-        if notice.kind == "hit":
-            self._rules[notice.detail or ""] += 1
-        elif summary:
-            self._outcomes[summary.outcome] += 1
-            self._spend.add(summary.billed)
-            self.warnings = [*dict.fromkeys(self.warnings + summary.warnings)][:MAX_WARNINGS]
+async def _listen(nursery: trio.Nursery, run: Run) -> None:
+    """Give the run our signals. One that we ignore, as under nohup, is only passed on."""
+    ignored = {number for number in PASSED_ON if signal.getsignal(number) == signal.SIG_IGN}
 
-    def summary(self) -> str:
-        outcomes = self._outcomes
-        if not outcomes:
-            return (
-                "no request came through. The command may set its own base URL, or may not have "
-                "asked a model."
-            )
-        rules = ", ".join(f"{count} {rule}" for rule, count in self._rules.most_common())
-        loops = f"loops found: {rules}; replies cut: {outcomes['guarded']}" if rules else "nothing was cut"
-        failed = f", {outcomes['failed']} failed" if outcomes["failed"] else ""
-        return f"requests: {outcomes.total()}{failed}; {loops}; spent: {spent(self._spend)}."
+    async def once_the_command_has_inherited_that() -> None:
+        await run.has_started.wait()
+        await _take(ignored, run.pass_on)
+
+    await nursery.start(_take, set(PASSED_ON) - ignored, run.take_signal)
+    if ignored:
+        nursery.start_soon(once_the_command_has_inherited_that)
+
+
+async def _take(
+    numbers: Collection[signal.Signals],
+    take: Callable[[int], None],
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    with trio.open_signal_receiver(*numbers) as signals:
+        task_status.started()
+        async for number in signals:
+            take(number)

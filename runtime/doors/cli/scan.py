@@ -59,8 +59,10 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 async def run(shell: Shell) -> int:
     args = shell.args
     chosen = {"guard.profile": args.profile} if args.profile else {}
-    settings, sources = shell.load({"guard.enabled": True, **chosen})
-    guard_of_logs = settings.guard if "guard.profile" in sources else replace(settings.guard, profile="agent")
+    loaded = shell.load({"guard.enabled": True, **chosen})
+    settings = loaded.settings
+    has_a_profile = "guard.profile" in loaded.sources
+    guard_of_logs = settings.guard if has_a_profile else replace(settings.guard, profile="agent")
     scanner = Scanner(settings.guard, guard_of_logs, args.stream)
     names = args.files or ["-"]
     if args.jsonl:

@@ -68,6 +68,7 @@ async def run(shell: Shell) -> int:
         raise TurnwardError("bad_setting", "--port is from 0 to 65535.")
     if not 1 <= args.workers <= 64:
         raise TurnwardError("bad_setting", "--workers is from 1 to 64.")
+    shell.untrusted = ()  # A gateway's folder is its operator's own.
     Access(shell.load().settings, args.host)  # Refuses a host that needs a token, before any download.
     log_as_json(args.log_level)
     async with shell.settings(stored=True) as given:

@@ -9,6 +9,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -74,14 +75,18 @@ def warn(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Python flushes it again at exit.
 
 
+def money(cost: float) -> str:
+    return f"{cost:.2f}" if cost >= 1 else f"{Decimal(f'{cost:.4g}'):f}"
+
+
 def spent(spend: Spend) -> str:
     about = "about " if spend.estimated else ""
-    cost = "" if spend.cost is None else f", costing {spend.cost:.4g}"
+    cost = "" if spend.cost is None else f", costing {money(spend.cost)}"
     return f"{spend.calls} calls, {about}{spend.input_tokens} tokens in and {spend.output_tokens} out{cost}"
 
 
-def print_json(value: object) -> None:
-    text = msgspec.json.encode(value).decode()
+def print_json(value: object, *, indent: int = -1) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
     print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
 
 
@@ -112,7 +117,9 @@ class Shell:
         self.on_signal: Callable[[], None] = self.scope.cancel
         """A command that has a gentler way to stop sets it. A second signal always cancels."""
         self.signal: int | None = None
-        self.sources: dict[str, str] = {}
+        self.untrusted = sources.NOTIFY
+        """The settings that the working folder's files may not give."""
+        self.loaded = sources.Loaded(Settings(), {})
 
     @property
     def checks(self) -> dict[str, str]:
@@ -135,7 +142,9 @@ class Shell:
                 raise TurnwardError("bad_setting", f"--set takes KEY=VALUE, not {pair!r}.")
             flags[key] = from_text(key, text)
         flags |= {f"checks.{name}": command for name, command in self.checks.items()}
-        return sources.load(nested(flags | (extra or {})), file=self.args.config, defaults=defaults)
+        return sources.load(
+            nested(flags | (extra or {})), file=self.args.config, defaults=defaults, untrusted=self.untrusted
+        )
 
     @asynccontextmanager
     async def settings(
@@ -149,7 +158,8 @@ class Shell:
                 route = {} if dry else await stack.enter_async_context(local_model(self.args.local))
                 small = flatten(SMALL_MODEL_DEFAULTS) | (defaults.values if defaults else {})
                 loaded = self.load(route | (extra or {}), sources.Layer("--local", small))
-            settings, self.sources = loaded
+            self.loaded = loaded
+            settings = loaded.settings
             if stored and not settings.home:
                 settings = msgspec.structs.replace(settings, home=str(default_home()))
             yield settings

@@ -1,7 +1,6 @@
 """The routes that the page reads, with their searching and paging. All of them are the operator's."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Protocol, TypeVar
@@ -19,9 +18,9 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import SessionState
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import SessionKey
+from turnward.runtime.core.activity import Summary, TurnRecord
 from turnward.runtime.core.services import Admin, Sessions
 from turnward.runtime.doors.web import body_of, json_response, operators
-from turnward.runtime.observe.activity import MINUTES, Activity, Minute, Summary, TurnRecord
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.routing import DEFAULT
 
@@ -108,7 +107,7 @@ class MonitorApi:
     def __init__(self, sessions: Sessions, admin: Admin) -> None:
         self._sessions = sessions
         self._admin = admin
-        self._activity = Activity(admin)
+        self._activity = admin.activity
         self._renderer = trio.CapacityLimiter(1)
 
     def routes(self) -> list[routing.Route]:
@@ -124,7 +123,7 @@ class MonitorApi:
     async def overview(self, request: Request) -> Response:
         settings = self._admin.settings()
         hits = await self._sessions.hits()
-        summaries = await self._activity.summaries()
+        minutes, summaries = await self._activity.overview()
         unread = [hit for hit in hits if hit.alarm and not hit.acknowledged]
         return json_response(
             {
@@ -132,7 +131,7 @@ class MonitorApi:
                 "problems": self._admin.problems(),
                 "login": bool(settings.token),
                 "running": sum(summary.running for summary in summaries),
-                "minutes": _by_minute(summaries),
+                "minutes": minutes,
                 "routes": _routes(settings, summaries),
                 "unread": len(unread),
                 "card": unread[0] if unread else None,
@@ -178,10 +177,10 @@ class MonitorApi:
         return json_response(query.page(query.found(await self._activity.turns(), words)))
 
     async def turn(self, request: Request) -> Response:
-        records = await self._activity.turns(request.path_params["id"])
-        if not records:
+        record = await self._activity.turn(request.path_params["id"])
+        if not record:
             raise TurnwardError("not_found", "That turn is no longer among the recent ones.")
-        return json_response(records[0])
+        return json_response(record)
 
     async def markdown(self, request: Request) -> Response:
         text = (await body_of(request, _Markdown)).text
@@ -197,16 +196,6 @@ def _rendered(text: str) -> str:
     if sum(len(str(value)) for value in attributes) > MAX_LINK_CHARS:
         raise TurnwardError("too_large", f"The text's links come to over {MAX_LINK_CHARS} characters.")
     return str(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {}))
-
-
-def _by_minute(summaries: list[Summary]) -> list[Minute]:
-    now = int(time.time()) // 60 * 60
-    minutes = {start: Minute(start) for start in range(now - 60 * (MINUTES - 1), now + 1, 60)}
-    for minute in (minute for summary in summaries for minute in summary.minutes):
-        if total := minutes.get(minute.start):
-            for name in Minute.__struct_fields__[1:]:
-                setattr(total, name, getattr(total, name) + getattr(minute, name))
-    return list(minutes.values())
 
 
 def _routes(settings: Settings, summaries: list[Summary]) -> list[dict[str, object]]:

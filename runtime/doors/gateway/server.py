@@ -2,31 +2,28 @@
 
 import logging
 import os
-import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
 import h11
 import trio
-from starlette.datastructures import MutableHeaders
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute
 from trio_websocket import ConnectionClosed, wrap_server_stream
 from wsproto.utilities import ProtocolError
 
 from turnward.actors.kernel.tasks import background, leaves
 from turnward.protocol.codec import JSON_SUBPROTOCOL, MSGPACK_SUBPROTOCOL
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import Settings
-from turnward.protocol.tenancy import OPERATOR, Grant
+from turnward.protocol.tenancy import Grant
 from turnward.runtime.core.node import Node
 from turnward.runtime.doors.gateway.access import Access
 from turnward.runtime.doors.gateway.api import api_routes
 from turnward.runtime.doors.gateway.http import Bodies, HttpConnection, Refusal
 from turnward.runtime.doors.gateway.websocket import Connection, Wire, open_wire
 from turnward.runtime.doors.proxy.completions import Proxy
-from turnward.runtime.doors.proxy.routes import OWN_URLS, SideRoutes, Vendors, proxy_paths
+from turnward.runtime.doors.proxy.routes import SideRoutes, proxy_paths
 from turnward.runtime.doors.web import application
 
 log = logging.getLogger("turnward")
@@ -45,7 +42,7 @@ _PEER_FAULTS = (
 )
 
 
-Routes = Callable[[Proxy, SideRoutes], Sequence[BaseRoute]]
+Routes = Sequence[BaseRoute]
 
 
 class Gateway:
@@ -61,7 +58,7 @@ class Gateway:
         self._proxy = Proxy(node.turns, node.aliases)
         side = SideRoutes(node.upstream, node.admin.settings, node.aliases)
         if routes:
-            self._app = application(routes(self._proxy, side))
+            self._app = application(routes)
         else:
             api = api_routes(node.turns, node.sessions, node.admin, access)
             self._app = application([*proxy_paths(self._proxy, side), *api])
@@ -161,13 +158,11 @@ class Gateway:
 
 
 @asynccontextmanager
-async def open_gateway(
-    node: Node, host: str, port: int, routes: Routes | None = None, access: Access | None = None
-) -> AsyncIterator[Gateway]:
+async def open_gateway(node: Node, host: str, port: int) -> AsyncIterator[Gateway]:
     with ExitStack() as stack:
         listeners = [stack.enter_context(sock) for sock in await listen(host, port)]
-        access = access or Access(node.settings, host, node.admin.revocations)
-        async with gateway_on(node, listeners, access, routes) as gateway:
+        access = Access(node.settings, host, node.admin.revocations)
+        async with gateway_on(node, listeners, access) as gateway:
             yield gateway
 
 
@@ -193,36 +188,3 @@ async def gateway_on(
         for listener in listeners:
             nursery.start_soon(gateway.listen, listener, nursery)
         yield gateway
-
-
-class _ByPath(Access):
-    """The child sends its own key, so what lets it in is a secret in its base URL."""
-
-    def __init__(self, prefix: str) -> None:
-        super().__init__(Settings(), "127.0.0.1")
-        self._prefix = prefix
-
-    def check(self, method: str, path: str, headers: MutableHeaders) -> Grant:
-        if not secrets.compare_digest(path[: len(self._prefix)].encode(), self._prefix.encode()):
-            raise Refusal("not_found", "There is no such route.")
-        return OPERATOR
-
-
-@asynccontextmanager
-async def open_private_proxy(node: Node, before: Mapping[str, str] | None) -> AsyncIterator[dict[str, str]]:
-    """A gateway that is only a proxy, for one child process.
-
-    It yields the child's base URLs. They lead to our own server, or to where they led `before`.
-    """
-    prefix = f"/{secrets.token_hex(12)}"
-    vendors = Vendors(before) if before else None
-
-    def routes(proxy: Proxy, side: SideRoutes) -> list[Route]:
-        return [vendors.path(prefix, proxy, side)] if vendors else proxy_paths(proxy, side, prefix)
-
-    async with open_gateway(node, "127.0.0.1", 0, routes, _ByPath(prefix)) as gateway:
-        root = gateway.url + prefix
-        if vendors and before:
-            yield {name: root + vendors.path_for(name) for name in before}
-        else:
-            yield dict.fromkeys(OWN_URLS, f"{root}/v1") | {"ANTHROPIC_BASE_URL": root}

@@ -19,6 +19,7 @@ from turnward.runtime.doors.proxy.sinks import HeldReply, ProxyReply, StreamedRe
 from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_body, json_response, refusal_in
 from turnward.runtime.flows.answer import is_verified
 from turnward.runtime.flows.live import Caller
+from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.settings.overrides import section_patch
 from turnward.runtime.state.aliases import Aliases
 
@@ -28,7 +29,9 @@ KEEP_ALIVE_SECONDS = 2.0
 class Proxy:
     """Runs each request for a completion as a turn."""
 
-    def __init__(self, turns: Turns, aliases: Aliases) -> None:
+    def __init__(self, turns: Turns, aliases: Aliases, run: LiveRun | None = None) -> None:
+        """With a run, all its turns are that run's."""
+        self._run = run
         self._aliases = aliases
         self.replying = 0
         self._turns = turns
@@ -45,7 +48,7 @@ class Proxy:
             await name_as_the_server_does(intake.original, self._aliases)
         except TurnwardError as error:
             return refusal_in(format, error.failure)
-        return Deferred(partial(self._reply, intake, Caller(grant=grant, route=route)))
+        return Deferred(partial(self._reply, intake, Caller(grant=grant, route=route, run=self._run)))
 
     async def _reply(self, intake: Intake, caller: Caller, client: Responder) -> None:
         """Run the turn and write its reply. The gateway cancels this when the client leaves."""

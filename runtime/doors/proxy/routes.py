@@ -1,6 +1,6 @@
 """The proxy's URLs, and what it answers besides completions: models, token counts and stored responses."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
@@ -16,15 +16,14 @@ from turnward.actors.upstream.bodies import MAX_BODY_BYTES, HttpRequest, read_bo
 from turnward.actors.upstream.client import Upstream
 from turnward.actors.upstream.pool import Payload
 from turnward.protocol import codec
-from turnward.protocol.codec import drop_none, require_few_values, without
+from turnward.protocol.codec import without
 from turnward.protocol.conversation import ModelRequest, Original
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.formats import FORMATS, headers_for, signatures
+from turnward.protocol.formats import FORMATS, headers_for
 from turnward.protocol.formats.base import field_of, untranslatable
 from turnward.protocol.formats.failures import more_telling, passed_on
-from turnward.protocol.formats.responses import compaction
 from turnward.protocol.message import Opaque
-from turnward.protocol.settings import FormatName, ProxySettings, Route, Settings, Target, VerifierSettings
+from turnward.protocol.settings import FormatName, Settings, Target, VerifierSettings
 from turnward.protocol.tenancy import Grant
 from turnward.runtime.doors.proxy.completions import Proxy
 from turnward.runtime.doors.proxy.intake import name_as_the_server_does, original_of
@@ -37,7 +36,8 @@ from turnward.runtime.doors.web import (
     operators,
     refusal_in,
 )
-from turnward.runtime.settings.routing import Routing, end_to_end
+from turnward.runtime.runs.side_requests import SideRequests
+from turnward.runtime.settings.routing import Routing
 from turnward.runtime.state.aliases import Aliases
 
 LISTING_SECONDS = 30
@@ -50,7 +50,9 @@ class _Listing(Struct):
 class SideRoutes:
     """The proxy's routes that start no turn."""
 
-    def __init__(self, upstream: Upstream, settings: Callable[[], Settings], aliases: Aliases) -> None:
+    def __init__(
+        self, upstream: Upstream | SideRequests, settings: Callable[[], Settings], aliases: Aliases
+    ) -> None:
         self._aliases = aliases
         self._upstream = upstream
         self._settings = settings
@@ -122,8 +124,9 @@ class SideRoutes:
         return Deferred(write)
 
     def _target(self, original: Original, request: Request) -> Target:
-        model = (field_of(original, "model", str) or self._settings().model or "any").partition("+verify")[0]
-        return Routing(self._settings(), original, grant_of(request)).generator(model)[0]
+        settings = self._settings()
+        model = (field_of(original, "model", str) or settings.model or "any").partition("+verify")[0]
+        return Routing(settings, original, grant_of(request), settings.model).generator(model)[0]
 
     async def _all_models(self, client: Original, grant: Grant) -> list[Opaque]:
         settings = self._settings()
@@ -170,7 +173,8 @@ def _as_asked(request: Request, original: Original, target: Target) -> HttpReque
     if "model" in fields:
         fields["model"] = target.model
     headers = {"content-type": "application/json"} | headers_for(ModelRequest(original=original), target)
-    path = request.url.path.partition("/v1")[2]
+    known = FORMATS[original.format].path
+    path = known + request.url.path.partition(known)[2]
     content = Payload.of(msgspec.json.encode(fields) if fields else b"")
     return HttpRequest(request.method, path, headers, content, original.query)
 
@@ -186,88 +190,19 @@ def _model(known: Opaque) -> Opaque:
     return defaults | {"id": None, "display_name": known.get("id")} | known
 
 
-def proxy_paths(proxy: Proxy, side: SideRoutes, prefix: str = "") -> list[routing.Route]:
+def proxy_paths(proxy: Proxy, side: SideRoutes, root: str = "/v1") -> list[routing.Route]:
     def post(path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> routing.Route:
-        return routing.Route(f"{prefix}/v1{path}", endpoint, methods=["POST"])
+        return routing.Route(f"{root}{path}", endpoint, methods=["POST"])
 
     return [
         *(post(known.path, partial(proxy.complete, name)) for name, known in FORMATS.items()),
         post("/messages/count_tokens", partial(side.count_tokens, "messages")),
         post("/responses/input_tokens", partial(side.count_tokens, "responses")),
         routing.Route(
-            f"{prefix}/v1/responses/{{rest:path}}",
+            f"{root}/responses/{{rest:path}}",
             operators(side.stored_response),
             methods=["GET", "POST", "DELETE"],
         ),
-        routing.Route(f"{prefix}/v1/models", side.models),
-        routing.Route(f"{prefix}/v1/models/{{name:path}}", side.models),
+        routing.Route(f"{root}/models", side.models),
+        routing.Route(f"{root}/models/{{name:path}}", side.models),
     ]
-
-
-async def _less_our_seals(request: Request, path: str) -> bytes:
-    """The body of a request that takes a conversation but starts no turn, such as to count its tokens."""
-    body = await request.body()
-    format = next((name for name, known in FORMATS.items() if f"{known.path}/" in path), None)
-    if not (format and any(mark.encode() in body for mark in (signatures.PREFIX, compaction.PREFIX))):
-        return body
-    require_few_values(body)
-    original = original_of(format, body, request, ProxySettings())
-    return msgspec.json.encode(FORMATS[format].restored(original, Target(base_url="", model="")))
-
-
-OWN_URLS = {
-    "OPENAI_BASE_URL": "https://api.openai.com/v1",
-    "ANTHROPIC_BASE_URL": "https://api.anthropic.com",
-    "DEEPSEEK_BASE_URL": "https://api.deepseek.com",
-}
-_CHATGPT = "https://chatgpt.com/backend-api/codex"
-"""Where Codex goes when it is signed in with an account, not a key."""
-
-
-class Vendors:
-    """For `turnward run`: each base URL of a child's points at us, and leads on to where it led before."""
-
-    def __init__(self, before: Mapping[str, str]) -> None:
-        """`before` has each variable's URL."""
-        self._before = {name.lower(): url.strip().rstrip("/") for name, url in before.items()}
-        for name, url in before.items():
-            try:
-                Route(base_url=url.strip())
-            except ValueError as error:
-                raise TurnwardError("bad_setting", f"In {name}: {error}") from None
-
-    def path_for(self, variable: str) -> str:
-        """Our path for a variable. It ends in /v1 only if its URL did, because some clients go by that."""
-        name = variable.lower()
-        return f"/{name}/v1" if self._before[name].endswith("/v1") else f"/{name}"
-
-    def path(self, prefix: str, proxy: Proxy, side: SideRoutes) -> routing.Route:
-        async def endpoint(request: Request) -> Response:
-            rest = "/" + request.path_params["rest"]
-            format = next((name for name, known in FORMATS.items() if rest.endswith(known.path)), None)
-            if format is None or request.method != "POST":
-                base, rest = self._destination(request, rest, None)
-                of_the_body = {
-                    name: request.headers.get(name) for name in ("content-type", "content-encoding")
-                }
-                headers = end_to_end(request.headers) | drop_none(**of_the_body)
-                content = Payload.of(await _less_our_seals(request, rest))
-                asked = HttpRequest(request.method, rest, headers, content, request.url.query)
-                return side.passed_through(Target(base_url=base, model="", headers=headers), asked)
-            base, rest = self._destination(request, rest.removesuffix(FORMATS[format].path), format)
-            root, mark, query = base.partition("?")
-            route = Route(base_url=f"{root}{rest}{mark}{query}", api="client", client_credentials=True)
-            return await proxy.complete(format, request, route)
-
-        methods = ["GET", "POST", "PUT", "PATCH", "DELETE"]
-        return routing.Route(f"{prefix}/{{variable}}/{{rest:path}}", endpoint, methods=methods)
-
-    def _destination(self, request: Request, rest: str, format: FormatName | None) -> tuple[str, str]:
-        before = self._before.get(request.path_params["variable"])
-        if before is None:
-            raise TurnwardError("not_found", "There is no such route.")
-        if before == OWN_URLS["OPENAI_BASE_URL"] and "chatgpt-account-id" in request.headers:
-            return _CHATGPT, rest.removeprefix("/v1")
-        if before == OWN_URLS["DEEPSEEK_BASE_URL"] and format == "messages":
-            return f"{before}/anthropic", rest.removeprefix("/anthropic")
-        return before.removesuffix("/v1"), rest

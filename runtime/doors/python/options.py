@@ -14,7 +14,7 @@ from turnward.runtime.agent.subagents import Provider
 
 
 class PriceOptions(TypedDict, total=False):
-    """What a million tokens cost on one route, in any currency. They give `usage.cost`."""
+    """What a million tokens of one route's model cost, in `currency`. They give `usage.cost`."""
 
     input: float
     output: float
@@ -167,6 +167,7 @@ class LimitOptions(TypedDict, total=False):
     lag_ms: int
     judgement_bytes: int
     drain_ms: int
+    grace_ms: int
 
 
 class SettingOptions(RouteOptions, total=False):
@@ -195,6 +196,11 @@ class SettingOptions(RouteOptions, total=False):
     output_retries: int
     history: Literal["memory", "stored"]
     history_ttl_s: int
+    currency: str
+    price_table: bool
+    notify: str | None
+    notify_timeout_ms: int
+    records_ttl_s: int
     trace_text: bool
     home: PathLike[str] | str | None
     token: str | None

@@ -266,7 +266,7 @@ export interface Usage {
   /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
   estimated: boolean;
   cache_write_tokens: number;
-  /** Of the requests to routes that have `prices`. */
+  /** Of the requests to models that have a price. A turn warns if that leaves some out. */
   cost: number | null;
   generator: Spend;
   verifier: Spend;
@@ -397,7 +397,7 @@ export interface Spend {
   /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
   estimated: boolean;
   cache_write_tokens: number;
-  /** Of the requests to routes that have `prices`. */
+  /** Of the requests to models that have a price. A turn warns if that leaves some out. */
   cost: number | null;
 }
 

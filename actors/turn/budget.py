@@ -1,0 +1,158 @@
+"""Budgets: the one way in which a turn, a run and a tenant are held to what they may spend.
+
+A request claims its estimate from every budget that it is under before it is sent, and more as its reply
+comes. When it ends, the claim is replaced by its bill.
+"""
+
+import math
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.results import Spend
+from turnward.protocol.runs import PriceSource
+
+Purpose = Literal["generator", "verifier"]
+Measure = Literal["calls", "tokens", "cost"]
+MEASURES: tuple[Measure, ...] = ("calls", "tokens", "cost")
+_ROUNDING = 1e-12
+"""Ten costs of 0.1 fit a limit of 1."""
+
+
+@dataclass(frozen=True, slots=True)
+class Amount:
+    """Requests, tokens and money: a limit, what has been used of it, or what one request needs."""
+
+    calls: float = 0
+    tokens: float = 0
+    cost: float = 0
+
+    @classmethod
+    def of(cls, spend: Spend) -> "Amount":
+        return cls(spend.calls, spend.input_tokens + spend.output_tokens, spend.cost or 0)
+
+    @classmethod
+    def at_most(cls, calls: float | None, tokens: float | None, cost: float | None) -> "Amount":
+        """None is no limit."""
+        return cls(*(math.inf if most is None else most for most in (calls, tokens, cost)))
+
+    def __getitem__(self, measure: Measure) -> float:
+        value: float = getattr(self, measure)
+        return value
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.calls + other.calls, self.tokens + other.tokens, self.cost + other.cost)
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return Amount(self.calls - other.calls, self.tokens - other.tokens, self.cost - other.cost)
+
+
+NOTHING = Amount()
+
+
+class Bill(NamedTuple):
+    """What one request spent, on which model, and where the price came from."""
+
+    purpose: Purpose
+    model: str
+    spend: Spend
+    source: PriceSource | None = None
+
+    @property
+    def lacks_a_price(self) -> bool:
+        return self.spend.cost is None and bool(self.spend.input_tokens or self.spend.output_tokens)
+
+
+def no_price(model: str) -> Failure:
+    """Why a model cannot be used under a limit on cost, and how to mend that."""
+    route = shlex.quote(f"routes.{model[:200]}.prices")
+    message = (
+        f"The model {model[:200]} has no price, so a limit on cost cannot be kept. Give the price of a "
+        f"million tokens, as in --set {route}.input=3 --set {route}.output=15, or 0 if it is free. The extra "
+        "`prices` has the list prices of hosted models."
+    )
+    return Failure("no_price", message)
+
+
+class Budget(ABC):
+    """A limit, and what has been used of it. Requests in flight count by their claims."""
+
+    def __init__(self, most: Amount, used: Amount = NOTHING) -> None:
+        self.most = most
+        self.used = used
+
+    @property
+    def is_limited(self) -> bool:
+        return any(self.most[measure] < math.inf for measure in MEASURES)
+
+    @abstractmethod
+    def refusal(self, measure: Measure) -> Failure:
+        """What to say when this limit is reached."""
+
+    def refuse(self, failure: Failure) -> TurnwardError:
+        """The error for a request that may not go on."""
+        return TurnwardError.of(failure)
+
+    def passed_by(self, more: Amount) -> Measure | None:
+        """The first limit that so much more would pass."""
+        for measure in MEASURES:
+            if self.used[measure] + more[measure] > self.most[measure] * (1 + _ROUNDING):
+                return measure
+        return None
+
+    def require_room(self, more: Amount) -> None:
+        if measure := self.passed_by(more):
+            raise self.refuse(self.refusal(measure))
+
+    def settle(self, claimed: Amount, bill: Bill) -> None:
+        self.used += Amount.of(bill.spend) - claimed
+
+
+class TurnBudget(Budget):
+    """A turn's own `max_calls` and `max_tokens`."""
+
+    _SMALL = 4_096
+    _MEANT_OUTPUT = (
+        " That is the whole turn's budget, prompts included. To limit a reply, use max_output_tokens."
+    )
+
+    def refusal(self, measure: Measure) -> Failure:
+        message = f"The turn reached max_{measure} ({self.most[measure]:.0f})."
+        if measure == "tokens" and self.used.calls <= 1 and self.most.tokens <= self._SMALL:
+            message += self._MEANT_OUTPUT
+        return Failure("over_budget", message)
+
+
+class Claim:
+    """What one request holds of the budgets that it is under, until it has its bill."""
+
+    def __init__(self, budgets: Sequence[Budget]) -> None:
+        self._budgets = budgets
+        self._held = NOTHING
+
+    def raise_to(self, needed: Amount) -> None:
+        """Hold at least this much, or raise if some budget has no room for it."""
+        held = self._held
+        more = Amount(*(max(needed[measure] - held[measure], 0) for measure in MEASURES))
+        if more == NOTHING:
+            return
+        for budget in self._budgets:
+            budget.require_room(more)
+        self._hold(more)
+
+    def set_aside(self, tokens: int) -> None:
+        """Hold more tokens, as far as the budgets go."""
+        room = (budget.most.tokens - budget.used.tokens for budget in self._budgets)
+        self._hold(Amount(tokens=max(0, min([tokens, *room]))))
+
+    def settle(self, bill: Bill) -> None:
+        for budget in self._budgets:
+            budget.settle(self._held, bill)
+
+    def _hold(self, more: Amount) -> None:
+        self._held += more
+        for budget in self._budgets:
+            budget.used += more

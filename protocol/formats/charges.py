@@ -1,0 +1,57 @@
+"""What a reply's `usage` says of its price, in whichever format."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+
+class Charges(NamedTuple):
+    """What a server says of a reply's price, beside its tokens."""
+
+    cost: float | None = None
+    """In dollars, as OpenRouter reports it."""
+    hour_cache_tokens: int = 0
+    """Those of the cache's writes that are kept for an hour, which costs more."""
+    web_searches: int = 0
+    is_final: bool = False
+    """The reply was read to its end, so no cost is still to come."""
+
+
+_Count = Annotated[int, Meta(ge=0, le=2**40)]
+_Dollars = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class _CostDetails(Struct):
+    upstream_inference_cost: _Dollars | None = None
+
+
+class _CacheWrites(Struct):
+    ephemeral_1h_input_tokens: _Count | None = None
+
+
+class _ServerTools(Struct):
+    web_search_requests: _Count | None = None
+
+
+class _ChargesInUsage(Struct):
+    cost: _Dollars | None = None
+    is_byok: bool | None = None
+    """The user's own key paid the model's maker, and `cost` is only the router's fee."""
+    cost_details: _CostDetails | None = None
+    cache_creation: _CacheWrites | None = None
+    server_tool_use: _ServerTools | None = None
+
+
+def charges_in(usage: object) -> Charges:
+    """From a `usage` of any format. One that says these things in another shape has said none of them."""
+    try:
+        told = msgspec.convert(usage, _ChargesInUsage)
+    except msgspec.ValidationError:
+        return Charges()
+    cost = told.cost
+    if cost is not None and told.is_byok and told.cost_details:
+        cost += told.cost_details.upstream_inference_cost or 0
+    hour_cache_tokens = (told.cache_creation or _CacheWrites()).ephemeral_1h_input_tokens or 0
+    web_searches = (told.server_tool_use or _ServerTools()).web_search_requests or 0
+    return Charges(cost, hour_cache_tokens, web_searches)

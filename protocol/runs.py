@@ -1,0 +1,100 @@
+"""What is asked of a run, and the record that it leaves."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from turnward.protocol.records import HitRecord
+from turnward.protocol.results import Spend, Usage
+
+RunOutcome = Literal["finished", "stuck", "over_budget", "checks_failed", "unguarded", "cancelled"]
+PriceSource = Literal["settings", "server", "table"]
+FAILING_STATUS: dict[RunOutcome, int] = {"stuck": 81, "over_budget": 82, "checks_failed": 83, "unguarded": 84}
+"""The exit status of each outcome, where it fails the run."""
+FORMAT = 1
+
+
+class RunLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a whole run may use. None is no limit."""
+
+    cost: float | None = None
+    tokens: int | None = None
+    requests: int | None = None
+    seconds: float | None = None
+    stops: int | None = None
+    """Replies that the guard stops for good."""
+
+    @property
+    def bound_spending(self) -> bool:
+        return bool(self.cost or self.tokens or self.requests)
+
+
+class ModelSpend(Spend):
+    """What a run spent on one model."""
+
+    priced_by: PriceSource | None = None
+    """Where the latest price came from. None if the model has none."""
+
+
+class CheckResult(Struct, kw_only=True):
+    """One check of a run."""
+
+    command: str
+    passed: bool
+    exit_status: int | None
+    """None if it was stopped, or could not start."""
+    seconds: float
+    output: str
+    """The end of its standard output and standard error."""
+
+
+class RunRecord(Struct, kw_only=True):
+    """All that is kept of a run. It holds no prompt, reply or key, but for the text that a loop repeated."""
+
+    format: int = FORMAT
+    id: str
+    name: str
+    program: str
+    folder: str
+    started: float
+    updated: float
+    ended: float | None = None
+    kept_until: float
+    outcome: RunOutcome | None = None
+    """None while it runs."""
+    reason: str = ""
+    exit_status: int | None = None
+    command_status: int | None = None
+    limits: RunLimits = field(default_factory=RunLimits)
+    requests: int = 0
+    """Sent to models, with retries and judgements."""
+    turns: int = 0
+    """The command's own requests for a reply."""
+    errors: dict[str, int] = {}
+    """How many of those failed, by the error's code."""
+    stops: int = 0
+    """Turns that the guard stopped for good."""
+    usage: Usage = field(default_factory=Usage)
+    currency: str
+    models: dict[str, ModelSpend] = {}
+    guarded: bool = True
+    """False if the guard was off at the start."""
+    loops: dict[str, int] = {}
+    """How many hits each rule had."""
+    hits: list[HitRecord] = []
+    """The latest, oldest first."""
+    checks: list[CheckResult] = []
+    warnings: list[str] = []
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or self.updated) - self.started
+
+
+def duration(seconds: float) -> str:
+    """Such as `0.5s`, `12s`, `3m 20s` or `2h`."""
+    if seconds < 59.5:
+        return f"{seconds:.2g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return " ".join(f"{count}{unit}" for count, unit in [(hours, "h"), (minutes, "m"), (rest, "s")] if count)

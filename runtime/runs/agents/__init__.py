@@ -1,0 +1,70 @@
+"""The agents that a base URL in the environment is not enough for, and how to find one in a command."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from turnward.runtime.runs.agents import claude_code, codex
+from turnward.runtime.runs.agents.base import Invocation, Redirected
+from turnward.runtime.runs.ways import CannotGuard, Ways
+
+
+class KnownAgent(NamedTuple):
+    """An agent, by the name of its program."""
+
+    title: str
+    package: str
+    redirect: Callable[[Invocation, Ways], Redirected]
+    """It may raise CannotGuard or OSError."""
+
+
+def _speaks_another_format(invocation: Invocation, ways: Ways) -> Redirected:
+    raise CannotGuard("it speaks Gemini's own API, which turnward does not serve")
+
+
+AGENTS = {
+    "claude": KnownAgent("Claude Code", "@anthropic-ai/claude-code", claude_code.redirect),
+    "codex": KnownAgent("Codex", "@openai/codex", codex.redirect),
+    "gemini": KnownAgent("Gemini CLI", "@google/gemini-cli", _speaks_another_format),
+}
+_WRAPPERS = re.compile(
+    r"timeout|gtimeout|env|nice|ionice|nohup|setsid|stdbuf|time|taskset|chrt|caffeinate|unbuffer|sudo|doas"
+    r"|npx|bunx|pnpx|npm|pnpm|yarn|bun|node|mise|uv|run|exec|dlx|x"
+)
+"""Programs that run the rest of their arguments, and the words with which some are told to."""
+_FOR_A_WRAPPER = re.compile(r"-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
+
+
+class Sighting(NamedTuple):
+    """A known agent in a command."""
+
+    name: str
+    place: int
+    """Of its program among the command's words."""
+
+
+def agent_in(command: Sequence[str], named: str | None = None) -> Sighting | None:
+    """The agent that the command runs, itself or by way of wrappers.
+
+    With a name, the first word that is no wrapper's is taken for that agent, whatever it is called.
+    """
+    follows_an_option = False
+    for place, word in enumerate(command):
+        if name := _agent_called(word):
+            return Sighting(named or name, place)
+        is_for_a_wrapper = place > 0 and (follows_an_option or _FOR_A_WRAPPER.fullmatch(word))
+        if not (is_for_a_wrapper or _WRAPPERS.fullmatch(Path(word).name)):
+            return Sighting(named, place) if named else None
+        follows_an_option = word.startswith("-") and word != "--" and "=" not in word
+    return None
+
+
+def _agent_called(word: str) -> str | None:
+    if "=" in word:
+        return None
+    for name, agent in AGENTS.items():
+        is_its_package = re.fullmatch(rf"{agent.package}(@.+)?", word)
+        if is_its_package or re.fullmatch(rf"{name}(\.(?:[cm]?js|exe))?", Path(word).name):
+            return name
+    return None

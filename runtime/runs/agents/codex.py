@@ -1,0 +1,74 @@
+"""Codex takes its base URL from its settings and its arguments, and not from the environment."""
+
+import json
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from turnward.runtime.runs.agents.base import Invocation, Redirected
+from turnward.runtime.runs.ways import OWN_URLS, CannotGuard, Ways
+
+_OVERRIDE = ("-c", "--config")
+Config = dict[str, Any]
+"""By dotted key."""
+
+
+def redirect(invocation: Invocation, ways: Ways) -> Redirected:
+    config = _config_of(invocation)
+    key = _key_of_the_url(config, invocation)
+    own = str(config.get(key) or "")
+    if ways.is_ours(own):
+        return Redirected(list(invocation.arguments))
+    url = ways.through_us(own or invocation.environment.get("OPENAI_BASE_URL") or OWN_URLS["OPENAI"])
+    words = ["-c", f"{key}={json.dumps(url)}", "-c", "features.enable_request_compression=false"]
+    return Redirected(invocation.adding(words, after=_OVERRIDE), own or None)
+
+
+def _key_of_the_url(config: Config, invocation: Invocation) -> str:
+    if "--oss" in invocation.options:
+        raise CannotGuard("with --oss it chooses its own server. Give it a provider with a `base_url`")
+    provider = str(config.get("model_provider", "openai"))
+    if provider == "openai":
+        return "openai_base_url"
+    if "." in provider:
+        raise CannotGuard(f"the name of its provider {provider} has a dot, so its URL cannot be replaced")
+    if not any(key.startswith(f"model_providers.{provider}.") for key in config):
+        raise CannotGuard(f"its provider {provider} is not in its settings. Give it one with a `base_url`")
+    return f"model_providers.{provider}.base_url"
+
+
+def _config_of(invocation: Invocation) -> Config:
+    home = invocation.folder("CODEX_HOME", ".codex")
+    config = _read(Path("/etc/codex/config.toml"))
+    if "--ignore-user-config" not in invocation.options:
+        config |= _read(home / "config.toml")
+    overrides: Config = {}
+    for pair in invocation.values_of(*_OVERRIDE).values():
+        key, _, text = pair.partition("=")
+        overrides |= _flat({key.strip(): _value_of(text.strip())})
+    if profile := invocation.last_value_of("-p", "--profile") or (config | overrides).get("profile"):
+        table = f"profiles.{profile}."  # Older versions keep it there.
+        config |= {key.removeprefix(table): value for key, value in config.items() if key.startswith(table)}
+        config |= _read(home / f"{profile}.config.toml")
+    return config | overrides
+
+
+def _read(path: Path) -> Config:
+    try:
+        return _flat(tomllib.loads(path.read_text("utf-8-sig"))) if path.is_file() else {}
+    except (OSError, ValueError) as error:  # To guess could send its key to the wrong server.
+        raise CannotGuard(f"{path} cannot be read ({error})") from None
+
+
+def _value_of(text: str) -> Any:
+    with suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(f"value = {text}")["value"]
+    return text.strip("\"'")
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> Config:
+    flat: Config = {}
+    for key, value in table.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,111 @@
+"""Decides a run's outcome and its exit status, from what happened."""
+
+import signal
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from turnward.protocol.errors import Failure, Stop
+from turnward.protocol.runs import FAILING_STATUS, RunOutcome, RunRecord, duration
+
+COMMAND_ENDED = Stop("cancelled", Failure("run_ended", "Its command has ended."))
+TOO_MANY_STOPS = Stop("cancelled", Failure("run_ended", "The run reached --max-stops."))
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
+
+
+def out_of_time(seconds: float) -> Stop:
+    return Stop.of(Failure("over_budget", f"The run reached --max-time ({duration(seconds)})."))
+
+
+def by_a_signal(number: int) -> Stop:
+    return Stop.of(Failure("cancelled", f"It was stopped by {signal.Signals(number).name}."))
+
+
+class Ending(NamedTuple):
+    """How a run ended, why, and the status that turnward exits with."""
+
+    outcome: RunOutcome
+    reason: str
+    status: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """All that decides how a run ends."""
+
+    record: RunRecord
+    strict: bool
+    checks_wanted: int
+    of_the_work: Stop
+    """Why the command's part ended."""
+    of_the_whole: Stop | None
+    last_reply_stopped: bool
+    signal: int | None
+    """The one that made turnward stop the run."""
+    interrupted_by: int | None
+
+    @property
+    def ending_signal(self) -> int | None:
+        """The signal after which the command ended of its own accord, or that killed it."""
+        killed_by = (self.record.command_status or 0) - 128
+        return self.interrupted_by or (killed_by if killed_by in _ENDING_SIGNALS else None)
+
+    @property
+    def is_for_checks_to_decide(self) -> bool:
+        by_itself = self.of_the_work is COMMAND_ENDED and not self.ending_signal
+        return by_itself or self.of_the_work is TOO_MANY_STOPS
+
+
+def cannot_start(program: str, error: OSError) -> Ending:
+    status = 127 if isinstance(error, FileNotFoundError) else 126
+    return Ending("unguarded", f"Cannot run {program}: {error.strerror}.", status)
+
+
+def ending_of(facts: Facts) -> Ending:
+    if not facts.is_for_checks_to_decide:
+        return _cut_short(facts)
+    if facts.checks_wanted:
+        return _by_the_checks(facts)
+    record = facts.record
+    status = record.command_status or 0
+    if facts.of_the_work is TOO_MANY_STOPS:
+        return _failing("stuck", f"The run reached --max-stops ({record.limits.stops}).")
+    if facts.last_reply_stopped:
+        stuck = _failing("stuck", "The guard stopped its last reply.")
+        return stuck if facts.strict or record.limits.stops else stuck._replace(status=status)
+    if not record.turns:
+        unguarded = _failing("unguarded", "No request came through.")
+        return unguarded if facts.strict else unguarded._replace(status=status)
+    return Ending("finished", f"The command exited with status {status}.", status)
+
+
+def _failing(outcome: RunOutcome, reason: str) -> Ending:
+    return Ending(outcome, reason, FAILING_STATUS[outcome])
+
+
+def _cut_short(facts: Facts) -> Ending:
+    status = facts.record.command_status
+    if facts.of_the_work is COMMAND_ENDED and facts.ending_signal:
+        return _stopped(by_a_signal(facts.ending_signal), status or 0)
+    # A command that was told to stop by the user's own signal has its say. One that we ended has none.
+    is_the_commands = status is not None and (facts.signal or status == 128 + signal.SIGKILL)
+    ours = 128 + (facts.signal or signal.SIGTERM)
+    return _stopped(facts.of_the_work, status or 0 if is_the_commands else ours)
+
+
+def _by_the_checks(facts: Facts) -> Ending:
+    checks = facts.record.checks
+    failed = [check for check in checks if not check.passed]
+    if len(checks) == facts.checks_wanted and not failed:
+        return Ending("finished", "Its checks passed.", 0)
+    if facts.of_the_whole and facts.of_the_whole.error:
+        return _stopped(facts.of_the_whole, 128 + (facts.signal or signal.SIGTERM))
+    return _failing("checks_failed", f"{len(failed)} of its {len(checks)} checks failed.")
+
+
+def _stopped(stop: Stop, status: int) -> Ending:
+    reason = stop.error.message if stop.error else "It was stopped."
+    return (
+        _failing("over_budget", reason)
+        if stop.outcome == "over_budget"
+        else Ending("cancelled", reason, status)
+    )

@@ -1,0 +1,151 @@
+"""Keeps a run's record current, in memory and on disk. No turn waits for it."""
+
+import os
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import trio
+from msgspec.structs import replace
+
+from turnward.actors.turn.budget import Bill
+from turnward.protocol.errors import TurnwardError, encodable
+from turnward.protocol.records import TurnSummary
+from turnward.protocol.runs import CheckResult, ModelSpend, RunRecord
+from turnward.runtime.settings.secrets import redacted
+from turnward.runtime.state.runs import RunRecords, as_json, replace_file
+
+MAX_HITS = 200
+MAX_MODELS = 100
+MAX_WARNINGS = 40
+MAX_SECRETS = 1_000
+UNIT_CHARS = 300
+OUTPUT_CHARS = 4_000
+OTHER_MODELS = "(other models)"
+PAUSE_SECONDS = 0.05
+"""Between two writes, so that a burst of changes shares one."""
+DISK_SECONDS = 10.0
+
+
+class ReportFile:
+    """A copy of the record, where the user wants one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        is_a_device = self.path.parts[1:2] in (("dev",), ("proc",)) and self.path.parts[2:3] != ("shm",)
+        self.is_a_stream = is_a_device or self.path.is_fifo()
+        """It can be written only once, so that is at the end."""
+
+    def write(self, data: bytes) -> None:
+        if self.is_a_stream:
+            with self.path.open("ab") as stream:
+                stream.write(data)
+            return
+        path = Path(os.path.realpath(self.path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, data, 0o666)
+
+
+class Recorder:
+    """Whatever text it is given, it keeps without the secrets that it knows of."""
+
+    def __init__(
+        self, record: RunRecord, records: RunRecords, report: ReportFile | None, secrets: set[str], ttl: int
+    ) -> None:
+        self.record = record
+        self.is_stored = False
+        self._records = records
+        self._report = report
+        self._secrets = secrets
+        self._ttl = ttl
+        self._changed = trio.Event()
+        self._one_thread = trio.CapacityLimiter(1)
+        """An abandoned write keeps it, so no later one can overtake that."""
+
+    def keep_secret(self, secrets: Collection[str]) -> None:
+        if len(self._secrets) < MAX_SECRETS:
+            self._secrets.update(secrets)
+
+    def safe(self, text: str) -> str:
+        return encodable(redacted(text, self._secrets))
+
+    def warn(self, warning: str) -> None:
+        warnings = self.record.warnings
+        warning = self.safe(warning)
+        if warning not in warnings and len(warnings) < MAX_WARNINGS:
+            warnings.append(warning)
+            self._changed.set()
+
+    def note_bill(self, bill: Bill) -> None:
+        record = self.record
+        record.requests += bill.spend.calls
+        record.usage.add(bill.spend)
+        getattr(record.usage, bill.purpose).add(bill.spend)
+        has_room = bill.model in record.models or len(record.models) < MAX_MODELS
+        model = record.models.setdefault(bill.model if has_room else OTHER_MODELS, ModelSpend())
+        model.add(bill.spend)
+        model.priced_by = bill.source or model.priced_by
+        self._changed.set()
+
+    def note_turn(self, turn: TurnSummary) -> None:
+        record = self.record
+        record.turns += 1
+        if turn.outcome == "guarded":
+            record.stops += 1
+        if turn.outcome == "failed" and turn.error:
+            record.errors[turn.error] = record.errors.get(turn.error, 0) + 1
+        for hit in turn.hits:
+            record.loops[hit.rule] = record.loops.get(hit.rule, 0) + 1
+            kept = replace(hit, unit=self.safe(hit.unit)[:UNIT_CHARS], summary=self.safe(hit.summary))
+            record.hits = [*record.hits, kept][-MAX_HITS:]
+        for warning in turn.warnings:
+            self.warn(warning)
+        self._changed.set()
+
+    def note_check(self, check: CheckResult) -> None:
+        output = self.safe(check.output)[-OUTPUT_CHARS:]
+        self.record.checks.append(replace(check, command=self.safe(check.command), output=output))
+        self._changed.set()
+
+    async def begin(self) -> None:
+        """The first write. A report that cannot be written is refused before anything is spent."""
+        report = self._report
+        if report and not report.is_a_stream and (fault := await self._fault_in(report.write)):
+            raise TurnwardError("bad_input", f"Cannot write the report {report.path}: {fault}.")
+        await self._store()
+
+    async def keep_writing(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed = trio.Event()
+            await self._store()
+            if self._report and not self._report.is_a_stream:
+                await self._fault_in(self._report.write)  # Only the last write's failure matters.
+            await trio.sleep(PAUSE_SECONDS)
+
+    async def sweep(self) -> None:
+        await trio.to_thread.run_sync(self._records.sweep, abandon_on_cancel=True)
+
+    async def finish(self) -> None:
+        if self._report and (fault := await self._fault_in(self._report.write)):
+            self.warn(f"The report {self._report.path} could not be written: {fault}.")
+        if fault := await self._store():
+            self.warn(f"The run's record could not be kept in {self._records.folder}: {fault}.")
+        self._records.release(self.record.id)
+
+    async def _store(self) -> str | None:
+        fault = await self._fault_in(lambda data: self._records.write(self.record.id, data))
+        self.is_stored = not fault
+        return fault
+
+    async def _fault_in(self, write: Callable[[bytes], None]) -> str | None:
+        self.record.updated = time.time()
+        self.record.kept_until = self.record.updated + self._ttl
+        data = as_json(self.record)
+        with trio.move_on_after(DISK_SECONDS):
+            try:
+                await trio.to_thread.run_sync(write, data, limiter=self._one_thread, abandon_on_cancel=True)
+            except OSError as error:
+                return error.strerror or type(error).__name__
+            return None
+        return "its disk does not answer"

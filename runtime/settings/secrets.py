@@ -1,0 +1,43 @@
+"""Which values are secret, so that they reach no command that we run and no record that we keep."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from turnward.protocol.settings import Route, Settings, secrets_in
+
+_NAMES_A_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|WEBHOOK", re.IGNORECASE)
+_SHORTEST = 8
+"""A shorter value, such as that of MAX_TOKENS, is no key, and would be found everywhere."""
+
+
+def keys_of_route(route: Route) -> set[str]:
+    return set(filter(None, [route.api_key, *secrets_in(route.headers)]))
+
+
+def our_secrets(settings: Settings, *more: Route) -> set[str]:
+    secrets = set(filter(None, [settings.token, settings.broker_url]))
+    for route in [settings, settings.verifier, *settings.routes.values(), *more]:
+        secrets |= keys_of_route(route)
+    return secrets
+
+
+def without_ours(environment: Mapping[str, str], settings: Settings, *more: Route) -> dict[str, str]:
+    """The variables that are neither turnward's, nor hold one of its secrets."""
+    secrets = our_secrets(settings, *more)
+    return {
+        name: value
+        for name, value in environment.items()
+        if value.strip() not in secrets and not name.upper().startswith("TURNWARD_")
+    }
+
+
+def secrets_among(variables: Mapping[str, str]) -> set[str]:
+    """The values of the variables that are named like a key."""
+    return {value.strip() for name, value in variables.items() if _NAMES_A_SECRET.search(name)}
+
+
+def redacted(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, "[key]")
+    return text
