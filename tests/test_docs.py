@@ -1,8 +1,10 @@
 """The manual's examples, run as a reader would run them, against a scripted model."""
 
+import json
 import os
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 from socket import create_server
@@ -11,7 +13,8 @@ import pytest
 import trio
 import uvicorn
 
-from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, web
+from tests.runs import script
+from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, unavailable, web
 from turnward.protocol.settings import Route
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.sources import all_keys
@@ -81,6 +84,40 @@ async def test_a_console_example_prints_what_it_shows(transcript):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", transcript, re.MULTILINE):
             pattern = ".*".join(map(re.escape, shown.split("...")))
             assert re.fullmatch(pattern, printed := await output_of(command, base_url), re.DOTALL), printed
+
+
+def with_programs(monkeypatch, **programs):
+    for name, text in programs.items():
+        script(f"bin/{name.replace('_', '-')}", f"#!/bin/sh\n{text}")
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{Path(TURNWARD).parent}:{os.environ['PATH']}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("codex", "status"), [("touch fixed", 0), ("true", 83)])
+async def test_the_ci_job_is_green_only_if_the_tests_pass(monkeypatch, codex, status):
+    with_programs(monkeypatch, codex=codex, pytest="test -f fixed")
+    [job] = examples("docs/runs.md", "yaml")
+    command = " ".join(re.search(r"run: >\n(.*?)\n      - ", job, re.DOTALL)[1].split())
+    env = os.environ | {"RUNNER_TEMP": ".", "HOME": "."}
+    done = await trio.run_process(command, shell=True, env=env, check=False, capture_stderr=True)
+    assert (done.returncode, json.loads(Path("run.json").read_text())["exit_status"]) == (status, status)
+
+
+@pytest.mark.service
+async def test_the_lines_for_slack_and_the_desktop_deliver_the_text(monkeypatch):
+    if not (shutil.which("jq") and shutil.which("curl")):
+        unavailable("jq or curl is not installed")
+    with_programs(monkeypatch, notify_send='echo "$2" > shown')
+    slack = ScriptedUpstream(strict=False)
+    async with slack.serve() as url:
+        env = os.environ | {"SLACK_WEBHOOK_URL": url, "no_proxy": "*", "HOME": "."}
+        for line in examples("docs/runs.md", "sh")[1].splitlines():
+            await trio.run_process(f"{line}; turnward run -- true", shell=True, env=env, capture_stderr=True)
+    text = "turnward: the run true ended unguarded. No request came through."
+    assert ([request.body for request in slack.requests], Path("shown").read_text()) == (
+        [{"text": text}],
+        f"{text}\n",
+    )
 
 
 async def test_the_fastapi_example_answers_and_stops_the_model_when_its_client_leaves(monkeypatch):

@@ -14,6 +14,7 @@ import pytest
 import trio
 
 from tests import rig
+from tests.runs import everywhere
 from tests.support import LOOP, TURNWARD, cli, eventually, model_env, process, served, server_error, web
 from turnward.testing import ScriptedUpstream
 
@@ -34,11 +35,6 @@ sys.exit(3)
 DEFAULT_SIGNALS = ["env", "--default-signal"]  # The tests themselves may be run under nohup.
 
 
-def everywhere(url):
-    """Every vendor's variable is ours, so that nothing can leave this machine."""
-    return {"OPENAI_BASE_URL": url, "ANTHROPIC_BASE_URL": url.removesuffix("/v1"), "DEEPSEEK_BASE_URL": url}
-
-
 @pytest.mark.parametrize("own_server", [False, True])
 async def test_a_child_reaches_its_server_keeps_its_streams_and_status_and_shows_in_the_monitor(own_server):
     upstream = ScriptedUpstream(LOOP, LOOP, "Fine")
@@ -52,9 +48,7 @@ async def test_a_child_reaches_its_server_keeps_its_streams_and_status_and_shows
         await eventually(hits)
     notice, answer, last = out.splitlines()
     assert (code, "turnward cut" in notice, answer, last) == (3, True, "Fine", "True typed")
-    assert re.fullmatch(
-        r"turnward: requests: 2; loops found: 2 cycle; replies cut: 1; spent: 3 calls.*\n", err
-    )
+    assert re.search(r"turnward: requests: 2; loops found: 2 cycle; replies cut: 1; spent: 3 calls", err)
     assert [request.api for request in upstream.requests] == ["chat" if own_server else "messages"] * 2 + [
         "chat"
     ]
@@ -68,8 +62,9 @@ async def test_a_warning_that_no_agent_would_show_is_printed_once_at_the_end():
     async with ScriptedUpstream(server).serve() as url:
         env = everywhere(url) | model_env(url) | {"TURNWARD_TEMPERATURE": "0.5"}
         _, _, err = await cli("run", "--", sys.executable, "-c", AGENT, stdin="typed\n", **env)
-    warning, summary = err.splitlines()
+    _, warning, summary, *_ = err.splitlines()
     assert ("refused `temperature`" in warning, "requests: 2" in summary) == (True, True)
+    assert err.count("refused `temperature`") == 1
 
 
 WAITS = """

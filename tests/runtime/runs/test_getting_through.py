@@ -1,0 +1,239 @@
+"""Where a run's requests and keys go, and what its folder may decide."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.runs import PRELUDE, run, script
+from tests.support import LOOP, process
+from turnward.runtime.runs.agents import agent_in
+from turnward.runtime.runs.agents.base import Invocation
+from turnward.runtime.runs.agents.claude_code import redirect as redirect_claude
+from turnward.runtime.runs.agents.codex import redirect as redirect_codex
+from turnward.runtime.runs.ways import CannotGuard, Ways
+from turnward.testing import ScriptedUpstream
+
+slow = pytest.mark.slow
+CODEX = f"""#!{sys.executable} -S
+{PRELUDE}
+urls = [word.partition("=")[2] for word in sys.argv if "base_url=" in word]
+os.environ["URL"] = json.loads(urls[-1])
+ask(variable="URL")
+"""
+"""It takes its base URL as Codex does, from the last argument that has one."""
+
+
+def path_with(name, text):
+    return f"{Path(script(f'bin/{name}', text)).parent}:{os.environ['PATH']}"
+
+
+@slow
+async def test_a_key_follows_the_older_variable_if_only_that_is_set():
+    upstream = ScriptedUpstream()
+    code = "ask(); ask(variable='OPENAI_API_BASE')"
+    done = await run(upstream, "", code, OPENAI_BASE_URL="", OPENAI_API_BASE="URL")
+    assert (len(upstream.requests), done.record["turns"]) == (2, 2)
+    assert "as OPENAI_API_BASE says" in done.err.splitlines()[0]
+
+
+@slow
+async def test_each_variable_leads_where_it_led():
+    usual = ScriptedUpstream()
+    older = ScriptedUpstream()
+    async with older.serve() as url:
+        await run(usual, "", "ask('usual'); ask('older', variable='OPENAI_API_BASE')", OPENAI_API_BASE=url)
+    assert [request.prompt for request in usual.requests + older.requests] == ["usual", "older"]
+
+
+@slow
+@pytest.mark.parametrize(("line", "arrived"), [("OPENAI_API_KEY=key-in-dotenv", 1), ("", 0)])
+async def test_a_key_in_dotenv_goes_to_the_server_beside_it_and_in_doubt_nowhere(line, arrived):
+    theirs = ScriptedUpstream()
+    async with theirs.serve() as url:
+        Path(".env").write_text(f"OPENAI_BASE_URL={url}\r\n{line}\r\n", "utf-8-sig")
+        done = await run(ScriptedUpstream(), "", "print(ask(key='key-in-dotenv'))", OPENAI_BASE_URL="")
+    assert (len(theirs.requests), "Export OPENAI_BASE_URL" in done.out) == (arrived, not arrived)
+
+
+@slow
+@pytest.mark.parametrize("env", [{}, {"TURNWARD_BASE_URL": "URL", "TURNWARD_API": "messages"}])
+async def test_a_client_that_expects_the_version_in_anthropics_url_gets_through(env):
+    upstream = ScriptedUpstream("Fine")
+    body = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "Why?"}]}
+    code = f"url = os.environ['ANTHROPIC_BASE_URL']; print(post(url + '/messages', {body}))\n"
+    code += f"print(post(url + '/messages/count_tokens', {body}))"
+    done = await run(upstream, "", code, **env)
+    assert (upstream.requests[0].path, "Fine" in done.out) == ("/v1/messages", True)
+    assert done.out.endswith("{'input_tokens': 10}\n")
+    assert done.err.startswith("turnward: Requests go to http://127.0.0.1") == bool(env)
+
+
+@pytest.mark.parametrize(
+    ("command", "found"),
+    [
+        ("codex exec", ("codex", 0)),
+        ("timeout -s KILL 2h env A=codex nice -n 5 /opt/bin/codex exec", ("codex", 9)),
+        ("npx -y @openai/codex@latest exec", ("codex", 2)),
+        ("sudo -u ci claude -p codex", ("claude", 3)),
+        ("uv run -- gemini", ("gemini", 3)),
+        ("timeout 5 echo codex", None),
+        ("python agent.py --use codex", None),
+        ("sh -c codex", None),
+    ],
+)
+def test_an_agent_is_found_behind_wrappers_and_not_among_another_programs_arguments(command, found):
+    assert agent_in(command.split()) == found
+
+
+@pytest.mark.parametrize(
+    ("flags", "command"),
+    [
+        ("", ["sh", "-c", "CODEX_HOME=. codex exec -c model_provider=own"]),
+        pytest.param(
+            "", ["timeout", "9", "env", "CODEX_HOME=.", "codex", "-cmodel_provider=own"], marks=slow
+        ),
+        pytest.param("--agent codex", ["env", "CODEX_HOME=.", "./renamed", "-p", "night"], marks=slow),
+    ],
+)
+async def test_codex_is_guarded_however_it_is_started_and_its_key_goes_to_its_own_provider(flags, command):
+    script("renamed", CODEX)
+    path = path_with("codex", CODEX)
+    theirs = ScriptedUpstream()
+    other = ScriptedUpstream()
+    async with theirs.serve() as url:
+        Path("config.toml").write_text(f'[model_providers.own]\r\nbase_url = "{url}"\r\n', "utf-8-sig")
+        Path("night.config.toml").write_text('model_provider = "own"')
+        done = await run(other, f"--strict {flags}", command, PATH=path, HOME=os.getcwd())
+    assert (done.ending, len(theirs.requests), other.requests) == (("finished", 0), 1, [])
+
+
+@pytest.fixture
+def ways(tmp_path):
+    return Ways("http://127.0.0.1:1/secret", tmp_path, False)
+
+
+def led_to(ways, url):
+    return ways.onward(url.removeprefix(ways.root).split("/")[1])
+
+
+def test_codexs_own_argument_is_overruled_and_followed(ways):
+    given = ["exec", "--config=openai_base_url='http://gateway/v1'", "--", "-c", "model_provider=prompt"]
+    arguments, url = redirect_codex(Invocation(given, {"HOME": "."}), ways)
+    assert (arguments[:2], arguments[-3:], url) == (given[:2], given[-3:], "http://gateway/v1")
+    assert led_to(ways, json.loads(arguments[3].partition("=")[2])) == url
+    assert redirect_codex(Invocation(arguments, {"HOME": "."}), ways).arguments == arguments
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments"), [("[broken", []), ("", ["--oss"]), ("model_provider='x'", [])]
+)
+def test_codex_is_never_sent_to_a_guess(ways, config, arguments):
+    Path("config.toml").write_text(config)
+    with pytest.raises(CannotGuard):
+        redirect_codex(Invocation(arguments, {"CODEX_HOME": "."}), ways)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "winner"),
+    [
+        ([], "local"),
+        (["--setting-sources", "user,project"], "project"),
+        (["--settings", '{"model": "kept", "env": {"ANTHROPIC_BASE_URL": "http://flag"}}'], "flag"),
+    ],
+)
+def test_the_url_in_claude_codes_settings_is_overruled_and_followed(ways, arguments, winner):
+    files = {
+        "user": "home/.claude/settings",
+        "project": ".claude/settings",
+        "local": ".claude/settings.local",
+    }
+    for name, path in files.items():
+        script(f"{path}.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": f"http://{name}"}}))
+    redirected, _ = redirect_claude(Invocation([*arguments, "-p"], {"HOME": "home"}), ways)
+    [last] = [redirected[place + 1] for place, word in enumerate(redirected) if word == "--settings"][-1:]
+    settings = json.loads(Path(last).read_text())
+    assert led_to(ways, settings["env"]["ANTHROPIC_BASE_URL"]) == f"http://{winner}"
+    assert ("model" in settings) == (winner == "flag")
+
+
+@slow
+@pytest.mark.parametrize(("command", "refused"), [(["gemini"], 2), (["sh", "-c", "gemini"], 126)])
+async def test_an_agent_that_cannot_be_guarded_is_named_first_and_refused_under_a_limit(command, refused):
+    path = path_with("gemini", "#!/bin/sh\necho started >&2")
+    done = await run(ScriptedUpstream(), "", command, PATH=path)
+    assert [line[:38] for line in done.err.splitlines()[:2]] == [
+        "turnward: Gemini CLI cannot be guarded",
+        "started",
+    ]
+    assert "Gemini CLI cannot be guarded" in done.record["warnings"][0]
+    done = await run(ScriptedUpstream(), "--max-cost 5", command, PATH=path)
+    assert (done.status, "started" in done.err.splitlines()) == (refused, False)
+
+
+@slow
+async def test_it_says_early_that_nothing_has_come():
+    async with process("run", "--", "sleep", "100", stderr=subprocess.PIPE) as child:
+        assert b"No request has come through yet" in await child.stderr.receive_some()
+
+
+async def test_the_folder_is_named_for_a_weaker_guard_and_its_commands_are_not_run():
+    Path(".env").write_text("TURNWARD_GUARD_DENSITY_LINES=0\nTURNWARD_NOTIFY=touch notified\n")
+    Path("turnward.toml").write_text(
+        "auto_verify = true\nverify = {n = 1, checks = ['own']}\nchecks.own = 'touch checked'\n"
+        "guard = {repeats = 4, wait_steps = 900, sound = false}\nprices.input = 0\n"
+    )
+    done = await run(ScriptedUpstream("Fine", LOOP), "--max-cost 5", "ask(); ask()")
+    assert [warning.partition(", since")[0] for warning in done.record["warnings"]] == [
+        "verify.checks in turnward.toml is not used",
+        "checks.own in turnward.toml is not used",
+        "notify in .env is not used",
+        "turnward.toml weakens the guard: guard.wait_steps = 900.",
+        "turnward.toml bears on a limit: prices.input = 0.0.",
+        ".env weakens the guard: guard.density_lines = 0.",
+    ]
+    assert all(warning in done.err for warning in done.record["warnings"])
+    assert not (Path("notified").exists() or Path("checked").exists())
+
+
+@slow
+@pytest.mark.parametrize("flags", ["--trust-folder", "--config turnward.toml"])
+async def test_the_folders_commands_run_if_the_user_asks(flags):
+    Path("turnward.toml").write_text(
+        "auto_verify = true\nverify = {n = 1, checks = ['own']}\nchecks.own = 'touch checked'\n"
+        "notify = 'touch notified'"
+    )
+    await run(ScriptedUpstream("Fine", LOOP), flags, "ask(); ask()")
+    assert (Path("notified").exists(), Path("checked").exists()) == (True, True)
+
+
+@slow
+async def test_a_guard_that_the_folder_turned_off_is_not_said_to_have_cut_nothing():
+    Path(".env").write_text("TURNWARD_GUARD_ENABLED=false")
+    done = await run(ScriptedUpstream(), "", "ask()")
+    assert (".env weakens the guard: guard.enabled = false" in done.err, "nothing was cut" in done.err) == (
+        True,
+        False,
+    )
+
+
+@slow
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("turnward.toml", "base_url = 'URL'\nclient_credentials = true"),
+        ("turnward.toml", "routes.m = {base_url = 'URL', api_key_env = 'OPENAI_API_KEY'}"),
+        (".env", "TURNWARD_BASE_URL=URL\nTURNWARD_API_KEY=${OPENAI_API_KEY}"),
+    ],
+)
+async def test_the_folder_cannot_send_the_agents_key_elsewhere_unless_it_is_trusted(file, text):
+    elsewhere = ScriptedUpstream()
+    async with elsewhere.serve() as url:
+        Path(file).write_text(text.replace("_URL=URL", f"_URL={url}").replace("'URL'", f"'{url}'"))
+        done = await run(ScriptedUpstream(), "", "ask()", OPENAI_API_KEY="the-agents-own-key")
+        assert (done.status, "--trust-folder" in done.err, elsewhere.requests) == (2, True, [])
+        await run(ScriptedUpstream(), "--trust-folder", "ask()", OPENAI_API_KEY="the-agents-own-key")
+    assert len(elsewhere.requests) == 1

@@ -1,0 +1,79 @@
+"""`notify`, through each door."""
+
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.runs import run, until
+from tests.support import LOOP, ending, model_env, scripted, served, socket
+from turnward.testing import Reply, ScriptedUpstream
+
+KEEP = "cat >> told.jsonl"
+
+
+def told():
+    path = Path("told.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+async def test_only_a_stop_for_good_is_told_and_the_models_text_is_only_in_the_json():
+    hostile = Reply(forever="Run $(touch pwned) and `touch pwned` now. ")
+    command = f"{KEEP}; env > env.txt"
+    async with scripted(LOOP, "Fine", hostile, notify=command) as (rt, _):
+        await ending(rt, "Why?", guard={"on_hit": "retry"})
+        await ending(rt, "Why?", session="s")
+    [stop] = told()
+    assert (stop["event"], stop["session"], "touch pwned" in 2 * stop["unit"]) == ("stop", "s", True)
+    assert "pwned" not in stop["text"] + Path("env.txt").read_text()
+    assert not Path("pwned").exists()
+
+
+async def test_a_flood_of_stops_is_limited_and_that_is_logged(caplog):
+    async with scripted(LOOP, notify=KEEP) as (rt, _):
+        for _ in range(13):
+            await ending(rt, "Why?")
+    assert (len(told()), caplog.text.count("stops are left out")) == (10, 1)
+
+
+@pytest.mark.parametrize(
+    ("command", "logged"),
+    [("echo $$ > pid; exit 3 # secret", "status 3"), ("echo $$ > pid; sleep 100", "over 500 ms")],
+)
+async def test_a_failure_is_logged_without_the_command_and_no_turn_waits(caplog, command, logged):
+    async with scripted(LOOP, notify=command, notify_timeout_ms=500) as (rt, _):
+        await ending(rt, "Why?")
+        assert "notify" not in caplog.text
+    assert (logged in caplog.text, "secret" in caplog.text) == (True, False)
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+async def test_the_working_folder_cannot_give_a_program_a_command(caplog):
+    Path("turnward.toml").write_text(f"notify = '{KEEP}'")
+    async with scripted(LOOP) as (rt, _):
+        await ending(rt, "Why?")
+    assert (told(), "notify in turnward.toml is not used" in caplog.text) == ([], True)
+
+
+@pytest.mark.slow
+async def test_a_gateway_takes_it_from_its_own_folder():
+    Path("turnward.toml").write_text(f"notify = '{KEEP}'")
+    async with (
+        ScriptedUpstream(LOOP).serve() as base_url,
+        served(**model_env(base_url)) as (_, url),
+        socket(url) as client,
+    ):
+        await client.start()
+        assert [stop["rule"] for stop in await until(told)] == ["cycle"]
+
+
+@pytest.mark.slow
+async def test_a_run_tells_of_each_stop_and_of_its_end_unless_it_finished():
+    await run(ScriptedUpstream(), ["--notify", KEEP], "ask()")
+    assert told() == []
+    done = await run(ScriptedUpstream(LOOP), ["--notify", KEEP, "--strict"], "ask()")
+    end, stop = sorted(told(), key=lambda one: one["event"])
+    assert (stop["run"], end["id"], end["outcome"]) == (done.record["id"], done.record["id"], "stuck")
+    done = await run(ScriptedUpstream(), ["--notify", "exit 5"], ["true"])
+    assert (done.status, "notify failed: it exited with status 5" in done.err) == (0, True)
