@@ -11,6 +11,13 @@ from tests.support import TURNWARD
 from turnward.testing import Reply
 
 QUIET = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER")
+CODEX_CONFIG = """
+model = "mock"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+features = {plugins = false, apps = false, daemon_auto_start = false, daemon_updates = false}
+"""
 
 
 async def run(upstream, server, own_format, *command, status=0, **env):
@@ -41,12 +48,7 @@ async def claude(upstream, server, prompt="Why?", **env):
 async def codex(upstream, server, prompt="Why?", status=0, own_provider=False, **env):
     """A `status` of None stands for any."""
     provider = 'model_provider = "own"\nmodel_providers.own = {name = "own", env_key = "CODEX_API_KEY"}\n'
-    Path("config.toml").write_text(
-        'model = "mock"\ncheck_for_update_on_startup = false\nanalytics.enabled = false\n'
-        "feedback.enabled = false\n"
-        "features = {plugins = false, apps = false, daemon_auto_start = false, daemon_updates = false}\n"
-        + (provider if own_provider else "")
-    )
+    Path("config.toml").write_text(CODEX_CONFIG + (provider if own_provider else ""))
     flags = ["--json", "--skip-git-repo-check", "--sandbox=danger-full-access"]
     env |= {"CODEX_HOME": os.getcwd(), "CODEX_API_KEY": "childs-key"}
     out = await run(upstream, server, "responses", "codex", "exec", *flags, prompt, status=status, **env)
@@ -65,9 +67,14 @@ def shell(command):
 
 def filling_the_context(reply):
     """The reply, with a usage at which an agent compacts its history."""
+    return reporting(reply, 990_000)
 
+
+def reporting(reply, input_tokens):
     def script(request):
         data = b"".join(reply.chunks(request))
-        return Reply(raw=[re.sub(rb'"(input|prompt|total)_tokens":\d+', rb'"\1_tokens":990000', data)])
+        return Reply(
+            raw=[re.sub(rb'"(input|prompt|total)_tokens":\d+', rb'"\1_tokens":%d' % input_tokens, data)]
+        )
 
     return script

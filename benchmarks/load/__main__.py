@@ -2,7 +2,7 @@
 
     uv run --group benchmarks python -m benchmarks.load [PART...]
 
-Parts: crowd delta large memory long stall costly embedded chaos scale stop soak fair. LITELLM_PYTHON may
+Parts: crowd delta journal large memory long stall costly embedded chaos scale stop soak fair. LITELLM_PYTHON may
 name a Python that has litellm[proxy], to compare with that too.
 
 The server under test has a process of its own. The mock model and the clients share this one.
@@ -166,6 +166,7 @@ async def main(names):
         for part in (
             team.crowd,
             team.delta,
+            team.journal,
             team.large,
             team.memory,
             team.long,

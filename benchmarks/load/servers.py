@@ -125,6 +125,14 @@ def turnward():
     main()
 
 
+def forgetful():
+    """It keeps no summaries of turns, in memory or in the journal."""
+    from turnward.runtime.core.activity import Activity
+
+    Activity.note = lambda self, notice, summary: None
+    turnward()
+
+
 def crashing():
     """Each actor crashes now and then, but not so often that the supervisor gives up."""
     from turnward.actors.generator import Generator
@@ -150,4 +158,6 @@ def crashing():
 
 
 if __name__ == "__main__":
-    {server.__name__: server for server in (bare, relay, litellm, turnward, crashing)}[sys.argv[1]]()
+    {server.__name__: server for server in (bare, relay, litellm, turnward, forgetful, crashing)}[
+        sys.argv[1]
+    ]()

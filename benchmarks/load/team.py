@@ -112,6 +112,28 @@ async def delta(mock, url):
         print(f"  {kind:10}{door:10}{cost:6.0f} us, {cost / costs['turnward', 'chat']:.2f}x turnward's chat")
 
 
+async def journal(mock, url):
+    """Short turns are the worst case, since a summary costs the same however long its turn is."""
+    rounds = 40
+    turns = 100
+
+    async def one_round(server):
+        async def client():
+            for _ in range(turns // 10):
+                assert (await server.proxied(count=5)).status == 200
+
+        await asyncio.gather(*(client() for _ in range(10)))
+
+    async with running("turnward", url) as keeping, running("forgetful", url) as forgetful:
+        before = {server: server.cpu() for server in (keeping, forgetful)}
+        for _ in range(rounds):
+            for server in before:  # In turn, so that a busy moment hits both alike.
+                await one_round(server)
+        await asyncio.sleep(1.5)  # For the last write.
+        kept, bare = (1e3 * (server.cpu() - cpu) / (rounds * turns) for server, cpu in before.items())
+    print(f"CPU for a turn of 5 deltas: {kept:.2f} ms, {kept / bare:.3f}x that with no summaries kept")
+
+
 async def large(mock, url):
     """An agent's history grows by a step with each request. A stranger's has never been seen before."""
     steps = 100

@@ -1,0 +1,62 @@
+"""Whatever a run's turns are doing when it stops, its limits hold and nothing of it goes on."""
+
+import json
+import random
+from contextlib import suppress
+
+import httpx
+import pytest
+import trio
+
+from tests.support import ASK, HANG, LOOP, PATHS, seeds, server_error, web
+from turnward.actors.kernel.tasks import background
+from turnward.actors.turn.budget import Amount
+from turnward.protocol.runs import RunLimits
+from turnward.runtime.core.node import open_node
+from turnward.runtime.doors.gateway.private import open_private_proxy
+from turnward.runtime.runs.run import RunOrder, open_run
+from turnward.runtime.settings import sources
+from turnward.testing import Reply, ScriptedUpstream
+
+
+@pytest.mark.parametrize("seed", seeds(20))
+async def test_every_claim_is_settled_and_nothing_is_sent_past_a_limit(seed):
+    rng = random.Random(seed)
+    replies = [Reply("Fine, thanks.", delay=0.001), "Yes", LOOP, HANG, server_error("Down", 500)]
+    upstream = ScriptedUpstream(lambda request: rng.choice(replies))
+    most = rng.randint(1, 25)
+    limits = rng.choice([RunLimits(requests=most), RunLimits(tokens=100 * most), RunLimits(cost=most / 10)])
+    given = {"base_url": "http://scripted.invalid/v1", "api": "client", "home": "home"}
+    given |= {"prices": {"input": 1_000, "output": 1_000}, "guard": {"on_hit": "retry"}}
+
+    async def client(http):
+        while True:
+            api = rng.choice(list(PATHS))
+            body = {"model": rng.choice(["m", "m", "m+verify"]), "stream": rng.random() < 0.5}
+            body |= {"input": ASK} if api == "responses" else {"messages": ASK, "max_tokens": 999}
+            with trio.move_on_after(rng.choice([0.01, 0.1])), suppress(httpx.HTTPError):
+                await http.post(PATHS[api], json=body)
+
+    async with (
+        open_node(sources.load(given).settings, upstream) as node,
+        open_run(RunOrder("sleep", limits=limits), node.turns, node.admin) as run,
+        open_private_proxy(node, run, to_our_server=True) as destinations,
+    ):
+        launch = destinations.launch(["/bin/sleep", "100"], None, {}, {})
+        async with web(launch.environment["ANTHROPIC_BASE_URL"]) as http, background() as nursery:
+            for _ in range(rng.randint(1, 6)):
+                nursery.start_soon(client, http)
+            await run.carry_out(launch.command, launch.environment)
+            sent = len(upstream.requests)
+            assert (upstream.open, dict(node.turns.live)) == (0, {})
+            await trio.sleep(0.05)
+    record = run.record
+    spent = Amount.of(record.usage)
+    assert (record.outcome, len(upstream.requests)) == ("over_budget", sent)
+    assert sent <= record.requests <= (limits.requests or record.requests)
+    for measure in ("calls", "tokens", "cost"):
+        assert run.live.budget.used[measure] == pytest.approx(spent[measure], abs=1e-9)
+    assert (
+        json.loads(await trio.Path(f"home/runs/{record.id}/record.json").read_text())["requests"]
+        == spent.calls
+    )
