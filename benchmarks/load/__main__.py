@@ -2,8 +2,8 @@
 
     uv run --group benchmarks python -m benchmarks.load [PART...]
 
-Parts: crowd delta journal large memory long stall costly embedded chaos scale stop soak fair. LITELLM_PYTHON may
-name a Python that has litellm[proxy], to compare with that too.
+Parts: crowd delta journal large memory long stall costly embedded chaos scale stop soak fair.
+LITELLM_PYTHON may name a Python that has litellm[proxy], to compare with that too.
 
 The server under test has a process of its own. The mock model and the clients share this one.
 """

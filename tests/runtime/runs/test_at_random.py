@@ -2,13 +2,12 @@
 
 import json
 import random
-from contextlib import suppress
+from urllib.parse import urlsplit
 
-import httpx
 import pytest
 import trio
 
-from tests.support import ASK, HANG, LOOP, PATHS, seeds, server_error, web
+from tests.support import ASK, HANG, LOOP, PATHS, seeds, server_error
 from turnward.actors.kernel.tasks import background
 from turnward.actors.turn.budget import Amount
 from turnward.protocol.runs import RunLimits
@@ -17,6 +16,18 @@ from turnward.runtime.doors.gateway.private import open_private_proxy
 from turnward.runtime.runs.run import RunOrder, open_run
 from turnward.runtime.settings import sources
 from turnward.testing import Reply, ScriptedUpstream
+
+
+async def post(url, body):
+    """On a bare socket, since httpx leaves generators behind when it is cancelled."""
+    parts = urlsplit(url)
+    content = json.dumps(body)
+    head = f"POST {parts.path} HTTP/1.1\r\nhost: {parts.netloc}\r\nconnection: close\r\n"
+    with trio.socket.socket() as sock:
+        await sock.connect((parts.hostname, parts.port))
+        await sock.send(f"{head}content-length: {len(content)}\r\n\r\n{content}".encode())
+        while await sock.recv(2**16):
+            pass
 
 
 @pytest.mark.parametrize("seed", seeds(20))
@@ -29,13 +40,13 @@ async def test_every_claim_is_settled_and_nothing_is_sent_past_a_limit(seed):
     given = {"base_url": "http://scripted.invalid/v1", "api": "client", "home": "home"}
     given |= {"prices": {"input": 1_000, "output": 1_000}, "guard": {"on_hit": "retry"}}
 
-    async def client(http):
+    async def client(url):
         while True:
             api = rng.choice(list(PATHS))
             body = {"model": rng.choice(["m", "m", "m+verify"]), "stream": rng.random() < 0.5}
             body |= {"input": ASK} if api == "responses" else {"messages": ASK, "max_tokens": 999}
-            with trio.move_on_after(rng.choice([0.01, 0.1])), suppress(httpx.HTTPError):
-                await http.post(PATHS[api], json=body)
+            with trio.move_on_after(rng.choice([0.01, 0.1])):
+                await post(url + PATHS[api], body)
 
     async with (
         open_node(sources.load(given).settings, upstream) as node,
@@ -43,9 +54,9 @@ async def test_every_claim_is_settled_and_nothing_is_sent_past_a_limit(seed):
         open_private_proxy(node, run, to_our_server=True) as destinations,
     ):
         launch = destinations.launch(["/bin/sleep", "100"], None, {}, {})
-        async with web(launch.environment["ANTHROPIC_BASE_URL"]) as http, background() as nursery:
+        async with background() as nursery:
             for _ in range(rng.randint(1, 6)):
-                nursery.start_soon(client, http)
+                nursery.start_soon(client, launch.environment["ANTHROPIC_BASE_URL"])
             await run.carry_out(launch.command, launch.environment)
             sent = len(upstream.requests)
             assert (upstream.open, dict(node.turns.live)) == (0, {})
