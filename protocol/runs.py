@@ -70,6 +70,8 @@ class RunRecord(Struct, kw_only=True):
     """Sent to models, with retries and judgements."""
     turns: int = 0
     """The command's own requests for a reply."""
+    unsent: int = 0
+    """Those that the run's end kept from the model."""
     errors: dict[str, int] = {}
     """How many of those failed, by the error's code."""
     stops: int = 0
@@ -77,6 +79,8 @@ class RunRecord(Struct, kw_only=True):
     usage: Usage = field(default_factory=Usage)
     currency: str
     models: dict[str, ModelSpend] = {}
+    told_to_finish: bool = False
+    """The model was told that a limit was near, so its work may be cut short."""
     guarded: bool = True
     """False if the guard was off at the start."""
     loops: dict[str, int] = {}

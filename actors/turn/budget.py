@@ -60,10 +60,18 @@ class Bill(NamedTuple):
     model: str
     spend: Spend
     source: PriceSource | None = None
+    price_may_come: bool = False
+    """It has no price, but it was cut before its server could have reported one."""
 
     @property
     def lacks_a_price(self) -> bool:
         return self.spend.cost is None and bool(self.spend.input_tokens or self.spend.output_tokens)
+
+
+def weight_of(spend: Spend) -> float:
+    """Its tokens, by what each kind usually costs. It lets one reported cost give an estimate of another."""
+    cached = min(spend.cached_tokens, spend.input_tokens)
+    return spend.input_tokens - cached + cached / 10 + 5 * spend.output_tokens
 
 
 def no_price(model: str) -> Failure:
@@ -71,8 +79,8 @@ def no_price(model: str) -> Failure:
     route = shlex.quote(f"routes.{model[:200]}.prices")
     message = (
         f"The model {model[:200]} has no price, so a limit on cost cannot be kept. Give the price of a "
-        f"million tokens, as in --set {route}.input=3 --set {route}.output=15, or 0 if it is free. The extra "
-        "`prices` has the list prices of hosted models."
+        f"million tokens, as in --set {route}.input=3 --set {route}.output=15, or 0 if it is free. Add "
+        "`prices.cached` if its cache is cheaper. The extra `prices` has the list prices of hosted models."
     )
     return Failure("no_price", message)
 

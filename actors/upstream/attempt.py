@@ -27,6 +27,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats import FORMATS, body_for, headers_for, used_call_ids
 from turnward.protocol.formats.base import Frame, has_tools, sse_event
 from turnward.protocol.formats.call_ids import rename_repeats
+from turnward.protocol.formats.charges import charges_asked_for
 from turnward.protocol.formats.chat.dialects import dialect_of
 from turnward.protocol.formats.failures import passed_on, stream_failure
 from turnward.protocol.formats.messages.request import warms_the_cache
@@ -55,6 +56,7 @@ class Attempt:
         self._reasoning_tokens = 0
         self._prompt = Spend(1, job.prompt_tokens)
         """As it is claimed: our estimate, until the server has told its count."""
+        self._asked_for = charges_asked_for(job.request, target)
         self._rate = Rate()
         self._claim = Claim(())
         self._hides_calls = dialect_of(target).hides_calls and has_tools(job.request)
@@ -147,7 +149,7 @@ class Attempt:
     def _expect(self, prompt: Spend) -> None:
         self._prompt = prompt
         if self._job.meter.limits_cost:
-            self._rate = self._tariff.rate(self._target, prompt)
+            self._rate = self._tariff.rate(self._target, prompt, self._asked_for)
 
     def _spend(self) -> Spend:
         """What the server has reported, and an estimate of the rest if the reply was cut."""
@@ -167,7 +169,11 @@ class Attempt:
         reader = self._reader
         total = replace(spend)
         total.add(reader.side_spend)
-        charges = reader.charges._replace(is_final=reader.done and not reader.error)
+        charges = reader.charges._replace(
+            service_tier=reader.charges.service_tier or self._asked_for.service_tier,
+            speed=reader.charges.speed or self._asked_for.speed,
+            is_final=reader.done and not reader.error,
+        )
         return self._tariff.bill(self._job.purpose, self._target, total, charges)
 
     def _bill_of_nothing(self) -> Bill:

@@ -10,7 +10,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -237,12 +237,12 @@ class Activity:
         async with self._reading:
             with suppress(StoreError), self._health.watching():
                 new = await self._journal.turns_after(self._read_to)
-                if new.last < self._read_to:  # Another journal has taken its place.
+                if new.last < self._read_to:  # An older copy has taken its place.
                     self._stored.clear()
                     new = await self._journal.turns_after(0)
                 self._read_to = new.last
                 self._stored |= {number: _decode_record(raw) for number, raw in new.records.items()}
-                for number in list(islice(self._stored, max(len(self._stored) - MOST_TURNS, 0))):
+                for number in list(takewhile(lambda number: number <= new.last - MOST_TURNS, self._stored)):
                     del self._stored[number]
 
     async def _stored_minutes(self, first: int) -> dict[MinuteKey, Minute]:

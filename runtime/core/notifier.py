@@ -4,19 +4,24 @@ import logging
 import math
 import os
 import subprocess
+from collections import Counter
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from turnward.protocol.records import HitRecord
 from turnward.protocol.runs import RunRecord
 from turnward.protocol.settings import Settings
 from turnward.runtime.processes.tree import run_tree
-from turnward.runtime.settings.secrets import without_ours
+from turnward.runtime.processes.warden import CANNOT_START
+from turnward.runtime.settings.secrets import our_secrets, redacted, secrets_among, without_ours
 
 log = logging.getLogger("turnward")
 
-MOST_IN_A_WINDOW = 10
+MOST_FOR_ONE = 10
+"""Calls in a window for one tenant, so that its loops hide nobody else's."""
+MOST_FOR_ALL = 50
 WINDOW_SECONDS = 60.0
 
 
@@ -31,7 +36,8 @@ class Notifier:
         self._nursery = nursery
         self._settings = settings
         self._window_ends = -math.inf
-        self._sent = 0
+        self._sent: Counter[str | None] = Counter()
+        self._has_warned = False
         self._skipped = 0
         self._running: set[trio.Event] = set()
 
@@ -40,14 +46,17 @@ class Notifier:
             return
         if trio.current_time() >= self._window_ends:
             self._window_ends = trio.current_time() + WINDOW_SECONDS
-            self._sent = 0
-        self._sent += 1
-        if self._sent <= MOST_IN_A_WINDOW:
-            self._call("stop", f"turnward stopped a loop (rule: {hit.rule}).", hit)
+            self._sent.clear()
+            self._has_warned = False
+        if self._sent[hit.tenant] < MOST_FOR_ONE and self._sent.total() < MOST_FOR_ALL:
+            self._sent[hit.tenant] += 1
+            where = f" in the run {hit.run}" if hit.run else ""
+            self._call("stop", f"turnward stopped a loop{where} (rule: {hit.rule}).", self._without_keys(hit))
             return
         self._skipped += 1
-        if self._sent == MOST_IN_A_WINDOW + 1:
-            log.error("notify was called %d times in a minute, so stops are left out", MOST_IN_A_WINDOW)
+        if not self._has_warned:
+            self._has_warned = True
+            log.error("notify has been called too often in a minute, so stops are left out")
 
     def tell_of_a_run(self, record: RunRecord) -> None:
         """A run ends only once, so this is never left out."""
@@ -60,6 +69,10 @@ class Notifier:
         """Wait for the calls that have begun. Each has its timeout."""
         for done in list(self._running):
             await done.wait()
+
+    def _without_keys(self, hit: HitRecord) -> HitRecord:
+        secrets = our_secrets(self._settings) | secrets_among(os.environ)
+        return replace(hit, unit=redacted(hit.unit, secrets), summary=redacted(hit.summary, secrets))
 
     def _call(self, event: str, text: str, subject: HitRecord | RunRecord) -> None:
         fields = {"event": event, "text": text, "skipped": self._skipped, **msgspec.to_builtins(subject)}
@@ -91,5 +104,6 @@ class Notifier:
                 )
             except (OSError, ValueError) as error:
                 return f"it could not start ({type(error).__name__})"
-            return f"it exited with status {done.status}" if done.status else None
+            hint = ", so a program in it was not found" if done.status == CANNOT_START else ""
+            return f"it exited with status {done.status}{hint}" if done.status else None
         return f"it took over {settings.notify_timeout_ms} ms (notify_timeout_ms)"

@@ -136,7 +136,7 @@ class Planner:
                 return AgentFlow(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():
                 request = ModelRequest(original=command.original)
-                if caller.run:
+                if caller.run and not command.dry_run:
                     request = caller.run.take_in(live.key, request)
                 return ProxyFlow(generation, verification, command, request)
             case Invoke():

@@ -1,6 +1,7 @@
 """A run that is going on, as its turns see it: what they are stopped with, and the budget that they share."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ from cachetools import LRUCache
 
 from turnward.actors.guard.steps.harnesses import agent_of, asks_for_a_summary
 from turnward.actors.kernel.turn import Turn
-from turnward.actors.turn.budget import MEASURES, NOTHING, Amount, Bill, Budget, Measure, no_price
+from turnward.actors.turn.budget import MEASURES, NOTHING, Amount, Bill, Budget, Measure, no_price, weight_of
 from turnward.protocol.conversation import Aside, ModelRequest
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.formats import is_paused
 from turnward.protocol.formats.base import has_tools
 from turnward.protocol.formats.messages.request import warms_the_cache
 from turnward.protocol.records import TurnSummary
+from turnward.protocol.results import Spend
 from turnward.protocol.runs import RunLimits
 from turnward.protocol.tenancy import SessionKey, TurnKey
 
@@ -25,6 +27,8 @@ FINISH_NOW = (
     "Finish now: leave what you have changed in working order, and say what is done and what is left."
 )
 STOPPED_ON_THE_PAGE = Stop.of(Failure("cancelled", "It was stopped from the monitor."))
+MOST_AWAITING_A_PRICE = 3
+"""Replies that were cut before their server could report a cost. One more, and the model has no price."""
 REMEMBERED = 4_096
 SHOWN_SESSIONS = 50
 _FLAGS: dict[Measure, str] = {"calls": "--max-requests", "tokens": "--max-tokens", "cost": "--max-cost"}
@@ -35,12 +39,17 @@ class RunBudget(Budget):
 
     def __init__(self, limits: RunLimits, work: Turn, on_bill: Callable[[Bill], None]) -> None:
         super().__init__(Amount.at_most(limits.requests, limits.tokens, limits.cost))
-        self.largest_lately = NOTHING
         self._work = work
         self._on_bill = on_bill
+        self._last_two = deque([NOTHING, NOTHING], maxlen=2)
+        self._awaiting_a_price: list[Bill] = []
 
     def refusal(self, measure: Measure) -> Failure:
-        return Failure("over_budget", f"The run reached {_FLAGS[measure]} ({self.most[measure]:.12g}).")
+        message = f"The run reached {_FLAGS[measure]} ({self.most[measure]:.12g})."
+        left = self.most[measure] - self.used[measure]
+        if left > self.most[measure] / 100:
+            message += f" Only {float(f'{left:.3g}'):.12g} was left, and the next request needed more."
+        return Failure("over_budget", message)
 
     def refuse(self, failure: Failure) -> TurnwardError:
         self._work.stop(Stop("over_budget", failure))
@@ -49,22 +58,36 @@ class RunBudget(Budget):
     def settle(self, claimed: Amount, bill: Bill) -> None:
         super().settle(claimed, bill)
         self._on_bill(bill)
-        spent = Amount.of(bill.spend)
-        # It fades, since an agent's requests shrink when it compacts, and side jobs come between them.
-        self.largest_lately = Amount(
-            *(max(spent[one], self.largest_lately[one] * NEARLY) for one in MEASURES)
-        )
-        if bill.lacks_a_price and self.most.cost < math.inf:
+        self._last_two.append(Amount.of(bill.spend))
+        if bill.source:
+            self._price_earlier_bills(bill)
+        elif bill.price_may_come and len(self._awaiting_a_price) < MOST_AWAITING_A_PRICE:
+            self._awaiting_a_price.append(bill)
+        elif bill.lacks_a_price and self.most.cost < math.inf:
             self.refuse(no_price(bill.model))
-        elif measure := self.passed_by(NOTHING):
+        if measure := self.passed_by(NOTHING):
             self.refuse(self.refusal(measure))
 
     @property
     def is_nearly_used(self) -> bool:
-        """Nine tenths are gone, or the next request may be the last that fits."""
-        two_more = self.largest_lately + self.largest_lately
+        """Nine tenths are gone, or the next request may be the last that fits.
+
+        One dear request, such as the first with a long prompt that is then cached, says little of the next.
+        """
+        tokens = min(bill.tokens for bill in self._last_two)
+        cost = min(bill.cost for bill in self._last_two)
         nine_tenths = any(self.used[measure] >= NEARLY * self.most[measure] for measure in MEASURES)
-        return nine_tenths or bool(self.passed_by(two_more))
+        return nine_tenths or bool(self.passed_by(Amount(2, 2 * tokens, 2 * cost)))
+
+    def _price_earlier_bills(self, priced: Bill) -> None:
+        earlier = [bill for bill in self._awaiting_a_price if bill.model == priced.model]
+        if not (earlier and priced.spend.cost is not None and weight_of(priced.spend)):
+            return
+        self._awaiting_a_price = [bill for bill in self._awaiting_a_price if bill.model != priced.model]
+        for bill in earlier:
+            cost = priced.spend.cost * weight_of(bill.spend) / weight_of(priced.spend)
+            self.used += Amount(cost=cost)
+            self._on_bill(priced._replace(purpose=bill.purpose, spend=Spend(cost=cost, estimated=True)))
 
 
 class _Sent(NamedTuple):
@@ -97,8 +120,11 @@ class LiveRun:
         return f"run-{self.id}"
 
     @property
-    def has_had_a_turn(self) -> bool:
-        return bool(self._turns)
+    def was_told_to_finish(self) -> bool:
+        return bool(self._told)
+
+    def has_taken_in(self, key: TurnKey) -> bool:
+        return key in self._turns
 
     def standing_turns(self) -> list[TurnKey]:
         """It shows as running in each of its sessions, so that it can be stopped between two requests."""
@@ -116,11 +142,11 @@ class LiveRun:
     def take_in(self, key: TurnKey, request: ModelRequest) -> ModelRequest:
         """The request as it is to be sent. Near the limit, each agent is told once to finish."""
         acts = has_tools(request)
-        self._uses_tools |= acts
+        self._uses_tools = self._uses_tools or acts
         agent = agent_of(request.original.headers) if request.original else None
         is_a_side_job = self._uses_tools and not acts
-        tell = self._is_near_its_limit() and agent not in self._told and not is_a_side_job
-        tell = tell and not (asks_for_a_summary(request) or is_paused(request) or warms_the_cache(request))
+        is_due = self._is_near_its_limit() and agent not in self._told
+        tell = is_due and not is_a_side_job and _can_be_told(request)
         self._turns[key] = _Sent(agent, acts, tell)
         self._sessions[key.session] = None
         if not tell:
@@ -140,3 +166,7 @@ class LiveRun:
 
     def _is_near_its_limit(self) -> bool:
         return self.budget.is_nearly_used or trio.current_time() >= self._nearly_out_of_time
+
+
+def _can_be_told(request: ModelRequest) -> bool:
+    return not (asks_for_a_summary(request) or is_paused(request) or warms_the_cache(request))

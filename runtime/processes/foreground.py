@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
-from turnward.runtime.processes.tree import END_SECONDS, warden_command, warden_variables
+from turnward.runtime.processes.tree import END_SECONDS, as_a_shell_gives_it, warden_command, warden_variables
 from turnward.runtime.processes.warden import LEFT_RUNNING, descendants_of, signal_each
 
 log = logging.getLogger("turnward")
@@ -21,6 +21,7 @@ class ForegroundCommand:
     def __init__(self, warden: trio.Process, lifeline: trio.socket.SocketType, grace: float) -> None:
         self.status: int | None = None
         """As a shell gives it, once the command has exited."""
+        self.killed_by: int | None = None
         self.left_behind = 0
         """How many processes outlived a command that ended by itself."""
         self.outlives_us = False
@@ -51,7 +52,8 @@ class ForegroundCommand:
         if status is None:
             status = await self._warden.wait() or -signal.SIGKILL
             self._end_without_the_warden()
-        self.status = 128 - status if status < 0 else status
+        self.killed_by = -status if status < 0 else None
+        self.status = as_a_shell_gives_it(status)
 
     async def end(self) -> None:
         """SIGTERM to every process, and SIGKILL after the grace. It returns when none is left."""

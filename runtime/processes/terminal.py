@@ -7,6 +7,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 _LOCAL_MODES = 3
+_RESET = (
+    b"\x1b[<u\x1b[?1000;1002;1003;1004;1006;1007;2004l"  # Plain keys, with no mouse, focus or paste.
+    b"\x1b[?1047l\x1b[r\x1b[m\x1b[?25h"  # The main screen, all of it, in plain text and with a cursor.
+    b"\x1b[999B\r\n"  # Below whatever it drew.
+)
 
 
 def _modes() -> list[Any] | None:
@@ -34,6 +39,7 @@ def restored_if(was_ended: Callable[[], bool]) -> Iterator[None]:
     try:
         yield
     finally:
-        if before and was_ended() and is_ours():
-            with suppress(OSError, termios.error), open("/dev/tty", "rb", buffering=0) as terminal:
+        if before and was_ended() and _modes() not in (None, before):
+            with suppress(OSError, termios.error), open("/dev/tty", "wb", buffering=0) as terminal:
                 termios.tcsetattr(terminal, termios.TCSANOW, before)
+                terminal.write(_RESET)

@@ -35,6 +35,10 @@ def warden_variables(of_the_command: Mapping[str, str]) -> dict[str, str]:
     return variables | {name: os.environ[name] for name in _TO_START_PYTHON if name in os.environ}
 
 
+def as_a_shell_gives_it(status: int) -> int:
+    return 128 - status if status < 0 else status
+
+
 class ProcessTree:
     """A running command and its descendants, under a warden."""
 

@@ -9,11 +9,11 @@ import msgspec
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import RunLimits
-from turnward.protocol.settings import Route, Settings
+from turnward.protocol.settings import Prices, Route, Settings
 from turnward.runtime.runs.destinations import url_set_for
 from turnward.runtime.runs.ways import OWN_URLS, shown
-from turnward.runtime.settings.secrets import keys_of_route
-from turnward.runtime.settings.sources import Loaded, flatten
+from turnward.runtime.settings.secrets import is_a_secret
+from turnward.runtime.settings.sources import Loaded, dotenv_as_written, flatten
 
 TO_TRUST = "Pass --trust-folder if you wrote it."
 _NOT_FOR_A_RUN = {
@@ -28,10 +28,20 @@ _NEVER_WEAKER = ("alarm", "sound", "nudge", "phrases", "retry_penalty", "reasoni
 _WEAKER_IF_LOWER = ("window", "max_unit", "long_unit")
 _WEAKER_WORDS = ("report", "selected", "patient", "rice")
 _OFF_AT_ZERO = ("_chars", "_lines")
-_AGENTS_KEYS = {
-    "OPENAI": ("CODEX_API_KEY",),
-    "ANTHROPIC": ("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
-}
+_OF_THE_OUTCOME = ("limits.grace_ms", "check_timeout_ms")
+_OF_THE_RECORD = ("home", "broker_url", "records_ttl_s", "notify_timeout_ms")
+_SHOWN_PRICES = 6
+
+
+def servers_named(loaded: Loaded) -> Iterator[str]:
+    """Where requests will go because of our settings: the top-level server, and any that the folder names."""
+    for prefix, route in _routes_of(loaded.settings).items():
+        key = f"{prefix}base_url"
+        if route.base_url and (not prefix or key in loaded.of_the_folder):
+            which = (
+                f"Requests for {prefix.removeprefix('routes.').removesuffix('.')}" if prefix else "Requests"
+            )
+            yield f"{which} go to {shown(route.base_url)}, which is the {key} in {loaded.sources[key]}."
 
 
 def remarks_on(loaded: Loaded, changed: Mapping[str, Any], limits: RunLimits) -> Iterator[str]:
@@ -46,8 +56,12 @@ def remarks_on(loaded: Loaded, changed: Mapping[str, Any], limits: RunLimits) ->
     for key, value in of_the_folder.items():
         if _weakens_the_guard(key, value):
             yield f"{loaded.sources[key]} weakens the guard: {key} = {json.dumps(value)}."
-        elif _bears_on_a_limit(key, limits):
+        elif key in _OF_THE_OUTCOME:
             yield f"{loaded.sources[key]} bears on a limit: {key} = {json.dumps(value)}."
+        elif key in _OF_THE_RECORD:
+            yield f"{loaded.sources[key]} sets {key}, which bears on the record or on who is told."
+    if limits.cost:
+        yield from _remarks_on_prices(loaded, values)
     for key, value in changed.items():
         if _weakens_the_guard(key, value):
             yield f"A change that was made on the page weakens the guard: {key} = {json.dumps(value)}."
@@ -70,35 +84,68 @@ def _weakens_the_guard(key: str, value: object) -> bool:
     return bool(is_off or usual is None or value > usual)
 
 
-def _bears_on_a_limit(key: str, limits: RunLimits) -> bool:
-    is_a_price = "prices" in key.split(".") or key in ("currency", "price_table")
-    return key == "limits.grace_ms" or (is_a_price and limits.cost is not None)
+def _remarks_on_prices(loaded: Loaded, values: Mapping[str, Any]) -> Iterator[str]:
+    deciding = {"currency", "price_table", *(["model"] if loaded.settings.prices else [])}
+    keys = [key for key in loaded.of_the_folder if key in deciding or "prices" in key.split(".")]
+    for source in dict.fromkeys(loaded.sources[key] for key in keys):
+        given = [f"{key} = {json.dumps(values.get(key))}" for key in keys if loaded.sources[key] == source]
+        more = f", and {len(given) - _SHOWN_PRICES} more" if len(given) > _SHOWN_PRICES else ""
+        yield f"{source} bears on a limit: {', '.join(given[:_SHOWN_PRICES])}{more}."
+    for prefix, route in _routes_of(loaded.settings).items():
+        for kind in ("input", "output"):
+            if route.prices and route.prices != Prices() and f"{prefix}prices.{kind}" not in loaded.sources:
+                yield f"{prefix}prices.{kind} is not set, so those tokens count as free."
 
 
 def require_keys_stay_put(loaded: Loaded, environment: Mapping[str, str]) -> None:
-    """Refuse a server that only the folder names, if it would get a key of the agent's that is another's."""
+    """Refuse to let the folder choose where a key from outside it goes.
+
+    A server that it names may get a key that is written in the folder, turnward's own `TURNWARD_*` key, and a
+    vendor's key that the environment sends there anyway.
+    """
     settings = loaded.settings
-    routes: dict[str, Route] = {"": settings, "verifier.": settings.verifier}
-    routes |= {f"routes.{name}.": route for name, route in settings.routes.items()}
-    for prefix, route in routes.items():
-        named_by = f"{prefix}base_url" if route.base_url else "base_url"
+    of_the_folder = loaded.of_the_folder
+    for prefix, route in _routes_of(settings).items():
         url = route.base_url or settings.base_url
-        if url and named_by in loaded.of_the_folder and _gets_anothers_key(url, route, environment):
-            source = loaded.sources[named_by]
-            message = f"{source} would send the agent's own key to {shown(url)}. {TO_TRUST}"
-            raise TurnwardError("bad_setting", message)
+        named_by = f"{prefix}base_url" if route.base_url else "base_url"
+        if not url:
+            continue
+        blamed = [key for key in (named_by, f"{prefix}client_credentials") if key in of_the_folder]
+        if route.client_credentials and blamed:
+            raise _refusal(loaded.sources[blamed[0]], "the agent's own key", url)
+        if named_by in of_the_folder and (name := _foreign_key_sent(url, route, environment)):
+            raise _refusal(loaded.sources[named_by], f"the key in {name}", url)
 
 
-def _gets_anothers_key(url: str, route: Route, environment: Mapping[str, str]) -> bool:
-    meant_for = {vendor: url_set_for(vendor, environment) or own for vendor, own in OWN_URLS.items()}
-    others = [vendor for vendor, own in meant_for.items() if _origin(own) != _origin(url)]
-    if route.client_credentials:
-        return len(others) == len(meant_for)
-    sent = " ".join([url, *keys_of_route(route), *route.headers.values(), json.dumps(route.params)])
-    names = [name for vendor in others for name in (f"{vendor}_API_KEY", *_AGENTS_KEYS.get(vendor, ()))]
-    keys = (environment.get(name, "").strip() for name in names)
-    return any(key in sent for key in keys if len(key) >= 8)
+def _refusal(source: str, what: str, url: str) -> TurnwardError:
+    host = urlsplit(url).netloc  # The key may have been put into the rest.
+    return TurnwardError("bad_setting", f"{source} would send {what} to {host}. {TO_TRUST}")
 
 
-def _origin(url: str) -> tuple[str, str]:
-    return urlsplit(url.strip().lower())[:2]
+def _foreign_key_sent(url: str, route: Route, environment: Mapping[str, str]) -> str | None:
+    """The name of a variable whose value would go to this server, and was not meant for it."""
+    sent = " ".join(
+        [url, route.api_key or "", route.model or "", *route.headers.values(), json.dumps(route.params)]
+    )
+    written_in_the_folder = dotenv_as_written().values()
+    harmless = {"", *written_in_the_folder}
+    harmless |= {value.strip() for name, value in environment.items() if name.upper().startswith("TURNWARD_")}
+    for vendor, own in OWN_URLS.items():
+        if _is_at(url, url_set_for(vendor, environment) or own):
+            harmless.add(environment.get(f"{vendor}_API_KEY", "").strip())
+    for name, value in environment.items():
+        key = value.strip()
+        if key not in harmless and (name == route.api_key_env or (is_a_secret(name, key) and key in sent)):
+            return name
+    return None
+
+
+def _is_at(url: str, server: str) -> bool:
+    root = server.strip().rstrip("/").removesuffix("/v1")
+    return f"{url.rstrip('/')}/".startswith(f"{root}/") and ".." not in url
+
+
+def _routes_of(settings: Settings) -> dict[str, Route]:
+    """By how their keys begin."""
+    named = {f"routes.{name}.": route for name, route in settings.routes.items()}
+    return {"": settings, "verifier.": settings.verifier, **named}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import trio
 
 from turnward.protocol.runs import CheckResult
-from turnward.runtime.processes.tree import run_tree
+from turnward.runtime.processes.tree import as_a_shell_gives_it, run_tree
 
 LAST_BYTES = 16_384
 """More than is kept, so that a key at the beginning of that is seen whole."""
@@ -20,7 +20,7 @@ async def run_check(command: str, timeout_ms: int | None, note: Callable[[CheckR
     try:
         with trio.move_on_after(timeout_ms / 1000 if timeout_ms else math.inf) as limit:
             done = await run_tree(["/bin/sh", "-c", command], b"", last_bytes=LAST_BYTES, output=output)
-            status = 128 - done.status if done.status < 0 else done.status
+            status = as_a_shell_gives_it(done.status)
         if limit.cancelled_caught:
             output += f"\n(It took over {timeout_ms} ms, which is check_timeout_ms.)".encode()
     except (OSError, ValueError) as error:

@@ -14,6 +14,7 @@ from turnward.runtime.runs.ways import OWN_URLS, CannotGuard, Ways, name_of, sho
 _USUAL = "{}_BASE_URL"
 _OLDER = "{}_API_BASE"
 """LiteLLM, aider and LangChain read this one."""
+_BY_THE_OLDER = "Requests for {} go to {}, as {} says. Those of Claude Code and Codex do not."
 
 
 def url_set_for(vendor: str, variables: Mapping[str, str]) -> str | None:
@@ -78,23 +79,25 @@ class Destinations:
         return other.url if key == other.key else url
 
     def _point(self, vendor: str, launch: Launch) -> None:
+        """Each of the vendor's variables leads on to its own URL. The usual one is always set."""
         variables = launch.environment
         usual = _USUAL.format(vendor)
         older = _OLDER.format(vendor)
-        before = {usual: url_set_for(vendor, variables) or OWN_URLS[vendor]}
-        if url := variables.get(older, "").strip():
-            before[older] = url
-            if not (self._ways.to_our_server or variables.get(usual, "").strip()):
-                launch.remarks.append(f"Requests for {usual} go to {shown(url)}, as {older} says.")
+        before = {name: url for name in (usual, older) if (url := variables.get(name, "").strip())}
         if self._ways.to_our_server:
-            before = dict.fromkeys(before, "" if vendor == "ANTHROPIC" else "/v1")
+            version = "" if vendor == "ANTHROPIC" else "/v1"
+            variables |= dict.fromkeys([usual, *before], self._ways.root + version)
             variables.setdefault(f"{vendor}_API_KEY", "unused")
-        for name, url in before.items():
+            return
+        for name, url in (before or {usual: OWN_URLS[vendor]}).items():
             try:
                 variables[name] = self._ways.through_us(url)
             except CannotGuard as error:
-                given = older if older in before and before[older] == url else name
-                raise TurnwardError("bad_setting", f"In {given}: {error}.") from None
+                raise TurnwardError("bad_setting", f"In {name}: {error}.") from None
+        if list(before) == [older]:  # Programs that read both prefer the usual one.
+            variables[usual] = variables[older]
+            self._ways.note_a_guess(usual, variables[usual])
+            launch.remarks.append(_BY_THE_OLDER.format(usual, shown(before[older]), older))
 
     def _allow_for(self, dotenv: Mapping[str, str], vendor: str, launch: Launch) -> None:
         """Our variable hides the one in `.env` from the command. The key then tells which server it meant."""

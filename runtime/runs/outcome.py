@@ -42,12 +42,13 @@ class Facts:
     signal: int | None
     """The one that made turnward stop the run."""
     interrupted_by: int | None
+    """One that was passed on to the command, which asked for nothing after it."""
+    killed_by: int | None
 
     @property
     def ending_signal(self) -> int | None:
         """The signal after which the command ended of its own accord, or that killed it."""
-        killed_by = (self.record.command_status or 0) - 128
-        return self.interrupted_by or (killed_by if killed_by in _ENDING_SIGNALS else None)
+        return self.interrupted_by or (self.killed_by if self.killed_by in _ENDING_SIGNALS else None)
 
     @property
     def is_for_checks_to_decide(self) -> bool:
@@ -83,13 +84,18 @@ def _failing(outcome: RunOutcome, reason: str) -> Ending:
 
 
 def _cut_short(facts: Facts) -> Ending:
-    status = facts.record.command_status
     if facts.of_the_work is COMMAND_ENDED and facts.ending_signal:
-        return _stopped(by_a_signal(facts.ending_signal), status or 0)
-    # A command that was told to stop by the user's own signal has its say. One that we ended has none.
-    is_the_commands = status is not None and (facts.signal or status == 128 + signal.SIGKILL)
-    ours = 128 + (facts.signal or signal.SIGTERM)
-    return _stopped(facts.of_the_work, status or 0 if is_the_commands else ours)
+        return _stopped(by_a_signal(facts.ending_signal), _status_after(facts.ending_signal, facts))
+    if facts.signal:
+        return _stopped(facts.of_the_work, _status_after(facts.signal, facts))
+    return _stopped(facts.of_the_work, 128 + (facts.killed_by or signal.SIGTERM))
+
+
+def _status_after(number: int, facts: Facts) -> int:
+    """The command's own. But work that should have been checked, and was not, is no success."""
+    status = facts.record.command_status
+    would_pass_unchecked = status == 0 and (facts.checks_wanted or facts.strict)
+    return 128 + number if status is None or would_pass_unchecked else status
 
 
 def _by_the_checks(facts: Facts) -> Ending:
@@ -99,7 +105,8 @@ def _by_the_checks(facts: Facts) -> Ending:
         return Ending("finished", "Its checks passed.", 0)
     if facts.of_the_whole and facts.of_the_whole.error:
         return _stopped(facts.of_the_whole, 128 + (facts.signal or signal.SIGTERM))
-    return _failing("checks_failed", f"{len(failed)} of its {len(checks)} checks failed.")
+    reason = f"{len(failed)} of its {len(checks)} checks failed." if len(checks) > 1 else "Its check failed."
+    return _failing("checks_failed", reason)
 
 
 def _stopped(stop: Stop, status: int) -> Ending:

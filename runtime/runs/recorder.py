@@ -17,13 +17,16 @@ from turnward.runtime.state.runs import RunRecords, as_json, replace_file
 
 MAX_HITS = 200
 MAX_MODELS = 100
-MAX_WARNINGS = 40
+MAX_WARNINGS = 100
+"""Past this, those of turns are left out. The others are as few as the settings."""
 MAX_SECRETS = 1_000
 UNIT_CHARS = 300
 OUTPUT_CHARS = 4_000
 OTHER_MODELS = "(other models)"
 PAUSE_SECONDS = 0.05
 """Between two writes, so that a burst of changes shares one."""
+HEARTBEAT_SECONDS = 60.0
+"""So that the record of a run that is killed shows how long it lasted."""
 DISK_SECONDS = 10.0
 
 
@@ -72,7 +75,7 @@ class Recorder:
     def warn(self, warning: str) -> None:
         warnings = self.record.warnings
         warning = self.safe(warning)
-        if warning not in warnings and len(warnings) < MAX_WARNINGS:
+        if warning not in warnings:
             warnings.append(warning)
             self._changed.set()
 
@@ -87,9 +90,14 @@ class Recorder:
         model.priced_by = bill.source or model.priced_by
         self._changed.set()
 
+    def note_a_start(self) -> None:
+        self.record.turns += 1
+        self._changed.set()
+
     def note_turn(self, turn: TurnSummary) -> None:
         record = self.record
-        record.turns += 1
+        if turn.outcome in ("over_budget", "cancelled") and not turn.billed.calls:
+            record.unsent += 1
         if turn.outcome == "guarded":
             record.stops += 1
         if turn.outcome == "failed" and turn.error:
@@ -99,7 +107,7 @@ class Recorder:
             kept = replace(hit, unit=self.safe(hit.unit)[:UNIT_CHARS], summary=self.safe(hit.summary))
             record.hits = [*record.hits, kept][-MAX_HITS:]
         for warning in turn.warnings:
-            self.warn(warning)
+            self.warn(warning if len(record.warnings) < MAX_WARNINGS else "Further warnings are left out.")
         self._changed.set()
 
     def note_check(self, check: CheckResult) -> None:
@@ -116,7 +124,8 @@ class Recorder:
 
     async def keep_writing(self) -> None:
         while True:
-            await self._changed.wait()
+            with trio.move_on_after(HEARTBEAT_SECONDS):
+                await self._changed.wait()
             self._changed = trio.Event()
             await self._store()
             if self._report and not self._report.is_a_stream:

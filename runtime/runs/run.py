@@ -17,9 +17,10 @@ from pathlib import Path
 import trio
 
 from turnward.actors.kernel.tasks import background
-from turnward.protocol.errors import Failure, Stop, encodable
+from turnward.protocol.errors import Failure, Stop, TurnwardError, encodable
 from turnward.protocol.records import Notice, TurnSummary
 from turnward.protocol.runs import RunLimits, RunRecord
+from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.core.services import Admin, Turns
 from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.processes import terminal
@@ -40,6 +41,7 @@ from turnward.runtime.settings.secrets import our_secrets, secrets_among
 from turnward.runtime.settings.sources import default_home
 from turnward.runtime.state.runs import RunRecords
 
+REFUSED = 2
 _FOR_THE_COMMAND_ALONE = (signal.SIGUSR1, signal.SIGUSR2)
 _ON_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
@@ -88,7 +90,9 @@ class Run:
         async with background() as nursery:
             nursery.start_soon(self._stop_at_the_deadline)
             await self.live.whole.run(partial(self._work_and_check, command, environment))
-        ending = self._could_not_start or ending_of(self._facts())
+        self.note_the_end(self._could_not_start or ending_of(self._facts()))
+
+    def note_the_end(self, ending: Ending) -> None:
         self.record.outcome = ending.outcome
         self.record.reason = self.recorder.safe(ending.reason)
         self.record.exit_status = ending.status
@@ -112,13 +116,16 @@ class Run:
             self._command.send_signal(number)
 
     def note(self, notice: Notice, turn: TurnSummary | None) -> None:
-        """As an observer. A dry run's turn asks no model, and is no part of the work."""
+        """As an observer."""
+        key = TurnKey(SessionKey(notice.tenant, notice.session or ""), notice.turn or "")
+        if notice.kind == "started" and self.live.has_taken_in(key):
+            self._interrupted_by = None
+            self.recorder.note_a_start()
         if not turn or turn.run != self.record.id or turn.dry_run:
             return
         self.live.note_ending(turn)
+        self.record.told_to_finish = self.live.was_told_to_finish
         self.recorder.note_turn(turn)
-        if turn.outcome == "completed":
-            self._interrupted_by = None
         if self.record.stops == self._order.limits.stops:
             self.live.work.stop(TOO_MANY_STOPS)
 
@@ -133,7 +140,7 @@ class Run:
 
     async def _attend(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         try:
-            with terminal.restored_if(lambda: self.live.work.stopped is not COMMAND_ENDED):
+            with terminal.restored_if(self._was_ended):
                 async with open_in_foreground(command, environment, self._grace) as self._command:
                     self.has_started.set()
                     await self._command.wait()
@@ -142,6 +149,9 @@ class Run:
             self._could_not_start = cannot_start(self.record.program, error)
         finally:
             self._note_the_processes()
+
+    def _was_ended(self) -> bool:
+        return self.live.work.stopped is not COMMAND_ENDED or bool(self._command and self._command.killed_by)
 
     def _note_the_processes(self) -> None:
         if not (command := self._command):
@@ -165,6 +175,7 @@ class Run:
             of_the_whole=self.live.whole.stopped,
             last_reply_stopped=self.live.is_stuck,
             signal=self._signal,
+            killed_by=self._command.killed_by if self._command else None,
             interrupted_by=self._interrupted_by,
         )
 
@@ -181,12 +192,15 @@ async def open_run(order: RunOrder, turns: Turns, admin: Admin) -> AsyncIterator
             nursery.start_soon(run.recorder.keep_writing)
             nursery.start_soon(run.recorder.sweep)
             yield run
+    except TurnwardError as error:
+        if not run.record.outcome:
+            run.note_the_end(Ending("cancelled", str(error), REFUSED))
+        raise
     finally:
         turns.runs.discard(run.live)
         run.live.whole.stop(Stop.of(Failure("shutdown", "turnward is shutting down.")))
         if not run.record.outcome:
-            run.record.outcome = "cancelled"
-            run.record.reason = "turnward could not carry it out."
+            run.note_the_end(Ending("cancelled", "turnward could not carry it out.", 1))
         with trio.CancelScope(shield=True):  # Its writes are bounded.
             await run.recorder.finish()
         if run.record.outcome != "finished":

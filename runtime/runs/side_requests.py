@@ -1,15 +1,19 @@
 """A run's requests that are no turn, such as for embeddings or a compaction. They count, and stop with it."""
 
-import re
-from collections.abc import AsyncIterator
+import json
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+import msgspec
 import trio
+from msgspec import Struct
 
-from turnward.actors.turn.budget import Bill
-from turnward.actors.turn.meter import Meter
+from turnward.actors.turn.budget import Bill, Claim
 from turnward.actors.upstream.bodies import Body, HttpRequest
 from turnward.actors.upstream.client import Upstream
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.formats.base import TokenCount
+from turnward.protocol.formats.charges import charges_in
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Target
 from turnward.runtime.flows.live_run import LiveRun
@@ -30,55 +34,103 @@ class SideRequests:
     async def call(
         self, target: Target, request: HttpRequest, tenant: str | None = None
     ) -> AsyncIterator[Body]:
-        is_paid = request.method == "POST" and target.model and not request.path.endswith(_FREE)
+        is_a_post = request.method == "POST"
+        if is_a_post and request.path.endswith("/batches") and self._run.budget.is_limited:
+            raise TurnwardError(
+                "unsupported", "A batch is billed later, so a run with a limit cannot send one."
+            )
+        is_paid = is_a_post and target.model and not request.path.endswith(_FREE)
         send = self._paid_call if is_paid else self._upstream.call
         self._run.require_running()
         with trio.CancelScope() as scope, self._run.work.linked(scope):
-            async with send(target, request) as body:
-                yield body
+            try:
+                async with send(target, request) as body:
+                    yield body
+            except TurnwardError:
+                self._run.require_running()  # `over_budget` has the status of a reply, and this has none.
+                raise
         if scope.cancelled_caught:
             self._run.require_running()
 
     @asynccontextmanager
     async def _paid_call(self, target: Target, request: HttpRequest) -> AsyncIterator[Body]:
-        meter = Meter()
-        meter.budgets.append(self._run.budget)
         tariff = self._upstream.tariff(target)
-        estimate = Spend(1, request.content.size // 4, estimated=True)
-        prompt = tariff.expected_prompt(estimate.input_tokens)
-        claim = meter.admit(tariff.rate(target, prompt).for_request(prompt.input_tokens, 0))
+        prompt = tariff.expected_prompt(request.content.size // 4)
+        rate = tariff.rate(target, prompt)
+        claim = Claim([self._run.budget])
+
+        def claim_with(output_tokens: int) -> None:
+            claim.raise_to(rate.for_request(prompt.input_tokens, output_tokens))
+
+        claim_with(0)
         bill = Bill("generator", target.model, Spend(1))
         try:
             async with self._upstream.call(target, request) as body:
-                chunks = _KeepingTheTail(body.chunks)
+                response = _Response(body, claim_with)
                 try:
-                    yield body._replace(chunks=chunks)
+                    yield body._replace(chunks=response)
                 finally:
-                    bill = tariff.bill("generator", target, _spend_in(chunks.tail) or estimate)
+                    estimate = Spend(1, prompt.input_tokens, response.events, estimated=True)
+                    usage = response.usage()
+                    charges = charges_in(usage)._replace(is_final=response.is_whole)
+                    bill = tariff.bill("generator", target, _spend_in(usage) or estimate, charges)
         finally:
-            meter.settle(bill, claim)
+            claim.settle(bill)
 
 
-class _KeepingTheTail:
-    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
-        self.tail = b""
-        self._chunks = chunks
+class _Response:
+    """The chunks of a response in any format. Each event of a stream is taken for a token."""
 
-    def __aiter__(self) -> "_KeepingTheTail":
+    def __init__(self, body: Body, claim: Callable[[int], None]) -> None:
+        self.events = 0
+        self.is_whole = False
+        self._chunks = body.chunks
+        self._is_a_stream = "event-stream" in body.headers.get("content-type", "")
+        self._claim = claim
+        self._tail = b""
+
+    def __aiter__(self) -> "_Response":
         return self
 
     async def __anext__(self) -> bytes:
-        chunk = await anext(self._chunks)
-        self.tail = (self.tail + chunk)[-TAIL_BYTES:]
+        chunk = await anext(self._chunks, None)
+        if chunk is None:
+            self.is_whole = True
+            raise StopAsyncIteration
+        self._tail = (self._tail + chunk)[-TAIL_BYTES:]
+        if self._is_a_stream:
+            self.events += chunk.count(b"data:")
+            self._claim(self.events)
         return chunk
 
+    def usage(self) -> object:
+        _, found, rest = self._tail.decode(errors="replace").rpartition('"usage"')
+        try:
+            return json.JSONDecoder().raw_decode(rest.lstrip(": \t\r\n"))[0] if found else None
+        except (ValueError, RecursionError):
+            return None
 
-def _spend_in(tail: bytes) -> Spend | None:
-    _, found, usage = tail.rpartition(b'"usage"')
 
-    def count(names: bytes) -> int:
-        number = re.search(rb'"(?:%b)_tokens"\s*:\s*(\d{1,12})' % names, usage)
-        return int(number[1]) if number else 0
+class _Cached(Struct):
+    cached_tokens: TokenCount | None = None
 
-    spend = Spend(1, count(b"prompt|input"), count(b"completion|output"), count(b"cached"))
-    return spend if found and spend.input_tokens else None
+
+class _Usage(Struct):
+    """By the names of Chat Completions, or those of Responses."""
+
+    prompt_tokens: TokenCount = 0
+    completion_tokens: TokenCount = 0
+    input_tokens: TokenCount = 0
+    output_tokens: TokenCount = 0
+    input_tokens_details: _Cached | None = None
+
+
+def _spend_in(usage: object) -> Spend | None:
+    try:
+        told = msgspec.convert(usage, _Usage)
+    except msgspec.ValidationError:
+        return None
+    input_tokens = max(told.prompt_tokens, told.input_tokens, 0)
+    output_tokens = max(told.completion_tokens, told.output_tokens, 0)
+    cached = (told.input_tokens_details or _Cached()).cached_tokens or 0
+    return Spend(1, input_tokens, output_tokens, max(cached, 0)) if input_tokens else None

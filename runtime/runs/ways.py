@@ -6,6 +6,7 @@ too, and imports only the standard library.
 
 import hashlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,18 @@ class Ways(NamedTuple):
             return self._file(name).read_text() if name.isalnum() else None
         except OSError:
             return None
+
+    def note_a_guess(self, variable: str, value: str) -> None:
+        """We gave the variable this value only because an older one is set, which some programs read."""
+        (self.folder / f"guess-{variable}").write_text(value)
+
+    def url_for_an_agent(self, vendor: str, environment: Mapping[str, str]) -> str:
+        """The base URL of an agent that reads only the usual variable."""
+        variable = f"{vendor}_BASE_URL"
+        url = environment.get(variable, "")
+        guess = self.folder / f"guess-{variable}"
+        is_a_guess = guess.exists() and guess.read_text() == url
+        return url if url and not is_a_guess else OWN_URLS[vendor]
 
     def _file(self, name: str) -> Path:
         return self.folder / f"way-{name}"

@@ -31,9 +31,13 @@ def without_ours(environment: Mapping[str, str], settings: Settings, *more: Rout
     }
 
 
+def is_a_secret(name: str, value: str) -> bool:
+    return len(value) >= _SHORTEST and bool(_NAMES_A_SECRET.search(name))
+
+
 def secrets_among(variables: Mapping[str, str]) -> set[str]:
     """The values of the variables that are named like a key."""
-    return {value.strip() for name, value in variables.items() if _NAMES_A_SECRET.search(name)}
+    return {value.strip() for name, value in variables.items() if is_a_secret(name, value)}
 
 
 def redacted(text: str, secrets: Iterable[str]) -> str:

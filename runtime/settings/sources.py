@@ -137,6 +137,7 @@ BORROWED = ("OPENAI_*", "DEEPSEEK_API_KEY")
 NOTIFY: tuple[str, ...] = ("notify",)
 ALL_COMMANDS = ("notify", "checks", "verify.checks")
 """The settings that have a shell command run."""
+_VERIFIERS_URL = "RESEARCH_VERIFIER_BASE_URL"
 _FOR_ONE_SERVER = ("api_key", "api_key_env", "dialect", "headers")
 
 
@@ -207,7 +208,7 @@ def load(
     flat: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for layer in layers:
-        for key in _given_for_other_servers(flat, layer.values):
+        for key in _given_for_other_servers(flat, layer.values) | _given_for_other_models(flat, layer.values):
             del flat[key]
             del sources[key]
         flat |= layer.values
@@ -216,6 +217,8 @@ def load(
         if key.endswith("api_key_env") and isinstance(name, str) and name in variables:
             flat[key.removesuffix("_env")] = variables[name]
     names = [layer.name for layer in in_the_folder]
+    if _VERIFIERS_URL not in os.environ:  # Then that layer has it from `.env`, if at all.
+        names.append("RESEARCH_VERIFIER_*")
     of_the_folder = [key for key, source in sources.items() if source in names]
     return Loaded(validated(nested(flat), Settings, "bad_setting"), sources, of_the_folder, withheld)
 
@@ -249,6 +252,15 @@ def _given_for_other_servers(lower: Mapping[str, Any], higher: Mapping[str, Any]
         owners |= {section for section in sections if f"{section}base_url" not in lower}
     prefixes = tuple(f"{owner}{name}." for owner in owners for name in _FOR_ONE_SERVER)
     return {key for key in lower if f"{key}.".startswith(prefixes)}
+
+
+def _given_for_other_models(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> set[str]:
+    """The prices that must not follow a model which a higher source has changed."""
+    changed = [
+        key for key, model in lower.items() if _path(key)[-1] == "model" and higher.get(key, model) != model
+    ]
+    prefixes = tuple(f"{key.removesuffix('model')}prices." for key in changed)
+    return {key for key in lower if key.startswith(prefixes)}
 
 
 def _read(path: Path, parse: Any) -> dict[str, Any]:

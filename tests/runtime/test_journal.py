@@ -103,3 +103,14 @@ async def test_a_locked_journal_delays_no_turn_and_loses_none():
         await eventually(lambda: health_is("ok"))
     async with gateway(ScriptedUpstream(), home="home") as door:
         assert (await seen_at(door.url))[1]["turns"] == 3
+
+
+async def test_a_journal_that_takes_the_place_of_another_is_read_whole():
+    async with gateway(ScriptedUpstream(), home="home") as reader:
+        for count in (2, 3):
+            Path("home/turns.sqlite3").unlink(missing_ok=True)
+            async with gateway(ScriptedUpstream(), home="home") as writer:
+                await take_turns(writer.url, count)
+                written, _ = await seen_at(writer.url)
+            await trio.sleep(0.01)
+            assert (await seen_at(reader.url))[0][:count] == written

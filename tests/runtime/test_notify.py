@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.runs import run, until
-from tests.support import LOOP, ending, model_env, scripted, served, socket
+from tests.support import LOOP, MASTER, ending, gateway, model_env, scripted, served, socket, tenant
 from turnward.testing import Reply, ScriptedUpstream
 
 KEEP = "cat >> told.jsonl"
@@ -77,3 +77,20 @@ async def test_a_run_tells_of_each_stop_and_of_its_end_unless_it_finished():
     assert (stop["run"], end["id"], end["outcome"]) == (done.record["id"], done.record["id"], "stuck")
     done = await run(ScriptedUpstream(), ["--notify", "exit 5"], ["true"])
     assert (done.status, "notify failed: it exited with status 5" in done.err) == (0, True)
+
+
+async def test_a_key_that_a_model_repeats_is_not_passed_on(monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "sk-0123456789")
+    async with scripted(Reply(forever="The key is sk-0123456789, I think. "), notify=KEEP) as (rt, _):
+        await ending(rt, "Why?")
+    assert "[key]" in told()[0]["unit"]
+
+
+async def test_one_tenants_flood_hides_no_others_stop():
+    async with gateway(ScriptedUpstream(LOOP), token=MASTER, notify=KEEP) as door:
+        for name, turns in [("noisy", 12), ("quiet", 1)]:
+            async with tenant(door, name) as client:
+                for _ in range(turns):
+                    await client.start()
+                    await client.last()
+    assert [stop["skipped"] for stop in told() if stop["tenant"] == "quiet"] == [2]

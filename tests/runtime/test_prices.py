@@ -1,5 +1,7 @@
 """Where a request's price comes from, and that no model is billed at another's."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.runs import costing
@@ -54,7 +56,7 @@ async def test_a_reply_that_is_cut_before_its_cost_comes_is_billed_as_the_last_w
     async with scripted(costing(1_000, cost=1), Reply(forever="Again and again. ")) as (rt, _):
         await ending(rt, "Why?")
         usage = (await ending(rt, "Why?")).usage
-    assert usage.cost == pytest.approx((usage.input_tokens + usage.output_tokens) / 1_000)
+    assert usage.cost == pytest.approx((usage.input_tokens + 5 * usage.output_tokens) / 1_000)
 
 
 @pytest.mark.parametrize(
@@ -118,3 +120,24 @@ async def test_a_turn_sends_no_more_once_its_tenants_quota_is_used():
         ended = await bob.last()
     assert (ended["outcome"], ended["text"]) == ("over_budget", "Fine")
     assert len(upstream.requests) <= 3
+
+
+async def test_prices_do_not_follow_a_model_that_a_higher_source_has_changed():
+    Path("turnward.toml").write_text("model = 'small'\nprices.input = 1")
+    assert [await cost_of(MILLION, model=model) for model in ("small", "large")] == [1, None]
+
+
+@pytest.mark.parametrize(
+    ("model", "is_listed"),
+    [("claude-opus-4-5-20251101", True), ("claude-opus-4-5-larger", False), ("deepseek-r1:7b", False)],
+)
+async def test_the_table_does_not_price_a_model_whose_name_only_begins_like_one_of_its_own(model, is_listed):
+    assert (await cost_of(MILLION, model=model, price_table=True) is not None) == is_listed
+
+
+async def test_the_table_prices_the_tier_that_was_asked_for_unless_the_server_gave_another():
+    def given(tier):
+        return Reply(raw=[b'data: {"choices": [], "service_tier": "%b"}\n\n' % tier, *MILLION.raw])
+
+    asking = {"model": "gpt-4o", "price_table": True, "params": {"service_tier": "priority"}}
+    assert [await cost_of(reply, **asking) for reply in (MILLION, given(b"default"))] == [4.25, 2.5]

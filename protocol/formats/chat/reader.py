@@ -337,7 +337,7 @@ class ChatReader(Reader):
         if chunk.usage:
             native["usage"] = fields["usage"]
             self.reply.spend = _spend(chunk.usage) or self.reply.spend
-            self.charges = charges_in(fields["usage"])
+            self.charges = charges_in(fields["usage"], native["head"].get("service_tier"))
 
     def _note_logprobs(self, logprobs: dict[str, Raw]) -> None:
         for name, raw in logprobs.items():

@@ -146,7 +146,7 @@ class ResponsesReader(Reader):
         usage = msgspec.convert(fields, _Usage) if fields else None
         if usage and min(usage.input_tokens, usage.output_tokens) >= 0:
             self.reply.spend = _spend_of(usage)
-            self.charges = charges_in(fields)
+            self.charges = charges_in(fields, self.reply.native.get("response", {}).get("service_tier"))
 
 
 def _spend_of(usage: _Usage) -> Spend:

@@ -19,16 +19,15 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import RunLimits
 from turnward.protocol.settings import Settings
 from turnward.runtime.core.node import Node
-from turnward.runtime.doors.cli.run_words import closing_lines
+from turnward.runtime.doors.cli.run_words import closing_lines, limits_of
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, warn
 from turnward.runtime.doors.gateway.private import open_private_proxy
 from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.processes import terminal
 from turnward.runtime.processes.warden import PASSED_ON
-from turnward.runtime.runs.agents import agent_in
-from turnward.runtime.runs.audit import remarks_on, require_keys_stay_put
+from turnward.runtime.runs.agents import Sighting, agent_in
+from turnward.runtime.runs.audit import remarks_on, require_keys_stay_put, servers_named
 from turnward.runtime.runs.run import Run, RunOrder, open_run
-from turnward.runtime.runs.ways import shown
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.secrets import secrets_among
 from turnward.runtime.settings.sources import BORROWED, Layer, Loaded
@@ -39,8 +38,9 @@ _DEFAULTS = Layer(
 SILENT_SECONDS = 10.0
 NOTHING_YET = (
     "No request has come through yet. If the command has a base URL of its own, it is not guarded, and no "
-    "limit on what it spends is kept."
+    "limit on what it spends is kept. If it is Claude Code or Codex by another name, say so with --agent."
 )
+_LOOKS_LIKE_OURS = re.compile(r"--(max-(cost|tokens|requests|time|stops)|check|strict)(=|\Z)")
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 _TIMES = {"s": 1, "m": 60, "h": 3_600}
 
@@ -63,6 +63,12 @@ def _count(text: str) -> int:
     return round(count)
 
 
+def _time(text: str) -> float:
+    """Such as `2h`, or `1h30m`."""
+    parts = re.split(r"(?<=[smh])\s*(?=\d)", text.lower())
+    return sum(_amount(part, _TIMES, "a time above 0, such as 90s, 30m or 2h") for part in parts)
+
+
 def _words(text: str) -> str:
     """An empty check would pass, as when a variable of the shell's is unset."""
     if not text.strip():
@@ -72,12 +78,11 @@ def _words(text: str) -> str:
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
     cost = partial(_amount, units={"": 1}, examples="a number above 0, such as 5 or 0.50")
-    time = partial(_amount, units=_TIMES, examples="a time above 0, such as 90s, 30m or 2h")
     add = parser.add_argument_group("limits, for the whole run").add_argument
     add("--max-cost", type=cost, metavar="5", help="in dollars, or in the setting `currency`")
     add("--max-tokens", type=_count, metavar="20M", help="in and out, cached or not")
     add("--max-requests", type=_count, metavar="300", help="to models, with retries and judgements")
-    add("--max-time", type=time, metavar="2h", help="with s, m or h. It covers the checks too")
+    add("--max-time", type=_time, metavar="2h", help="with s, m or h. It covers the checks too")
     add("--max-stops", type=_count, metavar="N", help="end at the Nth reply that the guard stops for good")
     add = parser.add_argument_group("the outcome").add_argument
     add("--strict", action="store_true", help="fail if the last reply was stopped, or no request came")
@@ -106,18 +111,25 @@ async def run(shell: Shell) -> int:
     command = args.child[1:] if args.child[:1] == ["--"] else args.child
     if not command:
         raise TurnwardError("bad_message", "Give a command, such as: turnward run -- python agent.py")
+    if args.child[0] != "--" and (ours := next(filter(_LOOKS_LIKE_OURS.match, command), None)):
+        warn(f"{ours.partition('=')[0]} follows the command, so it is the command's. Put ours before a `--`.")
+    agent = agent_in(command, args.agent)
+    if args.agent and not agent:
+        raise TurnwardError(
+            "bad_message", "--agent needs a program or a script that passes its arguments on."
+        )
     logging.getLogger("turnward").setLevel(logging.ERROR)  # The terminal is the command's.
     shell.untrusted = () if args.trust_folder else sources.ALL_COMMANDS
     extra = {"notify": args.notify} if args.notify else None
     async with shell.settings(stored=True, defaults=_DEFAULTS, extra=extra) as settings:
-        loaded = shell.loaded
+        loaded = shell.loaded._replace(settings=_less_what_is_borrowed(settings, shell.loaded))
         if not args.trust_folder:
             require_keys_stay_put(loaded, os.environ)
-        async with open_traced_node(_less_what_is_borrowed(settings, loaded)) as node:
+        async with open_traced_node(loaded.settings) as node:
             order = _order_of(args, command, loaded)
             async with background() as listeners, open_run(order, node.turns, node.admin) as this_run:
                 await _listen(listeners, this_run)
-                await _carry_out(this_run, command, args.agent, node, loaded)
+                await _carry_out(this_run, command, agent, node, loaded)
             for line in closing_lines(this_run.record, is_stored=this_run.recorder.is_stored):
                 warn(line)
             shell.on_signal = lambda: None  # It has ended, and what is left to do is bounded.
@@ -149,15 +161,14 @@ def _order_of(args: Namespace, command: list[str], loaded: Loaded) -> RunOrder:
     )
 
 
-async def _carry_out(run: Run, command: list[str], agent: str | None, node: Node, loaded: Loaded) -> None:
-    server = node.settings.base_url
+async def _carry_out(
+    run: Run, command: list[str], agent: Sighting | None, node: Node, loaded: Loaded
+) -> None:
     dotenv = sources.dotenv_as_written()
     run.recorder.keep_secret(secrets_among(dotenv))
-    async with open_private_proxy(node, run, to_our_server=bool(server)) as destinations:
-        launch = destinations.launch(command, agent_in(command, agent), os.environ, dotenv)
-        if server:
-            warn(f"Requests go to {shown(server)}, which is the base_url in {loaded.sources['base_url']}.")
-        for remark in launch.remarks:
+    async with open_private_proxy(node, run, to_our_server=bool(node.settings.base_url)) as destinations:
+        launch = destinations.launch(command, agent, os.environ, dotenv)
+        for remark in filter(None, [*servers_named(loaded), *launch.remarks, limits_of(run.record)]):
             warn(remark)
         for remark in remarks_on(loaded, node.admin.changed_settings(), run.record.limits):
             run.recorder.warn(remark)
@@ -168,7 +179,7 @@ async def _carry_out(run: Run, command: list[str], agent: str | None, node: Node
 
 async def _say_if_nothing_comes(run: Run) -> None:
     await trio.sleep(SILENT_SECONDS)
-    if not (run.live.has_had_a_turn or run.live.work.stopped or terminal.shows_a_program()):
+    if not (run.record.turns or run.live.work.stopped or terminal.shows_a_program()):
         warn(NOTHING_YET)
 
 

@@ -11,13 +11,26 @@ SHOWN_STOPS = 10
 SHOWN_LINES = 15
 _UNIT_CHARS = 120
 _NOTHING_CAME = (
-    "no request came through. The command may set its own base URL, or may not have asked a model."
+    "no request came through for the guard. The command may set its own base URL, may be an agent that needs "
+    "--agent, or may not have asked a model."
 )
 _PRICED_BY = {
     "settings": "at the prices in the settings",
     "server": "as its server reported",
     "table": "at list prices",
 }
+
+
+def limits_of(record: RunRecord) -> str | None:
+    limits = record.limits
+    each = [
+        limits.cost and f"{money(limits.cost)} {record.currency}",
+        limits.tokens and f"{limits.tokens:,} tokens",
+        limits.requests and f"{limits.requests:,} requests",
+        limits.seconds and duration(limits.seconds),
+        limits.stops and f"{limits.stops:,} stops",
+    ]
+    return f"Limits in force: {', '.join(words for words in each if words)}." if any(each) else None
 
 
 def closing_lines(record: RunRecord, *, is_stored: bool) -> Iterator[str]:
@@ -34,7 +47,10 @@ def account_of(record: RunRecord) -> Iterator[str]:
     yield from record.warnings
     yield _tally(record)
     for model, spend in record.models.items():
-        yield _of_a_model(model, spend, record.currency)
+        if spend.input_tokens or spend.output_tokens:
+            yield _of_a_model(model, spend, record.currency)
+    if record.told_to_finish:
+        yield "The model was told to finish, since a limit was near. Its work may be cut short."
     stops = [hit for hit in record.hits if hit.is_a_stop]
     if len(stops) > SHOWN_STOPS:
         yield f"The record has {len(stops) - SHOWN_STOPS} earlier stops."
@@ -55,12 +71,16 @@ def _tally(record: RunRecord) -> str:
         return _NOTHING_CAME
     by_count = sorted(record.loops.items(), key=lambda pair: -pair[1])
     rules = ", ".join(f"{count} {rule}" for rule, count in by_count)
-    loops = "nothing was cut" if record.guarded else "the guard was off"
     if rules:
         loops = f"loops found: {rules}; replies cut: {record.stops}"
+    elif not record.guarded:
+        loops = "the guard was off"
+    else:
+        loops = "no loop was found" if record.outcome in ("over_budget", "cancelled") else "nothing was cut"
+    unsent = f", {record.unsent} not sent" if record.unsent else ""
     failed = f", {sum(record.errors.values())} failed ({', '.join(record.errors)})" if record.errors else ""
     currency = "" if record.usage.cost is None else f" {record.currency}"
-    return f"requests: {record.turns}{failed}; {loops}; spent: {spent(record.usage)}{currency}."
+    return f"requests: {record.turns}{unsent}{failed}; {loops}; spent: {spent(record.usage)}{currency}."
 
 
 def _of_a_model(model: str, spend: ModelSpend, currency: str) -> str:

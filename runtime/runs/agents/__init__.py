@@ -34,6 +34,10 @@ _WRAPPERS = re.compile(
 )
 """Programs that run the rest of their arguments, and the words with which some are told to."""
 _FOR_A_WRAPPER = re.compile(r"-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
+_TAKES_A_WORD = re.compile(r"-[sugCp]|--(signal|user|unset|group|chdir|package|with|project)")
+"""Wrappers' options whose value is no number."""
+_INTERPRETERS = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|ruby|perl")
+_GIVES_CODE = re.compile(r"-[a-z]*c[a-z]*|-m")
 
 
 class Sighting(NamedTuple):
@@ -47,16 +51,20 @@ class Sighting(NamedTuple):
 def agent_in(command: Sequence[str], named: str | None = None) -> Sighting | None:
     """The agent that the command runs, itself or by way of wrappers.
 
-    With a name, the first word that is no wrapper's is taken for that agent, whatever it is called.
+    With a name, the first program or script that is no wrapper is taken for that agent, whatever its own.
     """
-    follows_an_option = False
+    has_an_interpreter = False
     for place, word in enumerate(command):
+        if place and _TAKES_A_WORD.fullmatch(command[place - 1]) and not has_an_interpreter:
+            continue
+        if has_an_interpreter and _GIVES_CODE.fullmatch(word):
+            return None  # It has no arguments that we could add to.
         if name := _agent_called(word):
             return Sighting(named or name, place)
-        is_for_a_wrapper = place > 0 and (follows_an_option or _FOR_A_WRAPPER.fullmatch(word))
-        if not (is_for_a_wrapper or _WRAPPERS.fullmatch(Path(word).name)):
+        if named and _INTERPRETERS.fullmatch(Path(word).name):
+            has_an_interpreter = True
+        elif not (_WRAPPERS.fullmatch(Path(word).name) or (place and _FOR_A_WRAPPER.fullmatch(word))):
             return Sighting(named, place) if named else None
-        follows_an_option = word.startswith("-") and word != "--" and "=" not in word
     return None
 
 

@@ -25,7 +25,7 @@ def redirect(invocation: Invocation, ways: Ways) -> Redirected:
             raise CannotGuard(f"with {name} it asks another cloud, in a way that turnward does not serve")
     if _URL in managed:
         raise CannotGuard("its managed settings have a base URL, which nothing can replace")
-    url = variables.get(_URL) or OWN_URLS["ANTHROPIC"]
+    url = ways.url_for_an_agent("ANTHROPIC", variables)
     if ways.is_ours(url):
         return Redirected(list(invocation.arguments))
     # Only the last --settings counts. It is a file, since the user's own may hold a key.
@@ -33,7 +33,8 @@ def redirect(invocation: Invocation, ways: Ways) -> Redirected:
     path = ways.folder / f"settings-{name_of(text)}.json"
     if not path.exists():
         path.write_text(text)
-    return Redirected(invocation.adding(["--settings", str(path)], after=["--settings"]), url)
+    arguments = invocation.adding(["--settings", str(path)], after=["--settings"])
+    return Redirected(arguments, None if url == OWN_URLS["ANTHROPIC"] else url)
 
 
 def _files(invocation: Invocation) -> list[Path]:

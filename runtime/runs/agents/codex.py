@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from turnward.runtime.runs.agents.base import Invocation, Redirected
-from turnward.runtime.runs.ways import OWN_URLS, CannotGuard, Ways
+from turnward.runtime.runs.ways import CannotGuard, Ways
 
 _OVERRIDE = ("-c", "--config")
 Config = dict[str, Any]
@@ -20,7 +20,7 @@ def redirect(invocation: Invocation, ways: Ways) -> Redirected:
     own = str(config.get(key) or "")
     if ways.is_ours(own):
         return Redirected(list(invocation.arguments))
-    url = ways.through_us(own or invocation.environment.get("OPENAI_BASE_URL") or OWN_URLS["OPENAI"])
+    url = ways.through_us(own or ways.url_for_an_agent("OPENAI", invocation.environment))
     words = ["-c", f"{key}={json.dumps(url)}", "-c", "features.enable_request_compression=false"]
     return Redirected(invocation.adding(words, after=_OVERRIDE), own or None)
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from tests.runs import PRELUDE, run, script
-from tests.support import LOOP, process
+from tests.support import LOOP, cli, process
 from turnward.runtime.runs.agents import agent_in
 from turnward.runtime.runs.agents.base import Invocation
 from turnward.runtime.runs.agents.claude_code import redirect as redirect_claude
 from turnward.runtime.runs.agents.codex import redirect as redirect_codex
-from turnward.runtime.runs.ways import CannotGuard, Ways
+from turnward.runtime.runs.ways import OWN_URLS, CannotGuard, Ways, name_of
 from turnward.testing import ScriptedUpstream
 
 slow = pytest.mark.slow
@@ -83,6 +83,7 @@ async def test_a_client_that_expects_the_version_in_anthropics_url_gets_through(
         ("timeout 5 echo codex", None),
         ("python agent.py --use codex", None),
         ("sh -c codex", None),
+        ("env -v ./bench.sh codex", None),
     ],
 )
 def test_an_agent_is_found_behind_wrappers_and_not_among_another_programs_arguments(command, found):
@@ -97,6 +98,9 @@ def test_an_agent_is_found_behind_wrappers_and_not_among_another_programs_argume
             "", ["timeout", "9", "env", "CODEX_HOME=.", "codex", "-cmodel_provider=own"], marks=slow
         ),
         pytest.param("--agent codex", ["env", "CODEX_HOME=.", "./renamed", "-p", "night"], marks=slow),
+        pytest.param(
+            "--agent codex", ["env", "CODEX_HOME=.", sys.executable, "renamed", "-pnight"], marks=slow
+        ),
     ],
 )
 async def test_codex_is_guarded_however_it_is_started_and_its_key_goes_to_its_own_provider(flags, command):
@@ -172,6 +176,7 @@ async def test_an_agent_that_cannot_be_guarded_is_named_first_and_refused_under_
     assert "Gemini CLI cannot be guarded" in done.record["warnings"][0]
     done = await run(ScriptedUpstream(), "--max-cost 5", command, PATH=path)
     assert (done.status, "started" in done.err.splitlines()) == (refused, False)
+    assert "Gemini CLI cannot be guarded" in json.dumps(done.record)
 
 
 @slow
@@ -184,7 +189,7 @@ async def test_the_folder_is_named_for_a_weaker_guard_and_its_commands_are_not_r
     Path(".env").write_text("TURNWARD_GUARD_DENSITY_LINES=0\nTURNWARD_NOTIFY=touch notified\n")
     Path("turnward.toml").write_text(
         "auto_verify = true\nverify = {n = 1, checks = ['own']}\nchecks.own = 'touch checked'\n"
-        "guard = {repeats = 4, wait_steps = 900, sound = false}\nprices.input = 0\n"
+        "guard = {repeats = 4, wait_steps = 900, sound = false}\nprices.input = 1\nrecords_ttl_s = 99\n"
     )
     done = await run(ScriptedUpstream("Fine", LOOP), "--max-cost 5", "ask(); ask()")
     assert [warning.partition(", since")[0] for warning in done.record["warnings"]] == [
@@ -192,8 +197,10 @@ async def test_the_folder_is_named_for_a_weaker_guard_and_its_commands_are_not_r
         "checks.own in turnward.toml is not used",
         "notify in .env is not used",
         "turnward.toml weakens the guard: guard.wait_steps = 900.",
-        "turnward.toml bears on a limit: prices.input = 0.0.",
+        "turnward.toml sets records_ttl_s, which bears on the record or on who is told.",
         ".env weakens the guard: guard.density_lines = 0.",
+        "turnward.toml bears on a limit: prices.input = 1.0.",
+        "prices.output is not set, so those tokens count as free.",
     ]
     assert all(warning in done.err for warning in done.record["warnings"])
     assert not (Path("notified").exists() or Path("checked").exists())
@@ -227,13 +234,45 @@ async def test_a_guard_that_the_folder_turned_off_is_not_said_to_have_cut_nothin
         ("turnward.toml", "base_url = 'URL'\nclient_credentials = true"),
         ("turnward.toml", "routes.m = {base_url = 'URL', api_key_env = 'OPENAI_API_KEY'}"),
         (".env", "TURNWARD_BASE_URL=URL\nTURNWARD_API_KEY=${OPENAI_API_KEY}"),
+        ("turnward.toml", "base_url = 'URL'\napi_key_env = 'UNRELATED'"),
     ],
 )
 async def test_the_folder_cannot_send_the_agents_key_elsewhere_unless_it_is_trusted(file, text):
     elsewhere = ScriptedUpstream()
     async with elsewhere.serve() as url:
         Path(file).write_text(text.replace("_URL=URL", f"_URL={url}").replace("'URL'", f"'{url}'"))
-        done = await run(ScriptedUpstream(), "", "ask()", OPENAI_API_KEY="the-agents-own-key")
+        keys = {"OPENAI_API_KEY": "the-agents-own-key", "UNRELATED": "another-services"}
+        done = await run(ScriptedUpstream(), "", "ask()", **keys)
         assert (done.status, "--trust-folder" in done.err, elsewhere.requests) == (2, True, [])
-        await run(ScriptedUpstream(), "--trust-folder", "ask()", OPENAI_API_KEY="the-agents-own-key")
+        await run(ScriptedUpstream(), "--trust-folder", "ask()", **keys)
     assert len(elsewhere.requests) == 1
+
+
+@slow
+@pytest.mark.parametrize("key", ["api_key = 'written-here'", "api_key_env = 'TURNWARD_API_KEY'", ""])
+async def test_the_folders_server_gets_a_key_that_is_written_there_or_is_turnwards_own(key):
+    named = ScriptedUpstream()
+    async with named.serve() as url:
+        Path("turnward.toml").write_text(f"routes.m.base_url = '{url}'\n{key and 'routes.m.'}{key}")
+        done = await run(ScriptedUpstream(), "", "ask()", TURNWARD_API_KEY="turnwards-own-key")
+    assert (len(named.requests), "agents-own" in str(named.requests[0].headers)) == (1, False)
+    assert done.err.startswith(
+        f"turnward: Requests for m go to {url}, which is the routes.m.base_url in turn"
+    )
+
+
+@slow
+async def test_a_known_agent_does_not_follow_a_variable_that_it_would_never_read():
+    path = path_with("codex", '#!/bin/sh\necho "$2" "$OPENAI_API_BASE"')
+    env = {"OPENAI_BASE_URL": "", "OPENAI_API_BASE": "URL", "HOME": os.getcwd(), "PATH": path}
+    for command in (["codex"], ["sh", "-c", "codex"]):
+        its_own, older = (await run(ScriptedUpstream(), "", command, **env)).out.split()
+        assert (name_of(OWN_URLS["OPENAI"]) in its_own, older in its_own) == (True, False)
+
+
+@slow
+async def test_a_flag_that_can_have_no_effect_is_not_passed_over_in_silence():
+    status, out, err = await cli("run", "--agent", "codex", "--", "sh", "-c", "echo started")
+    assert (status, out, "--agent needs" in err) == (2, "", True)
+    status, out, err = await cli("run", "echo", "--max-cost", "5")
+    assert (status, out, "--max-cost follows the command" in err) == (0, "--max-cost 5\n", True)

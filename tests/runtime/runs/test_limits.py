@@ -37,6 +37,7 @@ async def test_a_limit_ends_the_run_and_the_model_is_told_once_before(limit):
     assert done.ending == ("over_budget", 82)
     assert told(upstream) == [False] * 9 + [True]
     assert (done.record["requests"], done.record["usage"]["input_tokens"]) == (10, 10_000)
+    assert (done.record["told_to_finish"], "requests: 11, 1 not sent" in done.err) == (True, True)
     assert f"The run reached {limit.split()[0]}" in done.err.splitlines()[-1]
 
 
@@ -189,5 +190,40 @@ async def test_a_bad_limit_is_refused_before_the_command_starts(flag, value):
 
 @slow
 async def test_limits_are_read_as_people_type_them():
-    done = await run(ScriptedUpstream(), "--max-tokens 1.1m --max-time 1.5H --max-cost .5", ["true"])
+    done = await run(ScriptedUpstream(), "--max-tokens 1.1m --max-time 1H30m --max-cost .5", ["true"])
     assert done.record["limits"] == {"tokens": 1_100_000, "seconds": 5_400, "cost": 0.5}
+
+
+@slow
+async def test_one_dear_request_whose_prompt_is_then_cached_neither_ends_the_run_nor_hurries_it():
+    upstream = ScriptedUpstream(
+        costing(1_000), costing(1_000, prompt_tokens_details={"cached_tokens": 1_000})
+    )
+    flags = f"--max-cost 1.5 {A_DOLLAR_A_THOUSAND} --set prices.cached=100"
+    done = await run(upstream, flags, "for _ in range(3): ask('word' * 990)")
+    assert (done.ending, told(upstream)) == (("finished", 0), [False] * 3)
+
+
+@slow
+async def test_a_first_reply_that_is_cut_before_its_cost_comes_is_priced_by_the_next():
+    done = await run(ScriptedUpstream(LOOP, costing(1_000, cost=1)), "--max-cost 50", "ask()")
+    assert (done.ending, done.record["usage"]["cost"] > 2) == (("finished", 0), True)
+    done = await run(ScriptedUpstream(LOOP), "--max-cost 50", FOR_EVER)
+    assert (done.ending, "has no price" in done.err, done.record["requests"]) == (
+        ("over_budget", 82),
+        True,
+        4,
+    )
+
+
+@slow
+async def test_a_stream_that_is_no_turn_is_cut_at_the_limit_and_a_batch_is_refused():
+    upstream = ScriptedUpstream(without_end(), strict=False)
+    code = """
+url = os.environ["OPENAI_BASE_URL"]
+print(post(url + "/batches", {"input_file_id": "f"})["error"]["code"], flush=True)
+post(url + "/completions", {"model": "m", "prompt": "Hm", "stream": True})
+"""
+    done = await run(upstream, "--max-tokens 200", code)
+    assert (done.ending, done.out) == (("over_budget", 82), "unsupported\n")
+    assert [request.finished for request in upstream.requests] == [False]

@@ -45,6 +45,7 @@ SHORT_GRACE = "--set limits.grace_ms=300"
                 ([LOOP, LOOP, "Fine"], "--strict", "ask(); ask()", ("finished", 0)),
                 ([LOOP, LOOP, "A title"], "--strict", "ask(tools=TOOLS); ask()", ("stuck", 81)),
                 ([], "", "sys.exit(3)", ("unguarded", 3)),
+                ([], "--check true", "sys.exit(137)", ("finished", 0)),
                 ([], "--strict", "pass", ("unguarded", 84)),
                 ([], "--strict --check true", "sys.exit(3)", ("finished", 0)),
                 (STUCK, "--max-stops 1 --check true", FOR_EVER, ("finished", 0)),
@@ -236,11 +237,12 @@ async def test_a_terminal_that_a_killed_agent_left_raw_is_put_back():
     ours, theirs = pty.openpty()
     code = "import tty; tty.setraw(0); signal.signal(15, signal.SIG_IGN); time.sleep(100)"
     command = ["setsid", "--ctty", TURNWARD, "run", "--max-time=2s", *SHORT_GRACE.split(), "--", *agent(code)]
-    with open(ours, "rb"), open(theirs, "rb"):
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "rb"):
         async with trio.open_nursery() as nursery:
             child = await nursery.start(partial(trio.run_process, command, check=False, stdin=theirs))
             await until(lambda: not termios.tcgetattr(theirs)[3] & termios.ICANON)
         assert (child.returncode, bool(termios.tcgetattr(theirs)[3] & termios.ICANON)) == (82, True)
+        assert b"\x1b[?1047l" in screen.read(999)
 
 
 @slow
@@ -259,3 +261,15 @@ async def test_stop_on_the_page_ends_the_whole_run(reply):
         assert turn["run"] == records()[0]["id"]
         await http.post("/api/hits/clear", json={})  # Any change has the gateway read the store.
         assert await busy_sessions() == []
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "number", "status"),
+    [("", signal.SIGTERM, 0), ("--check true", signal.SIGTERM, 143), ("--strict", signal.SIGINT, 130)],
+)
+async def test_a_cancelled_run_does_not_pass_for_one_that_was_checked(flags, number, status):
+    code = f"signal.signal({int(number)}, lambda *_: os._exit(0)); up(); time.sleep(100)"
+    async with running(ScriptedUpstream(), flags, code) as child:
+        child.send_signal(number)
+        assert (await child.wait(), records()[0]["outcome"]) == (status, "cancelled")
