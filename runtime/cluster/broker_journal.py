@@ -8,8 +8,7 @@ from turnward.runtime.state.journal import MOST_TURNS, FiledTurn, MinuteKey, New
 
 HOUR = 3_600
 _APPEND = """
-redis.call('setnx', KEYS[1], ARGV[3])
-for at = 4, #ARGV, 2 do
+for at = 3, #ARGV, 2 do
   local number = redis.call('incr', KEYS[1])
   redis.call('set', KEYS[2] .. number, ARGV[at], 'EX', ARGV[1])
   redis.call('set', KEYS[3] .. number, ARGV[at + 1], 'EX', ARGV[1])
@@ -32,11 +31,8 @@ class BrokerJournal:
 
     async def append(self, turns: Sequence[FiledTurn], minutes: Mapping[MinuteKey, bytes], ttl: int) -> None:
         async def append(redis: Redis) -> None:
-            now_ms = int(time.time() * 1000)
             parts = [part for turn in turns for part in turn]
-            await redis.eval(
-                _APPEND, [self._last, self._records, self._spans], [ttl, MOST_TURNS, now_ms, *parts]
-            )
+            await redis.eval(_APPEND, [self._last, self._records, self._spans], [ttl, MOST_TURNS, *parts])
             for (start, node), totals in minutes.items():
                 hour = f"{self._hours}{start // HOUR}"
                 await redis.hset(hour, {f"{start}:{node}": totals})

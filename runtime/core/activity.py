@@ -236,8 +236,11 @@ class Activity:
             return
         async with self._reading:
             with suppress(StoreError), self._health.watching():
-                new = await self._journal.turns_after(self._read_to)
-                if new.last < self._read_to:  # An older copy has taken its place.
+                last_read = self._stored.get(self._read_to)
+                new = await self._journal.turns_after(self._read_to - 1)
+                again = new.records.get(self._read_to)
+                is_the_same = last_read == (_decode_record(again) if again else None)
+                if new.last < self._read_to or not is_the_same:  # It has been replaced, or has lost writes.
                     self._stored.clear()
                     new = await self._journal.turns_after(0)
                 self._read_to = new.last

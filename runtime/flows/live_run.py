@@ -79,6 +79,11 @@ class RunBudget(Budget):
         nine_tenths = any(self.used[measure] >= NEARLY * self.most[measure] for measure in MEASURES)
         return nine_tenths or bool(self.passed_by(Amount(2, 2 * tokens, 2 * cost)))
 
+    def left_unpriced(self) -> Failure | None:
+        """Why the limit on cost may not have been kept, if a price that was awaited never came."""
+        is_in_doubt = self._awaiting_a_price and self.most.cost < math.inf
+        return no_price(self._awaiting_a_price[0].model) if is_in_doubt else None
+
     def _price_earlier_bills(self, priced: Bill) -> None:
         earlier = [bill for bill in self._awaiting_a_price if bill.model == priced.model]
         if not (earlier and priced.spend.cost is not None and weight_of(priced.spend)):

@@ -170,7 +170,13 @@ class ForegroundWarden(Warden):
     def _kill_some(self) -> None:
         signal_each(self._all(), signal.SIGKILL)
 
-    _kill_the_next = _kill_some
+    def _kill_the_next(self) -> None:
+        """To read all of /proc can take longer than a process that keeps forking lives."""
+        try:
+            with open(f"/proc/self/task/{os.getpid()}/children", "rb") as children:
+                signal_each([*map(int, children.read().split())], signal.SIGKILL)
+        except OSError:
+            self._kill_some()
 
 
 def signal_each(pids: list[int], number: int) -> None:

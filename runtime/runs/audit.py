@@ -3,17 +3,13 @@
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 
-from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import RunLimits
 from turnward.protocol.settings import Prices, Route, Settings
-from turnward.runtime.runs.destinations import url_set_for
-from turnward.runtime.runs.ways import OWN_URLS, shown
-from turnward.runtime.settings.secrets import is_a_secret
-from turnward.runtime.settings.sources import Loaded, dotenv_as_written, flatten
+from turnward.runtime.runs.ways import shown
+from turnward.runtime.settings.sources import Loaded, flatten
 
 TO_TRUST = "Pass --trust-folder if you wrote it."
 _NOT_FOR_A_RUN = {
@@ -35,7 +31,7 @@ _SHOWN_PRICES = 6
 
 def servers_named(loaded: Loaded) -> Iterator[str]:
     """Where requests will go because of our settings: the top-level server, and any that the folder names."""
-    for prefix, route in _routes_of(loaded.settings).items():
+    for prefix, route in routes_of(loaded.settings).items():
         key = f"{prefix}base_url"
         if route.base_url and (not prefix or key in loaded.of_the_folder):
             which = (
@@ -91,61 +87,13 @@ def _remarks_on_prices(loaded: Loaded, values: Mapping[str, Any]) -> Iterator[st
         given = [f"{key} = {json.dumps(values.get(key))}" for key in keys if loaded.sources[key] == source]
         more = f", and {len(given) - _SHOWN_PRICES} more" if len(given) > _SHOWN_PRICES else ""
         yield f"{source} bears on a limit: {', '.join(given[:_SHOWN_PRICES])}{more}."
-    for prefix, route in _routes_of(loaded.settings).items():
+    for prefix, route in routes_of(loaded.settings).items():
         for kind in ("input", "output"):
             if route.prices and route.prices != Prices() and f"{prefix}prices.{kind}" not in loaded.sources:
                 yield f"{prefix}prices.{kind} is not set, so those tokens count as free."
 
 
-def require_keys_stay_put(loaded: Loaded, environment: Mapping[str, str]) -> None:
-    """Refuse to let the folder choose where a key from outside it goes.
-
-    A server that it names may get a key that is written in the folder, turnward's own `TURNWARD_*` key, and a
-    vendor's key that the environment sends there anyway.
-    """
-    settings = loaded.settings
-    of_the_folder = loaded.of_the_folder
-    for prefix, route in _routes_of(settings).items():
-        url = route.base_url or settings.base_url
-        named_by = f"{prefix}base_url" if route.base_url else "base_url"
-        if not url:
-            continue
-        blamed = [key for key in (named_by, f"{prefix}client_credentials") if key in of_the_folder]
-        if route.client_credentials and blamed:
-            raise _refusal(loaded.sources[blamed[0]], "the agent's own key", url)
-        if named_by in of_the_folder and (name := _foreign_key_sent(url, route, environment)):
-            raise _refusal(loaded.sources[named_by], f"the key in {name}", url)
-
-
-def _refusal(source: str, what: str, url: str) -> TurnwardError:
-    host = urlsplit(url).netloc  # The key may have been put into the rest.
-    return TurnwardError("bad_setting", f"{source} would send {what} to {host}. {TO_TRUST}")
-
-
-def _foreign_key_sent(url: str, route: Route, environment: Mapping[str, str]) -> str | None:
-    """The name of a variable whose value would go to this server, and was not meant for it."""
-    sent = " ".join(
-        [url, route.api_key or "", route.model or "", *route.headers.values(), json.dumps(route.params)]
-    )
-    written_in_the_folder = dotenv_as_written().values()
-    harmless = {"", *written_in_the_folder}
-    harmless |= {value.strip() for name, value in environment.items() if name.upper().startswith("TURNWARD_")}
-    for vendor, own in OWN_URLS.items():
-        if _is_at(url, url_set_for(vendor, environment) or own):
-            harmless.add(environment.get(f"{vendor}_API_KEY", "").strip())
-    for name, value in environment.items():
-        key = value.strip()
-        if key not in harmless and (name == route.api_key_env or (is_a_secret(name, key) and key in sent)):
-            return name
-    return None
-
-
-def _is_at(url: str, server: str) -> bool:
-    root = server.strip().rstrip("/").removesuffix("/v1")
-    return f"{url.rstrip('/')}/".startswith(f"{root}/") and ".." not in url
-
-
-def _routes_of(settings: Settings) -> dict[str, Route]:
+def routes_of(settings: Settings) -> dict[str, Route]:
     """By how their keys begin."""
     named = {f"routes.{name}.": route for name, route in settings.routes.items()}
     return {"": settings, "verifier.": settings.verifier, **named}

@@ -17,7 +17,7 @@ from pathlib import Path
 import trio
 
 from turnward.actors.kernel.tasks import background
-from turnward.protocol.errors import Failure, Stop, TurnwardError, encodable
+from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.records import Notice, TurnSummary
 from turnward.protocol.runs import RunLimits, RunRecord
 from turnward.protocol.tenancy import SessionKey, TurnKey
@@ -67,6 +67,7 @@ class Run:
         settings = admin.settings()
         self._order = order
         self._turns = turns
+        self._admin = admin
         self._grace = settings.limits.grace_ms / 1000
         self.recorder = Recorder(
             _new_record(order, settings.currency, guarded=settings.guard.enabled),
@@ -85,14 +86,41 @@ class Run:
         self._interrupted_by: int | None = None
         """A signal that the command was left to deal with. It counts until the command asks for more."""
 
+    @asynccontextmanager
+    async def on_record(self) -> AsyncIterator[None]:
+        """The block in which it is carried out. However that ends, the record and `notify` are told."""
+        await self.recorder.begin()
+        self._admin.observers.add(self._note)
+        self._turns.runs.add(self.live)
+        try:
+            async with background() as nursery:
+                nursery.start_soon(self.recorder.keep_writing)
+                nursery.start_soon(self.recorder.sweep)
+                yield
+        except TurnwardError as error:
+            self._note_the_end(Ending("cancelled", str(error), REFUSED))
+            raise
+        finally:
+            self._turns.runs.discard(self.live)
+            self._note_the_end(Ending("cancelled", "turnward could not carry it out.", 1))
+            with trio.CancelScope(shield=True):  # Its writes are bounded.
+                await self.recorder.finish()
+            if self.record.outcome != "finished":
+                self._admin.notifier.tell_of_a_run(self.record)
+
     async def carry_out(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         """When this returns, none of the run's turns or processes is left, and its record has an outcome."""
         async with background() as nursery:
             nursery.start_soon(self._stop_at_the_deadline)
             await self.live.whole.run(partial(self._work_and_check, command, environment))
-        self.note_the_end(self._could_not_start or ending_of(self._facts()))
+        if unpriced := self.live.budget.left_unpriced():
+            self.recorder.warn(unpriced.message)
+        self._note_the_end(self._could_not_start or ending_of(self._facts()))
 
-    def note_the_end(self, ending: Ending) -> None:
+    def _note_the_end(self, ending: Ending) -> None:
+        """The first ending stands."""
+        if self.record.outcome:
+            return
         self.record.outcome = ending.outcome
         self.record.reason = self.recorder.safe(ending.reason)
         self.record.exit_status = ending.status
@@ -115,7 +143,7 @@ class Run:
         if self._command and not has_it_already:
             self._command.send_signal(number)
 
-    def note(self, notice: Notice, turn: TurnSummary | None) -> None:
+    def _note(self, notice: Notice, turn: TurnSummary | None) -> None:
         """As an observer."""
         key = TurnKey(SessionKey(notice.tenant, notice.session or ""), notice.turn or "")
         if notice.kind == "started" and self.live.has_taken_in(key):
@@ -151,7 +179,9 @@ class Run:
             self._note_the_processes()
 
     def _was_ended(self) -> bool:
-        return self.live.work.stopped is not COMMAND_ENDED or bool(self._command and self._command.killed_by)
+        """By us, or by a signal. A wrapper gives that as a status."""
+        status = self._command.status if self._command else None
+        return self.live.work.stopped is not COMMAND_ENDED or (status or 0) > 128
 
     def _note_the_processes(self) -> None:
         if not (command := self._command):
@@ -178,33 +208,6 @@ class Run:
             killed_by=self._command.killed_by if self._command else None,
             interrupted_by=self._interrupted_by,
         )
-
-
-@asynccontextmanager
-async def open_run(order: RunOrder, turns: Turns, admin: Admin) -> AsyncIterator[Run]:
-    """A run whose record is kept until the block ends, however it does."""
-    run = Run(order, turns, admin)
-    await run.recorder.begin()
-    admin.observers.add(run.note)
-    turns.runs.add(run.live)
-    try:
-        async with background() as nursery:
-            nursery.start_soon(run.recorder.keep_writing)
-            nursery.start_soon(run.recorder.sweep)
-            yield run
-    except TurnwardError as error:
-        if not run.record.outcome:
-            run.note_the_end(Ending("cancelled", str(error), REFUSED))
-        raise
-    finally:
-        turns.runs.discard(run.live)
-        run.live.whole.stop(Stop.of(Failure("shutdown", "turnward is shutting down.")))
-        if not run.record.outcome:
-            run.note_the_end(Ending("cancelled", "turnward could not carry it out.", 1))
-        with trio.CancelScope(shield=True):  # Its writes are bounded.
-            await run.recorder.finish()
-        if run.record.outcome != "finished":
-            admin.notifier.tell_of_a_run(run.record)
 
 
 def _new_record(order: RunOrder, currency: str, *, guarded: bool) -> RunRecord:

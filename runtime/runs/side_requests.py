@@ -63,31 +63,37 @@ class SideRequests:
             claim.raise_to(rate.for_request(prompt.input_tokens, output_tokens))
 
         claim_with(0)
-        bill = Bill("generator", target.model, Spend(1))
+        response = _Response(claim_with)
+        refused = False
         try:
             async with self._upstream.call(target, request) as body:
-                response = _Response(body, claim_with)
-                try:
-                    yield body._replace(chunks=response)
-                finally:
-                    estimate = Spend(1, prompt.input_tokens, response.events, estimated=True)
-                    usage = response.usage()
-                    charges = charges_in(usage)._replace(is_final=response.is_whole)
-                    bill = tariff.bill("generator", target, _spend_in(usage) or estimate, charges)
+                response.begin(body)
+                yield body._replace(chunks=response)
+        except TurnwardError as error:
+            refused = error.failure.status is not None
+            raise
         finally:
-            claim.settle(bill)
+            usage = response.usage()
+            spend = _spend_in(usage) or Spend(1, prompt.input_tokens, response.events, estimated=True)
+            charges = charges_in(usage)._replace(is_final=response.is_whole)
+            if request.content.has_gone_out and not refused:
+                claim.settle(tariff.bill("generator", target, spend, charges))
+            else:
+                claim.settle(Bill("generator", target.model, Spend(1)))
 
 
 class _Response:
     """The chunks of a response in any format. Each event of a stream is taken for a token."""
 
-    def __init__(self, body: Body, claim: Callable[[int], None]) -> None:
+    def __init__(self, claim: Callable[[int], None]) -> None:
         self.events = 0
         self.is_whole = False
-        self._chunks = body.chunks
-        self._is_a_stream = "event-stream" in body.headers.get("content-type", "")
         self._claim = claim
         self._tail = b""
+
+    def begin(self, body: Body) -> None:
+        self._chunks = body.chunks
+        self._is_a_stream = "event-stream" in body.headers.get("content-type", "")
 
     def __aiter__(self) -> "_Response":
         return self

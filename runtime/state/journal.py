@@ -1,7 +1,6 @@
 """The journal: the summaries of ended turns, and each process's totals by the minute.
 
-All the processes that share a store add to one journal, and read each other's from it. Turns are
-numbered from the time at which the journal was begun, in milliseconds, so a new one's follow an old one's.
+All the processes that share a store add to one journal, and read each other's from it.
 """
 
 import sqlite3
@@ -21,8 +20,6 @@ CREATE TABLE IF NOT EXISTS turns (
 CREATE TABLE IF NOT EXISTS minutes (
     start INTEGER, node TEXT, expires REAL NOT NULL, totals BLOB NOT NULL, PRIMARY KEY (start, node)
 );
-INSERT INTO sqlite_sequence SELECT 'turns', CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)
-    WHERE NOT EXISTS (SELECT * FROM sqlite_sequence);
 CREATE INDEX IF NOT EXISTS turns_by_expiry ON turns (expires);
 CREATE INDEX IF NOT EXISTS minutes_by_expiry ON minutes (expires);
 """

@@ -112,5 +112,4 @@ async def test_a_journal_that_takes_the_place_of_another_is_read_whole():
             async with gateway(ScriptedUpstream(), home="home") as writer:
                 await take_turns(writer.url, count)
                 written, _ = await seen_at(writer.url)
-            await trio.sleep(0.01)
-            assert (await seen_at(reader.url))[0][:count] == written
+            assert (await seen_at(reader.url))[0] == written

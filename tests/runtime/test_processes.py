@@ -184,7 +184,7 @@ async def test_a_process_that_cannot_be_killed_is_logged(check, monkeypatch, cap
     """Tests may run as root, who can kill anything, so this warden's signals are made to do nothing."""
     command, running = check
     run_it = f"runpy.run_path({tree._WARDEN!r}, run_name='__main__')"
-    Path("powerless.py").write_text(f"import os, runpy\nos.killpg = lambda *_: None\n{run_it}")
+    Path("powerless.py").write_text(f"import os, runpy\nos.kill = lambda *_: None\n{run_it}")
     monkeypatch.setattr(tree, "_WARDEN", str(Path("powerless.py").resolve()))
     async with scripted(checks={"c": f"{command} &"}) as (rt, _):
         assert (await rt.verify("Why?", 1, checks=["c"])).passed == [True]

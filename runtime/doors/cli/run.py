@@ -26,8 +26,9 @@ from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.processes import terminal
 from turnward.runtime.processes.warden import PASSED_ON
 from turnward.runtime.runs.agents import Sighting, agent_in
-from turnward.runtime.runs.audit import remarks_on, require_keys_stay_put, servers_named
-from turnward.runtime.runs.run import Run, RunOrder, open_run
+from turnward.runtime.runs.audit import remarks_on, servers_named
+from turnward.runtime.runs.foreign_keys import SafeSettings, without_foreign_keys
+from turnward.runtime.runs.run import Run, RunOrder
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.secrets import secrets_among
 from turnward.runtime.settings.sources import BORROWED, Layer, Loaded
@@ -108,11 +109,7 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 async def run(shell: Shell) -> int:
     args = shell.args
-    command = args.child[1:] if args.child[:1] == ["--"] else args.child
-    if not command:
-        raise TurnwardError("bad_message", "Give a command, such as: turnward run -- python agent.py")
-    if args.child[0] != "--" and (ours := next(filter(_LOOKS_LIKE_OURS.match, command), None)):
-        warn(f"{ours.partition('=')[0]} follows the command, so it is the command's. Put ours before a `--`.")
+    command = _command_in(args.child)
     agent = agent_in(command, args.agent)
     if args.agent and not agent:
         raise TurnwardError(
@@ -121,19 +118,34 @@ async def run(shell: Shell) -> int:
     logging.getLogger("turnward").setLevel(logging.ERROR)  # The terminal is the command's.
     shell.untrusted = () if args.trust_folder else sources.ALL_COMMANDS
     extra = {"notify": args.notify} if args.notify else None
-    async with shell.settings(stored=True, defaults=_DEFAULTS, extra=extra) as settings:
-        loaded = shell.loaded._replace(settings=_less_what_is_borrowed(settings, shell.loaded))
-        if not args.trust_folder:
-            require_keys_stay_put(loaded, os.environ)
-        async with open_traced_node(loaded.settings) as node:
-            order = _order_of(args, command, loaded)
-            async with background() as listeners, open_run(order, node.turns, node.admin) as this_run:
-                await _listen(listeners, this_run)
+    async with shell.settings(stored=True, defaults=_DEFAULTS, extra=extra) as given:
+        loaded = shell.loaded._replace(settings=_less_what_is_borrowed(given, shell.loaded))
+        if args.trust_folder:
+            safe = SafeSettings(loaded.settings, [])
+        else:
+            safe = without_foreign_keys(loaded, os.environ)
+        # Signals are taken until the node has closed, by when `notify` has been told.
+        async with background() as listeners, open_traced_node(safe.settings) as node:
+            this_run = Run(_order_of(args, command, loaded), node.turns, node.admin)
+            remarks = remarks_on(loaded, node.admin.changed_settings(), this_run.record.limits)
+            for warning in [*safe.warnings, *remarks]:
+                this_run.recorder.warn(warning)
+            await _listen(listeners, this_run)
+            async with this_run.on_record():
                 await _carry_out(this_run, command, agent, node, loaded)
             for line in closing_lines(this_run.record, is_stored=this_run.recorder.is_stored):
                 warn(line)
-            shell.on_signal = lambda: None  # It has ended, and what is left to do is bounded.
     return this_run.record.exit_status or 0
+
+
+def _command_in(words: list[str]) -> list[str]:
+    is_set_apart = words[:1] == ["--"]
+    command = words[1:] if is_set_apart else words
+    if not (command and command[0]):
+        raise TurnwardError("bad_message", "Give a command, such as: turnward run -- python agent.py")
+    if not is_set_apart and (ours := next(filter(_LOOKS_LIKE_OURS.match, command), None)):
+        warn(f"{ours.partition('=')[0]} follows the command, so it is the command's. Put ours before a `--`.")
+    return command
 
 
 def _less_what_is_borrowed(settings: Settings, loaded: Loaded) -> Settings:
@@ -170,8 +182,6 @@ async def _carry_out(
         launch = destinations.launch(command, agent, os.environ, dotenv)
         for remark in filter(None, [*servers_named(loaded), *launch.remarks, limits_of(run.record)]):
             warn(remark)
-        for remark in remarks_on(loaded, node.admin.changed_settings(), run.record.limits):
-            run.recorder.warn(remark)
         async with background() as nursery:
             nursery.start_soon(_say_if_nothing_comes, run)
             await run.carry_out(launch.command, launch.environment)

@@ -1,6 +1,8 @@
 """The agents that a base URL in the environment is not enough for, and how to find one in a command."""
 
+import os
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -34,8 +36,16 @@ _WRAPPERS = re.compile(
 )
 """Programs that run the rest of their arguments, and the words with which some are told to."""
 _FOR_A_WRAPPER = re.compile(r"-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
-_TAKES_A_WORD = re.compile(r"-[sugCp]|--(signal|user|unset|group|chdir|package|with|project)")
-"""Wrappers' options whose value is no number."""
+_TAKES_A_WORD = {
+    "timeout": ("-s", "--signal"),
+    "env": ("-u", "--unset", "-C", "--chdir"),
+    "sudo": ("-u", "--user", "-g", "--group"),
+    "doas": ("-u",),
+    "stdbuf": ("-i", "-o", "-e"),
+    "npx": ("-p", "--package"),
+    "uv": ("--with", "--extra", "--group", "--project"),
+}
+"""By wrapper, the options whose value is no number."""
 _INTERPRETERS = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|ruby|perl")
 _GIVES_CODE = re.compile(r"-[a-z]*c[a-z]*|-m")
 
@@ -51,20 +61,27 @@ class Sighting(NamedTuple):
 def agent_in(command: Sequence[str], named: str | None = None) -> Sighting | None:
     """The agent that the command runs, itself or by way of wrappers.
 
-    With a name, the first program or script that is no wrapper is taken for that agent, whatever its own.
+    With a name, the first program or script that is no wrapper is taken for that agent.
     """
+    takes_a_word: Sequence[str] = ()
     has_an_interpreter = False
     for place, word in enumerate(command):
-        if place and _TAKES_A_WORD.fullmatch(command[place - 1]) and not has_an_interpreter:
+        program = Path(word).name
+        if place and command[place - 1] in takes_a_word:
             continue
         if has_an_interpreter and _GIVES_CODE.fullmatch(word):
             return None  # It has no arguments that we could add to.
         if name := _agent_called(word):
             return Sighting(named or name, place)
-        if named and _INTERPRETERS.fullmatch(Path(word).name):
+        if _WRAPPERS.fullmatch(program) or (place and _FOR_A_WRAPPER.fullmatch(word)):
+            takes_a_word = _TAKES_A_WORD.get(program, takes_a_word)
+        elif not named:
+            return None
+        elif _INTERPRETERS.fullmatch(program):
             has_an_interpreter = True
-        elif not (_WRAPPERS.fullmatch(Path(word).name) or (place and _FOR_A_WRAPPER.fullmatch(word))):
-            return Sighting(named, place) if named else None
+            takes_a_word = ()
+        elif os.path.isfile(word) or shutil.which(word):
+            return Sighting(named, place)
     return None
 
 

@@ -73,7 +73,7 @@ def main(name: str, root: str, folder: str, to_our_server: bool, must_guard: boo
         sys.exit(f"turnward: {name} is no longer on the PATH.")
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv(program, [program, *arguments])
+    os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", program, *arguments])  # It runs any script.
 
 
 def _report(ways: Ways, words: str, must_guard: bool) -> None:

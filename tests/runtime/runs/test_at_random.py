@@ -13,7 +13,7 @@ from turnward.actors.turn.budget import Amount
 from turnward.protocol.runs import RunLimits
 from turnward.runtime.core.node import open_node
 from turnward.runtime.doors.gateway.private import open_private_proxy
-from turnward.runtime.runs.run import RunOrder, open_run
+from turnward.runtime.runs.run import Run, RunOrder
 from turnward.runtime.settings import sources
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -48,13 +48,14 @@ async def test_every_claim_is_settled_and_nothing_is_sent_past_a_limit(seed):
             with trio.move_on_after(rng.choice([0.01, 0.1])):
                 await post(url + PATHS[api], body)
 
-    async with (
-        open_node(sources.load(given).settings, upstream) as node,
-        open_run(RunOrder("sleep", limits=limits), node.turns, node.admin) as run,
-        open_private_proxy(node, run, to_our_server=True) as destinations,
-    ):
-        launch = destinations.launch(["/bin/sleep", "100"], None, {}, {})
-        async with background() as nursery:
+    async with open_node(sources.load(given).settings, upstream) as node:
+        run = Run(RunOrder("sleep", limits=limits), node.turns, node.admin)
+        async with (
+            run.on_record(),
+            open_private_proxy(node, run, to_our_server=True) as destinations,
+            background() as nursery,
+        ):
+            launch = destinations.launch(["/bin/sleep", "100"], None, {}, {})
             for _ in range(rng.randint(1, 6)):
                 nursery.start_soon(client, launch.environment["ANTHROPIC_BASE_URL"])
             await run.carry_out(launch.command, launch.environment)

@@ -82,6 +82,7 @@ async def test_a_client_that_expects_the_version_in_anthropics_url_gets_through(
         ("uv run -- gemini", ("gemini", 3)),
         ("timeout 5 echo codex", None),
         ("python agent.py --use codex", None),
+        ("time -p stdbuf -o L caffeinate -s /opt/claude", ("claude", 7)),
         ("sh -c codex", None),
         ("env -v ./bench.sh codex", None),
     ],
@@ -232,7 +233,7 @@ async def test_a_guard_that_the_folder_turned_off_is_not_said_to_have_cut_nothin
     ("file", "text"),
     [
         ("turnward.toml", "base_url = 'URL'\nclient_credentials = true"),
-        ("turnward.toml", "routes.m = {base_url = 'URL', api_key_env = 'OPENAI_API_KEY'}"),
+        (".env", "TURNWARD_BASE_URL=URL\nTURNWARD_API_KEY=${UNRELATED}"),
         (".env", "TURNWARD_BASE_URL=URL\nTURNWARD_API_KEY=${OPENAI_API_KEY}"),
         ("turnward.toml", "base_url = 'URL'\napi_key_env = 'UNRELATED'"),
     ],
@@ -249,13 +250,24 @@ async def test_the_folder_cannot_send_the_agents_key_elsewhere_unless_it_is_trus
 
 
 @slow
-@pytest.mark.parametrize("key", ["api_key = 'written-here'", "api_key_env = 'TURNWARD_API_KEY'", ""])
-async def test_the_folders_server_gets_a_key_that_is_written_there_or_is_turnwards_own(key):
+@pytest.mark.parametrize(
+    ("line", "variable", "sent"),
+    [
+        ("api_key = 'written-here'", "OPENAI_API_KEY", "Bearer written-here"),
+        ("model = 'm'", "TURNWARD_ROUTES_M_API_KEY", "Bearer from-outside"),
+        ("api_key_env = 'TURNWARD_API_KEY'", "TURNWARD_API_KEY", None),
+        ("client_credentials = true", "OPENAI_API_KEY", None),
+    ],
+)
+async def test_a_route_of_the_folders_gets_only_a_key_that_is_written_there_or_is_its_own(
+    line, variable, sent
+):
     named = ScriptedUpstream()
     async with named.serve() as url:
-        Path("turnward.toml").write_text(f"routes.m.base_url = '{url}'\n{key and 'routes.m.'}{key}")
-        done = await run(ScriptedUpstream(), "", "ask()", TURNWARD_API_KEY="turnwards-own-key")
-    assert (len(named.requests), "agents-own" in str(named.requests[0].headers)) == (1, False)
+        Path("turnward.toml").write_text(f"routes.m.base_url = '{url}'\nroutes.m.{line}")
+        done = await run(ScriptedUpstream(), "", "ask()", **{variable: "from-outside"})
+    assert [request.headers.get("authorization") for request in named.requests] == [sent]
+    assert ("routes.m has no key in this run" in done.err) == (not sent)
     assert done.err.startswith(
         f"turnward: Requests for m go to {url}, which is the routes.m.base_url in turn"
     )
@@ -276,3 +288,11 @@ async def test_a_flag_that_can_have_no_effect_is_not_passed_over_in_silence():
     assert (status, out, "--agent needs" in err) == (2, "", True)
     status, out, err = await cli("run", "echo", "--max-cost", "5")
     assert (status, out, "--max-cost follows the command" in err) == (0, "--max-cost 5\n", True)
+
+
+@pytest.mark.parametrize(
+    "before", ["bash -euo pipefail", "python -W ignore", "uv run --extra dev", "time -p"]
+)
+def test_the_script_that_is_named_as_an_agent_is_found_behind_its_interpreter(before):
+    script("night", "")
+    assert agent_in([*before.split(), "night", "exec"], "codex") == ("codex", len(before.split()))

@@ -227,3 +227,18 @@ post(url + "/completions", {"model": "m", "prompt": "Hm", "stream": True})
     done = await run(upstream, "--max-tokens 200", code)
     assert (done.ending, done.out) == (("over_budget", 82), "unsupported\n")
     assert [request.finished for request in upstream.requests] == [False]
+
+
+@slow
+async def test_a_request_that_is_given_up_on_is_not_free_and_one_that_is_never_priced_is_told_of():
+    upstream = ScriptedUpstream(HANG, strict=False)
+    code = """
+body = {"model": "m", "input": "word" * 1_000}
+threading.Thread(target=post, args=(os.environ["OPENAI_BASE_URL"] + "/embeddings", body), daemon=True).start()
+time.sleep(0.5)
+"""
+    done = await run(upstream, "--max-cost 5", code)
+    assert (done.record["usage"]["input_tokens"] > 1_000, "a limit on cost cannot be kept" in done.err) == (
+        True,
+        True,
+    )

@@ -273,3 +273,9 @@ async def test_a_cancelled_run_does_not_pass_for_one_that_was_checked(flags, num
     async with running(ScriptedUpstream(), flags, code) as child:
         child.send_signal(number)
         assert (await child.wait(), records()[0]["outcome"]) == (status, "cancelled")
+
+
+@slow
+async def test_an_empty_program_is_refused():
+    status, _, err = await cli("run", "--", "")
+    assert (status, "Give a command" in err) == (2, True)
