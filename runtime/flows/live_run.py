@@ -48,7 +48,7 @@ class RunBudget(Budget):
         message = f"The run reached {_FLAGS[measure]} ({self.most[measure]:.12g})."
         left = self.most[measure] - self.used[measure]
         if left > self.most[measure] / 100:
-            message += f" Only {float(f'{left:.3g}'):.12g} was left, and the next request needed more."
+            message += f" Only {round(left, 6):.12g} was left, and the next request needed more."
         return Failure("over_budget", message)
 
     def refuse(self, failure: Failure) -> TurnwardError:

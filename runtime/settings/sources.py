@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,6 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import dotenv
 import msgspec
-import platformdirs
 
 from turnward.protocol.codec import as_meant, merged, validated
 from turnward.protocol.errors import TurnwardError
@@ -162,7 +162,10 @@ class Loaded(NamedTuple):
 
 
 def default_home() -> Path:
-    return platformdirs.user_state_path("turnward")
+    """The folder that platformdirs gives. That package would take the core install over its 40 MB."""
+    chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
+    usual = "~/Library/Application Support" if sys.platform == "darwin" else "~/.local/state"
+    return (chosen if chosen.is_absolute() else Path(os.path.expanduser(usual))) / "turnward"
 
 
 def shown(settings: Settings) -> Patch:

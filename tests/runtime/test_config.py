@@ -1,11 +1,12 @@
 from pathlib import Path
 
+import platformdirs
 import pytest
 
 import turnward
 from tests.support import LOOP, ending, run, scripted
 from turnward.runtime.settings.routing import Routing
-from turnward.runtime.settings.sources import load
+from turnward.runtime.settings.sources import default_home, load
 
 
 def test_the_layers_win_in_order_and_files_may_be_saved_on_windows(monkeypatch):
@@ -93,3 +94,9 @@ def test_a_wrong_value_says_what_would_be_right(monkeypatch, name, value, said):
     monkeypatch.setenv(f"TURNWARD_{name}", value)
     with pytest.raises(turnward.TurnwardError, match=said):
         load({})
+
+
+@pytest.mark.parametrize("chosen", ["/state", " /state ", "", "relative"])
+def test_the_default_home_is_where_platformdirs_puts_it(chosen, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", chosen)
+    assert default_home() == platformdirs.user_state_path("turnward")
