@@ -111,7 +111,7 @@ class Meter:
         """Replace what a request claimed while it ran by what it cost."""
         self.usage.add(bill.spend)
         getattr(self.usage, bill.purpose).add(bill.spend)
-        if bill.lacks_a_price and bill.model:
+        if bill.lacks_a_price and bill.model:  # One that `pretend_more` made up is of no one model.
             self._unpriced[bill.model] = None
         if self.usage.cost is not None:
             for model in self._unpriced:

@@ -37,6 +37,7 @@ from turnward.runtime.core.storage import Storage, places_for
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.settings.overrides import Overrides
+from turnward.runtime.settings.secrets import KnownSecrets
 from turnward.runtime.state.aliases import Aliases
 
 
@@ -75,7 +76,8 @@ class _Wiring:
         observers = Observers()
         overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
         upstream = Upstream(nursery, settings, transport)
-        notifier = Notifier(nursery, settings)
+        secrets = KnownSecrets(settings)
+        notifier = Notifier(nursery, settings, secrets)
         actors = Actors(
             overrides.settings, upstream.shares, ledger, observers.announce, notifier.tell_of_a_stop
         )
@@ -118,7 +120,18 @@ class _Wiring:
                 upstream.pacer,
             ),
             Sessions(conversations, detached, actors, peers, cluster, storage.flush),
-            Admin(observers, revocations, cluster, activity, notifier, overrides, storage, upstream, live),
+            Admin(
+                observers,
+                revocations,
+                cluster,
+                activity,
+                notifier,
+                secrets,
+                overrides,
+                storage,
+                upstream,
+                live,
+            ),
             upstream,
             storage.aliases,
         )

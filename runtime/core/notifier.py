@@ -8,14 +8,13 @@ from collections import Counter
 
 import msgspec
 import trio
-from msgspec.structs import replace
 
 from turnward.protocol.records import HitRecord
 from turnward.protocol.runs import RunRecord
 from turnward.protocol.settings import Settings
 from turnward.runtime.processes.tree import run_tree
 from turnward.runtime.processes.warden import CANNOT_START
-from turnward.runtime.settings.secrets import our_secrets, redacted, secrets_among, without_ours
+from turnward.runtime.settings.secrets import KnownSecrets, without_ours
 
 log = logging.getLogger("turnward")
 
@@ -32,7 +31,8 @@ class Notifier:
     not in `text`, which is ours and safe to show.
     """
 
-    def __init__(self, nursery: trio.Nursery, settings: Settings) -> None:
+    def __init__(self, nursery: trio.Nursery, settings: Settings, secrets: KnownSecrets) -> None:
+        self._secrets = secrets
         self._nursery = nursery
         self._settings = settings
         self._window_ends = -math.inf
@@ -51,7 +51,8 @@ class Notifier:
         if self._sent[hit.tenant] < MOST_FOR_ONE and self._sent.total() < MOST_FOR_ALL:
             self._sent[hit.tenant] += 1
             where = f" in the run {hit.run}" if hit.run else ""
-            self._call("stop", f"turnward stopped a loop{where} (rule: {hit.rule}).", self._without_keys(hit))
+            text = f"turnward stopped a loop{where} (rule: {hit.rule})."
+            self._call("stop", text, self._secrets.redacted_hit(hit))
             return
         self._skipped += 1
         if not self._has_warned:
@@ -69,10 +70,6 @@ class Notifier:
         """Wait for the calls that have begun. Each has its timeout."""
         for done in list(self._running):
             await done.wait()
-
-    def _without_keys(self, hit: HitRecord) -> HitRecord:
-        secrets = our_secrets(self._settings) | secrets_among(os.environ)
-        return replace(hit, unit=redacted(hit.unit, secrets), summary=redacted(hit.summary, secrets))
 
     def _call(self, event: str, text: str, subject: HitRecord | RunRecord) -> None:
         fields = {"event": event, "text": text, "skipped": self._skipped, **msgspec.to_builtins(subject)}

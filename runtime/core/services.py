@@ -38,6 +38,7 @@ from turnward.runtime.core.storage import Storage
 from turnward.runtime.flows.live import Caller, LiveTurn
 from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.settings.overrides import Overrides
+from turnward.runtime.settings.secrets import KnownSecrets
 from turnward.runtime.state.accounts import Account
 
 
@@ -211,6 +212,7 @@ class Admin:
     cluster: Cluster
     activity: Activity
     notifier: Notifier
+    secrets: KnownSecrets
     _overrides: Overrides
     _storage: Storage
     _upstream: Upstream

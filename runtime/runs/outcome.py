@@ -111,8 +111,6 @@ def _by_the_checks(facts: Facts) -> Ending:
 
 def _stopped(stop: Stop, status: int) -> Ending:
     reason = stop.error.message if stop.error else "It was stopped."
-    return (
-        _failing("over_budget", reason)
-        if stop.outcome == "over_budget"
-        else Ending("cancelled", reason, status)
-    )
+    if stop.outcome == "over_budget":
+        return _failing("over_budget", reason)
+    return Ending("cancelled", reason, status)

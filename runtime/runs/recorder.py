@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -12,14 +13,13 @@ from turnward.actors.turn.budget import Bill
 from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.records import TurnSummary
 from turnward.protocol.runs import CheckResult, ModelSpend, RunRecord
-from turnward.runtime.settings.secrets import redacted
+from turnward.runtime.settings.secrets import KnownSecrets
 from turnward.runtime.state.runs import RunRecords, as_json, replace_file
 
 MAX_HITS = 200
 MAX_MODELS = 100
 MAX_WARNINGS = 100
 """Past this, those of turns are left out. The others are as few as the settings."""
-MAX_SECRETS = 1_000
 UNIT_CHARS = 300
 OUTPUT_CHARS = 4_000
 OTHER_MODELS = "(other models)"
@@ -28,6 +28,8 @@ PAUSE_SECONDS = 0.05
 HEARTBEAT_SECONDS = 60.0
 """So that the record of a run that is killed shows how long it lasted."""
 DISK_SECONDS = 10.0
+_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/proc/")
+"""One of these may lead to a file, which is then the shell's and must not be replaced."""
 
 
 class ReportFile:
@@ -35,8 +37,8 @@ class ReportFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        is_a_device = self.path.parts[1:2] in (("dev",), ("proc",)) and self.path.parts[2:3] != ("shm",)
-        self.is_a_stream = is_a_device or self.path.is_fifo()
+        is_a_descriptor = str(self.path).startswith(_DESCRIPTORS)
+        self.is_a_stream = is_a_descriptor or self.path.is_char_device() or self.path.is_fifo()
         """It can be written only once, so that is at the end."""
 
     def write(self, data: bytes) -> None:
@@ -53,7 +55,12 @@ class Recorder:
     """Whatever text it is given, it keeps without the secrets that it knows of."""
 
     def __init__(
-        self, record: RunRecord, records: RunRecords, report: ReportFile | None, secrets: set[str], ttl: int
+        self,
+        record: RunRecord,
+        records: RunRecords,
+        report: ReportFile | None,
+        secrets: KnownSecrets,
+        ttl: int,
     ) -> None:
         self.record = record
         self.is_stored = False
@@ -62,15 +69,12 @@ class Recorder:
         self._secrets = secrets
         self._ttl = ttl
         self._changed = trio.Event()
-        self._one_thread = trio.CapacityLimiter(1)
-        """An abandoned write keeps it, so no later one can overtake that."""
-
-    def keep_secret(self, secrets: Collection[str]) -> None:
-        if len(self._secrets) < MAX_SECRETS:
-            self._secrets.update(secrets)
+        # An abandoned write keeps its thread, so no later one overtakes it, and the other file goes on.
+        self._records_thread = trio.CapacityLimiter(1)
+        self._reports_thread = trio.CapacityLimiter(1)
 
     def safe(self, text: str) -> str:
-        return encodable(redacted(text, self._secrets))
+        return encodable(self._secrets.redacted(text))
 
     def warn(self, warning: str) -> None:
         warnings = self.record.warnings
@@ -104,7 +108,8 @@ class Recorder:
             record.errors[turn.error] = record.errors.get(turn.error, 0) + 1
         for hit in turn.hits:
             record.loops[hit.rule] = record.loops.get(hit.rule, 0) + 1
-            kept = replace(hit, unit=self.safe(hit.unit)[:UNIT_CHARS], summary=self.safe(hit.summary))
+            kept = self._secrets.redacted_hit(hit)
+            kept.unit = kept.unit[:UNIT_CHARS]
             record.hits = [*record.hits, kept][-MAX_HITS:]
         for warning in turn.warnings:
             self.warn(warning if len(record.warnings) < MAX_WARNINGS else "Further warnings are left out.")
@@ -117,44 +122,50 @@ class Recorder:
 
     async def begin(self) -> None:
         """The first write. A report that cannot be written is refused before anything is spent."""
-        report = self._report
-        if report and not report.is_a_stream and (fault := await self._fault_in(report.write)):
-            raise TurnwardError("bad_input", f"Cannot write the report {report.path}: {fault}.")
+        if fault := await self._update_the_report():
+            raise TurnwardError("bad_input", fault)
         await self._store()
 
     async def keep_writing(self) -> None:
+        """Only the last write's failure is told of, since that is the one that stands."""
         while True:
             with trio.move_on_after(HEARTBEAT_SECONDS):
                 await self._changed.wait()
             self._changed = trio.Event()
             await self._store()
-            if self._report and not self._report.is_a_stream:
-                await self._fault_in(self._report.write)  # Only the last write's failure matters.
+            await self._update_the_report()
             await trio.sleep(PAUSE_SECONDS)
 
     async def sweep(self) -> None:
         await trio.to_thread.run_sync(self._records.sweep, abandon_on_cancel=True)
 
     async def finish(self) -> None:
-        if self._report and (fault := await self._fault_in(self._report.write)):
-            self.warn(f"The report {self._report.path} could not be written: {fault}.")
+        if fault := await self._update_the_report():
+            self.warn(fault)
         if fault := await self._store():
             self.warn(f"The run's record could not be kept in {self._records.folder}: {fault}.")
         self._records.release(self.record.id)
 
+    async def _update_the_report(self) -> str | None:
+        report = self._report
+        if not report or (report.is_a_stream and not self.record.outcome):
+            return None
+        fault = await self._fault_in(report.write, self._reports_thread)
+        return fault and f"Cannot write the report {report.path}: {fault}."
+
     async def _store(self) -> str | None:
-        fault = await self._fault_in(lambda data: self._records.write(self.record.id, data))
+        fault = await self._fault_in(partial(self._records.write, self.record.id), self._records_thread)
         self.is_stored = not fault
         return fault
 
-    async def _fault_in(self, write: Callable[[bytes], None]) -> str | None:
+    async def _fault_in(self, write: Callable[[bytes], None], thread: trio.CapacityLimiter) -> str | None:
         self.record.updated = time.time()
         self.record.kept_until = self.record.updated + self._ttl
         data = as_json(self.record)
         with trio.move_on_after(DISK_SECONDS):
             try:
-                await trio.to_thread.run_sync(write, data, limiter=self._one_thread, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(write, data, limiter=thread, abandon_on_cancel=True)
             except OSError as error:
                 return error.strerror or type(error).__name__
             return None
-        return "its disk does not answer"
+        return f"the write took over {DISK_SECONDS:g} s"

@@ -37,7 +37,6 @@ from turnward.runtime.runs.outcome import (
     out_of_time,
 )
 from turnward.runtime.runs.recorder import Recorder, ReportFile
-from turnward.runtime.settings.secrets import our_secrets, secrets_among
 from turnward.runtime.settings.sources import default_home
 from turnward.runtime.state.runs import RunRecords
 
@@ -73,7 +72,7 @@ class Run:
             _new_record(order, settings.currency, guarded=settings.guard.enabled),
             RunRecords(settings.home or str(default_home())),
             ReportFile(order.report) if order.report else None,
-            our_secrets(settings) | secrets_among(os.environ),
+            admin.secrets,
             settings.records_ttl_s,
         )
         self.record = self.recorder.record

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 
 import msgspec
 import trio
-from msgspec import Struct
 
 from turnward.actors.turn.budget import Bill, Claim
 from turnward.actors.upstream.bodies import Body, HttpRequest
 from turnward.actors.upstream.client import Upstream
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.formats.base import TokenCount
 from turnward.protocol.formats.charges import charges_in
+from turnward.protocol.formats.chat import reader as chat
+from turnward.protocol.formats.responses import reader as responses
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Target
 from turnward.runtime.flows.live_run import LiveRun
@@ -117,26 +117,13 @@ class _Response:
             return None
 
 
-class _Cached(Struct):
-    cached_tokens: TokenCount | None = None
-
-
-class _Usage(Struct):
-    """By the names of Chat Completions, or those of Responses."""
-
-    prompt_tokens: TokenCount = 0
-    completion_tokens: TokenCount = 0
-    input_tokens: TokenCount = 0
-    output_tokens: TokenCount = 0
-    input_tokens_details: _Cached | None = None
-
-
 def _spend_in(usage: object) -> Spend | None:
+    """By the names of Chat Completions, or else of Responses. Embeddings tell of no output."""
+    if not isinstance(usage, dict):
+        return None
     try:
-        told = msgspec.convert(usage, _Usage)
+        if "prompt_tokens" in usage:
+            return chat.spend_in({"completion_tokens": 0} | usage)
+        return responses.spend_in({"output_tokens": 0} | usage)
     except msgspec.ValidationError:
         return None
-    input_tokens = max(told.prompt_tokens, told.input_tokens, 0)
-    output_tokens = max(told.completion_tokens, told.output_tokens, 0)
-    cached = (told.input_tokens_details or _Cached()).cached_tokens or 0
-    return Spend(1, input_tokens, output_tokens, max(cached, 0)) if input_tokens else None

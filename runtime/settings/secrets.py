@@ -1,10 +1,15 @@
 """Which values are secret, so that they reach no command that we run and no record that we keep."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
+from turnward.protocol.records import HitRecord
 from turnward.protocol.settings import Route, Settings, secrets_in
 
+MAX_SECRETS = 1_000
 _NAMES_A_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|WEBHOOK", re.IGNORECASE)
 _SHORTEST = 8
 """A shorter value, such as that of MAX_TOKENS, is no key, and would be found everywhere."""
@@ -40,8 +45,21 @@ def secrets_among(variables: Mapping[str, str]) -> set[str]:
     return {value.strip() for name, value in variables.items() if is_a_secret(name, value)}
 
 
-def redacted(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST:
-            text = text.replace(secret, "[key]")
-    return text
+class KnownSecrets:
+    """The keys that this process knows of: ours, those in its variables, and those that it is told of."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._secrets = our_secrets(settings) | secrets_among(os.environ)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        if len(self._secrets) < MAX_SECRETS:
+            self._secrets.update(secrets)
+
+    def redacted(self, text: str) -> str:
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            if len(secret) >= _SHORTEST:
+                text = text.replace(secret, "[key]")
+        return text
+
+    def redacted_hit(self, hit: HitRecord) -> HitRecord:
+        return replace(hit, unit=self.redacted(hit.unit), summary=self.redacted(hit.summary))

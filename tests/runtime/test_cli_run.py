@@ -48,7 +48,14 @@ async def test_a_child_reaches_its_server_keeps_its_streams_and_status_and_shows
         await eventually(hits)
     notice, answer, last = out.splitlines()
     assert (code, "turnward cut" in notice, answer, last) == (3, True, "Fine", "True typed")
-    assert re.search(r"turnward: requests: 2; loops found: 2 cycle; replies cut: 1; spent: 3 calls", err)
+    lines = [
+        *[r"Requests go to http://127\.0\.0\.1:\d+/v1, which is the base_url in environment\."] * own_server,
+        r"requests: 2; loops found: 2 cycle; replies cut: 1; spent: 3 calls.*",
+        r"theirs: \d+ tokens in \(0 read from the cache, 0 written to it\) and \d+ out, with no price\.",
+        r'Stopped at [\d:]+ \(rule: cycle\)\. The answer repeated ".+"\.',
+        r'The run "python[\d.]*" ended `finished` after \S+, with exit status 3\. .+ runs show \w+',
+    ]
+    assert re.fullmatch("".join(f"turnward: {line}\n" for line in lines), err), err
     assert [request.api for request in upstream.requests] == ["chat" if own_server else "messages"] * 2 + [
         "chat"
     ]
@@ -62,7 +69,7 @@ async def test_a_warning_that_no_agent_would_show_is_printed_once_at_the_end():
     async with ScriptedUpstream(server).serve() as url:
         env = everywhere(url) | model_env(url) | {"TURNWARD_TEMPERATURE": "0.5"}
         _, _, err = await cli("run", "--", sys.executable, "-c", AGENT, stdin="typed\n", **env)
-    _, warning, summary, *_ = err.splitlines()
+    _destination, warning, summary, _model, _ending = err.splitlines()
     assert ("refused `temperature`" in warning, "requests: 2" in summary) == (True, True)
     assert err.count("refused `temperature`") == 1
 

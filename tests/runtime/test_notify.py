@@ -1,13 +1,14 @@
 """`notify`, through each door."""
 
 import json
+import signal
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.runs import run, until
-from tests.support import LOOP, MASTER, ending, gateway, model_env, scripted, served, socket, tenant
+from tests.support import LOOP, MASTER, ending, gateway, model_env, process, scripted, served, socket, tenant
 from turnward.testing import Reply, ScriptedUpstream
 
 KEEP = "cat >> told.jsonl"
@@ -94,3 +95,22 @@ async def test_one_tenants_flood_hides_no_others_stop():
                     await client.start()
                     await client.last()
     assert [stop["skipped"] for stop in told() if stop["tenant"] == "quiet"] == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [{}, {"TURNWARD_BASE_URL": "URL"}], ids=["its own server", "ours"])
+async def test_a_key_that_only_the_agents_requests_show_reaches_neither_notify_nor_the_record(env):
+    upstream = ScriptedUpstream(Reply(forever="The key is the-agents-own-key, I think. "))
+    done = await run(upstream, ["--notify", KEEP], "ask()", **env)
+    assert ["[key]" in one["unit"] for one in told() if one["event"] == "stop"] == [True]
+    assert "the-agents-own-key" not in json.dumps([told(), done.record]) + done.err
+
+
+@pytest.mark.slow
+async def test_a_hang_up_as_the_run_ends_does_not_keep_notify_from_being_told():
+    command = f"touch begun; sleep 0.5; {KEEP}"
+    async with process("run", "--notify", command, "--", "true") as child:
+        await until(Path("begun").exists)
+        child.send_signal(signal.SIGHUP)
+        assert await child.wait() == 0
+    assert [one["outcome"] for one in told()] == ["unguarded"]

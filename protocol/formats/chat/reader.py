@@ -361,6 +361,10 @@ def _joined_details(pieces: list[Opaque]) -> list[Opaque]:
     return blocks
 
 
+def spend_in(usage: Opaque) -> Spend | None:
+    return _spend(msgspec.convert(usage, _Usage))
+
+
 def _spend(usage: _Usage) -> Spend | None:
     prompt = usage.prompt_tokens
     completion = usage.completion_tokens

@@ -143,13 +143,15 @@ class ResponsesReader(Reader):
         return Frame(parts)
 
     def _count(self, fields: object) -> None:
-        usage = msgspec.convert(fields, _Usage) if fields else None
-        if usage and min(usage.input_tokens, usage.output_tokens) >= 0:
-            self.reply.spend = _spend_of(usage)
+        if fields and (spend := spend_in(fields)):
+            self.reply.spend = spend
             self.charges = charges_in(fields, self.reply.native.get("response", {}).get("service_tier"))
 
 
-def _spend_of(usage: _Usage) -> Spend:
+def spend_in(fields: object) -> Spend | None:
+    usage = msgspec.convert(fields, _Usage)
+    if min(usage.input_tokens, usage.output_tokens) < 0:
+        return None
     read = usage.input_tokens_details or _Details()
     written = usage.output_tokens_details or _Details()
     return Spend(

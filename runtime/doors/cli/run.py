@@ -177,7 +177,7 @@ async def _carry_out(
     run: Run, command: list[str], agent: Sighting | None, node: Node, loaded: Loaded
 ) -> None:
     dotenv = sources.dotenv_as_written()
-    run.recorder.keep_secret(secrets_among(dotenv))
+    node.admin.secrets.add(secrets_among(dotenv))
     async with open_private_proxy(node, run, to_our_server=bool(node.settings.base_url)) as destinations:
         launch = destinations.launch(command, agent, os.environ, dotenv)
         for remark in filter(None, [*servers_named(loaded), *launch.remarks, limits_of(run.record)]):

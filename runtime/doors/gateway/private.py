@@ -23,18 +23,22 @@ from turnward.runtime.runs.destinations import Destinations
 from turnward.runtime.runs.run import Run
 from turnward.runtime.runs.side_requests import SideRequests
 from turnward.runtime.runs.ways import Ways
+from turnward.runtime.settings.routing import key_in
+from turnward.runtime.settings.secrets import KnownSecrets
 
 
 class _ByPath(Access):
     """The command sends its own key, so what lets it in is a secret in its base URL."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, known: KnownSecrets) -> None:
         super().__init__(Settings(), "127.0.0.1")
         self._prefix = prefix
+        self._known = known
 
     def check(self, method: str, path: str, headers: MutableHeaders) -> Grant:
         if not secrets.compare_digest(path[: len(self._prefix)].encode(), self._prefix.encode()):
             raise Refusal("not_found", "There is no such route.")
+        self._known.add([key_in(headers)])
         return OPERATOR
 
 
@@ -51,10 +55,8 @@ async def open_private_proxy(node: Node, run: Run, *, to_our_server: bool) -> As
         if to_our_server:  # opencode takes Anthropic's base URL to have the version in it.
             routes = [*proxy_paths(proxy, side, f"{prefix}/v1"), *proxy_paths(proxy, side, prefix)]
         else:
-            routes = [
-                Vendors(proxy, side, destinations, node.settings, run.recorder.keep_secret).route(prefix)
-            ]
-        async with gateway_on(node, listeners, _ByPath(prefix), routes):
+            routes = [Vendors(proxy, side, destinations, node.settings).route(prefix)]
+        async with gateway_on(node, listeners, _ByPath(prefix, node.admin.secrets), routes):
             yield destinations
         for words in bypasses(ways):
             run.recorder.warn(words)
@@ -62,8 +64,7 @@ async def open_private_proxy(node: Node, run: Run, *, to_our_server: bool) -> As
 
 def _own_folder(stack: ExitStack) -> Path:
     try:
-        return Path(
-            stack.enter_context(tempfile.TemporaryDirectory("", "turnward-", ignore_cleanup_errors=True))
-        )
+        folder = tempfile.TemporaryDirectory(prefix="turnward-", ignore_cleanup_errors=True)
     except OSError as error:
         raise TurnwardError("bad_setting", f"A run needs a temporary folder. Set TMPDIR. {error}") from None
+    return Path(stack.enter_context(folder))

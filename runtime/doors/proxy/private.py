@@ -1,6 +1,5 @@
 """The route of a run's own proxy that leads on to where the command's base URLs led before."""
 
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -36,18 +35,12 @@ class Vendors:
     """Passes each request on to the command's own server, with its own key."""
 
     def __init__(
-        self,
-        proxy: Proxy,
-        side: SideRoutes,
-        destinations: Destinations,
-        settings: Settings,
-        keep_secret: Callable[[Collection[str]], None],
+        self, proxy: Proxy, side: SideRoutes, destinations: Destinations, settings: Settings
     ) -> None:
         self._proxy = proxy
         self._side = side
         self._destinations = destinations
         self._settings = settings
-        self._keep_secret = keep_secret
 
     def route(self, prefix: str) -> routing.Route:
         methods = ["GET", "POST", "PUT", "PATCH", "DELETE"]
@@ -55,7 +48,6 @@ class Vendors:
 
     async def _answer(self, request: Request) -> Response:
         key = key_in(request.headers)
-        self._keep_secret([key])
         before = self._destinations.onward(request.path_params["way"], key)
         rest = "/" + request.path_params["rest"]
         format = next((name for name, known in FORMATS.items() if rest.endswith(known.path)), None)

@@ -296,3 +296,10 @@ async def test_a_flag_that_can_have_no_effect_is_not_passed_over_in_silence():
 def test_the_script_that_is_named_as_an_agent_is_found_behind_its_interpreter(before):
     script("night", "")
     assert agent_in([*before.split(), "night", "exec"], "codex") == ("codex", len(before.split()))
+
+
+@slow
+async def test_an_agent_that_is_a_script_with_no_first_line_still_starts_through_its_shim():
+    path = path_with("claude", "echo started $1")
+    done = await run(ScriptedUpstream(), "", ["sh", "-c", "claude -p"], PATH=path, HOME=os.getcwd())
+    assert (done.status, done.out) == (0, "started -p\n")

@@ -279,3 +279,10 @@ async def test_a_cancelled_run_does_not_pass_for_one_that_was_checked(flags, num
 async def test_an_empty_program_is_refused():
     status, _, err = await cli("run", "--", "")
     assert (status, "Give a command" in err) == (2, True)
+
+
+@slow
+async def test_a_report_that_nobody_reads_does_not_cost_the_record_its_outcome():
+    os.mkfifo("report")
+    done = await run(ScriptedUpstream(), "--report report", "ask()")
+    assert (done.ending, "Cannot write the report" in done.err) == (("finished", 0), True)
