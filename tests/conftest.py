@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import socket
 from contextlib import ExitStack, closing
 from functools import wraps
@@ -11,6 +12,14 @@ from tests.support import unavailable
 from turnward.testing import ScriptedUpstream
 
 _FOREIGN = ("TURNWARD_", "OPENAI_", "ANTHROPIC_", "DEEPSEEK_", "RESEARCH_VERIFIER_")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _signals_reach_commands():
+    """Under nohup, or in a script's background, commands would inherit that these are ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # A handler is not inherited.
 
 
 @pytest.fixture(autouse=True)
