@@ -18,6 +18,8 @@ from turnward.protocol.runs import PriceSource
 Purpose = Literal["generator", "verifier"]
 Measure = Literal["calls", "tokens", "cost"]
 MEASURES: tuple[Measure, ...] = ("calls", "tokens", "cost")
+MOST_AWAITING_A_PRICE = 3
+"""Replies that were cut before their server could report a cost. One more, and the model has no price."""
 _ROUNDING = 1e-12
 """Ten costs of 0.1 fit a limit of 1."""
 

@@ -123,14 +123,15 @@ class Upstream:
         """A refusal is met with one quirk at a time, so that those which mend it are known."""
         tried = set(job.quirks_to_try)
         asked = replace(target, quirks=health.quirks_for(job) | job.quirks_to_try)
+        tariff = health.tariff_for(job.session.tenant)
         answered = False
         denial: Failure | None = None
         try:
             while not answered:
                 try:
                     async with self._slots:
-                        reply = await Attempt(asked, job, health.tariff).run(self._pool, self.pacer)
-                        await self.ollama.check(asked, job, reply, health.tariff)
+                        reply = await Attempt(asked, job, tariff).run(self._pool, self.pacer)
+                        await self.ollama.check(asked, job, reply, tariff)
                     answered = True
                 except TurnwardError as error:
                     if error.code == "upstream_unauthorized":
@@ -149,7 +150,8 @@ class Upstream:
                 _note_quirks(health, job, asked.quirks, tried)
 
     def tariff(self, target: Target) -> Tariff:
-        return self._health(target).tariff
+        """The operator's."""
+        return self._health(target).tariff_for(None)
 
     def health(self) -> list[RouteHealth]:
         return [RouteHealth(server.name, server.failure) for _, server in self._servers.items()]
@@ -158,7 +160,7 @@ class Upstream:
         key = _Server(target.name, target.base_url, target.model, tuple(target.secrets))
         health = self._servers.get(key)
         if not health:
-            health = ServerHealth(target.name, self.pricing.tariff(target))
+            health = ServerHealth(target.name, self.pricing.tariff_maker(target))
             self._servers.put(key, health)
         return health
 
@@ -232,7 +234,8 @@ class DryRun:
         target = targets[0]
         server = (target.base_url, target.model)
         if server not in self._tariffs:
-            self._tariffs[server] = self._pricing.tariff(target)
+            new_tariff = self._pricing.tariff_maker(target)
+            self._tariffs[server] = new_tariff()
         spend = Spend(1, job.prompt_tokens, reply_tokens, estimated=True)
         claim = job.meter.admit(Amount(1, job.prompt_tokens))
         job.meter.settle(self._tariffs[server].bill(job.purpose, target, spend), claim)

@@ -4,7 +4,7 @@ A request can fail for what is in it, so what one caller's requests teach is hel
 """
 
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import trio
@@ -92,9 +92,11 @@ class Breaker:
 class ServerHealth:
     """What is known of one model on one server."""
 
-    def __init__(self, name: str, tariff: Tariff) -> None:
+    def __init__(self, name: str, new_tariff: Callable[[], Tariff]) -> None:
         self.name = name
-        self.tariff = tariff
+        self._new_tariff = new_tariff
+        self._tariffs: LRUCache[str | None, Tariff] = LRUCache(MAX_CALLERS)
+        """By tenant."""
         self.failure: Failure | None = None
         """Of its latest request. Only the operator sees it."""
         self._failures_in_a_row = 0
@@ -103,6 +105,11 @@ class ServerHealth:
         self._breakers: LRUCache[str | SessionKey, Breaker] = LRUCache(MAX_CALLERS)
         self._quirks: dict[str, LRUCache[bytes, bool]] = {}
         """For each, the occasions on which it was needed."""
+
+    def tariff_for(self, tenant: str | None) -> Tariff:
+        if tenant not in self._tariffs:
+            self._tariffs[tenant] = self._new_tariff()
+        return self._tariffs[tenant]
 
     def is_down_for(self, session: SessionKey) -> bool:
         return trio.current_time() < self._down_until.get(session.tenant, -math.inf)

@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
@@ -9,7 +11,7 @@ from typing import NamedTuple, Protocol
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.turn.budget import Amount, Bill, Purpose, weight_of
+from turnward.actors.turn.budget import MOST_AWAITING_A_PRICE, Amount, Bill, Purpose, weight_of
 from turnward.protocol.formats.charges import Charges
 from turnward.protocol.results import Spend
 from turnward.protocol.runs import PriceSource
@@ -21,6 +23,8 @@ DOLLARS = "USD"
 """What servers report their costs in, and the table has its prices in."""
 UNPRICED_SECONDS = 600.0
 """How long a server that has reported no cost is taken to report none."""
+_FAR_LARGER = 10
+"""A reported cost may be mostly a flat fee, so it says little of a request of this many times the size."""
 _SAMPLE = 1_000
 _TRIES_AT_A_CACHE = 2
 _NO_CHARGES = Charges()
@@ -46,34 +50,46 @@ class _Priced(NamedTuple):
     source: PriceSource | None = None
 
 
+class _Report(NamedTuple):
+    """What a server has charged for a request, and that request's `weight_of`."""
+
+    cost: float
+    weight: float
+
+
 class Pricing:
     """Makes the tariff of each model. It loads the table at once, so that no turn waits for that."""
 
     def __init__(self, settings: Settings) -> None:
+        self._has_prices = settings.prices is not None
         self._in_dollars = settings.currency.upper() == DOLLARS
         has_a_table = self._in_dollars and settings.price_table and find_spec("genai_prices")
         self._table = import_module(f"{__package__}.price_table") if has_a_table else None
 
-    def tariff(self, target: Target) -> "Tariff":
+    def tariff_maker(self, target: Target) -> Callable[[], "Tariff"]:
+        """Look a model up once, for all its callers."""
+        if self._has_prices and not target.prices:
+            log.warning("`prices` are for another model than this one", extra={"model": target.model[:200]})
         listed = self._table.list_price_of(target.base_url, target.model) if self._table else None
-        return Tariff(listed, takes_reports=self._in_dollars)
+        return partial(Tariff, listed, takes_reports=self._in_dollars)
 
 
 class Tariff:
-    """What one model on one server costs, with what its bills so far have shown."""
+    """What one model on one server costs, with what one caller's bills so far have shown."""
 
     def __init__(self, listed: _Listed | None, *, takes_reports: bool) -> None:
         self._listed = listed
         self._takes_reports = takes_reports
         self._reports_none_until = -math.inf if takes_reports else math.inf
-        self._reported_rate: float | None = None
-        """The last cost that the server reported, for each unit of `weight_of`."""
+        self._report: _Report | None = None
+        """The latest, unless its request was far smaller than the one before."""
+        self._replies_with_no_report = 0
         self._longest_prompt = 0
         self._prompts = 0
         self._has_cached = False
 
     def has_no_price(self, target: Target) -> bool:
-        if target.prices or self._listed or self._reported_rate is not None:
+        if target.prices or self._listed or self._report:
             return False
         return trio.current_time() < self._reports_none_until
 
@@ -84,9 +100,10 @@ class Tariff:
             return self._priced(target, replace(prompt, output_tokens=output_tokens), charges).spend.cost or 0
 
         of_the_prompt = cost_with(0)
-        return Rate(
-            of_the_prompt / max(prompt.input_tokens, 1), (cost_with(_SAMPLE) - of_the_prompt) / _SAMPLE
-        )
+        of_a_token = (cost_with(_SAMPLE) - of_the_prompt) / _SAMPLE
+        if self._report and not (target.prices or self._listed):
+            of_the_prompt = min(of_the_prompt, _FAR_LARGER * self._report.cost)
+        return Rate(of_the_prompt / max(prompt.input_tokens, 1), of_a_token)
 
     def expected_prompt(self, tokens: int) -> Spend:
         """An agent's prompt begins with its last, which is cached. At full price a run would end too soon."""
@@ -96,14 +113,25 @@ class Tariff:
     def bill(self, purpose: Purpose, target: Target, spend: Spend, charges: Charges = _NO_CHARGES) -> Bill:
         """The bill of a request that has ended."""
         if charges.cost is not None and self._takes_reports and weight_of(spend):
-            self._reported_rate = charges.cost / weight_of(spend)
-        elif charges.is_final:
-            self._reports_none_until = max(self._reports_none_until, trio.current_time() + UNPRICED_SECONDS)
+            self._note_a_report(_Report(charges.cost, weight_of(spend)))
+        else:
+            self._note_no_report(spend, is_final=charges.is_final)
         if not spend.estimated:
             self._note_the_prompt(spend)
         priced = self._priced(target, spend, charges)
         price_may_come = not (priced.source or self.has_no_price(target))
         return Bill(purpose, target.model, priced.spend, priced.source, price_may_come)
+
+    def _note_a_report(self, report: _Report) -> None:
+        if not self._report or _FAR_LARGER * report.weight >= self._report.weight:
+            self._report = report
+
+    def _note_no_report(self, spend: Spend, *, is_final: bool) -> None:
+        """A reply that is cut proves nothing, but a caller who cuts them all would otherwise never pay."""
+        if spend.output_tokens:  # An outage must not count against the caller.
+            self._replies_with_no_report += 1
+        if is_final or self._replies_with_no_report > MOST_AWAITING_A_PRICE:
+            self._reports_none_until = max(self._reports_none_until, trio.current_time() + UNPRICED_SECONDS)
 
     def _note_the_prompt(self, spend: Spend) -> None:
         self._longest_prompt = max(self._longest_prompt, spend.input_tokens)  # The last may be a side job's.
@@ -120,8 +148,7 @@ class Tariff:
                 return _Priced(replace(spend, cost=self._listed.cost_of(spend, charges)), "table")
             except (ValueError, ArithmeticError):
                 log.exception("the table of prices could not price a request")
-        if self._reported_rate is not None:  # As for a reply that was cut before its cost came.
-            return _Priced(
-                replace(spend, cost=self._reported_rate * weight_of(spend), estimated=True), "server"
-            )
+        if self._report:  # As for a reply that was cut before its cost came.
+            cost = self._report.cost * weight_of(spend) / self._report.weight
+            return _Priced(replace(spend, cost=cost, estimated=True), "server")
         return _Priced(spend)

@@ -10,7 +10,17 @@ from cachetools import LRUCache
 
 from turnward.actors.guard.steps.harnesses import agent_of, asks_for_a_summary
 from turnward.actors.kernel.turn import Turn
-from turnward.actors.turn.budget import MEASURES, NOTHING, Amount, Bill, Budget, Measure, no_price, weight_of
+from turnward.actors.turn.budget import (
+    MEASURES,
+    MOST_AWAITING_A_PRICE,
+    NOTHING,
+    Amount,
+    Bill,
+    Budget,
+    Measure,
+    no_price,
+    weight_of,
+)
 from turnward.protocol.conversation import Aside, ModelRequest
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.formats import is_paused
@@ -27,8 +37,6 @@ FINISH_NOW = (
     "Finish now: leave what you have changed in working order, and say what is done and what is left."
 )
 STOPPED_ON_THE_PAGE = Stop.of(Failure("cancelled", "It was stopped from the monitor."))
-MOST_AWAITING_A_PRICE = 3
-"""Replies that were cut before their server could report a cost. One more, and the model has no price."""
 REMEMBERED = 4_096
 SHOWN_SESSIONS = 50
 _FLAGS: dict[Measure, str] = {"calls": "--max-requests", "tokens": "--max-tokens", "cost": "--max-cost"}

@@ -122,9 +122,54 @@ async def test_a_turn_sends_no_more_once_its_tenants_quota_is_used():
     assert len(upstream.requests) <= 3
 
 
-async def test_prices_do_not_follow_a_model_that_a_higher_source_has_changed():
+async def test_prices_do_not_follow_a_model_that_a_higher_source_has_changed(caplog):
     Path("turnward.toml").write_text("model = 'small'\nprices.input = 1")
-    assert [await cost_of(MILLION, model=model) for model in ("small", "large")] == [1, None]
+    assert (await cost_of(MILLION, model="small"), caplog.text) == (1, "")
+    assert await cost_of(MILLION, model="large") is None
+    assert "prices.input in turnward.toml is not used" in caplog.text
+
+
+async def test_a_model_that_the_prices_are_not_for_is_logged_once(caplog):
+    async with scripted(MILLION, **CHEAP) as (rt, _):
+        for model in ("small", "large", "large"):
+            await ending(rt, "Why?", model=model)
+    assert [line.model for line in caplog.records if "for another model" in line.message] == ["large"]
+
+
+async def test_what_one_tenant_was_charged_does_not_price_anothers_cut_reply():
+    replies = [costing(1_000, cost=0.001), costing(1_000, cost=50), Reply(forever="Again and again. ")]
+    async with (
+        gateway(ScriptedUpstream(*replies), token=MASTER) as door,
+        tenant(door, "alice") as alice,
+        tenant(door, "bob") as bob,
+    ):
+        for client in (bob, alice, bob):
+            await client.start()
+            usage = (await client.last())["usage"]
+    assert usage["cost"] == pytest.approx((usage["input_tokens"] + 5 * usage["output_tokens"]) / 1e6)
+
+
+async def test_a_fee_on_a_tiny_request_does_not_price_a_cut_reply():
+    replies = [costing(1_000, cost=0.001), costing(10, cost=0.05), Reply(forever="Again and again. ")]
+    async with scripted(*replies) as (rt, _):
+        for _ in replies:
+            usage = (await ending(rt, "Why?")).usage
+    assert usage.cost == pytest.approx((usage.input_tokens + 5 * usage.output_tokens) / 1e6)
+
+
+async def test_a_tenant_whose_replies_are_all_cut_does_not_have_an_unpriced_model_for_ever():
+    upstream = ScriptedUpstream(*[Reply(forever="Again and again. ")] * 4, costing(cost=0.1))
+    async with (
+        gateway(upstream, token=MASTER) as door,
+        tenant(door, "alice", quota={"cost": 1}) as alice,
+        tenant(door, "bob", quota={"cost": 1}) as bob,
+    ):
+        endings = []
+        for client in [bob] * 5 + [alice]:
+            await client.start()
+            endings.append(await client.last())
+    assert [ended["outcome"] for ended in endings[:4]] == ["guarded"] * 4
+    assert (endings[4]["error"]["code"], endings[5]["usage"]["cost"]) == ("no_price", 0.1)
 
 
 @pytest.mark.parametrize(
