@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import trio
@@ -28,6 +28,8 @@ from turnward.runtime.state import StoreError, StoreHealth
 from turnward.runtime.state.journal import MOST_TURNS, FiledTurn, MinuteKey, TurnJournal
 
 log = logging.getLogger("turnward")
+Key = TypeVar("Key")
+Row = TypeVar("Row")
 
 MINUTES = 60
 MAX_UNSTORED = 2_000
@@ -143,6 +145,7 @@ class Activity:
         self._stored: dict[int, TurnRecord] = {}
         """Our copy of the journal, by number. It is brought up to date only when someone asks."""
         self._read_to = 0
+        self._has_met_a_bad_row = False
         self._reading = trio.Lock()
         self._writing = trio.Lock()
         cluster.answer(_Summarise, self._summarise)
@@ -238,21 +241,33 @@ class Activity:
             with suppress(StoreError), self._health.watching():
                 last_read = self._stored.get(self._read_to)
                 new = await self._journal.turns_after(self._read_to - 1)
-                again = new.records.get(self._read_to)
-                is_the_same = last_read == (_decode_record(again) if again else None)
+                records = self._readable(new.records, TurnRecord)
+                is_the_same = last_read == records.get(self._read_to)
                 if new.last < self._read_to or not is_the_same:  # It has been replaced, or has lost writes.
                     self._stored.clear()
                     new = await self._journal.turns_after(0)
+                    records = self._readable(new.records, TurnRecord)
                 self._read_to = new.last
-                self._stored |= {number: _decode_record(raw) for number, raw in new.records.items()}
+                self._stored |= records
                 for number in list(takewhile(lambda number: number <= new.last - MOST_TURNS, self._stored)):
                     del self._stored[number]
 
     async def _stored_minutes(self, first: int) -> dict[MinuteKey, Minute]:
         with suppress(StoreError), self._health.watching():
             stored = await self._journal.minutes_from(first) if self._journal else {}
-            return {key: msgspec.json.decode(totals, type=Minute) for key, totals in stored.items()}
+            return self._readable(stored, Minute)
         return {}
+
+    def _readable(self, rows: Mapping[Key, bytes], kind: type[Row]) -> dict[Key, Row]:
+        """A row that is damaged, or that a later release wrote, hides no other."""
+        readable = {}
+        for key, row in rows.items():
+            with suppress(ValueError, msgspec.DecodeError):
+                readable[key] = msgspec.json.decode(row, type=kind)
+        if len(readable) < len(rows) and not self._has_met_a_bad_row:
+            self._has_met_a_bad_row = True
+            log.error("some stored summaries of turns cannot be read, and are left out")
+        return readable
 
     async def _summarise(self, asked: _Summarise) -> Summary:
         return Summary(list(self._minutes), self._routes(), len(self._live), self._cluster.node)

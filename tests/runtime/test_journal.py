@@ -113,3 +113,17 @@ async def test_a_journal_that_takes_the_place_of_another_is_read_whole():
                 await take_turns(writer.url, count)
                 written, _ = await seen_at(writer.url)
             assert (await seen_at(reader.url))[0] == written
+
+
+@pytest.mark.parametrize("number", [2, 3])
+async def test_a_row_that_cannot_be_read_hides_no_other(number, caplog):
+    async with gateway(ScriptedUpstream(), home="home") as door:
+        await take_turns(door.url, 3)
+    with closing(sqlite3.connect("home/turns.sqlite3")) as db, db:
+        db.execute("UPDATE turns SET record = ? WHERE number = ?", [b"{}", number])
+        db.execute("INSERT INTO minutes SELECT start, 'other', expires, ? FROM minutes", [b"\xff"])
+    async with gateway(ScriptedUpstream(), home="home") as door:
+        for _ in range(2):
+            rows, totals = await seen_at(door.url)
+            assert (len(rows), totals["turns"]) == (2, 3)
+    assert caplog.text.count("cannot be read") == 1
