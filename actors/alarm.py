@@ -21,17 +21,20 @@ class Alarm:
         ledger: Ledger,
         announce: Callable[[Notice], None],
         notify: Callable[[HitRecord], None],
+        without_keys: Callable[[HitRecord], HitRecord],
         limit: int,
     ) -> None:
         """`notify` is told of each hit that stopped a reply for good."""
         self._notify = notify
+        self._without_keys = without_keys
         self._ledger = ledger
         self._announce = announce
         self._limit = limit
 
     async def handle(self, message: Accepts, turn: None) -> object:
         match message:
-            case Record(hit):
+            case Record(found):
+                hit = self._without_keys(found)
                 self._make_room()
                 self._ledger.put("hits", hit.id, hit)
                 self._announce(Notice("hit", hit.session, hit.turn, hit.rule, hit.tenant))

@@ -33,6 +33,7 @@ class Actors:
         ledger: Ledger,
         announce: Callable[[Notice], None],
         notify: Callable[[HitRecord], None],
+        without_keys: Callable[[HitRecord], HitRecord],
     ) -> None:
         limits = settings().limits
         # These two are told, and a tell cannot wait: there is room for every stream to speak at once.
@@ -42,7 +43,7 @@ class Actors:
         self.grader = Ref[ModelTurn]("Grader", MAILBOX, requests)
         self.selector = Ref[ModelTurn]("Selector", MAILBOX, FairLimiter.within(limits.turns))
         self.tracker = Ref[ModelTurn]("Tracker", MAILBOX, FairLimiter.within(limits.turns))
-        new_alarm = partial(alarm.Alarm, ledger, announce, notify, limits.hits)
+        new_alarm = partial(alarm.Alarm, ledger, announce, notify, without_keys, limits.hits)
         memory = Memory(limits.remembered_steps)
         new_guard = partial(guard.StreamGuard, settings, ledger, guard.Armed(), memory, announce)
         new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)

@@ -77,9 +77,14 @@ class _Wiring:
         overrides = Overrides(settings, ledger, partial(_check_provider, providers), self._tell_the_guard)
         upstream = Upstream(nursery, settings, transport)
         secrets = KnownSecrets(settings)
-        notifier = Notifier(nursery, settings, secrets)
+        notifier = Notifier(nursery, settings)
         actors = Actors(
-            overrides.settings, upstream.shares, ledger, observers.announce, notifier.tell_of_a_stop
+            overrides.settings,
+            upstream.shares,
+            ledger,
+            observers.announce,
+            notifier.tell_of_a_stop,
+            secrets.redacted_hit,
         )
         self._actors = actors
 

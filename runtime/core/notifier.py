@@ -14,7 +14,7 @@ from turnward.protocol.runs import RunRecord
 from turnward.protocol.settings import Settings
 from turnward.runtime.processes.tree import run_tree
 from turnward.runtime.processes.warden import CANNOT_START
-from turnward.runtime.settings.secrets import KnownSecrets, without_ours
+from turnward.runtime.settings.secrets import without_ours
 
 log = logging.getLogger("turnward")
 
@@ -31,8 +31,7 @@ class Notifier:
     not in `text`, which is ours and safe to show.
     """
 
-    def __init__(self, nursery: trio.Nursery, settings: Settings, secrets: KnownSecrets) -> None:
-        self._secrets = secrets
+    def __init__(self, nursery: trio.Nursery, settings: Settings) -> None:
         self._nursery = nursery
         self._settings = settings
         self._window_ends = -math.inf
@@ -52,7 +51,7 @@ class Notifier:
             self._sent[hit.tenant] += 1
             where = f" in the run {hit.run}" if hit.run else ""
             text = f"turnward stopped a loop{where} (rule: {hit.rule})."
-            self._call("stop", text, self._secrets.redacted_hit(hit))
+            self._call("stop", text, hit)
             return
         self._skipped += 1
         if not self._has_warned:

@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from turnward.protocol.records import HitRecord
 from turnward.protocol.settings import Route, Settings, secrets_in
 
-MAX_SECRETS = 1_000
+MAX_SEEN = 1_000
+"""Of the keys that requests have shown, those that were longest unused go."""
 _NAMES_A_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|WEBHOOK", re.IGNORECASE)
 _SHORTEST = 8
 """A shorter value, such as that of MAX_TOKENS, is no key, and would be found everywhere."""
@@ -50,13 +52,16 @@ class KnownSecrets:
 
     def __init__(self, settings: Settings) -> None:
         self._secrets = our_secrets(settings) | secrets_among(os.environ)
+        self._seen: LRUCache[str, None] = LRUCache(MAX_SEEN)
 
-    def add(self, secrets: Iterable[str]) -> None:
-        if len(self._secrets) < MAX_SECRETS:
-            self._secrets.update(secrets)
+    def note_variables(self, variables: Mapping[str, str]) -> None:
+        self._secrets |= secrets_among(variables)
+
+    def note_headers(self, headers: Mapping[str, str]) -> None:
+        self._seen.update(dict.fromkeys(secrets_in(headers)))
 
     def redacted(self, text: str) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):
+        for secret in sorted([*self._secrets, *self._seen], key=len, reverse=True):
             if len(secret) >= _SHORTEST:
                 text = text.replace(secret, "[key]")
         return text

@@ -99,9 +99,12 @@ async def test_one_tenants_flood_hides_no_others_stop():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, {"TURNWARD_BASE_URL": "URL"}], ids=["its own server", "ours"])
-async def test_a_key_that_only_the_agents_requests_show_reaches_neither_notify_nor_the_record(env):
+@pytest.mark.parametrize("code", ["ask()", "ask(key='', headers={'api-key': 'the-agents-own-key'})"])
+async def test_a_key_that_only_the_agents_requests_show_is_neither_told_nor_kept(env, code):
     upstream = ScriptedUpstream(Reply(forever="The key is the-agents-own-key, I think. "))
-    done = await run(upstream, ["--notify", KEEP], "ask()", **env)
+    done = await run(upstream, ["--notify", KEEP], code, **env)
+    stored = [path.read_bytes() for path in Path("state").rglob("*.sqlite3*")]
+    assert [any(words in data for data in stored) for words in (b"[key]", b"agents-own-key")] == [True, False]
     assert ["[key]" in one["unit"] for one in told() if one["event"] == "stop"] == [True]
     assert "the-agents-own-key" not in json.dumps([told(), done.record]) + done.err
 
@@ -114,3 +117,13 @@ async def test_a_hang_up_as_the_run_ends_does_not_keep_notify_from_being_told():
         child.send_signal(signal.SIGHUP)
         assert await child.wait() == 0
     assert [one["outcome"] for one in told()] == ["unguarded"]
+
+
+@pytest.mark.slow
+async def test_a_call_that_is_shown_in_part_does_not_end_in_part_of_a_key():
+    key = "sk-" + "Zq81LmXw72KdPa90RtVb" * 2
+    call = ("look", {"command": f"{'curl ' * 28}-H 'Authorization: Bearer {key}'"})
+    upstream = ScriptedUpstream(Reply(tool_calls=[call] * 12))
+    done = await run(upstream, ["--notify", KEEP], "ask(tools=TOOLS)", OPENAI_API_KEY=key)
+    assert "Bearer..." in done.record["hits"][-1]["summary"]
+    assert key[:10] not in json.dumps([told(), done.record]) + done.err

@@ -30,7 +30,6 @@ from turnward.runtime.runs.audit import remarks_on, servers_named
 from turnward.runtime.runs.foreign_keys import SafeSettings, without_foreign_keys
 from turnward.runtime.runs.run import Run, RunOrder
 from turnward.runtime.settings import sources
-from turnward.runtime.settings.secrets import secrets_among
 from turnward.runtime.settings.sources import BORROWED, Layer, Loaded
 
 _DEFAULTS = Layer(
@@ -177,7 +176,7 @@ async def _carry_out(
     run: Run, command: list[str], agent: Sighting | None, node: Node, loaded: Loaded
 ) -> None:
     dotenv = sources.dotenv_as_written()
-    node.admin.secrets.add(secrets_among(dotenv))
+    node.admin.secrets.note_variables(dotenv)
     async with open_private_proxy(node, run, to_our_server=bool(node.settings.base_url)) as destinations:
         launch = destinations.launch(command, agent, os.environ, dotenv)
         for remark in filter(None, [*servers_named(loaded), *launch.remarks, limits_of(run.record)]):
@@ -189,7 +188,7 @@ async def _carry_out(
 
 async def _say_if_nothing_comes(run: Run) -> None:
     await trio.sleep(SILENT_SECONDS)
-    if not (run.record.turns or run.live.work.stopped or terminal.shows_a_program()):
+    if not (run.record.had_requests or run.live.work.stopped or terminal.shows_a_program()):
         warn(NOTHING_YET)
 
 

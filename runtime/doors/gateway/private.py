@@ -23,7 +23,6 @@ from turnward.runtime.runs.destinations import Destinations
 from turnward.runtime.runs.run import Run
 from turnward.runtime.runs.side_requests import SideRequests
 from turnward.runtime.runs.ways import Ways
-from turnward.runtime.settings.routing import key_in
 from turnward.runtime.settings.secrets import KnownSecrets
 
 
@@ -38,7 +37,7 @@ class _ByPath(Access):
     def check(self, method: str, path: str, headers: MutableHeaders) -> Grant:
         if not secrets.compare_digest(path[: len(self._prefix)].encode(), self._prefix.encode()):
             raise Refusal("not_found", "There is no such route.")
-        self._known.add([key_in(headers)])
+        self._known.note_headers(headers)
         return OPERATOR
 
 
