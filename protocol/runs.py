@@ -1,8 +1,8 @@
 """What is asked of a run, and the record that it leaves."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from turnward.protocol.records import HitRecord
 from turnward.protocol.results import Spend, Usage
@@ -12,6 +12,8 @@ PriceSource = Literal["settings", "server", "table"]
 FAILING_STATUS: dict[RunOutcome, int] = {"stuck": 81, "over_budget": 82, "checks_failed": 83, "unguarded": 84}
 """The exit status of each outcome, where it fails the run."""
 FORMAT = 1
+Moment = Annotated[float, Meta(ge=0, le=1e11)]
+"""Seconds since 1970, of a day that a calendar has."""
 
 
 class RunLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -56,9 +58,9 @@ class RunRecord(Struct, kw_only=True):
     name: str
     program: str
     folder: str
-    started: float
-    updated: float
-    ended: float | None = None
+    started: Moment
+    updated: Moment
+    ended: Moment | None = None
     kept_until: float
     outcome: RunOutcome | None = None
     """None while it runs."""
@@ -93,6 +95,11 @@ class RunRecord(Struct, kw_only=True):
     @property
     def seconds(self) -> float:
         return (self.ended or self.updated) - self.started
+
+    @property
+    def had_requests(self) -> bool:
+        """Whether any came through. One for embeddings, say, is no turn."""
+        return bool(self.turns or self.requests)
 
 
 def duration(seconds: float) -> str:

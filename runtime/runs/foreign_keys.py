@@ -1,7 +1,7 @@
 """Keeps the working folder from choosing where a key from outside it goes.
 
-A server that the folder names may get a key that is written in the folder, the `TURNWARD_*` key of that very
-route, and a vendor's key that the environment sends there anyway.
+A server that the folder names may get a key that is written in the folder, one that turnward was given for
+that very route, and a vendor's key that the environment sends there anyway.
 """
 
 import json
@@ -43,7 +43,7 @@ def without_foreign_keys(loaded: Loaded, environment: Mapping[str, str]) -> Safe
         if not prefix or _fault_in(prefix, keyless, loaded, environment):
             raise TurnwardError("bad_setting", f"{fault} {TO_TRUST}")
         name = prefix.removesuffix(".")
-        warnings.append(f"{fault} So {name} has no key in this run. {TO_TRUST}")
+        warnings.append(f"{fault} So {name} does not get that key in this run. {TO_TRUST}")
         if name == "verifier":
             settings = replace(settings, verifier=keyless)
         else:

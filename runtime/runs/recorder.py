@@ -140,16 +140,20 @@ class Recorder:
         await trio.to_thread.run_sync(self._records.sweep, abandon_on_cancel=True)
 
     async def finish(self) -> None:
-        if fault := await self._update_the_report():
-            self.warn(fault)
+        """The record goes first, since a report may wait for a reader."""
         if fault := await self._store():
             self.warn(f"The run's record could not be kept in {self._records.folder}: {fault}.")
+        if self._report and (fault := await self._write_the_report(self._report)):
+            self.warn(fault)
+            await self._store()
         self._records.release(self.record.id)
 
     async def _update_the_report(self) -> str | None:
-        report = self._report
-        if not report or (report.is_a_stream and not self.record.outcome):
+        if not self._report or self._report.is_a_stream:
             return None
+        return await self._write_the_report(self._report)
+
+    async def _write_the_report(self, report: ReportFile) -> str | None:
         fault = await self._fault_in(report.write, self._reports_thread)
         return fault and f"Cannot write the report {report.path}: {fault}."
 

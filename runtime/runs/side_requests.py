@@ -10,6 +10,7 @@ import trio
 from turnward.actors.turn.budget import Bill, Claim
 from turnward.actors.upstream.bodies import Body, HttpRequest
 from turnward.actors.upstream.client import Upstream
+from turnward.protocol.codec import drop_none
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.charges import charges_in
 from turnward.protocol.formats.chat import reader as chat
@@ -118,12 +119,16 @@ class _Response:
 
 
 def _spend_in(usage: object) -> Spend | None:
-    """By the names of Chat Completions, or else of Responses. Embeddings tell of no output."""
+    """By the names of Chat Completions, or else of Responses.
+
+    Embeddings tell of no output, and a server that does not count gives a prompt of 0.
+    """
     if not isinstance(usage, dict):
         return None
+    counts = {"completion_tokens": 0, "output_tokens": 0} | drop_none(**usage)
+    reader = chat if counts.get("prompt_tokens") else responses
     try:
-        if "prompt_tokens" in usage:
-            return chat.spend_in({"completion_tokens": 0} | usage)
-        return responses.spend_in({"output_tokens": 0} | usage)
+        spend: Spend | None = reader.spend_in(counts)
     except msgspec.ValidationError:
         return None
+    return spend if spend and spend.input_tokens else None

@@ -38,12 +38,17 @@ _WRAPPERS = re.compile(
 _FOR_A_WRAPPER = re.compile(r"-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
 _TAKES_A_WORD = {
     "timeout": ("-s", "--signal"),
+    "gtimeout": ("-s", "--signal"),
     "env": ("-u", "--unset", "-C", "--chdir"),
     "sudo": ("-u", "--user", "-g", "--group"),
     "doas": ("-u",),
     "stdbuf": ("-i", "-o", "-e"),
     "npx": ("-p", "--package"),
-    "uv": ("--with", "--extra", "--group", "--project"),
+    "bunx": ("-p", "--package"),
+    "npm": ("--package", "--prefix", "-w", "--workspace"),
+    "pnpm": ("--package", "-C", "--dir", "-F", "--filter"),
+    "yarn": ("-p", "--package", "--cwd"),
+    "uv": ("--with", "--extra", "--group", "--project", "--directory", "-p", "--python"),
 }
 """By wrapper, the options whose value is no number."""
 _INTERPRETERS = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|ruby|perl")
@@ -80,7 +85,7 @@ def agent_in(command: Sequence[str], named: str | None = None) -> Sighting | Non
         elif _INTERPRETERS.fullmatch(program):
             has_an_interpreter = True
             takes_a_word = ()
-        elif os.path.isfile(word) or shutil.which(word):
+        elif not has_an_interpreter or os.path.isfile(word) or shutil.which(word):
             return Sighting(named, place)
     return None
 

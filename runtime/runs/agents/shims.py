@@ -5,11 +5,13 @@ that start's own arguments, variables and settings. Until then nobody can know w
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from turnward.runtime.runs.agents import AGENTS
@@ -18,6 +20,7 @@ from turnward.runtime.runs.ways import CannotGuard, Ways
 
 CANNOT_RUN = 126
 _BYPASSES = "bypasses"
+_FITS_A_FIRST_LINE = re.compile(r"[!-~]{1,120}")
 _INSTALLED_IN = str(Path(__file__).parents[__name__.count(".")])
 
 
@@ -35,9 +38,16 @@ def path_with_shims(ways: Ways, environment: Mapping[str, str], *, must_guard: b
             f"from {__name__} import main; "
             f"main({name!r}, {ways.root!r}, {str(ways.folder)!r}, {ways.to_our_server}, {must_guard})"
         )
-        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-ISc", script])} "$@"\n')
+        (folder / name).write_text(_as_a_program(script))
         (folder / name).chmod(0o700)
     return f"{folder}{os.pathsep}{path}"
+
+
+def _as_a_program(script: str) -> str:
+    """By way of a shell only if it must be, since some shells drop variables with names such as `A-B`."""
+    if _FITS_A_FIRST_LINE.fullmatch(sys.executable):
+        return f"#!{sys.executable} -IS\n{script}\n"
+    return f'#!/bin/sh\nexec {shlex.join([sys.executable, "-ISc", script])} "$@"\n'
 
 
 def bypass(name: str, error: Exception) -> str:
@@ -73,7 +83,9 @@ def main(name: str, root: str, folder: str, to_our_server: bool, must_guard: boo
         sys.exit(f"turnward: {name} is no longer on the PATH.")
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", program, *arguments])  # It runs any script.
+    with suppress(OSError):  # A shell runs a script that has no first line, or says why it cannot.
+        os.execv(program, [program, *arguments])
+    os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", program, *arguments])
 
 
 def _report(ways: Ways, words: str, must_guard: bool) -> None:

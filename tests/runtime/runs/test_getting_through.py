@@ -83,6 +83,11 @@ async def test_a_client_that_expects_the_version_in_anthropics_url_gets_through(
         ("timeout 5 echo codex", None),
         ("python agent.py --use codex", None),
         ("time -p stdbuf -o L caffeinate -s /opt/claude", ("claude", 7)),
+        ("npm exec --package @openai/codex -- codex exec", ("codex", 5)),
+        ("bunx -p @openai/codex codex exec", ("codex", 3)),
+        ("pnpm -C web --package @openai/codex dlx codex", ("codex", 6)),
+        ("gtimeout -s KILL 1h /opt/codex", ("codex", 4)),
+        ("uv run -p python3.12 codex", ("codex", 4)),
         ("sh -c codex", None),
         ("env -v ./bench.sh codex", None),
     ],
@@ -267,7 +272,7 @@ async def test_a_route_of_the_folders_gets_only_a_key_that_is_written_there_or_i
         Path("turnward.toml").write_text(f"routes.m.base_url = '{url}'\nroutes.m.{line}")
         done = await run(ScriptedUpstream(), "", "ask()", **{variable: "from-outside"})
     assert [request.headers.get("authorization") for request in named.requests] == [sent]
-    assert ("routes.m has no key in this run" in done.err) == (not sent)
+    assert ("routes.m does not get that key" in done.err) == (not sent)
     assert done.err.startswith(
         f"turnward: Requests for m go to {url}, which is the routes.m.base_url in turn"
     )
@@ -303,3 +308,16 @@ async def test_an_agent_that_is_a_script_with_no_first_line_still_starts_through
     path = path_with("claude", "echo started $1")
     done = await run(ScriptedUpstream(), "", ["sh", "-c", "claude -p"], PATH=path, HOME=os.getcwd())
     assert (done.status, done.out) == (0, "started -p\n")
+
+
+@pytest.mark.parametrize("before", ["npx", "env -C elsewhere", "uv run"])
+def test_a_named_agent_need_not_be_a_file_of_this_folder(before):
+    script("README.md", "")
+    assert agent_in([*before.split(), "a-fork", "README.md"], "codex") == ("codex", len(before.split()))
+
+
+@slow
+async def test_a_shim_passes_on_a_variable_whose_name_a_shell_would_not_take():
+    path = path_with("claude", f"#!{sys.executable}\nimport os; print(os.environ['INPUT_MY-ARG'])")
+    env = {"PATH": path, "HOME": os.getcwd(), "INPUT_MY-ARG": "kept"}
+    assert (await run(ScriptedUpstream(), "", ["claude"], **env)).out == "kept\n"

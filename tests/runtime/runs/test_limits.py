@@ -242,3 +242,27 @@ time.sleep(0.5)
         True,
         True,
     )
+
+
+@slow
+async def test_a_fee_on_a_tiny_request_does_not_keep_a_long_one_from_being_sent():
+    upstream = ScriptedUpstream(costing(20, 5, cost=0.02), costing(20_000, 10, cost=0.02))
+    done = await run(upstream, "--max-cost 5", "ask(); ask('word ' * 16_000)")
+    assert (done.ending, done.record["usage"]["cost"]) == (("finished", 0), 0.04)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("usage", "tokens"),
+    [
+        ({"prompt_tokens": 0, "total_tokens": 0}, 1_006),
+        ({"prompt_tokens": 5_000, "completion_tokens": None}, 5_000),
+        ({"prompt_tokens": 0, "completion_tokens": 0, "input_tokens": 5_000}, 5_000),
+    ],
+)
+async def test_a_request_that_is_no_turn_counts_however_its_usage_is_told(usage, tokens):
+    upstream = ScriptedUpstream(Reply(raw=[json.dumps({"usage": usage}).encode()]), strict=False)
+    code = "post(os.environ['OPENAI_BASE_URL'] + '/embeddings', {'model': 'm', 'input': 'word' * 1_000})"
+    done = await run(upstream, "--strict", code)
+    assert (done.record["usage"]["input_tokens"], done.ending) == (tokens, ("finished", 0))
+    assert "came through" not in done.err

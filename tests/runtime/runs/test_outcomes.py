@@ -286,3 +286,27 @@ async def test_a_report_that_nobody_reads_does_not_cost_the_record_its_outcome()
     os.mkfifo("report")
     done = await run(ScriptedUpstream(), "--report report", "ask()")
     assert (done.ending, "Cannot write the report" in done.err) == (("finished", 0), True)
+
+
+@slow
+async def test_the_record_has_its_outcome_while_a_report_waits_for_a_reader():
+    os.mkfifo("report")
+    async with running(ScriptedUpstream(), "--report report", "up(); input()") as child:
+        await trio.sleep(0.3)
+        await child.stdin.send_all(b"\n")
+        await until(lambda: records()[0]["outcome"])
+        assert child.poll() is None
+        with open("report", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as report:
+            await child.wait()
+            assert json.load(report)["outcome"] == "unguarded"
+
+
+@slow
+async def test_a_record_with_an_impossible_time_does_not_hide_the_others():
+    for name in ("damaged", "whole"):
+        await run(ScriptedUpstream(), ["--name", name], ["true"])
+    damaged = records()[0]
+    path = Path(os.environ["XDG_STATE_HOME"], "turnward/runs", damaged["id"], "record.json")
+    path.write_text(json.dumps(damaged | {"started": 1e18}))
+    status, out, err = await cli("runs")
+    assert (status, "whole" in out, damaged["id"] in err) == (0, True, True)
