@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,6 +26,8 @@ UNPRICED_SECONDS = 600.0
 """How long a server that has reported no cost is taken to report none."""
 _FAR_LARGER = 10
 """A reported cost may be mostly a flat fee, so it says little of a request of this many times the size."""
+_DEAREST = 30e-6
+"""Dollars for a unit of `weight_of`, which few models pass. It bounds an estimate that has little ground."""
 _SAMPLE = 1_000
 _TRIES_AT_A_CACHE = 2
 _NO_CHARGES = Charges()
@@ -51,42 +54,60 @@ class _Priced(NamedTuple):
 
 
 class _Report(NamedTuple):
-    """What a server has charged for a request, and that request's `weight_of`."""
+    """What a server has charged for each unit of a request's `weight_of`."""
 
-    cost: float
-    weight: float
+    rate: float
+    holds_up_to: float = 0
+    """The weight beyond which it is believed only as far as `_DEAREST`."""
+
+    def estimate(self, weight: float) -> float:
+        near = min(weight, self.holds_up_to)
+        return near * self.rate + (weight - near) * min(self.rate, _DEAREST)
+
+
+@dataclass
+class _Anyones:
+    """The latest report to any caller. It is only for one who has had none."""
+
+    report: _Report | None = None
 
 
 class Pricing:
     """Makes the tariff of each model. It loads the table at once, so that no turn waits for that."""
 
     def __init__(self, settings: Settings) -> None:
-        self._has_prices = settings.prices is not None
+        self._may_expect_prices = settings.prices is not None
+        """Whether the operator has yet to be told that they are for one model."""
         self._in_dollars = settings.currency.upper() == DOLLARS
         has_a_table = self._in_dollars and settings.price_table and find_spec("genai_prices")
         self._table = import_module(f"{__package__}.price_table") if has_a_table else None
 
     def tariff_maker(self, target: Target) -> Callable[[], "Tariff"]:
         """Look a model up once, for all its callers."""
-        if self._has_prices and not target.prices:
-            log.warning("`prices` are for another model than this one", extra={"model": target.model[:200]})
+        if self._may_expect_prices and target.name == "default" and not target.prices:
+            self._may_expect_prices = False
+            log.warning("`prices` are for `model` alone, and do not apply to the other models that are asked")
         listed = self._table.list_price_of(target.base_url, target.model) if self._table else None
-        return partial(Tariff, listed, takes_reports=self._in_dollars)
+        return partial(Tariff, listed, _Anyones(), takes_reports=self._in_dollars)
 
 
 class Tariff:
     """What one model on one server costs, with what one caller's bills so far have shown."""
 
-    def __init__(self, listed: _Listed | None, *, takes_reports: bool) -> None:
+    def __init__(self, listed: _Listed | None, anyones: _Anyones, *, takes_reports: bool) -> None:
         self._listed = listed
+        self._anyones = anyones
         self._takes_reports = takes_reports
         self._reports_none_until = -math.inf if takes_reports else math.inf
-        self._report: _Report | None = None
-        """The latest, unless its request was far smaller than the one before."""
+        self._own_report: _Report | None = None
         self._replies_with_no_report = 0
         self._longest_prompt = 0
         self._prompts = 0
         self._has_cached = False
+
+    @property
+    def _report(self) -> _Report | None:
+        return self._own_report or self._anyones.report
 
     def has_no_price(self, target: Target) -> bool:
         if target.prices or self._listed or self._report:
@@ -101,8 +122,6 @@ class Tariff:
 
         of_the_prompt = cost_with(0)
         of_a_token = (cost_with(_SAMPLE) - of_the_prompt) / _SAMPLE
-        if self._report and not (target.prices or self._listed):
-            of_the_prompt = min(of_the_prompt, _FAR_LARGER * self._report.cost)
         return Rate(of_the_prompt / max(prompt.input_tokens, 1), of_a_token)
 
     def expected_prompt(self, tokens: int) -> Spend:
@@ -113,7 +132,7 @@ class Tariff:
     def bill(self, purpose: Purpose, target: Target, spend: Spend, charges: Charges = _NO_CHARGES) -> Bill:
         """The bill of a request that has ended."""
         if charges.cost is not None and self._takes_reports and weight_of(spend):
-            self._note_a_report(_Report(charges.cost, weight_of(spend)))
+            self._note_a_report(charges.cost, weight_of(spend))
         else:
             self._note_no_report(spend, is_final=charges.is_final)
         if not spend.estimated:
@@ -122,9 +141,9 @@ class Tariff:
         price_may_come = not (priced.source or self.has_no_price(target))
         return Bill(purpose, target.model, priced.spend, priced.source, price_may_come)
 
-    def _note_a_report(self, report: _Report) -> None:
-        if not self._report or _FAR_LARGER * report.weight >= self._report.weight:
-            self._report = report
+    def _note_a_report(self, cost: float, weight: float) -> None:
+        self._own_report = _Report(cost / weight, holds_up_to=_FAR_LARGER * weight)
+        self._anyones.report = _Report(cost / weight)
 
     def _note_no_report(self, spend: Spend, *, is_final: bool) -> None:
         """A reply that is cut proves nothing, but a caller who cuts them all would otherwise never pay."""
@@ -149,6 +168,6 @@ class Tariff:
             except (ValueError, ArithmeticError):
                 log.exception("the table of prices could not price a request")
         if self._report:  # As for a reply that was cut before its cost came.
-            cost = self._report.cost * weight_of(spend) / self._report.weight
+            cost = self._report.estimate(weight_of(spend))
             return _Priced(replace(spend, cost=cost, estimated=True), "server")
         return _Priced(spend)

@@ -73,7 +73,7 @@ def ending_of(facts: Facts) -> Ending:
     if facts.last_reply_stopped:
         stuck = _failing("stuck", "The guard stopped its last reply.")
         return stuck if facts.strict or record.limits.stops else stuck._replace(status=status)
-    if not record.had_requests:
+    if not record.turns:
         unguarded = _failing("unguarded", "No request came through.")
         return unguarded if facts.strict else unguarded._replace(status=status)
     return Ending("finished", f"The command exited with status {status}.", status)

@@ -211,10 +211,7 @@ def load(
     flat: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for layer in layers:
-        other_models = _given_for_other_models(flat, layer.values)
-        for key in sorted(other_models - layer.values.keys()):
-            log.warning("%s in %s is not used, since %s changes the model", key, sources[key], layer.name)
-        for key in other_models | _given_for_other_servers(flat, layer.values):
+        for key in _given_for_other_servers(flat, layer.values) | _given_for_other_models(flat, layer.values):
             del flat[key]
             del sources[key]
         flat |= layer.values

@@ -122,18 +122,18 @@ async def test_a_turn_sends_no_more_once_its_tenants_quota_is_used():
     assert len(upstream.requests) <= 3
 
 
-async def test_prices_do_not_follow_a_model_that_a_higher_source_has_changed(caplog):
+async def test_prices_do_not_follow_a_model_that_a_higher_source_has_changed():
     Path("turnward.toml").write_text("model = 'small'\nprices.input = 1")
-    assert (await cost_of(MILLION, model="small"), caplog.text) == (1, "")
-    assert await cost_of(MILLION, model="large") is None
-    assert "prices.input in turnward.toml is not used" in caplog.text
+    assert [await cost_of(MILLION, model=model) for model in ("small", "large")] == [1, None]
 
 
 async def test_a_model_that_the_prices_are_not_for_is_logged_once(caplog):
     async with scripted(MILLION, **CHEAP) as (rt, _):
-        for model in ("small", "large", "large"):
+        counts = []
+        for model in ("small", "large", "huge"):
             await ending(rt, "Why?", model=model)
-    assert [line.model for line in caplog.records if "for another model" in line.message] == ["large"]
+            counts.append(caplog.text.count("`prices` are for `model` alone"))
+    assert counts == [0, 1, 1]
 
 
 async def test_what_one_tenant_was_charged_does_not_price_anothers_cut_reply():
@@ -149,12 +149,18 @@ async def test_what_one_tenant_was_charged_does_not_price_anothers_cut_reply():
     assert usage["cost"] == pytest.approx((usage["input_tokens"] + 5 * usage["output_tokens"]) / 1e6)
 
 
-async def test_a_fee_on_a_tiny_request_does_not_price_a_cut_reply():
-    replies = [costing(1_000, cost=0.001), costing(10, cost=0.05), Reply(forever="Again and again. ")]
-    async with scripted(*replies) as (rt, _):
-        for _ in replies:
-            usage = (await ending(rt, "Why?")).usage
-    assert usage.cost == pytest.approx((usage.input_tokens + 5 * usage.output_tokens) / 1e6)
+@pytest.mark.parametrize(("cost", "rate"), [(0.001, 1e-6), (50, 30e-6)])
+async def test_a_newcomers_cut_replies_are_priced_by_anothers_report_as_far_as_that_is_believable(cost, rate):
+    upstream = ScriptedUpstream(costing(1_000, cost=cost), Reply(forever="Again and again. "))
+    async with (
+        gateway(upstream, token=MASTER) as door,
+        tenant(door, "alice") as alice,
+        tenant(door, "bob", quota={"cost": 100}) as bob,
+    ):
+        for client in [alice] + [bob] * 6:
+            await client.start()
+            usage = (await client.last())["usage"]
+    assert usage["cost"] == pytest.approx(rate * (usage["input_tokens"] + 5 * usage["output_tokens"]))
 
 
 async def test_a_tenant_whose_replies_are_all_cut_does_not_have_an_unpriced_model_for_ever():

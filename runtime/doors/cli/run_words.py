@@ -67,7 +67,7 @@ def ending_of(record: RunRecord) -> str:
 
 
 def _tally(record: RunRecord) -> str:
-    if not record.had_requests:
+    if not record.turns:
         return _NOTHING_CAME
     by_count = sorted(record.loops.items(), key=lambda pair: -pair[1])
     rules = ", ".join(f"{count} {rule}" for rule, count in by_count)
@@ -80,8 +80,7 @@ def _tally(record: RunRecord) -> str:
     unsent = f", {record.unsent} not sent" if record.unsent else ""
     failed = f", {sum(record.errors.values())} failed ({', '.join(record.errors)})" if record.errors else ""
     currency = "" if record.usage.cost is None else f" {record.currency}"
-    requests = record.turns or record.requests
-    return f"requests: {requests}{unsent}{failed}; {loops}; spent: {spent(record.usage)}{currency}."
+    return f"requests: {record.turns}{unsent}{failed}; {loops}; spent: {spent(record.usage)}{currency}."
 
 
 def _of_a_model(model: str, spend: ModelSpend, currency: str) -> str:
