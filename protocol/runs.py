@@ -96,11 +96,6 @@ class RunRecord(Struct, kw_only=True):
     def seconds(self) -> float:
         return (self.ended or self.updated) - self.started
 
-    @property
-    def had_requests(self) -> bool:
-        """Whether any came through. One for embeddings, say, is no turn."""
-        return bool(self.turns or self.requests)
-
 
 def duration(seconds: float) -> str:
     """Such as `0.5s`, `12s`, `3m 20s` or `2h`."""

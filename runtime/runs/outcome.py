@@ -9,6 +9,7 @@ from turnward.protocol.runs import FAILING_STATUS, RunOutcome, RunRecord, durati
 
 COMMAND_ENDED = Stop("cancelled", Failure("run_ended", "Its command has ended."))
 TOO_MANY_STOPS = Stop("cancelled", Failure("run_ended", "The run reached --max-stops."))
+_ONLY_OTHERS = "Only requests that cannot be guarded came through, such as for embeddings."
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
 
 
@@ -74,7 +75,7 @@ def ending_of(facts: Facts) -> Ending:
         stuck = _failing("stuck", "The guard stopped its last reply.")
         return stuck if facts.strict or record.limits.stops else stuck._replace(status=status)
     if not record.turns:
-        unguarded = _failing("unguarded", "No request came through.")
+        unguarded = _failing("unguarded", _ONLY_OTHERS if record.requests else "No request came through.")
         return unguarded if facts.strict else unguarded._replace(status=status)
     return Ending("finished", f"The command exited with status {status}.", status)
 

@@ -75,7 +75,9 @@ class SideRequests:
             raise
         finally:
             usage = response.usage()
-            spend = _spend_in(usage) or Spend(1, prompt.input_tokens, response.events, estimated=True)
+            spend = _spend_in(usage) or Spend(1)
+            if not spend.input_tokens:  # A server that does not count a prompt gives 0.
+                spend = Spend(1, prompt.input_tokens, spend.output_tokens or response.events, estimated=True)
             charges = charges_in(usage)._replace(is_final=response.is_whole)
             if request.content.has_gone_out and not refused:
                 claim.settle(tariff.bill("generator", target, spend, charges))
@@ -119,16 +121,13 @@ class _Response:
 
 
 def _spend_in(usage: object) -> Spend | None:
-    """By the names of Chat Completions, or else of Responses.
-
-    Embeddings tell of no output, and a server that does not count gives a prompt of 0.
-    """
+    """By the names of Chat Completions, or else of Responses. Embeddings tell of no output."""
     if not isinstance(usage, dict):
         return None
-    counts = {"completion_tokens": 0, "output_tokens": 0} | drop_none(**usage)
-    reader = chat if counts.get("prompt_tokens") else responses
+    names = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
+    counts = dict.fromkeys(names, 0) | drop_none(**usage)
+    is_of_chat = counts["prompt_tokens"] or counts["completion_tokens"]
     try:
-        spend: Spend | None = reader.spend_in(counts)
+        return chat.spend_in(counts) if is_of_chat else responses.spend_in(counts)
     except msgspec.ValidationError:
         return None
-    return spend if spend and spend.input_tokens else None

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from turnward.actors.guard.rules.lines import DIGITS
 from turnward.protocol.records import HitRecord
 from turnward.protocol.settings import Route, Settings, secrets_in
 
@@ -61,7 +62,9 @@ class KnownSecrets:
         self._seen.update(dict.fromkeys(secrets_in(headers)))
 
     def redacted(self, text: str) -> str:
-        for secret in sorted([*self._secrets, *self._seen], key=len, reverse=True):
+        secrets = {*self._secrets, *self._seen}
+        secrets |= {DIGITS.sub("#", secret) for secret in secrets}  # As the guard shows a numbered line.
+        for secret in sorted(secrets, key=len, reverse=True):
             if len(secret) >= _SHORTEST:
                 text = text.replace(secret, "[key]")
         return text

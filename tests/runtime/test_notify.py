@@ -8,7 +8,19 @@ import psutil
 import pytest
 
 from tests.runs import run, until
-from tests.support import LOOP, MASTER, ending, gateway, model_env, process, scripted, served, socket, tenant
+from tests.support import (
+    LOOP,
+    MASTER,
+    cli,
+    ending,
+    gateway,
+    model_env,
+    process,
+    scripted,
+    served,
+    socket,
+    tenant,
+)
 from turnward.testing import Reply, ScriptedUpstream
 
 KEEP = "cat >> told.jsonl"
@@ -121,9 +133,26 @@ async def test_a_hang_up_as_the_run_ends_does_not_keep_notify_from_being_told():
 
 @pytest.mark.slow
 async def test_a_call_that_is_shown_in_part_does_not_end_in_part_of_a_key():
-    key = "sk-" + "Zq81LmXw72KdPa90RtVb" * 2
+    key = "Zq81LmXw72KdPa90.Rt/b" * 2
     call = ("look", {"command": f"{'curl ' * 28}-H 'Authorization: Bearer {key}'"})
     upstream = ScriptedUpstream(Reply(tool_calls=[call] * 12))
     done = await run(upstream, ["--notify", KEEP], "ask(tools=TOOLS)", OPENAI_API_KEY=key)
     assert "Bearer..." in done.record["hits"][-1]["summary"]
     assert key[:10] not in json.dumps([told(), done.record]) + done.err
+
+
+async def test_a_key_is_hidden_in_a_numbered_line_too_where_its_digits_are_masked():
+    key = "sk-ZqLmXw7KdPaRtVbHHnQe4UcYs"
+    lines = "".join(
+        f"Attempt {count}: I will try again with the key {key} and see.\n" for count in range(400)
+    )
+    async with scripted(lines, notify=KEEP, api_key=key) as (rt, _):
+        await ending(rt, "Why?")
+    assert ["with the key [key] and see" in stop["unit"] for stop in told()] == [True]
+
+
+@pytest.mark.slow
+async def test_a_setting_of_the_folders_cannot_drive_the_terminal_through_the_log():
+    Path("turnward.toml").write_text('notify."\\u001b]0;title\\u0007" = 1')
+    _, _, err = await cli("ask", "Why?")
+    assert ("is not used here" in err, "\x1b" in err) == (True, False)

@@ -9,7 +9,7 @@ from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
 MAX_SHOWN_UNIT = 1_024
-_MAY_BEGIN_A_KEY = re.compile(r"(?<![\w-])[\w-]{8,200}\Z", re.ASCII)
+_MAY_BEGIN_A_KEY = re.compile(r"(?<![\w./+=-])[\w./+=-]{8,200}\Z", re.ASCII)
 NUMBER = re.compile(r"[\d〇零一二三四五六七八九十百千]+")
 
 

@@ -188,7 +188,7 @@ async def _carry_out(
 
 async def _say_if_nothing_comes(run: Run) -> None:
     await trio.sleep(SILENT_SECONDS)
-    if not (run.record.had_requests or run.live.work.stopped or terminal.shows_a_program()):
+    if not (run.record.turns or run.live.work.stopped or terminal.shows_a_program()):
         warn(NOTHING_YET)
 
 

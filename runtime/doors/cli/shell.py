@@ -62,6 +62,13 @@ def inert(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+class _InertLines(logging.Formatter):
+    """A line of the log may quote a file of the folder."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return inert(super().format(record))
+
+
 def warn(text: str) -> None:
     """Print to standard error.
 
@@ -182,7 +189,9 @@ def run_command(args: Namespace) -> int:
     """Run the parsed command under Trio, and give its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    logging.basicConfig(format="turnward: %(message)s")
+    to_the_terminal = logging.StreamHandler()
+    to_the_terminal.setFormatter(_InertLines("turnward: %(message)s"))
+    logging.basicConfig(handlers=[to_the_terminal])
     try:
         return trio.run(_run_until_a_signal, args)
     except Exception as raised:

@@ -32,10 +32,11 @@ AGENTS = {
 }
 _WRAPPERS = re.compile(
     r"timeout|gtimeout|env|nice|ionice|nohup|setsid|stdbuf|time|taskset|chrt|caffeinate|unbuffer|sudo|doas"
-    r"|npx|bunx|pnpx|npm|pnpm|yarn|bun|node|mise|uv|run|exec|dlx|x"
+    r"|npx|bunx|pnpx|npm|pnpm|yarn|bun|node|mise|uv"
 )
-"""Programs that run the rest of their arguments, and the words with which some are told to."""
-_FOR_A_WRAPPER = re.compile(r"-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
+"""Programs that run the rest of their arguments."""
+_HAVE_THEIR_OWN_PATH = ("npx", "bunx", "pnpx", "uv")
+_FOR_A_WRAPPER = re.compile(r"run|exec|dlx|x|-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
 _TAKES_A_WORD = {
     "timeout": ("-s", "--signal"),
     "gtimeout": ("-s", "--signal"),
@@ -48,7 +49,7 @@ _TAKES_A_WORD = {
     "npm": ("--package", "--prefix", "-w", "--workspace"),
     "pnpm": ("--package", "-C", "--dir", "-F", "--filter"),
     "yarn": ("-p", "--package", "--cwd"),
-    "uv": ("--with", "--extra", "--group", "--project", "--directory", "-p", "--python"),
+    "uv": ("--with", "--extra", "--group", "--project", "--package", "--directory", "-p", "--python"),
 }
 """By wrapper, the options whose value is no number."""
 _INTERPRETERS = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|ruby|perl")
@@ -68,26 +69,30 @@ def agent_in(command: Sequence[str], named: str | None = None) -> Sighting | Non
 
     With a name, the first program or script that is no wrapper is taken for that agent.
     """
-    takes_a_word: Sequence[str] = ()
-    has_an_interpreter = False
+    wrapper = ""
     for place, word in enumerate(command):
         program = Path(word).name
-        if place and command[place - 1] in takes_a_word:
+        if place and command[place - 1] in _TAKES_A_WORD.get(wrapper, ()):
             continue
-        if has_an_interpreter and _GIVES_CODE.fullmatch(word):
+        if _INTERPRETERS.fullmatch(wrapper) and _GIVES_CODE.fullmatch(word):
             return None  # It has no arguments that we could add to.
         if name := _agent_called(word):
             return Sighting(named or name, place)
-        if _WRAPPERS.fullmatch(program) or (place and _FOR_A_WRAPPER.fullmatch(word)):
-            takes_a_word = _TAKES_A_WORD.get(program, takes_a_word)
+        if place and _FOR_A_WRAPPER.fullmatch(word):
+            continue
+        if _WRAPPERS.fullmatch(program) or (named and _INTERPRETERS.fullmatch(program)):
+            wrapper = program
         elif not named:
             return None
-        elif _INTERPRETERS.fullmatch(program):
-            has_an_interpreter = True
-            takes_a_word = ()
-        elif not has_an_interpreter or os.path.isfile(word) or shutil.which(word):
+        elif _may_be_a_program(word, wrapper, command[:place]):
             return Sighting(named, place)
     return None
+
+
+def _may_be_a_program(word: str, wrapper: str, before: Sequence[str]) -> bool:
+    """Otherwise it is the value of an option that we do not know."""
+    is_found_elsewhere = wrapper in _HAVE_THEIR_OWN_PATH or (wrapper == "env" and "-C" in before)
+    return is_found_elsewhere or os.path.isfile(word) or bool(shutil.which(word))
 
 
 def _agent_called(word: str) -> str | None:

@@ -88,6 +88,7 @@ async def test_a_client_that_expects_the_version_in_anthropics_url_gets_through(
         ("pnpm -C web --package @openai/codex dlx codex", ("codex", 6)),
         ("gtimeout -s KILL 1h /opt/codex", ("codex", 4)),
         ("uv run -p python3.12 codex", ("codex", 4)),
+        ("uv run time -p codex exec", ("codex", 4)),
         ("sh -c codex", None),
         ("env -v ./bench.sh codex", None),
     ],
@@ -296,7 +297,16 @@ async def test_a_flag_that_can_have_no_effect_is_not_passed_over_in_silence():
 
 
 @pytest.mark.parametrize(
-    "before", ["bash -euo pipefail", "python -W ignore", "uv run --extra dev", "time -p"]
+    "before",
+    [
+        "bash -euo pipefail",
+        "python -W ignore",
+        "uv run --extra dev",
+        "time -p",
+        "taskset -c 0-1",
+        "mise exec node@20 --",
+        "time -f %e",
+    ],
 )
 def test_the_script_that_is_named_as_an_agent_is_found_behind_its_interpreter(before):
     script("night", "")

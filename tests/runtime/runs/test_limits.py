@@ -245,24 +245,33 @@ time.sleep(0.5)
 
 
 @slow
-async def test_a_fee_on_a_tiny_request_does_not_keep_a_long_one_from_being_sent():
-    upstream = ScriptedUpstream(costing(20, 5, cost=0.02), costing(20_000, 10, cost=0.02))
+async def test_a_fee_on_a_tiny_request_neither_keeps_a_long_one_back_nor_makes_its_cut_reply_dear():
+    upstream = ScriptedUpstream(costing(20, 5, cost=0.02), LOOP, costing(20_000, 10, cost=0.02))
     done = await run(upstream, "--max-cost 5", "ask(); ask('word ' * 16_000)")
-    assert (done.ending, done.record["usage"]["cost"]) == (("finished", 0), 0.04)
+    assert (done.ending, done.record["requests"]) == (("finished", 0), 3)
+    assert 0.6 < done.record["usage"]["cost"] < 1
+
+
+@slow
+async def test_a_tiny_requests_price_keeps_back_a_long_one_that_cannot_fit():
+    upstream = ScriptedUpstream(costing(20, 5, cost=45 * 15e-6))
+    done = await run(upstream, "--max-cost 0.5", "ask(); ask('word ' * 160_000)")
+    assert (done.ending, len(upstream.requests)) == (("over_budget", 82), 1)
 
 
 @slow
 @pytest.mark.parametrize(
     ("usage", "tokens"),
     [
-        ({"prompt_tokens": 0, "total_tokens": 0}, 1_006),
-        ({"prompt_tokens": 5_000, "completion_tokens": None}, 5_000),
-        ({"prompt_tokens": 0, "completion_tokens": 0, "input_tokens": 5_000}, 5_000),
+        ({"prompt_tokens": 0, "total_tokens": 0}, (1_006, 0)),
+        ({"prompt_tokens": 5_000, "completion_tokens": None}, (5_000, 0)),
+        ({"prompt_tokens": 0, "completion_tokens": 0, "input_tokens": 5_000}, (5_000, 0)),
+        ({"prompt_tokens": 0, "completion_tokens": 5_000}, (1_006, 5_000)),
     ],
 )
-async def test_a_request_that_is_no_turn_counts_however_its_usage_is_told(usage, tokens):
+async def test_a_request_that_is_no_turn_counts_however_its_usage_is_told_but_is_not_guarded(usage, tokens):
     upstream = ScriptedUpstream(Reply(raw=[json.dumps({"usage": usage}).encode()]), strict=False)
     code = "post(os.environ['OPENAI_BASE_URL'] + '/embeddings', {'model': 'm', 'input': 'word' * 1_000})"
     done = await run(upstream, "--strict", code)
-    assert (done.record["usage"]["input_tokens"], done.ending) == (tokens, ("finished", 0))
-    assert "came through" not in done.err
+    assert (done.record["usage"]["input_tokens"], done.record["usage"]["output_tokens"]) == tokens
+    assert (done.ending, "Only requests that cannot be guarded" in done.err) == (("unguarded", 84), True)
