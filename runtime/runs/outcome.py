@@ -64,7 +64,9 @@ def cannot_start(program: str, error: OSError) -> Ending:
 
 def ending_of(facts: Facts) -> Ending:
     if not facts.is_for_checks_to_decide:
-        return _cut_short(facts)
+        ending = _cut_short(facts)
+        is_unchecked = facts.checks_wanted and not facts.record.checks
+        return ending._replace(reason=f"{ending.reason} It was not checked.") if is_unchecked else ending
     if facts.checks_wanted:
         return _by_the_checks(facts)
     record = facts.record

@@ -21,7 +21,10 @@ log = logging.getLogger("turnward")
 
 MOST_RUNS = 5_000
 """The oldest go."""
-KILLED = "turnward was killed, or its machine stopped. Requests that were in flight are not counted."
+KILLED = (
+    "turnward was killed, or its machine stopped, up to a minute after that. "
+    "Requests that were in flight are not counted."
+)
 _RECORD = "record.json"
 _LOCK = "lock"
 

@@ -26,7 +26,7 @@ from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.processes import terminal
 from turnward.runtime.processes.warden import PASSED_ON
 from turnward.runtime.runs.agents import Sighting, agent_in
-from turnward.runtime.runs.audit import remarks_on, servers_named
+from turnward.runtime.runs.audit import ignored_variables, remarks_on, servers_named
 from turnward.runtime.runs.foreign_keys import SafeSettings, without_foreign_keys
 from turnward.runtime.runs.run import Run, RunOrder
 from turnward.runtime.settings import sources
@@ -100,7 +100,11 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
     add("--notify", type=_words, metavar="CMD", help="gets JSON at each stop, and if the run does not finish")
     add = parser.add_argument_group("the command").add_argument
     add("--agent", choices=["claude", "codex"], type=str.lower, help="what it is, if its name does not say")
-    add("--trust-folder", action="store_true", help="let ./turnward.toml and ./.env name commands to run")
+    add(
+        "--trust-folder",
+        action="store_true",
+        help="let this folder's settings name commands, and servers for keys",
+    )
     add_settings_flags(parser)
     parser.add_argument("child", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     parser.set_defaults(run=run)
@@ -108,7 +112,7 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 async def run(shell: Shell) -> int:
     args = shell.args
-    command = _command_in(args.child)
+    command = _command_in(args.child, has_checks=bool(args.run_checks))
     agent = agent_in(command, args.agent)
     if args.agent and not agent:
         raise TurnwardError(
@@ -137,11 +141,14 @@ async def run(shell: Shell) -> int:
     return this_run.record.exit_status or 0
 
 
-def _command_in(words: list[str]) -> list[str]:
+def _command_in(words: list[str], *, has_checks: bool) -> list[str]:
     is_set_apart = words[:1] == ["--"]
     command = words[1:] if is_set_apart else words
     if not (command and command[0]):
         raise TurnwardError("bad_message", "Give a command, such as: turnward run -- python agent.py")
+    if has_checks and not is_set_apart and "--" in command:
+        advice = 'Quote a check of several words, as in --check "make test", and put `--` before the command.'
+        raise TurnwardError("bad_message", f"It is not clear where the command begins. {advice}")
     if not is_set_apart and (ours := next(filter(_LOOKS_LIKE_OURS.match, command), None)):
         warn(f"{ours.partition('=')[0]} follows the command, so it is the command's. Put ours before a `--`.")
     return command
@@ -179,7 +186,8 @@ async def _carry_out(
     node.admin.secrets.note_variables(dotenv)
     async with open_private_proxy(node, run, to_our_server=bool(node.settings.base_url)) as destinations:
         launch = destinations.launch(command, agent, os.environ, dotenv)
-        for remark in filter(None, [*servers_named(loaded), *launch.remarks, limits_of(run.record)]):
+        remarks = [*ignored_variables(os.environ), *servers_named(loaded), *launch.remarks]
+        for remark in filter(None, [*remarks, limits_of(run.record)]):
             warn(remark)
         async with background() as nursery:
             nursery.start_soon(_say_if_nothing_comes, run)

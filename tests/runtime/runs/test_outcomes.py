@@ -310,3 +310,22 @@ async def test_a_record_with_an_impossible_time_does_not_hide_the_others():
     path.write_text(json.dumps(damaged | {"started": 1e18}))
     status, out, err = await cli("runs")
     assert (status, "whole" in out, damaged["id"] in err) == (0, True, True)
+
+
+@slow
+async def test_a_limit_in_a_variable_that_does_not_exist_is_not_passed_over_in_silence():
+    done = await run(ScriptedUpstream(), "", ["true"], TURNWARD_MAX_COST="5")
+    assert done.err.startswith("turnward: TURNWARD_MAX_COST is not a setting")
+    assert "is ignored. Use --max-cost.\n" in done.err
+
+
+@slow
+async def test_a_check_that_lacks_its_quotes_does_not_become_the_command():
+    done = await run(ScriptedUpstream(), "--check make touch made", ["true"])
+    assert (done.status, "Quote a check" in done.err, Path("made").exists()) == (2, True, False)
+
+
+@slow
+async def test_a_run_that_is_cut_short_says_that_it_was_not_checked():
+    done = await run(ScriptedUpstream(), "--max-requests 1 --check true", FOR_EVER)
+    assert done.record["reason"].endswith(". It was not checked.")
