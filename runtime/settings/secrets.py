@@ -14,6 +14,7 @@ from turnward.protocol.settings import Route, Settings, secrets_in
 MAX_SEEN = 1_000
 """Of the keys that requests have shown, those that were longest unused go."""
 _NAMES_A_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|WEBHOOK", re.IGNORECASE)
+_HIDDEN = "[key]"
 _SHORTEST = 8
 """A shorter value, such as that of MAX_TOKENS, is no key, and would be found everywhere."""
 
@@ -62,12 +63,39 @@ class KnownSecrets:
         self._seen.update(dict.fromkeys(secrets_in(headers)))
 
     def redacted(self, text: str) -> str:
-        secrets = {*self._secrets, *self._seen}
-        secrets |= {DIGITS.sub("#", secret) for secret in secrets}  # As the guard shows a numbered line.
-        for secret in sorted(secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST:
-                text = text.replace(secret, "[key]")
+        for secret in self._longest_first():
+            text = text.replace(secret, _HIDDEN)
         return text
 
     def redacted_hit(self, hit: HitRecord) -> HitRecord:
-        return replace(hit, unit=self.redacted(hit.unit), summary=self.redacted(hit.summary))
+        """The guard shows a stretch of the text, which may begin or end inside a key.
+
+        A tenant reads its own hits. If parts of keys were hidden there, it could guess one letter by letter.
+        """
+        unit = self.redacted(hit.unit)
+        summary = self.redacted(hit.summary)
+        if hit.tenant is None:
+            for secret in self._longest_first():
+                unit = _without_parts_of(secret, unit)
+                summary = _without_parts_of(secret, summary)
+        return replace(hit, unit=unit, summary=summary)
+
+    def _longest_first(self) -> list[str]:
+        secrets = {*self._secrets, *self._seen}
+        secrets |= {DIGITS.sub("#", secret) for secret in secrets}  # As the guard shows a numbered line.
+        return sorted((secret for secret in secrets if len(secret) >= _SHORTEST), key=len, reverse=True)
+
+
+def _without_parts_of(secret: str, text: str) -> str:
+    """Hide its end where the text begins, and its beginning where the text ends or is shortened."""
+    if secret[:_SHORTEST] not in text and secret[-_SHORTEST:] not in text:
+        return text
+    for length in range(min(len(secret), len(text)), _SHORTEST - 1, -1):
+        beginning = secret[:length]
+        end = secret[-length:]
+        if text.startswith(end):
+            text = _HIDDEN + text.removeprefix(end)
+        if text.endswith(beginning):
+            text = text.removesuffix(beginning) + _HIDDEN
+        text = text.replace(f"{beginning}...", f"{_HIDDEN}...")
+    return text

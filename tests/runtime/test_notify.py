@@ -137,18 +137,23 @@ async def test_a_call_that_is_shown_in_part_does_not_end_in_part_of_a_key():
     call = ("look", {"command": f"{'curl ' * 28}-H 'Authorization: Bearer {key}'"})
     upstream = ScriptedUpstream(Reply(tool_calls=[call] * 12))
     done = await run(upstream, ["--notify", KEEP], "ask(tools=TOOLS)", OPENAI_API_KEY=key)
-    assert "Bearer..." in done.record["hits"][-1]["summary"]
+    assert "Bearer [key]..." in done.record["hits"][-1]["summary"]
     assert key[:10] not in json.dumps([told(), done.record]) + done.err
 
 
-async def test_a_key_is_hidden_in_a_numbered_line_too_where_its_digits_are_masked():
+@pytest.mark.parametrize(
+    ("profile", "rule", "unit"),
+    [
+        ("agent", "counter", "[key] and see.\nAttempt #: I will try again with the key sk-"),
+        ("default", "counter", "will try again with the key [key] and see.\nAttempt #: I"),
+    ],
+)
+async def test_a_key_is_hidden_in_a_numbered_line_too_where_its_digits_are_masked(profile, rule, unit):
     key = "sk-ZqLmXw7KdPaRtVbHHnQe4UcYs"
-    lines = "".join(
-        f"Attempt {count}: I will try again with the key {key} and see.\n" for count in range(400)
-    )
-    async with scripted(lines, notify=KEEP, api_key=key) as (rt, _):
+    lines = [f"Attempt {count}: I will try again with the key {key} and see.\n" for count in range(400)]
+    async with scripted("".join(lines), notify=KEEP, api_key=key, guard={"profile": profile}) as (rt, _):
         await ending(rt, "Why?")
-    assert ["with the key [key] and see" in stop["unit"] for stop in told()] == [True]
+    assert [(stop["rule"], stop["unit"]) for stop in told()] == [(rule, unit)]
 
 
 @pytest.mark.slow
@@ -156,3 +161,13 @@ async def test_a_setting_of_the_folders_cannot_drive_the_terminal_through_the_lo
     Path("turnward.toml").write_text('notify."\\u001b]0;title\\u0007" = 1')
     _, _, err = await cli("ask", "Why?")
     assert ("is not used here" in err, "\x1b" in err) == (True, False)
+
+
+async def test_a_tenant_cannot_tell_from_its_hits_whether_it_has_guessed_the_beginning_of_a_key():
+    call = ("look", {"command": f"{'curl ' * 34}sk-our-own-key-and-then-a-guess"})
+    upstream = ScriptedUpstream(Reply(tool_calls=[call] * 12))
+    key = "sk-our-own-key-and-then-the-truth"
+    async with gateway(upstream, token=MASTER, notify=KEEP, api_key=key) as door, tenant(door, "eve") as eve:
+        await eve.start(tools=[{"name": "look", "parameters": {"type": "object"}}])
+        await eve.last()
+    assert ["curl sk-our-own-ke..." in stop["summary"] for stop in told()] == [True]

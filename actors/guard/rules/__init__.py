@@ -9,7 +9,6 @@ from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
 MAX_SHOWN_UNIT = 1_024
-_MAY_BEGIN_A_KEY = re.compile(r"(?<![\w./+=-])[\w./+=-]{8,200}\Z", re.ASCII)
 NUMBER = re.compile(r"[\d〇零一二三四五六七八九十百千]+")
 
 
@@ -63,10 +62,3 @@ class Rule:
         stream has ended.
         """
         raise NotImplementedError
-
-
-def beginning_of(text: str, most: int = MAX_SHOWN_UNIT) -> str:
-    """As much as is shown. It does not end inside what may be a key, since only a whole one can be hidden."""
-    if len(text) <= most:
-        return text
-    return _MAY_BEGIN_A_KEY.sub("", text[:most]) or text[:most]

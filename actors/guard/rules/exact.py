@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from dataclasses import dataclass
 
-from turnward.actors.guard.rules import Rule, RuleBudget, beginning_of, how_many
+from turnward.actors.guard.rules import MAX_SHOWN_UNIT, Rule, RuleBudget, how_many
 from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
 
@@ -74,7 +74,7 @@ class Cycle(Rule):
                 last = offset - base
                 if text[first:last] == text[first - period : last - period]:
                     first += _readable_start(text[first - period : first])
-                    unit = beginning_of(text[first - period : first])
+                    unit = text[first - period : first][:MAX_SHOWN_UNIT]
                     return Finding(self.name, unit, (offset - start) // period + 1, offset, base + first)
             else:
                 self._search(text, self._look - base, base)

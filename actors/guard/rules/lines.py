@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import pairwise
 
-from turnward.actors.guard.rules import NUMBER, Rule, RuleBudget, beginning_of, how_many
+from turnward.actors.guard.rules import MAX_SHOWN_UNIT, NUMBER, Rule, RuleBudget, how_many
 from turnward.actors.guard.rules.exact import is_data
 from turnward.protocol.records import Finding
 from turnward.protocol.settings import GuardSettings
@@ -119,7 +119,7 @@ class PlainNumbered(LineRule):
         if letters < self.settings.numbered_share * (letters + digits):
             self.level = 0.0
             return None
-        return Finding(self.name, beginning_of(shape), self._count, end, self._since)
+        return Finding(self.name, shape[:MAX_SHOWN_UNIT], self._count, end, self._since)
 
 
 class Numbered(PlainNumbered):
@@ -178,7 +178,7 @@ class Density(LineRule):
         wordy = any(map(str.isalpha, unit))
         if end - self._since < (self.rule_budget.chars if wordy else self.rule_budget.data_chars):
             return None
-        return Finding(self.name, beginning_of(unit), count, end, self._since)
+        return Finding(self.name, unit[:MAX_SHOWN_UNIT], count, end, self._since)
 
 
 class NumberedCycle(LineRule):
@@ -214,5 +214,5 @@ class NumberedCycle(LineRule):
             if self._since_marker < period and not is_data(item):
                 self.level = max(self.level, min(1.0, count / max(self.settings.numbered_lines, 2 * period)))
                 if self.level == 1 and end - since >= self.rule_budget.data_chars:
-                    return Finding(self.name, beginning_of(item), count // period + 1, end, since)
+                    return Finding(self.name, item[:MAX_SHOWN_UNIT], count // period + 1, end, since)
         return None

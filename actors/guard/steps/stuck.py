@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from turnward.actors.guard.rules import beginning_of
+from turnward.actors.guard.rules import MAX_SHOWN_UNIT
 from turnward.actors.guard.steps.harnesses import bare_result
 from turnward.actors.guard.steps.moves import LONG_RESULT, Action, Move, at_once, canonical_call
 from turnward.actors.guard.steps.signs import RequestedRepeats, commands_in
@@ -244,7 +244,7 @@ def finding_of(loop: Loop, entries: Sequence[Entry]) -> Finding:
     summary = f"{_shortened(unit)} {loop.what}." if acts else f'"{_shortened(unit)}" {loop.what}.'
     if acts and (known or any(entry.outputs for entry in entries)):
         summary += f" The last result: {_shortened(last_result) or 'nothing'}"
-    return Finding(loop.rule, beginning_of(unit), loop.repeats, 0, 0, summary)
+    return Finding(loop.rule, unit[:MAX_SHOWN_UNIT], loop.repeats, 0, 0, summary)
 
 
 def repeated_call(calls: Sequence[ToolUse], wanted: int, guard: GuardSettings) -> Finding | None:
@@ -255,8 +255,8 @@ def repeated_call(calls: Sequence[ToolUse], wanted: int, guard: GuardSettings) -
     if copies < guard.repeats or copies <= wanted:
         return None
     summary = f"The call {_shortened(call)} was made {copies} times in one reply."
-    return Finding("repeated_call", beginning_of(call), copies, 0, 0, summary)
+    return Finding("repeated_call", call[:MAX_SHOWN_UNIT], copies, 0, 0, summary)
 
 
 def _shortened(text: str) -> str:
-    return " ".join(beginning_of(text, _SHOWN).split()) + ("..." if len(text) > _SHOWN else "")
+    return " ".join(text[:_SHOWN].split()) + ("..." if len(text) > _SHOWN else "")
