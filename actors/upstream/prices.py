@@ -66,7 +66,7 @@ class _Report(NamedTuple):
 
 
 @dataclass
-class _Anyones:
+class _SharedReport:
     """The latest report to any caller. It is only for one who has had none."""
 
     report: _Report | None = None
@@ -76,27 +76,27 @@ class Pricing:
     """Makes the tariff of each model. It loads the table at once, so that no turn waits for that."""
 
     def __init__(self, settings: Settings) -> None:
-        self._may_expect_prices = settings.prices is not None
-        """Whether the operator has yet to be told that they are for one model."""
+        self._has_a_warning_to_give = settings.prices is not None
+        """Whether the operator has yet to be told that `prices` are for one model."""
         self._in_dollars = settings.currency.upper() == DOLLARS
         has_a_table = self._in_dollars and settings.price_table and find_spec("genai_prices")
         self._table = import_module(f"{__package__}.price_table") if has_a_table else None
 
     def tariff_maker(self, target: Target) -> Callable[[], "Tariff"]:
         """Look a model up once, for all its callers."""
-        if self._may_expect_prices and target.name == "default" and not target.prices:
-            self._may_expect_prices = False
+        if self._has_a_warning_to_give and target.name == "default" and not target.prices:
+            self._has_a_warning_to_give = False
             log.warning("`prices` are for `model` alone, and do not apply to the other models that are asked")
         listed = self._table.list_price_of(target.base_url, target.model) if self._table else None
-        return partial(Tariff, listed, _Anyones(), takes_reports=self._in_dollars)
+        return partial(Tariff, listed, _SharedReport(), takes_reports=self._in_dollars)
 
 
 class Tariff:
     """What one model on one server costs, with what one caller's bills so far have shown."""
 
-    def __init__(self, listed: _Listed | None, anyones: _Anyones, *, takes_reports: bool) -> None:
+    def __init__(self, listed: _Listed | None, shared: _SharedReport, *, takes_reports: bool) -> None:
         self._listed = listed
-        self._anyones = anyones
+        self._shared = shared
         self._takes_reports = takes_reports
         self._reports_none_until = -math.inf if takes_reports else math.inf
         self._own_report: _Report | None = None
@@ -107,7 +107,7 @@ class Tariff:
 
     @property
     def _report(self) -> _Report | None:
-        return self._own_report or self._anyones.report
+        return self._own_report or self._shared.report
 
     def has_no_price(self, target: Target) -> bool:
         if target.prices or self._listed or self._report:
@@ -143,7 +143,7 @@ class Tariff:
 
     def _note_a_report(self, cost: float, weight: float) -> None:
         self._own_report = _Report(cost / weight, holds_up_to=_FAR_LARGER * weight)
-        self._anyones.report = _Report(cost / weight)
+        self._shared.report = _Report(cost / weight)
 
     def _note_no_report(self, spend: Spend, *, is_final: bool) -> None:
         """A reply that is cut proves nothing, but a caller who cuts them all would otherwise never pay."""

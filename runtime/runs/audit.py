@@ -9,7 +9,7 @@ import msgspec
 from turnward.protocol.runs import RunLimits
 from turnward.protocol.settings import Prices, Route, Settings
 from turnward.runtime.runs.ways import shown
-from turnward.runtime.settings.sources import Loaded, flatten, key_of_variable
+from turnward.runtime.settings.sources import IS_IGNORED, Loaded, flatten
 
 TO_TRUST = "Pass --trust-folder if you wrote it."
 _NOT_FOR_A_RUN = {
@@ -20,7 +20,7 @@ _NOT_FOR_A_RUN = {
     "max_steps": "Use --max-requests.",
     "track.enabled": "Use --max-stops or --check.",
 }
-_ONLY_FLAGS = ("MAX_COST", "MAX_REQUESTS", "MAX_TIME", "MAX_STOPS", "STRICT", "CHECK", "REPORT")
+_ONLY_FLAGS = ("max-cost", "max-requests", "max-time", "max-stops", "strict", "check", "report")
 _NEVER_WEAKER = ("alarm", "sound", "nudge", "phrases", "retry_penalty", "reasoning_chars")
 _WEAKER_IF_LOWER = ("window", "max_unit", "long_unit")
 _WEAKER_WORDS = ("report", "selected", "patient", "rice")
@@ -41,14 +41,12 @@ def servers_named(loaded: Loaded) -> Iterator[str]:
             yield f"{which} go to {shown(route.base_url)}, which is the {key} in {loaded.sources[key]}."
 
 
-def ignored_variables(environment: Mapping[str, str]) -> Iterator[str]:
+def ignored_variables(loaded: Loaded) -> Iterator[str]:
     """One such as TURNWARD_MAX_COST must not pass for a limit."""
-    for name in environment:
-        words = name.upper().removeprefix("TURNWARD_")
-        if words == name.upper() or key_of_variable(name):
-            continue
-        advice = f" Use --{words.lower().replace('_', '-')}." if words in _ONLY_FLAGS else ""
-        yield f"{name} is not a setting of turnward, and is ignored.{advice}"
+    for variable in loaded.ignored:
+        flag = variable.lower().removeprefix("turnward_").replace("_", "-")
+        advice = f" Use --{flag}." if flag in _ONLY_FLAGS else ""
+        yield f"{IS_IGNORED % variable}.{advice}"
 
 
 def remarks_on(loaded: Loaded, changed: Mapping[str, Any], limits: RunLimits) -> Iterator[str]:

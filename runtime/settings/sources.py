@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -134,6 +134,7 @@ def _kind_of(key: str) -> Any:
 MAX_FILE_BYTES = 2**20
 BORROWED = ("OPENAI_*", "DEEPSEEK_API_KEY")
 """The layers that take a server from another tool's variables."""
+IS_IGNORED = "%s is not a setting of turnward, and is ignored"
 NOTIFY: tuple[str, ...] = ("notify",)
 ALL_COMMANDS = ("notify", "checks", "verify.checks")
 """The settings that have a shell command run."""
@@ -159,6 +160,8 @@ class Loaded(NamedTuple):
     """The keys that came from a file which was only found in the working folder, and not asked for."""
     withheld: Mapping[str, str] = {}
     """The keys that such a file gave but may not, each with the file."""
+    ignored: Sequence[str] = ()
+    """The `TURNWARD_*` variables of the environment that name no setting."""
 
 
 def default_home() -> Path:
@@ -192,11 +195,16 @@ def load(
         raise TurnwardError("bad_setting", f"There is no settings file {file}.")
     home = {"home": os.fspath(arguments["home"])} if isinstance(arguments.get("home"), os.PathLike) else {}
     toml = file or Path("turnward.toml")
+    if unknown := _no_settings_among(dotenv_values):
+        raise TurnwardError("bad_setting", f"There is no setting {unknown[0]} (in .env).")
+    # These are not refused: Kubernetes, for one, sets TURNWARD_PORT for a service of that name.
+    ignored = _no_settings_among(os.environ)
+    for variable in ignored:
+        log.warning(IS_IGNORED, variable)
     layers = [
         Layer(str(toml), flatten(_read(toml, lambda path: tomllib.loads(path.read_text("utf-8-sig"))))),
-        Layer(".env", _ours(dotenv_values, strict=True)),
-        # Not strict: Kubernetes, for one, sets TURNWARD_PORT for a service of that name.
-        Layer("environment", _ours(os.environ, strict=False)),
+        Layer(".env", _ours(dotenv_values)),
+        Layer("environment", _ours(os.environ)),
         Layer("arguments", flatten(validated(arguments | home, dict[str, Any], "bad_setting"))),
     ]
     in_the_folder = [layers[1]] if file else layers[:2]
@@ -223,7 +231,7 @@ def load(
     if _VERIFIERS_URL not in os.environ:  # Then that layer has it from `.env`, if at all.
         names.append("RESEARCH_VERIFIER_*")
     of_the_folder = [key for key, source in sources.items() if source in names]
-    return Loaded(validated(nested(flat), Settings, "bad_setting"), sources, of_the_folder, withheld)
+    return Loaded(validated(nested(flat), Settings, "bad_setting"), sources, of_the_folder, withheld, ignored)
 
 
 def dotenv_as_written() -> dict[str, str]:
@@ -277,18 +285,19 @@ def _read(path: Path, parse: Any) -> dict[str, Any]:
         raise TurnwardError("bad_setting", f"Cannot read {path}: {error}") from None
 
 
-def _ours(variables: Mapping[str, str | None], *, strict: bool) -> dict[str, Any]:
+def _no_settings_among(variables: Iterable[str]) -> list[str]:
+    return [name for name in variables if _is_ours(name) and not key_of_variable(name)]
+
+
+def _is_ours(variable: str) -> bool:
+    return variable.upper().startswith("TURNWARD_")
+
+
+def _ours(variables: Mapping[str, str | None]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, text in variables.items():
-        if not name.upper().startswith("TURNWARD_"):
-            continue
-        if key := key_of_variable(name):
-            if text and text.strip():
-                values |= flatten(nested({key: from_text(key, text.strip())}))
-        else:
-            if strict:
-                raise TurnwardError("bad_setting", f"There is no setting {name} (in .env).")
-            log.warning("%s is not a setting of turnward, and is ignored", name)
+        if _is_ours(name) and (key := key_of_variable(name)) and text and text.strip():
+            values |= flatten(nested({key: from_text(key, text.strip())}))
     return values
 
 

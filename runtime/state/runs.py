@@ -22,7 +22,7 @@ log = logging.getLogger("turnward")
 MOST_RUNS = 5_000
 """The oldest go."""
 KILLED = (
-    "turnward was killed, or its machine stopped, up to a minute after that. "
+    "turnward was killed, or its machine stopped. It may have run for up to a minute longer. "
     "Requests that were in flight are not counted."
 )
 _RECORD = "record.json"

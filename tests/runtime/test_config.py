@@ -16,7 +16,7 @@ def test_the_layers_win_in_order_and_files_may_be_saved_on_windows(monkeypatch):
     Path(".env").write_text(dotenv, "utf-8-sig", newline="\r\n")
     monkeypatch.setenv("TURNWARD_MODEL", "environment")
     monkeypatch.setenv("TURNWARD_TEMPERATURE", "0.3")
-    settings, sources, _, _ = load({"model": "argument"})
+    settings, sources, _, _, _ = load({"model": "argument"})
     found = (settings.model, settings.temperature, settings.guard.repeats, settings.guard.window)
     assert found == ("argument", 0.3, 7, 100)
     assert sources["guard.repeats"] == ".env"

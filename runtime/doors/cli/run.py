@@ -186,8 +186,8 @@ async def _carry_out(
     node.admin.secrets.note_variables(dotenv)
     async with open_private_proxy(node, run, to_our_server=bool(node.settings.base_url)) as destinations:
         launch = destinations.launch(command, agent, os.environ, dotenv)
-        remarks = [*ignored_variables(os.environ), *servers_named(loaded), *launch.remarks]
-        for remark in filter(None, [*remarks, limits_of(run.record)]):
+        remarks = [*ignored_variables(loaded), *servers_named(loaded), *launch.remarks, limits_of(run.record)]
+        for remark in filter(None, remarks):
             warn(remark)
         async with background() as nursery:
             nursery.start_soon(_say_if_nothing_comes, run)

@@ -91,7 +91,8 @@ def agent_in(command: Sequence[str], named: str | None = None) -> Sighting | Non
 
 def _may_be_a_program(word: str, wrapper: str, before: Sequence[str]) -> bool:
     """Otherwise it is the value of an option that we do not know."""
-    is_found_elsewhere = wrapper in _HAVE_THEIR_OWN_PATH or (wrapper == "env" and "-C" in before)
+    changes_folder = wrapper == "env" and ("-C" in before or "--chdir" in before)
+    is_found_elsewhere = changes_folder or wrapper in _HAVE_THEIR_OWN_PATH
     return is_found_elsewhere or os.path.isfile(word) or bool(shutil.which(word))
 
 

@@ -14,6 +14,7 @@ from turnward.runtime.runs.agents import agent_in
 from turnward.runtime.runs.agents.base import Invocation
 from turnward.runtime.runs.agents.claude_code import redirect as redirect_claude
 from turnward.runtime.runs.agents.codex import redirect as redirect_codex
+from turnward.runtime.runs.agents.shims import path_with_shims
 from turnward.runtime.runs.ways import OWN_URLS, CannotGuard, Ways, name_of
 from turnward.testing import ScriptedUpstream
 
@@ -320,7 +321,7 @@ async def test_an_agent_that_is_a_script_with_no_first_line_still_starts_through
     assert (done.status, done.out) == (0, "started -p\n")
 
 
-@pytest.mark.parametrize("before", ["npx", "env -C elsewhere", "uv run"])
+@pytest.mark.parametrize("before", ["npx", "env -C elsewhere", "env --chdir elsewhere", "uv run"])
 def test_a_named_agent_need_not_be_a_file_of_this_folder(before):
     script("README.md", "")
     assert agent_in([*before.split(), "a-fork", "README.md"], "codex") == ("codex", len(before.split()))
@@ -331,3 +332,15 @@ async def test_a_shim_passes_on_a_variable_whose_name_a_shell_would_not_take():
     path = path_with("claude", f"#!{sys.executable}\nimport os; print(os.environ['INPUT_MY-ARG'])")
     env = {"PATH": path, "HOME": os.getcwd(), "INPUT_MY-ARG": "kept"}
     assert (await run(ScriptedUpstream(), "", ["claude"], **env)).out == "kept\n"
+
+
+def test_a_shim_starts_when_the_path_of_our_python_has_a_space(monkeypatch):
+    python = Path("my python").absolute()
+    python.symlink_to(Path(sys.executable).resolve())
+    monkeypatch.setattr(sys, "executable", str(python))
+    ways = Ways("http://127.0.0.1:1/secret", Path.cwd() / "run", True)
+    ways.folder.mkdir()
+    installed = {"PATH": path_with("codex", '#!/bin/sh\necho "$@"')}
+    env = {"PATH": path_with_shims(ways, installed, must_guard=True), "HOME": os.getcwd()}
+    said = subprocess.run(["codex", "exec"], env=env, capture_output=True, text=True, check=True).stdout
+    assert (ways.root in said, "exec" in said.split()) == (True, True)
