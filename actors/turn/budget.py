@@ -20,6 +20,10 @@ Measure = Literal["calls", "tokens", "cost"]
 MEASURES: tuple[Measure, ...] = ("calls", "tokens", "cost")
 MOST_AWAITING_A_PRICE = 3
 """Replies that were cut before their server could report a cost. One more, and the model has no price."""
+_FAR_LARGER = 10
+"""A reported cost may be mostly a flat fee, so it says little of a request of this many times the size."""
+_DEAREST = 30e-6
+"""Dollars for a unit of `weight_of`, which few models pass. It bounds an estimate that has little ground."""
 _ROUNDING = 1e-12
 """Ten costs of 0.1 fit a limit of 1."""
 
@@ -74,6 +78,22 @@ def weight_of(spend: Spend) -> float:
     """Its tokens, by what each kind usually costs. It lets one reported cost give an estimate of another."""
     cached = min(spend.cached_tokens, spend.input_tokens)
     return spend.input_tokens - cached + cached / 10 + 5 * spend.output_tokens
+
+
+class CostReport(NamedTuple):
+    """What a server has charged for each unit of a request's `weight_of`."""
+
+    rate: float
+    holds_up_to: float = 0
+    """The weight beyond which it is believed only as far as `_DEAREST`."""
+
+    @classmethod
+    def of(cls, cost: float, weight: float) -> "CostReport":
+        return cls(cost / weight, holds_up_to=_FAR_LARGER * weight)
+
+    def estimate(self, weight: float) -> float:
+        near = min(weight, self.holds_up_to)
+        return near * self.rate + (weight - near) * min(self.rate, _DEAREST)
 
 
 def no_price(model: str) -> Failure:

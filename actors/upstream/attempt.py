@@ -18,7 +18,7 @@ from turnward.actors.upstream.bodies import (
     read_body,
 )
 from turnward.actors.upstream.direct import READ_BYTES
-from turnward.actors.upstream.health import Silence
+from turnward.actors.upstream.health import Silence, is_servers_fault
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool
 from turnward.actors.upstream.prices import Rate, Tariff
@@ -58,6 +58,7 @@ class Attempt:
         """As it is claimed: our estimate, until the server has told its count."""
         self._asked_for = charges_asked_for(job.request, target)
         self._rate = Rate()
+        self._broke_off = False
         self._claim = Claim(())
         self._hides_calls = dialect_of(target).hides_calls and has_tools(job.request)
         self._calling_since: float | None = None
@@ -100,6 +101,7 @@ class Attempt:
                         with pacer.streaming():
                             await self._stream(body.chunks, scope, pacer)
         except TurnwardError as error:
+            self._broke_off = is_servers_fault(error)
             refused = not (accepted or isinstance(error, Unanswered))
             hung_up = error.code == "upstream_unavailable" and error is not reader.error
             if not (hung_up and reply.finish):
@@ -173,6 +175,7 @@ class Attempt:
             service_tier=reader.charges.service_tier or self._asked_for.service_tier,
             speed=reader.charges.speed or self._asked_for.speed,
             is_final=reader.done and not reader.error,
+            broke_off=self._broke_off,
         )
         return self._tariff.bill(self._job.purpose, self._target, total, charges)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.turn.budget import MOST_AWAITING_A_PRICE, Amount, Bill, Purpose, weight_of
+from turnward.actors.turn.budget import MOST_AWAITING_A_PRICE, Amount, Bill, CostReport, Purpose, weight_of
 from turnward.protocol.formats.charges import Charges
 from turnward.protocol.results import Spend
 from turnward.protocol.runs import PriceSource
@@ -24,10 +24,6 @@ DOLLARS = "USD"
 """What servers report their costs in, and the table has its prices in."""
 UNPRICED_SECONDS = 600.0
 """How long a server that has reported no cost is taken to report none."""
-_FAR_LARGER = 10
-"""A reported cost may be mostly a flat fee, so it says little of a request of this many times the size."""
-_DEAREST = 30e-6
-"""Dollars for a unit of `weight_of`, which few models pass. It bounds an estimate that has little ground."""
 _SAMPLE = 1_000
 _TRIES_AT_A_CACHE = 2
 _NO_CHARGES = Charges()
@@ -53,23 +49,11 @@ class _Priced(NamedTuple):
     source: PriceSource | None = None
 
 
-class _Report(NamedTuple):
-    """What a server has charged for each unit of a request's `weight_of`."""
-
-    rate: float
-    holds_up_to: float = 0
-    """The weight beyond which it is believed only as far as `_DEAREST`."""
-
-    def estimate(self, weight: float) -> float:
-        near = min(weight, self.holds_up_to)
-        return near * self.rate + (weight - near) * min(self.rate, _DEAREST)
-
-
 @dataclass
 class _SharedReport:
     """The latest report to any caller. It is only for one who has had none."""
 
-    report: _Report | None = None
+    report: CostReport | None = None
 
 
 class Pricing:
@@ -99,14 +83,14 @@ class Tariff:
         self._shared = shared
         self._takes_reports = takes_reports
         self._reports_none_until = -math.inf if takes_reports else math.inf
-        self._own_report: _Report | None = None
+        self._own_report: CostReport | None = None
         self._replies_with_no_report = 0
         self._longest_prompt = 0
         self._prompts = 0
         self._has_cached = False
 
     @property
-    def _report(self) -> _Report | None:
+    def _report(self) -> CostReport | None:
         return self._own_report or self._shared.report
 
     def has_no_price(self, target: Target) -> bool:
@@ -134,7 +118,7 @@ class Tariff:
         if charges.cost is not None and self._takes_reports and weight_of(spend):
             self._note_a_report(charges.cost, weight_of(spend))
         else:
-            self._note_no_report(spend, is_final=charges.is_final)
+            self._note_no_report(spend, charges)
         if not spend.estimated:
             self._note_the_prompt(spend)
         priced = self._priced(target, spend, charges)
@@ -142,14 +126,14 @@ class Tariff:
         return Bill(purpose, target.model, priced.spend, priced.source, price_may_come)
 
     def _note_a_report(self, cost: float, weight: float) -> None:
-        self._own_report = _Report(cost / weight, holds_up_to=_FAR_LARGER * weight)
-        self._shared.report = _Report(cost / weight)
+        self._own_report = CostReport.of(cost, weight)
+        self._shared.report = CostReport(cost / weight)
 
-    def _note_no_report(self, spend: Spend, *, is_final: bool) -> None:
+    def _note_no_report(self, spend: Spend, charges: Charges) -> None:
         """A reply that is cut proves nothing, but a caller who cuts them all would otherwise never pay."""
-        if spend.output_tokens:  # An outage must not count against the caller.
+        if spend.output_tokens and not charges.broke_off:  # An outage must not count against the caller.
             self._replies_with_no_report += 1
-        if is_final or self._replies_with_no_report > MOST_AWAITING_A_PRICE:
+        if charges.is_final or self._replies_with_no_report > MOST_AWAITING_A_PRICE:
             self._reports_none_until = max(self._reports_none_until, trio.current_time() + UNPRICED_SECONDS)
 
     def _note_the_prompt(self, spend: Spend) -> None:

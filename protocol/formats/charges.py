@@ -22,6 +22,8 @@ class Charges(NamedTuple):
     speed: str | None = None
     is_final: bool = False
     """The reply was read to its end, so no cost is still to come."""
+    broke_off: bool = False
+    """The server failed in the middle of its reply."""
 
 
 _Count = Annotated[int, Meta(ge=0, le=2**40)]

@@ -17,6 +17,7 @@ from turnward.actors.turn.budget import (
     Amount,
     Bill,
     Budget,
+    CostReport,
     Measure,
     no_price,
     weight_of,
@@ -97,8 +98,9 @@ class RunBudget(Budget):
         if not (earlier and priced.spend.cost is not None and weight_of(priced.spend)):
             return
         self._awaiting_a_price = [bill for bill in self._awaiting_a_price if bill.model != priced.model]
+        report = CostReport.of(priced.spend.cost, weight_of(priced.spend))
         for bill in earlier:
-            cost = priced.spend.cost * weight_of(bill.spend) / weight_of(priced.spend)
+            cost = report.estimate(weight_of(bill.spend))
             self.used += Amount(cost=cost)
             self._on_bill(priced._replace(purpose=bill.purpose, spend=Spend(cost=cost, estimated=True)))
 

@@ -88,6 +88,8 @@ class KnownSecrets:
 
 def _without_parts_of(secret: str, text: str) -> str:
     """Hide its end where the text begins, and its beginning where the text ends or is shortened."""
+    if len(text) >= _SHORTEST and text in secret:  # A long key may hold all of it.
+        return _HIDDEN
     if secret[:_SHORTEST] not in text and secret[-_SHORTEST:] not in text:
         return text
     for length in range(min(len(secret), len(text)), _SHORTEST - 1, -1):

@@ -1,7 +1,9 @@
 """`notify`, through each door."""
 
 import json
+import random
 import signal
+import string
 from pathlib import Path
 
 import psutil
@@ -171,3 +173,17 @@ async def test_a_tenant_cannot_tell_from_its_hits_whether_it_has_guessed_the_beg
         await eve.start(tools=[{"name": "look", "parameters": {"type": "object"}}])
         await eve.last()
     assert ["curl sk-our-own-ke..." in stop["summary"] for stop in told()] == [True]
+
+
+@pytest.mark.parametrize("length", [100, 400])
+async def test_a_stretch_that_ends_in_a_key_or_lies_inside_one_shows_none_of_it(length):
+    for seed in range(8):
+        chance = random.Random(seed)
+        key = "".join(chance.choices(string.ascii_letters, k=length))
+        openings = ("".join(chance.choices(string.ascii_lowercase, k=6)) for _ in range(300))
+        reply = "".join(f"{opening}, I will try again with {key} and see. " for opening in openings)
+        async with scripted(reply, notify=KEEP, api_key=key) as (rt, _):
+            await ending(rt, "Why?")
+        unit = told()[seed]["unit"]
+        assert "[key]" in unit
+        assert [at for at in range(length - 7) if key[at : at + 8] in unit] == []

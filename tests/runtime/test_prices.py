@@ -192,3 +192,20 @@ async def test_the_table_prices_the_tier_that_was_asked_for_unless_the_server_ga
 
     asking = {"model": "gpt-4o", "price_table": True, "params": {"service_tier": "priority"}}
     assert [await cost_of(reply, **asking) for reply in (MILLION, given(b"default"))] == [4.25, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("outage", "options"),
+    [
+        (Reply(raw=[costing().raw[0], *sse({"error": {"code": 502, "message": "Gone"}})]), {}),
+        (Reply(raw=[], hang=True), {"timeout_ms": 50}),
+    ],
+    ids=["it breaks off", "it says nothing"],
+)
+async def test_an_outage_is_not_taken_for_a_model_with_no_price(outage, options):
+    upstream = ScriptedUpstream(*[outage] * 4, costing(cost=0.001))
+    async with gateway(upstream, token=MASTER) as door, tenant(door, "bob", quota={"cost": 1}) as bob:
+        for given in [options] * 4 + [{}]:
+            await bob.start(**given)
+            ended = await bob.last()
+    assert (ended["outcome"], ended["usage"]["cost"], len(upstream.requests)) == ("completed", 0.001, 5)

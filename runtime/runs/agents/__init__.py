@@ -36,7 +36,7 @@ _WRAPPERS = re.compile(
 )
 """Programs that run the rest of their arguments."""
 _HAVE_THEIR_OWN_PATH = ("npx", "bunx", "pnpx", "uv")
-_FOR_A_WRAPPER = re.compile(r"run|exec|dlx|x|-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
+_FOR_A_WRAPPER = re.compile(r"run|exec|dlx|x|tool|-.*|\w+=.*|[\d.,]+[smhd]?", re.DOTALL)
 _TAKES_A_WORD = {
     "timeout": ("-s", "--signal"),
     "gtimeout": ("-s", "--signal"),
@@ -52,6 +52,7 @@ _TAKES_A_WORD = {
     "uv": ("--with", "--extra", "--group", "--project", "--package", "--directory", "-p", "--python"),
 }
 """By wrapper, the options whose value is no number."""
+_MAY_TAKE_A_WORD = re.compile(r"(?!(-y|--yes|--)\Z)-[^=]+")
 _INTERPRETERS = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|ruby|perl")
 _GIVES_CODE = re.compile(r"-[a-z]*c[a-z]*|-m")
 
@@ -93,7 +94,9 @@ def _may_be_a_program(word: str, wrapper: str, before: Sequence[str]) -> bool:
     """Otherwise it is the value of an option that we do not know."""
     changes_folder = wrapper == "env" and ("-C" in before or "--chdir" in before)
     is_found_elsewhere = changes_folder or wrapper in _HAVE_THEIR_OWN_PATH
-    return is_found_elsewhere or os.path.isfile(word) or bool(shutil.which(word))
+    if is_found_elsewhere and not _MAY_TAKE_A_WORD.fullmatch(before[-1]):
+        return True
+    return os.path.isfile(word) or bool(shutil.which(word))
 
 
 def _agent_called(word: str) -> str | None:

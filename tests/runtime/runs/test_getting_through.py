@@ -307,6 +307,9 @@ async def test_a_flag_that_can_have_no_effect_is_not_passed_over_in_silence():
         "taskset -c 0-1",
         "mise exec node@20 --",
         "time -f %e",
+        "npx --registry http://127.0.0.1:1",
+        "uv run --only-group dev",
+        "uv tool run",
     ],
 )
 def test_the_script_that_is_named_as_an_agent_is_found_behind_its_interpreter(before):
@@ -321,7 +324,9 @@ async def test_an_agent_that_is_a_script_with_no_first_line_still_starts_through
     assert (done.status, done.out) == (0, "started -p\n")
 
 
-@pytest.mark.parametrize("before", ["npx", "env -C elsewhere", "env --chdir elsewhere", "uv run"])
+@pytest.mark.parametrize(
+    "before", ["npx", "npx -y", "uv run --", "env -C elsewhere", "env --chdir elsewhere", "uv run"]
+)
 def test_a_named_agent_need_not_be_a_file_of_this_folder(before):
     script("README.md", "")
     assert agent_in([*before.split(), "a-fork", "README.md"], "codex") == ("codex", len(before.split()))

@@ -253,6 +253,14 @@ async def test_a_fee_on_a_tiny_request_neither_keeps_a_long_one_back_nor_makes_i
 
 
 @slow
+async def test_a_fee_on_a_later_tiny_request_does_not_make_a_cut_reply_dear():
+    upstream = ScriptedUpstream(LOOP, costing(20, 5, cost=0.02))
+    done = await run(upstream, "--max-cost 5 --set guard.on_hit=cancel", "ask('word ' * 16_000); ask()")
+    assert done.ending == ("finished", 0)
+    assert 0.6 < done.record["usage"]["cost"] < 1
+
+
+@slow
 async def test_a_tiny_requests_price_keeps_back_a_long_one_that_cannot_fit():
     upstream = ScriptedUpstream(costing(20, 5, cost=45 * 15e-6))
     done = await run(upstream, "--max-cost 0.5", "ask(); ask('word ' * 160_000)")
