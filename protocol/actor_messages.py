@@ -241,6 +241,13 @@ class Entrant(Struct, kw_only=True):
     def score(self) -> float | None:
         return self.grade.score if self.grade else None
 
+    @property
+    def review(self) -> str:
+        """What the verifier or a check said of it. Empty if neither did."""
+        if self.grade and self.score is not None:
+            return f"It scored {self.score:.2f} of 1. {self.grade.reason}"
+        return self.fault
+
 
 class Decision(Struct):
     """The Selector's word on a drawing: how many more candidates to `draw`, or why it has `stopped`."""
@@ -257,6 +264,8 @@ class Consider(Ask[Decision]):
     case: ByRef[Case]
     entrants: list[Entrant]
     options: VerifySettings
+    at_once: int | None = None
+    """How many candidates to keep running. By default the options decide."""
 
 
 class Choose(Ask[Verdict]):

@@ -61,7 +61,7 @@ class Selector:
                 # Any sound candidate reaches a bar of 0, so that needs no grade either.
                 if call.options.bar and entrant.sound and not entrant.grade:
                     nursery.start_soon(grade, place)
-        return replace(decide(entrants, call.options), grades=grades)
+        return replace(decide(entrants, call.options, call.at_once), grades=grades)
 
     async def _grade_alone(self, call: Consider, place: int, turn: ModelTurn) -> Verdict:
         earlier = [None] * place  # They keep its own place in its verdict.

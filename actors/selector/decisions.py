@@ -19,7 +19,7 @@ HOPELESS = 3
 """So many requests that fail in a row, and no more are made."""
 
 
-def decide(entrants: Sequence[Entrant], options: VerifySettings) -> Decision:
+def decide(entrants: Sequence[Entrant], options: VerifySettings, at_once: int | None = None) -> Decision:
     """How many more candidates to draw now, or why the drawing is over."""
     if accepted(entrants, options) is not None and not any(entrant.placeholder for entrant in entrants):
         return Decision(stopped="accepted")
@@ -36,7 +36,9 @@ def decide(entrants: Sequence[Entrant], options: VerifySettings) -> Decision:
         # The fewest that could settle it. One that is late is not waited for.
         fewest = min(SAFE_LEAD - lead, (to_come - lead) // 2 + 1)
         wanted = fewest - states["running"]
-    if options.bar is not None:
+    if at_once:
+        wanted = min(wanted, at_once - unfinished)
+    elif options.bar is not None:
         wanted = 0 if unfinished else min(wanted, _next_wave(entrants, options))
     obstacle = _obstacle(entrants, options) if left else None
     draw = 0 if obstacle else max(0, min(wanted, left))

@@ -11,14 +11,15 @@ import trio
 from turnward.actors.kernel.tasks import background
 from turnward.actors.selector.decisions import eligible, salvaged
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.actor_messages import Case, Decision, Entrant
+from turnward.protocol.actor_messages import Case, Entrant
 from turnward.protocol.conversation import Aside, Completion
 from turnward.protocol.draft import CandidateOptions, Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import CandidateEnded
-from turnward.protocol.results import StopReason, Verdict
+from turnward.protocol.results import Verdict
 from turnward.protocol.settings import VerifySettings
 from turnward.runtime.flows import Conclusion
+from turnward.runtime.flows.drawing import Drawing
 from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.routing import DEFAULT
 
@@ -29,7 +30,6 @@ REFINE = "That answer was reviewed. {}\nWrite a better answer to the original re
 LATE = 3
 """A sample is late at this many times what the slowest finished one took, and a second more."""
 _STRAGGLER = Stop.of(Failure("straggler", "Not finished within straggler_grace."))
-_SETTLED = Stop.of(Failure("settled", "The result was settled without it."))
 
 
 @dataclass
@@ -40,7 +40,7 @@ class _Candidate:
     reply: Completion | None = None
 
 
-class BestOf:
+class BestOf(Drawing):
     """Best-of-N, in the steps that `Answer.run` takes: `grade` and `generate`, and then `select`."""
 
     def __init__(
@@ -53,40 +53,19 @@ class BestOf:
         step: int,
     ) -> None:
         """`source` writes each candidate, but for candidate 0 if there is a `first_source`."""
+        super().__init__(Selection(verification, case, options))
         self._options = options
         self._source = source
         self._first_source = first_source
         self._step = step
         self._examiner = verification.examiners.of_answers(options)
-        self._selection = Selection(verification, case, options)
-        self._entrants = self._selection.entrants
         self._candidates: list[_Candidate] = []
-        self._stopped: StopReason = "interrupted"
-        self._arrival = trio.Event()
         self._slowest: float | None = None
 
     @asynccontextmanager
     async def drawing(self) -> AsyncIterator[Self]:
-        """Candidates run within this block. Those that are unfinished at its end are stopped."""
-        async with background() as self._timers, trio.open_nursery() as self._writers:
+        async with background() as self._timers, super().drawing():
             yield self
-            for candidate in self._candidates:
-                candidate.turn.stop(_SETTLED)
-
-    async def grade(self, turn: ModelTurn) -> Decision:
-        """Have the Selector look at those that have arrived. It is asked again if more arrive meanwhile."""
-        while True:
-            self._arrival = trio.Event()
-            decision = await self._selection.consider(turn)
-            if decision.stopped == "accepted" or not self._arrival.is_set():
-                self._stopped = decision.stopped or "interrupted"
-                return decision
-
-    async def generate(self, turn: ModelTurn, count: int) -> None:
-        """Start so many more, and wait until there is something new to grade."""
-        for _ in range(count):
-            self._writers.start_soon(self._write, turn, self._enter(turn))
-        await self._next_change()
 
     async def select(self, turn: ModelTurn) -> Verdict:
         if not any(eligible(self._entrants)):
@@ -115,22 +94,16 @@ class BestOf:
         lost = self._loss_to_report()
         return Conclusion() if lost.turn.stopped is stop else Conclusion.of(lost.draft)
 
-    def _enter(self, parent: ModelTurn) -> int:
-        index = len(self._candidates)
+    def _enter(self, parent: ModelTurn, index: int) -> ModelTurn:
         options = self._options
         turn = parent.for_candidate(index, is_subagent=options.generation == "subagent")
         own = CandidateOptions(options.model_for(index), self._feedback() if options.refine else ())
         self._candidates.append(_Candidate(turn, Draft(index, self._step, own), trio.current_time()))
-        self._entrants.append(Entrant(state="running"))
-        return index
+        return turn
 
     def _feedback(self) -> list[Aside]:
-        reviewed = [entrant for entrant in self._entrants[::-1] if entrant.fault or entrant.score is not None]
-        if not reviewed:
-            return []
-        best = max(reviewed, key=lambda entrant: (entrant.standing, entrant.score or 0))
-        review = f"It scored {best.score:.2f} of 1. {best.grade.reason}" if best.grade else best.fault
-        return [Aside(REFINE.format(review), after=best.text or "")]
+        best = self._best_reviewed()
+        return [Aside(REFINE.format(best.review), after=best.text or "")] if best else []
 
     async def _next_change(self) -> None:
         """An arrival, or a vote's sample becoming late."""
@@ -143,7 +116,7 @@ class BestOf:
         if not self._arrival.is_set():
             self._entrants[running[0]].state = "late"
 
-    async def _write(self, parent: ModelTurn, index: int) -> None:
+    async def _see_through(self, parent: ModelTurn, index: int) -> None:
         candidate = self._candidates[index]
         first_source = self._first_source if index == 0 else None
         source = first_source or self._source
@@ -163,8 +136,7 @@ class BestOf:
         candidate.turn.timeline.close(None if candidate.reply else stop.code)
         if not candidate.reply:
             entrant.stop = Stop(stop.outcome, error)
-        self._entrants[index] = entrant
-        self._arrival.set()
+        self._arrive(index, entrant)
         if not parent.stopped:
             ended = CandidateEnded(
                 candidate=index,

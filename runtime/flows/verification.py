@@ -56,18 +56,20 @@ class Verification:
 class Selection:
     """One pool of candidates, and what the Selector has said of them."""
 
-    def __init__(self, verification: Verification, case: Case, options: VerifySettings) -> None:
+    def __init__(
+        self, verification: Verification, case: Case, options: VerifySettings, at_once: int | None = None
+    ) -> None:
         self.entrants: list[Entrant] = []
         self.so_far: Verdict | None = None
         """The Selector's verdict by the judgements that it had bought when `choose` ended."""
         self._selector = verification.selector
         self._case = ByRef(case)
         self._options = options
+        self._at_once = at_once
 
     async def consider(self, turn: ModelTurn) -> Decision:
-        return await self._selector.ask(
-            Consider(self._case, self.entrants, self._options), turn, self._keep_grades
-        )
+        call = Consider(self._case, self.entrants, self._options, self._at_once)
+        return await self._selector.ask(call, turn, self._keep_grades)
 
     async def choose(self, turn: ModelTurn) -> Verdict:
         verdict = await self._selector.ask(Choose(self._case, self.entrants, self._options), turn, self._keep)
