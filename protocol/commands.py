@@ -30,6 +30,8 @@ from turnward.protocol.settings import (
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 GuardPatch = Annotated[Patch, Meta(description="Keys of GuardSettings")]
 VerifyPatch = Annotated[Patch, Meta(description="Keys of VerifySettings")]
+Candidate = str | list[Opaque] | Opaque
+"""A text, or a run of an agent: its messages, a request that holds them, or an ATIF trajectory."""
 SECTIONS: dict[str, type[Section]] = {
     "guard": GuardSettings,
     "verify": VerifySettings,
@@ -159,21 +161,21 @@ class Assessing(Opening, kw_only=True):
 class Select(Assessing, tag="select", kw_only=True):
     """Choose the best of some candidates."""
 
-    candidates: Annotated[list[str], Meta(min_length=1, max_length=64)]
-    """The texts to choose among."""
+    candidates: Annotated[list[Candidate], Meta(min_length=1, max_length=64)]
+    """The texts, conversations or ATIF trajectories to choose among."""
     criteria: CriteriaSpec | None = None
-    """What the verifier judges by. By default it is `verify.criteria`."""
+    """What the verifier judges by. By default it is `verify.criteria`, or `agent_run` for runs."""
 
 
 class Compare(Assessing, tag="compare", kw_only=True):
     """Score two attempts at one task against each other."""
 
-    trajectory_a: str
-    """The first attempt."""
-    trajectory_b: str
+    trajectory_a: Candidate
+    """The first attempt: a text, a conversation or an ATIF trajectory."""
+    trajectory_b: Candidate
     """The second attempt."""
     criteria: CriteriaSpec | None = None
-    """What the verifier judges by. By default it is `verify.criteria`."""
+    """What the verifier judges by. By default it is `verify.criteria`, or `agent_run` for runs."""
     n_evaluations: Annotated[int, Meta(ge=1, le=8)] | None = None
     """How often each judgement is made. Each is made in both orders."""
 

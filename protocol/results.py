@@ -152,6 +152,8 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     """The verifier gave no reason, so `reason` only puts `index` and `breakdown` into words."""
     output: OutputT = None  # type: ignore[assignment]
     """The value of `best`, if the turn was given an `output`."""
+    shortened: list[int] = []
+    """The runs of an agent that were shortened to `verifier.run_chars` before they were judged."""
 
 
 class Comparison(Graded, kw_only=True):
@@ -162,6 +164,8 @@ class Comparison(Graded, kw_only=True):
     winner: Literal["a", "b"] | None
     reason: str
     breakdown: dict[str, list[float | None]] | None = None
+    shortened: list[int] = []
+    """As in a verdict. 0 is the first attempt, and 1 the second."""
 
 
 def winner_of(a: float | None, b: float | None) -> Literal["a", "b"] | None:

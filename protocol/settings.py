@@ -246,6 +246,8 @@ class VerifierSettings(Route, frozen=True, kw_only=True):
     """The output limit of each judgement."""
     concurrency: Annotated[int, Meta(ge=1, le=1_024)] = 32
     """How many judgements of one operation are in flight at once."""
+    run_chars: Annotated[int, Meta(ge=2_000, le=4_000_000)] = 60_000
+    """The most that it is shown of one run of an agent. A longer one is shortened."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

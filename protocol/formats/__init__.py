@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from turnward.protocol import codec
 from turnward.protocol.codec import without
-from turnward.protocol.conversation import Completion, Entry, Foreign, ModelRequest, Original
+from turnward.protocol.conversation import Completion, Entry, Foreign, ModelRequest, Original, Text
 from turnward.protocol.formats import chat, messages, responses
+from turnward.protocol.formats.asides import with_words
 from turnward.protocol.formats.base import Format, field_of, messages_in
 from turnward.protocol.formats.call_ids import ids_in
 from turnward.protocol.formats.chat.request import with_its_history_read, with_params
@@ -23,6 +24,8 @@ from turnward.protocol.settings import FormatName, Target
 
 OPENING_MESSAGES = 8
 MAX_ID_CHARS = 512
+BRIEFING_TAG = "earlier_attempt"
+"""The element that holds a briefing, by which the guard and the verifier know that no person said it."""
 LARGE_FIELD_BYTES = 128 * 2**10
 FORMATS: dict[FormatName, Format] = {
     "chat": chat.FORMAT,
@@ -183,3 +186,34 @@ def opening_of(request: ModelRequest) -> list[Entry]:
     messages = (entries_within(request, slice(at, at + 1)) for at in range(OPENING_MESSAGES))
     entries = chain.from_iterable(messages)
     return list(takewhile(lambda entry: entry.role != "assistant", entries))
+
+
+def brief(original: Original, words: str) -> None:
+    """Add words to the end of the task in a client's request.
+
+    An aside is said once. A briefing is in the same place in every request, so the model always has it, and a
+    cached prompt and signed thinking stay good.
+    """
+    format = FORMATS[original.format]
+    task = _place_of_the_task(original)
+    if task is None or continued_from(ModelRequest(original=original)):
+        return
+    messages = list(raw_messages(original))
+    message: Opaque = codec.decode(messages[task], Opaque)
+    element = f"<{BRIEFING_TAG}>\n{words.replace(BRIEFING_TAG, 'attempt')}\n</{BRIEFING_TAG}>"
+    message["content"] = with_words(message.get("content"), element, format.text_part)
+    messages[task] = Raw(msgspec.json.encode(message))
+    original.messages = messages
+    original.fields[format.history] = Raw(msgspec.json.encode(messages))
+
+
+def _place_of_the_task(original: Original) -> int | None:
+    """That of the user's last words before the model first replied."""
+    place = None
+    for at in range(OPENING_MESSAGES):
+        for entry in FORMATS[original.format].entries(original, slice(at, at + 1)):
+            if entry.role == "assistant":
+                return place
+            if entry.role == "user" and any(isinstance(block, Text) for block in entry.blocks):
+                place = at
+    return place

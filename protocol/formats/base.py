@@ -253,6 +253,8 @@ class Format(NamedTuple):
     error: Callable[[Failure], Opaque]
     writer_needs: bytes | None = None
     """Marks the messages of a request that its writer reads."""
+    text_part: str = "text"
+    """The type of a part of the user's that holds text."""
 
 
 def field_of(original: Original, name: str, kind: Any = Any) -> Any:

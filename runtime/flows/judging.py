@@ -1,17 +1,27 @@
-"""The verifier's operations on text that the caller already has."""
+"""The verifier's operations on texts and recorded runs that the caller already has."""
 
 import trio
 from msgspec.structs import replace
 
+from turnward.actors.grader.digest import Digest, RunText, digest_of, shortening_of
 from turnward.actors.selector.decisions import annotated, with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.criteria.library import parse_markdown
 from turnward.protocol.actor_messages import Assess, Case, Entrant
-from turnward.protocol.codec import ByRef
-from turnward.protocol.commands import Compare, Criteria, Select, Track
+from turnward.protocol.codec import ByRef, validated
+from turnward.protocol.commands import Candidate, Compare, Criteria, Select, Track
 from turnward.protocol.errors import Stop, TurnwardError
-from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict, grading_of, winner_of
+from turnward.protocol.formats.recordings import recorded
+from turnward.protocol.results import (
+    Comparison,
+    CriteriaListing,
+    Curve,
+    Rubric,
+    Verdict,
+    grading_of,
+    winner_of,
+)
 from turnward.protocol.settings import MAX_STEPS, VerifySettings
 from turnward.runtime.flows import Conclusion, official
 from turnward.runtime.flows.checks import Examiner
@@ -29,7 +39,10 @@ class JudgingFlow:
         self._inbox = inbox
         self._settings = verification.settings
         self._options = options_of(self._settings, command)
-        self._rubric = None if isinstance(command, Track) else verification.rubric(command.criteria)
+        self._rubric = _rubric_of(command, verification)
+        digests = _digests_of(_candidates_of(command), self._settings.verifier.run_chars)
+        self._texts = [digest.text for digest in digests]
+        self._shortened = [place for place, digest in enumerate(digests) if digest.is_shortened]
         self._official = command.engine == "official"
         self._selection: Selection | None = None
         self._curve: Curve | None = None
@@ -42,10 +55,9 @@ class JudgingFlow:
     async def run(self, turn: ModelTurn) -> Conclusion:
         match command := self._command:
             case Select():
-                verdict = await self._select(turn, command)
-                return Conclusion(text=verdict.best, result=verdict)
+                return self._concluded(await self._select(turn, command))
             case Compare():
-                return Conclusion(result=await self._compare(turn, command))
+                return self._concluded(await self._compare(turn, command))
         return Conclusion(result=await self._track(turn, command))
 
     def so_far(self, stop: Stop) -> Conclusion:
@@ -54,15 +66,20 @@ class JudgingFlow:
         if not (stop.outcome == "timed_out" and selection and verdict and verdict.grading != "none"):
             return Conclusion(result=self._curve)
         if isinstance(self._command, Compare):
-            return Conclusion(result=_comparison(verdict))
-        verdict = with_texts(annotated(verdict, selection.entrants), selection.entrants)
-        return Conclusion(text=verdict.best, result=verdict)
+            return self._concluded(_comparison(verdict))
+        return self._concluded(with_texts(annotated(verdict, selection.entrants), selection.entrants))
+
+    def _concluded(self, result: Verdict | Comparison) -> Conclusion:
+        result.shortened = self._shortened
+        if self._shortened:
+            result.reason += f" {shortening_of(len(self._shortened), self._settings.verifier.run_chars)}"
+        return Conclusion(text=result.best if isinstance(result, Verdict) else "", result=result)
 
     async def _select(self, turn: ModelTurn, command: Select) -> Verdict:
         options = self._options
         case = self._verification.case(command.problem, self._rubric, options.context, judged=options.judged)
         if self._official:
-            return await official.select(turn, case, command)
+            return await official.select(turn, case, command, self._texts)
         examined: dict[str, Entrant] = {}
 
         async def examine(text: str) -> None:
@@ -70,16 +87,16 @@ class JudgingFlow:
             examined[text] = await self._examiner.examine(text, turn.timeline)
 
         async with trio.open_nursery() as nursery:
-            for text in set(command.candidates):
+            for text in set(self._texts):
                 nursery.start_soon(examine, text)
-        return await self._choose(turn, case, [examined[text] for text in command.candidates], options)
+        return await self._choose(turn, case, [examined[text] for text in self._texts], options)
 
     async def _compare(self, turn: ModelTurn, command: Compare) -> Comparison:
         """A round robin of two, with each evaluation made in both orders."""
         case = self._verification.case(command.problem, self._rubric, self._options.context)
+        pair = self._texts
         if self._official:
-            return await official.compare(turn, case, command)
-        pair = [command.trajectory_a, command.trajectory_b]
+            return await official.compare(turn, case, command, pair)
         orders = 2 if case.verifier.form == "pair" and pair[0] != pair[1] else 1
         options = replace(
             self._options, strategy="round_robin", n_evaluations=(command.n_evaluations or 1) * orders
@@ -127,6 +144,42 @@ class JudgingFlow:
             curve = _joined(curve, await assess([len(steps)], curve.scores))
             self._curve = curve
         return curve
+
+
+def _candidates_of(command: Select | Compare | Track) -> list[Candidate]:
+    if isinstance(command, Compare):
+        return [command.trajectory_a, command.trajectory_b]
+    return command.candidates if isinstance(command, Select) else []
+
+
+def _rubric_of(command: Select | Compare | Track, verification: Verification) -> Rubric | None:
+    if isinstance(command, Track):
+        return None
+    if all(isinstance(candidate, str) for candidate in _candidates_of(command)):
+        return verification.rubric(command.criteria)
+    return verification.rubric_for_runs(command.criteria)
+
+
+def _digests_of(candidates: list[Candidate], run_chars: int) -> list[Digest]:
+    """A text is judged as it is, however long."""
+    return [
+        Digest(candidate) if isinstance(candidate, str) else digest_of(run_in(candidate, place), run_chars)
+        for place, candidate in enumerate(candidates)
+    ]
+
+
+def run_in(document: object, place: int) -> RunText:
+    try:
+        recording = recorded(validated(document, object))
+    except TurnwardError as error:
+        raise TurnwardError("bad_message", f"Candidate {place} cannot be read. {error}") from None
+    if not recording:
+        kinds = "a text, a list of messages, an object with `messages` or `input`, or an ATIF trajectory"
+        raise TurnwardError("bad_message", f"Candidate {place} should be {kinds}.")
+    run = RunText.of(recording.entries)
+    if not run.steps:
+        raise TurnwardError("bad_message", f"Candidate {place} has no step by the assistant.")
+    return run
 
 
 def _comparison(verdict: Verdict) -> Comparison:

@@ -36,27 +36,27 @@ class _Printed(msgspec.Struct):
     error: str | None = None
 
 
-async def select(turn: ModelTurn, case: Case, command: Select) -> Verdict:
+async def select(turn: ModelTurn, case: Case, command: Select, texts: list[str]) -> Verdict:
     given = given_in(command, ["n_evaluations", "pivots", "seed"])
-    answer = await _call(turn, case, "select", [command.candidates], _rubric(case) | given)
+    answer = await _call(turn, case, "select", [texts], _rubric(case) | given)
     ranking = best_first(answer.scores)
     return Verdict(
         index=ranking[0],
-        best=command.candidates[ranking[0]],
+        best=texts[ranking[0]],
         score=None,  # Its scores are preferences within the pool, and say nothing absolute.
         verified=False,
         reason=f"llm-verifier's pivot tournament preferred it, at {answer.scores[ranking[0]]:.2f}.",
         strategy="official",
-        candidates=command.candidates,
+        candidates=texts,
         ranking=ranking,
         scores=answer.scores,
         **_graded(answer),
     )
 
 
-async def compare(turn: ModelTurn, case: Case, command: Compare) -> Comparison:
+async def compare(turn: ModelTurn, case: Case, command: Compare, pair: list[str]) -> Comparison:
     options = _rubric(case) | {"n_evaluations": command.n_evaluations or 1}
-    answer = await _call(turn, case, "compare", [command.trajectory_a, command.trajectory_b], options)
+    answer = await _call(turn, case, "compare", pair, options)
     a, b = [score or 0.0 for score in answer.scores]
     return Comparison(
         reward_a=a,

@@ -34,6 +34,11 @@ class Verification:
             return library.load(self.settings.verify.criteria, paths=True)
         return library.load(named, paths=self.trusted)
 
+    def rubric_for_runs(self, named: CriteriaSpec | None) -> Rubric:
+        """Runs of an agent have a rubric of their own, unless the operator has changed the default."""
+        is_unchanged = self.settings.verify.criteria == VerifySettings().criteria
+        return self.rubric("agent_run" if named is None and is_unchanged else named)
+
     def case(
         self, problem: str, rubric: Rubric | None = None, context: str = "", *, judged: bool = True
     ) -> Case:

@@ -34,7 +34,9 @@ def test_a_file_in_llm_verifiers_format_loads_however_it_was_saved():
     assert load("mine.md", paths=True) == rubric
 
 
-@pytest.mark.parametrize("name", ["TEMPLATE", "deep_think", "scientific_research", "code_review"])
+@pytest.mark.parametrize(
+    "name", ["TEMPLATE", "deep_think", "scientific_research", "code_review", "agent_run"]
+)
 def test_each_shipped_rubric_has_two_to_four_criteria_that_say_how_to_score(name):
     criteria = parse_markdown(shipped()[name]).criteria
     assert 2 <= len(criteria) <= 4

@@ -343,8 +343,8 @@ def schema_of(option):
     ("repeats", "declares", "narrower"),
     [
         (builtins.Question, settings.VerifySettings, {"criteria"}),
-        (builtins.Choice, commands.Select, {"criteria", "problem"}),
-        (builtins.Pair, commands.Compare, {"criteria", "problem"}),
+        (builtins.Choice, commands.Select, {"criteria", "problem", "candidates"}),
+        (builtins.Pair, commands.Compare, {"criteria", "problem", "trajectory_a", "trajectory_b"}),
         (builtins.Trajectory, commands.Track, {"problem", "steps", "checkpoint_steps"}),
         (commands.Select, settings.VerifySettings, set()),
         (commands.Start, settings.Settings, {"model", "guard", "verify", "track"}),

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from turnward.protocol.conversation import Entry, Foreign, ModelRequest, Text
-from turnward.protocol.formats import entries_of, only_compacts
+from turnward.protocol.formats import BRIEFING_TAG, entries_of, only_compacts
 from turnward.protocol.formats.responses import compaction
 from turnward.protocol.message import Opaque
 
@@ -174,7 +174,7 @@ def _from_any(result: str) -> str:
 
 
 OTHERS = Harness(
-    reminders=(_element("environment_details"),),
+    reminders=(_element("environment_details"), _element(BRIEFING_TAG)),
     unwrap=_from_any,
     person=re.compile(r"\A<(task|feedback|user_\w+|command-name)>(?P<words>.*?)</\1>", re.DOTALL),
     summary=re.compile(

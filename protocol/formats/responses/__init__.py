@@ -20,4 +20,5 @@ FORMAT = Format(
     writer=ResponsesWriter,
     error=openai_error,
     writer_needs=b"additional_tools",
+    text_part="input_text",
 )

@@ -19,6 +19,7 @@ from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, warn
 from turnward.runtime.doors.python.api import required
 from turnward.runtime.doors.python.embedded import Runtime, owned
+from turnward.runtime.flows.judging import run_in
 from turnward.runtime.flows.live import Caller
 
 OPERATIONS: dict[str, type[Opening]] = {"select": Select, "compare": Compare, "track": Track}
@@ -65,6 +66,8 @@ async def _operate(shell: Shell, node: Node, data: bytes, name: str) -> tuple[di
     fields["turn"] = name
     if kind is Track:
         fields["online"] = False
+    elif "problem" not in fields:
+        fields |= _problem_of_the_first_run(fields)
     if shell.args.dry_run:
         fields["dry_run"] = True
     command = codec.validated(fields, kind)
@@ -72,6 +75,13 @@ async def _operate(shell: Shell, node: Node, data: bytes, name: str) -> tuple[di
         ended = await turn.result()
     result: Graded = required(ended, ended.verdict or ended.comparison or ended.curve)
     return label | msgspec.structs.asdict(result), result
+
+
+def _problem_of_the_first_run(fields: dict[str, Any]) -> dict[str, str]:
+    match fields:
+        case {"candidates": [list() | dict() as first, *_]} | {"trajectory_a": list() | dict() as first}:
+            return {"problem": run_in(first, 0).task}
+    return {}
 
 
 async def _answer_row(shell: Shell, node: Node, row: Row) -> Answered:

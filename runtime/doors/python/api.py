@@ -44,6 +44,8 @@ T = TypeVar("T")
 
 Asked = str | Sequence[Message | Mapping[str, Any]]
 """A question, or a whole conversation."""
+Judged = Asked | Mapping[str, Any]
+"""A text, or a run of an agent: its messages, a request that holds them, or an ATIF trajectory."""
 
 
 class TurnHandle(Generic[OutputT]):
@@ -201,14 +203,14 @@ class Api(ABC):
         return required(ended, ended.verdict)
 
     async def select(
-        self, /, problem: str, candidates: Sequence[str], **options: Unpack[SelectOptions]
+        self, /, problem: str, candidates: Sequence[Judged], **options: Unpack[SelectOptions]
     ) -> Verdict:
         """The best of candidates that you already have."""
         ended = await self._run(Select, {"problem": problem, "candidates": candidates, **options})
         return required(ended, ended.verdict)
 
     async def compare(
-        self, /, problem: str, trajectory_a: str, trajectory_b: str, **options: Unpack[CompareOptions]
+        self, /, problem: str, trajectory_a: Judged, trajectory_b: Judged, **options: Unpack[CompareOptions]
     ) -> Comparison:
         """Both rewards, with slot bias cancelled."""
         pair = {"trajectory_a": trajectory_a, "trajectory_b": trajectory_b}

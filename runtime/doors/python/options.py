@@ -90,6 +90,7 @@ class VerifierOptions(RouteOptions, total=False):
     timeout_ms: int
     max_output_tokens: int | None
     concurrency: int
+    run_chars: int
 
 
 class BestOfOptions(TypedDict, total=False):

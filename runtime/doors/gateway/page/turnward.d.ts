@@ -332,6 +332,8 @@ export interface Verdict {
   unexplained: boolean;
   /** The value of `best`, if the turn was given an `output`. */
   output: unknown;
+  /** The runs of an agent that were shortened to `verifier.run_chars` before they were judged. */
+  shortened: Array<number>;
 }
 
 /** The rewards of two attempts at one task, from 0 to 1. `winner` is `null` for a tie, or with no grade. */
@@ -355,6 +357,8 @@ export interface Comparison {
   winner: "a" | "b" | null;
   reason: string;
   breakdown: Record<string, Array<number | null>> | null;
+  /** As in a verdict. 0 is the first attempt, and 1 the second. */
+  shortened: Array<number>;
 }
 
 /** For each checkpoint, whether the steps so far complete the task, and the advice that follows. */
