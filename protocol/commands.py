@@ -139,6 +139,10 @@ class Invoke(Opening, tag="invoke", kw_only=True):
     arguments: str
 
 
+class Attempts(Opening, tag="attempts", kw_only=True):
+    """Draw whole runs of an agent, and settle on one. Only `turnward run` sends it."""
+
+
 class Assessing(Opening, kw_only=True):
     """What every command that judges text which the caller already has takes."""
 

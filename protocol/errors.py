@@ -35,7 +35,7 @@ _TABLE = {
     Consequences("caller", "never", 404): "not_found",
     Consequences("caller", "never", 413): "too_large",
     Consequences("caller", "now", 408): "lagged slow_handshake stalled",
-    Consequences("caller", "now", 409): "session_busy",
+    Consequences("caller", "now", 409): "not_applied session_busy",
     Consequences("caller", "later", 429): "quota_exceeded",
     Consequences("caller", "now", 502): "provider_failed tool_failed",
     Consequences("caller", "now", 504, "timed_out"): "deadline timeout",
@@ -45,8 +45,8 @@ _TABLE = {
     ): "cancelled disconnected not_resumed replaced settled straggler",
     Consequences(
         "operator", "later", 503
-    ): """cannot_connect cannot_listen local_model missing_extra no_engine
-        no_model no_token store_failed""",
+    ): """cannot_connect cannot_copy cannot_listen local_model missing_extra
+        no_engine no_model no_token store_failed""",
     Consequences("operator", "never", 400): "no_price",
     Consequences("server", "automatic", 429): "rate_limited",
     Consequences("server", "automatic", 502): "upstream_unavailable",

@@ -7,11 +7,25 @@ from msgspec import Meta, Struct, field
 from turnward.protocol.records import HitRecord
 from turnward.protocol.results import Spend, Usage
 
-RunOutcome = Literal["finished", "stuck", "over_budget", "checks_failed", "unguarded", "cancelled"]
+RunOutcome = Literal[
+    "finished", "stuck", "over_budget", "checks_failed", "unguarded", "not_applied", "cancelled"
+]
+AttemptOutcome = Literal[
+    "finished", "stuck", "over_budget", "checks_failed", "unguarded", "failed", "cancelled"
+]
+AttemptState = Literal["copying", "setting up", "running", "checking", "over"]
 PriceSource = Literal["settings", "server", "table"]
-FAILING_STATUS: dict[RunOutcome, int] = {"stuck": 81, "over_budget": 82, "checks_failed": 83, "unguarded": 84}
+FAILING_STATUS: dict[RunOutcome, int] = {
+    "stuck": 81,
+    "over_budget": 82,
+    "checks_failed": 83,
+    "unguarded": 84,
+    "not_applied": 85,
+}
 """The exit status of each outcome, where it fails the run."""
 FORMAT = 1
+ATTEMPT_VARIABLE = "TURNWARD_ATTEMPT"
+FEEDBACK_VARIABLE = "TURNWARD_FEEDBACK"
 Moment = Annotated[float, Meta(ge=0, le=1e11)]
 """Seconds since 1970, of a day that a calendar has."""
 
@@ -48,6 +62,34 @@ class CheckResult(Struct, kw_only=True):
     seconds: float
     output: str
     """The end of its standard output and standard error."""
+
+
+class AttemptRecord(Struct, kw_only=True):
+    """One attempt of a run. Its patch and its output are files beside the run's record."""
+
+    outcome: AttemptOutcome | None = None
+    """None while it runs."""
+    state: AttemptState = "copying"
+    reason: str = ""
+    passed: bool | None = None
+    """Whether it passed the checks. None if there are none, or it did not get through them."""
+    score: float | None = None
+    shortened: bool = False
+    """The verifier was shown only a part of it."""
+    started: Moment
+    ended: Moment | None = None
+    command_status: int | None = None
+    turns: int = 0
+    usage: Usage = field(default_factory=Usage)
+    patch: str | None = None
+    """The file's path. It is empty if nothing was changed. None if the command never ran."""
+    diffstat: str = ""
+    restored: list[str] = []
+    """The first of the protected files that it had changed."""
+    stdout: str | None = None
+    stderr: str | None = None
+    setup: list[CheckResult] = []
+    checks: list[CheckResult] = []
 
 
 class RunRecord(Struct, kw_only=True):
@@ -91,6 +133,16 @@ class RunRecord(Struct, kw_only=True):
     """The latest, oldest first."""
     checks: list[CheckResult] = []
     warnings: list[str] = []
+    attempts: list[AttemptRecord] = []
+    """Those that were begun."""
+    repository: str | None = None
+    """The top folder of the work tree that they were made for."""
+    winner: int | None = None
+    verdict: str = ""
+    """Why it won."""
+    verified: bool = False
+    """The winner passed a check, or scored at least 0.8."""
+    applied: bool = False
 
     @property
     def seconds(self) -> float:

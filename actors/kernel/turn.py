@@ -32,7 +32,7 @@ class Turn:
         """Whose share of the actors it uses, if it is held to one."""
         self.stopped: Stop | None = None
         self.stopped_at = 0.0
-        self._parent = parent
+        self.parent = parent
         self._scopes: set[trio.CancelScope] = set()
         self._children: set[Turn] = set()
 
@@ -60,7 +60,7 @@ class Turn:
 
     async def run(self, work: Callable[[], Awaitable[object]]) -> Stop:
         """Do `work` inside the turn and, once all of it has unwound, say how the turn ended."""
-        if parent := self._parent:
+        if parent := self.parent:
             parent._children.add(self)
             if parent.stopped:
                 self.stop(parent.stopped)

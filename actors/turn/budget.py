@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.results import Spend
+from turnward.protocol.results import Spend, Usage
 from turnward.protocol.runs import PriceSource
 
 Purpose = Literal["generator", "verifier"]
@@ -68,6 +68,10 @@ class Bill(NamedTuple):
     source: PriceSource | None = None
     price_may_come: bool = False
     """It has no price, but it was cut before its server could have reported one."""
+
+    def add_to(self, usage: Usage) -> None:
+        usage.add(self.spend)
+        getattr(usage, self.purpose).add(self.spend)
 
     @property
     def lacks_a_price(self) -> bool:
@@ -154,6 +158,21 @@ class TurnBudget(Budget):
         if measure == "tokens" and self.used.calls <= 1 and self.most.tokens <= self._SMALL:
             message += self._MEANT_OUTPUT
         return Failure("over_budget", message)
+
+
+class Tab(Budget):
+    """It limits nothing, and only adds up what a part of some work has spent."""
+
+    def __init__(self, usage: Usage) -> None:
+        super().__init__(Amount.at_most(None, None, None))
+        self._usage = usage
+
+    def refusal(self, measure: Measure) -> Failure:
+        raise AssertionError("it has no limit")
+
+    def settle(self, claimed: Amount, bill: Bill) -> None:
+        super().settle(claimed, bill)
+        bill.add_to(self._usage)
 
 
 class Claim:

@@ -109,8 +109,7 @@ class Meter:
 
     def settle(self, bill: Bill, claim: Claim | None = None) -> None:
         """Replace what a request claimed while it ran by what it cost."""
-        self.usage.add(bill.spend)
-        getattr(self.usage, bill.purpose).add(bill.spend)
+        bill.add_to(self.usage)
         if bill.lacks_a_price and bill.model:  # One that `pretend_more` made up is of no one model.
             self._unpriced[bill.model] = None
         if self.usage.cost is not None:

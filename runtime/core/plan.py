@@ -13,6 +13,7 @@ from turnward.actors.turn.sink import Sink
 from turnward.actors.upstream.client import DryRun, Upstream
 from turnward.protocol.commands import (
     Assessing,
+    Attempts,
     Compare,
     Criteria,
     Forward,
@@ -75,17 +76,17 @@ class Planner:
             parts = _Parts(DryRun(self.upstream.pricing), NoServers, DryExaminers, never_called)
         else:
             parts = _Parts(self.upstream, Routing, Examiners, self.providers)
-        run = caller.run
+        part = caller.run_part
         meter = Meter(command.max_calls, command.max_tokens)
-        if run and not command.dry_run:
-            meter.budgets.append(run.budget)
+        if part and not command.dry_run:
+            meter.budgets += part.budgets
         turn = ModelTurn(
-            Context(caller.grant, session, command.turn, run=run.id if run else None),
+            Context(caller.grant, session, command.turn, run=part.run.id if part else None),
             sink,
             meter,
             Timeline.begin(kind_of_command(command)),
             parts.upstream,
-            run.work if run else None,
+            part.work if part else None,
         )
         live = LiveTurn(command, settings_for(self.settings(), command, caller.route, caller.grant), turn)
         return live, self._flow(live, caller, parts)
@@ -136,13 +137,16 @@ class Planner:
                 return AgentFlow(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():
                 request = ModelRequest(original=command.original)
-                if caller.run and not command.dry_run:
-                    request = caller.run.take_in(live.key, request)
+                if caller.run_part and not command.dry_run:
+                    request = caller.run_part.take_in(live.key, request)
                 return ProxyFlow(generation, verification, command, request)
             case Invoke():
                 agent = Agent(generation, verification, Toolbox((), settings, live.inbox))
                 return BuiltinFlow(agent, no_subagent, command.tool, command.arguments)
             case Select() | Compare() | Track():
                 return JudgingFlow(verification, command, live.inbox)
+            case Attempts():
+                assert caller.flow
+                return caller.flow(verification)
         assert isinstance(command, Criteria)
         return ListingFlow(command, caller.trusted)

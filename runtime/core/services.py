@@ -36,7 +36,7 @@ from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
 from turnward.runtime.core.storage import Storage
 from turnward.runtime.flows.live import Caller, LiveTurn
-from turnward.runtime.flows.live_run import LiveRun
+from turnward.runtime.flows.live_run import LiveRun, RunPart
 from turnward.runtime.settings.overrides import Overrides
 from turnward.runtime.settings.secrets import KnownSecrets
 from turnward.runtime.state.accounts import Account
@@ -65,8 +65,8 @@ class Turns:
 
     def launch(self, command: Opening, session: SessionKey, caller: Caller, sink: Sink) -> LiveTurn:
         """Start a turn, or refuse it by raising. It never waits, so no reader waits on a turn."""
-        if caller.run:
-            caller.run.require_running()
+        if caller.run_part:
+            caller.run_part.require_running()
         earlier = self._admission.admit(command, session, caller.grant)
         live, flow = self._planner.plan(command, session, caller, sink)
         self._engine.start(live, flow, earlier.make_way())  # Only now: a refused command changes nothing.
@@ -100,9 +100,9 @@ class Turns:
         for live in self.live.values():
             live.stop(reason)
 
-    async def wait_for_those_of(self, run: LiveRun) -> None:
-        """Until the turns of a run that has stopped have all ended."""
-        for live in [live for live in self.live.values() if live.turn.context.run == run.id]:
+    async def wait_for_those_of(self, part: RunPart) -> None:
+        """Until the turns of a part that has stopped have all ended."""
+        for live in [live for live in self.live.values() if live.turn.parent is part.work]:
             await live.life.wait_for_the_end()
 
     async def drain(self, grace: float) -> None:

@@ -9,7 +9,7 @@ from typing import Self
 import trio
 
 from turnward.actors.kernel.tasks import background
-from turnward.actors.selector.decisions import eligible, salvaged
+from turnward.actors.selector.decisions import eligible
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case, Entrant
 from turnward.protocol.conversation import Aside, Completion
@@ -72,10 +72,7 @@ class BestOf(Drawing):
             stop = self._loss_to_report().turn.stopped
             cause = stop and stop.error
             raise TurnwardError.of(cause or Failure("guarded", "No candidate survived the guard."))
-        try:
-            return await self._selection.choose(turn)
-        except TurnwardError as error:  # The candidates are paid for, so one of them is still the answer.
-            return self._salvaged(error.failure)
+        return await self._choose(turn)
 
     def conclude(self, verdict: Verdict) -> Conclusion:
         verdict.stopped = self._stopped
@@ -90,7 +87,7 @@ class BestOf(Drawing):
             if entrant.text is None and not entrant.stop:
                 entrant.stop = stop
         if stop.error and any(eligible(self._entrants)):
-            return self.conclude(self._salvaged(stop.error))
+            return self.conclude(self._selection.salvaged(stop.error))
         lost = self._loss_to_report()
         return Conclusion() if lost.turn.stopped is stop else Conclusion.of(lost.draft)
 
@@ -157,9 +154,6 @@ class BestOf(Drawing):
         await trio.sleep(grace)
         for candidate in drawn:
             candidate.turn.stop(_STRAGGLER)
-
-    def _salvaged(self, cause: Failure) -> Verdict:
-        return salvaged(self._entrants, self._options, self._selection.so_far, cause)
 
     def _loss_to_report(self) -> _Candidate:
         """A loop is the most useful thing to report, if there was one."""

@@ -9,8 +9,8 @@ import trio
 
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Decision, Entrant
-from turnward.protocol.errors import Failure, Stop
-from turnward.protocol.results import StopReason
+from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.results import StopReason, Verdict
 from turnward.runtime.flows.verification import Selection
 
 SETTLED = Stop.of(Failure("settled", "The result was settled without it."))
@@ -51,6 +51,12 @@ class Drawing(ABC):
             self._entrants.append(Entrant(state="running"))
             self._candidates_tasks.start_soon(self._see_through, turn, index)
         await self._next_change()
+
+    async def _choose(self, turn: ModelTurn) -> Verdict:
+        try:
+            return await self._selection.choose(turn)
+        except TurnwardError as error:  # The candidates are paid for, so there is still a verdict.
+            return self._selection.salvaged(error.failure)
 
     @abstractmethod
     def _enter(self, parent: ModelTurn, index: int) -> ModelTurn:

@@ -25,9 +25,10 @@ from turnward.protocol.records import TurnSummary
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Usage, Verdict
 from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
-from turnward.runtime.flows import Conclusion
-from turnward.runtime.flows.live_run import LiveRun
+from turnward.runtime.flows import Conclusion, Flow
+from turnward.runtime.flows.live_run import RunPart
 from turnward.runtime.flows.states import Lifecycle
+from turnward.runtime.flows.verification import Verification
 from turnward.runtime.state.history import HistoryEnd
 
 T = TypeVar("T", ToolResult, Approval)
@@ -98,7 +99,9 @@ class Caller:
     checks: Sequence[Callable[[str], Any]] = ()
     finder: Callable[[str], Any] | None = None
     """Of a candidate's final answer."""
-    run: LiveRun | None = None
+    run_part: RunPart | None = None
+    flow: Callable[[Verification], Flow] | None = None
+    """Makes the flow of `Attempts`, whose candidates only a run can make."""
 
     def with_functions(self, adapted: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Caller":
         return dataclasses.replace(

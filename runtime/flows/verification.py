@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from turnward.actors.kernel.actor import Ref
-from turnward.actors.selector.decisions import with_texts
+from turnward.actors.selector.decisions import salvaged, with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
 from turnward.protocol.actor_messages import Case, Choose, Consider, Deadlines, Decision, Entrant
 from turnward.protocol.codec import ByRef
+from turnward.protocol.errors import Failure
 from turnward.protocol.results import Rubric, Verdict
 from turnward.protocol.settings import CriteriaSpec, Settings, VerifySettings
 from turnward.runtime.flows.checks import Examiners
@@ -79,6 +80,10 @@ class Selection:
     async def choose(self, turn: ModelTurn) -> Verdict:
         verdict = await self._selector.ask(Choose(self._case, self.entrants, self._options), turn, self._keep)
         return with_texts(verdict, self.entrants)
+
+    def salvaged(self, cause: Failure) -> Verdict:
+        """With nothing more bought."""
+        return salvaged(self.entrants, self._options, self.so_far, cause)
 
     def _keep_grades(self, decision: Decision) -> None:
         for place, grade in decision.grades.items():

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import trio
 
-from turnward.runtime.processes.warden import APART, CANNOT_START, LEFT_RUNNING, PREFIX
+from turnward.runtime.processes.warden import CANNOT_START, LEFT_RUNNING, PREFIX
 
 log = logging.getLogger("turnward")
 
@@ -26,8 +26,8 @@ _TO_START_PYTHON = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _WARDEN = str(Path(__file__).with_name("warden.py"))
 
 
-def warden_command(lifeline: int, grace: float | str) -> list[str]:
-    return [sys.executable, "-I", "-S", _WARDEN, str(lifeline), str(grace)]
+def warden_command(lifeline: int, kind: str, grace: float = 0) -> list[str]:
+    return [sys.executable, "-I", "-S", _WARDEN, str(lifeline), kind, str(grace)]
 
 
 def warden_variables(of_the_command: Mapping[str, str]) -> dict[str, str]:
@@ -92,17 +92,22 @@ class ProcessTree:
 
 @asynccontextmanager
 async def open_tree(
-    command: Sequence[str], *, environment: Mapping[str, str] | None = None, stderr: int = subprocess.STDOUT
+    command: Sequence[str],
+    *,
+    environment: Mapping[str, str] | None = None,
+    folder: Path | None = None,
+    stderr: int = subprocess.STDOUT,
 ) -> AsyncIterator[ProcessTree]:
     """`command` begins with a path. Raises OSError or ValueError if no process can be started."""
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             warden = await trio.lowlevel.open_process(
-                [*warden_command(theirs.fileno(), APART), *command],
+                [*warden_command(theirs.fileno(), "apart"), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
+                cwd=folder,
                 env=warden_variables(os.environ if environment is None else environment),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # What kills our whole group must leave it to tidy up.
@@ -129,6 +134,7 @@ async def run_tree(
     *,
     last_bytes: int,
     environment: Mapping[str, str] | None = None,
+    folder: Path | None = None,
     stderr: int = subprocess.STDOUT,
     output: bytearray | None = None,
 ) -> Finished:
@@ -149,7 +155,7 @@ async def run_tree(
             del output[:-last_bytes]
 
     async with (
-        open_tree(command, environment=environment, stderr=stderr) as tree,
+        open_tree(command, environment=environment, folder=folder, stderr=stderr) as tree,
         trio.open_nursery() as nursery,
     ):
         nursery.start_soon(feed)

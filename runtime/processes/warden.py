@@ -1,9 +1,9 @@
 """Runs one command, and sees to it that nothing which the command started is left.
 
-This is a script. Its arguments are the number of a socket, a grace in seconds or `apart`, and the command. It
-adopts the command's orphans, so a new group or session hides nothing from it. When the command exits, or the
-socket closes, it ends them all. The socket also closes when turnward is killed. It imports little, since each
-check waits for it to start.
+This is a script. Its arguments are the number of a socket, one of `KINDS`, a grace in seconds, and the
+command. It adopts the command's orphans, so a new group or session hides nothing from it. When the command
+exits, or the socket closes, it ends them all. The socket also closes when turnward is killed. It imports
+little, since each check waits for it to start.
 
 On the socket it writes the command's process id, and later its status. The command's variables come with
 a prefix, so that they and those that Python needs to start are apart.
@@ -25,7 +25,6 @@ CANNOT_START = 127
 LEFT_RUNNING = 75
 """Its own exit status, if it had to give up."""
 PREFIX = "FOR_THE_COMMAND_"
-APART = "apart"
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -33,8 +32,9 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 class Warden:
     """A command in a session of its own, and whatever it has left to this process. They get no grace."""
 
-    def __init__(self, lifeline: int) -> None:
+    def __init__(self, lifeline: int, grace: float) -> None:
         self.pid = 0
+        self._grace = grace
         self._status: int | None = None
         self._lifeline = lifeline
         self._signals, writer = os.pipe()
@@ -115,8 +115,7 @@ class ForegroundWarden(Warden):
     """
 
     def __init__(self, lifeline: int, grace: float) -> None:
-        super().__init__(lifeline)
-        self._grace = grace
+        super().__init__(lifeline, grace)
         self._turnward = os.getppid()
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
@@ -179,6 +178,23 @@ class ForegroundWarden(Warden):
             self._kill_some()
 
 
+class BackgroundWarden(ForegroundWarden):
+    """The same for a command in a session of its own. A signal that it sends its parent ends only itself."""
+
+    def start(self, command: list[str], environment: dict[str, str]) -> None:
+        _listen_for([signal.SIGCHLD, *PASSED_ON])
+        os.environ["PATH"] = environment.get("PATH", os.defpath)
+        self.pid = os.posix_spawnp(
+            command[0], command, environment, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+        )
+
+    def _take_signal(self, number: int) -> bool:
+        return False
+
+
+KINDS = {"apart": Warden, "foreground": ForegroundWarden, "background": BackgroundWarden}
+
+
 def signal_each(pids: list[int], number: int) -> None:
     """A negative id is a group's."""
     for pid in pids:
@@ -218,11 +234,11 @@ def _listen_for(numbers: list[signal.Signals]) -> None:
         signal.signal(number, lambda number, frame: None)
 
 
-def main(lifeline: int, grace: str, command: list[str]) -> None:
+def main(lifeline: int, kind: str, grace: float, command: list[str]) -> None:
     os.set_inheritable(lifeline, False)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    warden = Warden(lifeline) if grace == APART else ForegroundWarden(lifeline, float(grace))
+    warden = KINDS[kind](lifeline, grace)
     environment = {
         name.removeprefix(PREFIX): value for name, value in os.environ.items() if name.startswith(PREFIX)
     }
@@ -241,4 +257,4 @@ def main(lifeline: int, grace: str, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    main(int(sys.argv[1]), sys.argv[2], float(sys.argv[3]), sys.argv[4:])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from turnward.protocol.errors import TurnwardError
@@ -36,6 +37,7 @@ class Launch:
 
     command: list[str]
     environment: dict[str, str]
+    folder: Path
     remarks: list[str] = field(default_factory=list)
 
 
@@ -55,8 +57,9 @@ class Destinations:
         agent: Sighting | None,
         environment: Mapping[str, str],
         dotenv: Mapping[str, str],
+        folder: Path = Path(),
     ) -> Launch:
-        launch = Launch(list(command), dict(environment) | _without_a_proxy_for_loopback(environment))
+        launch = Launch(list(command), dict(environment) | _without_a_proxy_for_loopback(environment), folder)
         for vendor in OWN_URLS:
             self._point(vendor, launch)
             if not (agent or self._ways.to_our_server or url_set_for(vendor, environment)):
@@ -115,7 +118,9 @@ class Destinations:
     def _redirect(self, agent: Sighting, launch: Launch) -> None:
         wrappers = launch.command[: agent.place + 1]
         assigned = dict(word.split("=", 1) for word in wrappers[1:] if re.match(r"\w+=", word))
-        invocation = Invocation(launch.command[agent.place + 1 :], launch.environment | assigned)
+        invocation = Invocation(
+            launch.command[agent.place + 1 :], launch.environment | assigned, launch.folder
+        )
         known = AGENTS[agent.name]
         try:
             arguments, url = known.redirect(invocation, self._ways)

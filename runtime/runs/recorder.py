@@ -73,6 +73,11 @@ class Recorder:
         self._records_thread = trio.CapacityLimiter(1)
         self._reports_thread = trio.CapacityLimiter(1)
 
+    @property
+    def folder(self) -> Path:
+        """The run's own, which goes when its record does."""
+        return self._records.folder / self.record.id
+
     def safe(self, text: str) -> str:
         return encodable(self._secrets.redacted(text))
 
@@ -86,8 +91,7 @@ class Recorder:
     def note_bill(self, bill: Bill) -> None:
         record = self.record
         record.requests += bill.spend.calls
-        record.usage.add(bill.spend)
-        getattr(record.usage, bill.purpose).add(bill.spend)
+        bill.add_to(record.usage)
         has_room = bill.model in record.models or len(record.models) < MAX_MODELS
         model = record.models.setdefault(bill.model if has_room else OTHER_MODELS, ModelSpend())
         model.add(bill.spend)
@@ -100,12 +104,8 @@ class Recorder:
 
     def note_turn(self, turn: TurnSummary) -> None:
         record = self.record
-        if turn.outcome in ("over_budget", "cancelled") and not turn.billed.calls:
-            record.unsent += 1
-        if turn.outcome == "guarded":
-            record.stops += 1
-        if turn.outcome == "failed" and turn.error:
-            record.errors[turn.error] = record.errors.get(turn.error, 0) + 1
+        if turn.kind == "forward":
+            self._count(turn)
         for hit in turn.hits:
             record.loops[hit.rule] = record.loops.get(hit.rule, 0) + 1
             kept = self._secrets.redacted_hit(hit)
@@ -115,9 +115,23 @@ class Recorder:
             self.warn(warning if len(record.warnings) < MAX_WARNINGS else "Further warnings are left out.")
         self._changed.set()
 
-    def note_check(self, check: CheckResult) -> None:
+    def _count(self, turn: TurnSummary) -> None:
+        """One of a command's own requests."""
+        record = self.record
+        if turn.outcome in ("over_budget", "cancelled") and not turn.billed.calls:
+            record.unsent += 1
+        if turn.outcome == "guarded":
+            record.stops += 1
+        if turn.outcome == "failed" and turn.error:
+            record.errors[turn.error] = record.errors.get(turn.error, 0) + 1
+
+    def note_check(self, checks: list[CheckResult], check: CheckResult) -> None:
+        """Add it to one of the record's lists."""
         output = self.safe(check.output)[-OUTPUT_CHARS:]
-        self.record.checks.append(replace(check, command=self.safe(check.command), output=output))
+        checks.append(replace(check, command=self.safe(check.command), output=output))
+        self._changed.set()
+
+    def note_a_change(self) -> None:
         self._changed.set()
 
     async def begin(self) -> None:

@@ -17,7 +17,7 @@ from turnward.protocol.formats.chat import reader as chat
 from turnward.protocol.formats.responses import reader as responses
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Target
-from turnward.runtime.flows.live_run import LiveRun
+from turnward.runtime.flows.live_run import RunPart
 
 TAIL_BYTES = 8_192
 """A response has its `usage` at its end, and may be far too long to keep."""
@@ -27,38 +27,38 @@ _FREE = ("/count_tokens", "/input_tokens", "/cancel", "/moderations", "/tokenize
 class SideRequests:
     """It stands in for the upstream, for a run's proxy."""
 
-    def __init__(self, upstream: Upstream, run: LiveRun) -> None:
+    def __init__(self, upstream: Upstream, part: RunPart) -> None:
         self._upstream = upstream
-        self._run = run
+        self._part = part
 
     @asynccontextmanager
     async def call(
         self, target: Target, request: HttpRequest, tenant: str | None = None
     ) -> AsyncIterator[Body]:
         is_a_post = request.method == "POST"
-        if is_a_post and request.path.endswith("/batches") and self._run.budget.is_limited:
+        if is_a_post and request.path.endswith("/batches") and self._part.run.budget.is_limited:
             raise TurnwardError(
                 "unsupported", "A batch is billed later, so a run with a limit cannot send one."
             )
         is_paid = is_a_post and target.model and not request.path.endswith(_FREE)
         send = self._paid_call if is_paid else self._upstream.call
-        self._run.require_running()
-        with trio.CancelScope() as scope, self._run.work.linked(scope):
+        self._part.require_running()
+        with trio.CancelScope() as scope, self._part.work.linked(scope):
             try:
                 async with send(target, request) as body:
                     yield body
             except TurnwardError:
-                self._run.require_running()  # `over_budget` has the status of a reply, and this has none.
+                self._part.require_running()  # `over_budget` has the status of a reply, and this has none.
                 raise
         if scope.cancelled_caught:
-            self._run.require_running()
+            self._part.require_running()
 
     @asynccontextmanager
     async def _paid_call(self, target: Target, request: HttpRequest) -> AsyncIterator[Body]:
         tariff = self._upstream.tariff(target)
         prompt = tariff.expected_prompt(request.content.size // 4)
         rate = tariff.rate(target, prompt)
-        claim = Claim([self._run.budget])
+        claim = Claim(self._part.budgets)
 
         def claim_with(output_tokens: int) -> None:
             claim.raise_to(rate.for_request(prompt.input_tokens, output_tokens))

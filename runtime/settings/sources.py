@@ -17,6 +17,7 @@ import msgspec
 from turnward.protocol.codec import as_meant, merged, validated
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.options import AT_RUN_TIME, Offer, options_in
+from turnward.protocol.runs import ATTEMPT_VARIABLE, FEEDBACK_VARIABLE
 from turnward.protocol.settings import SECRETS, Patch, Prices, Route, Settings
 
 log = logging.getLogger("turnward")
@@ -234,9 +235,9 @@ def load(
     return Loaded(validated(nested(flat), Settings, "bad_setting"), sources, of_the_folder, withheld, ignored)
 
 
-def dotenv_as_written() -> dict[str, str]:
+def dotenv_as_written(folder: Path = Path()) -> dict[str, str]:
     """All the variables of `.env`, with no other variable put into their values."""
-    values = _read(Path(".env"), partial(dotenv.dotenv_values, encoding="utf-8-sig", interpolate=False))
+    values = _read(folder / ".env", partial(dotenv.dotenv_values, encoding="utf-8-sig", interpolate=False))
     return {name: value for name, value in values.items() if value}
 
 
@@ -286,7 +287,10 @@ def _read(path: Path, parse: Any) -> dict[str, Any]:
 
 
 def _no_settings_among(variables: Iterable[str]) -> list[str]:
-    return [name for name in variables if _is_ours(name) and not key_of_variable(name)]
+    ours = [
+        name for name in variables if _is_ours(name) and name not in (ATTEMPT_VARIABLE, FEEDBACK_VARIABLE)
+    ]
+    return [name for name in ours if not key_of_variable(name)]
 
 
 def _is_ours(variable: str) -> bool:

@@ -99,6 +99,9 @@ def _read(path: Path) -> RunRecord:
     if not (record.outcome or is_running):
         record.outcome = "cancelled"
         record.reason = KILLED
+        for attempt in record.attempts:
+            attempt.outcome = attempt.outcome or "cancelled"
+            attempt.state = "over"
     return record
 
 

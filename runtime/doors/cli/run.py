@@ -29,6 +29,7 @@ from turnward.runtime.runs.agents import Sighting, agent_in
 from turnward.runtime.runs.audit import ignored_variables, remarks_on, servers_named
 from turnward.runtime.runs.foreign_keys import SafeSettings, without_foreign_keys
 from turnward.runtime.runs.run import Run, RunOrder
+from turnward.runtime.runs.single import SingleRun
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.sources import BORROWED, Layer, Loaded
 
@@ -129,7 +130,7 @@ async def run(shell: Shell) -> int:
             safe = without_foreign_keys(loaded, os.environ)
         # Signals are taken until the node has closed, by when `notify` has been told.
         async with background() as listeners, open_traced_node(safe.settings) as node:
-            this_run = Run(_order_of(args, command, loaded), node.turns, node.admin)
+            this_run = SingleRun(_order_of(args, command, loaded), node.turns, node.admin)
             remarks = remarks_on(loaded, node.admin.changed_settings(), this_run.record.limits)
             for warning in [*safe.warnings, *remarks]:
                 this_run.recorder.warn(warning)
@@ -180,11 +181,11 @@ def _order_of(args: Namespace, command: list[str], loaded: Loaded) -> RunOrder:
 
 
 async def _carry_out(
-    run: Run, command: list[str], agent: Sighting | None, node: Node, loaded: Loaded
+    run: SingleRun, command: list[str], agent: Sighting | None, node: Node, loaded: Loaded
 ) -> None:
     dotenv = sources.dotenv_as_written()
     node.admin.secrets.note_variables(dotenv)
-    async with open_private_proxy(node, run, to_our_server=bool(node.settings.base_url)) as destinations:
+    async with open_private_proxy(node, run, run.live.own_part) as destinations:
         launch = destinations.launch(command, agent, os.environ, dotenv)
         remarks = [*ignored_variables(loaded), *servers_named(loaded), *launch.remarks, limits_of(run.record)]
         for remark in filter(None, remarks):

@@ -1,4 +1,4 @@
-"""A gateway that is only a proxy, for one run."""
+"""A gateway that is only a proxy, for one run or one of its attempts."""
 
 import secrets
 import tempfile
@@ -18,6 +18,7 @@ from turnward.runtime.doors.gateway.server import gateway_on, listen, url_of
 from turnward.runtime.doors.proxy.completions import Proxy
 from turnward.runtime.doors.proxy.private import Vendors
 from turnward.runtime.doors.proxy.routes import SideRoutes, proxy_paths
+from turnward.runtime.flows.live_run import RunPart
 from turnward.runtime.runs.agents.shims import bypasses
 from turnward.runtime.runs.destinations import Destinations
 from turnward.runtime.runs.run import Run
@@ -42,11 +43,12 @@ class _ByPath(Access):
 
 
 @asynccontextmanager
-async def open_private_proxy(node: Node, run: Run, *, to_our_server: bool) -> AsyncIterator[Destinations]:
-    """Yields what points a command at it. Every request that it takes belongs to the run."""
+async def open_private_proxy(node: Node, run: Run, part: RunPart) -> AsyncIterator[Destinations]:
+    """Yields what points a command at it. Every request that it takes belongs to that part of the run."""
+    to_our_server = bool(node.settings.base_url)
     prefix = f"/{secrets.token_hex(12)}"
-    proxy = Proxy(node.turns, node.aliases, run.live)
-    side = SideRoutes(SideRequests(node.upstream, run.live), node.admin.settings, node.aliases)
+    proxy = Proxy(node.turns, node.aliases, part)
+    side = SideRoutes(SideRequests(node.upstream, part), node.admin.settings, node.aliases)
     with ExitStack() as stack:
         listeners = [stack.enter_context(sock) for sock in await listen("127.0.0.1", 0)]
         ways = Ways(url_of(listeners) + prefix, _own_folder(stack), to_our_server)
@@ -55,10 +57,12 @@ async def open_private_proxy(node: Node, run: Run, *, to_our_server: bool) -> As
             routes = [*proxy_paths(proxy, side, f"{prefix}/v1"), *proxy_paths(proxy, side, prefix)]
         else:
             routes = [Vendors(proxy, side, destinations, node.settings).route(prefix)]
-        async with gateway_on(node, listeners, _ByPath(prefix, node.admin.secrets), routes):
-            yield destinations
-        for words in bypasses(ways):
-            run.recorder.warn(words)
+        try:
+            async with gateway_on(node, listeners, _ByPath(prefix, node.admin.secrets), routes):
+                yield destinations
+        finally:
+            for words in bypasses(ways):
+                run.recorder.warn(words)
 
 
 def _own_folder(stack: ExitStack) -> Path:

@@ -19,7 +19,7 @@ from turnward.runtime.doors.proxy.sinks import HeldReply, ProxyReply, StreamedRe
 from turnward.runtime.doors.web import Deferred, Responder, grant_of, json_body, json_response, refusal_in
 from turnward.runtime.flows.answer import is_verified
 from turnward.runtime.flows.live import Caller
-from turnward.runtime.flows.live_run import LiveRun
+from turnward.runtime.flows.live_run import RunPart
 from turnward.runtime.settings.overrides import section_patch
 from turnward.runtime.state.aliases import Aliases
 
@@ -29,9 +29,9 @@ KEEP_ALIVE_SECONDS = 2.0
 class Proxy:
     """Runs each request for a completion as a turn."""
 
-    def __init__(self, turns: Turns, aliases: Aliases, run: LiveRun | None = None) -> None:
-        """With a run, all its turns are that run's."""
-        self._run = run
+    def __init__(self, turns: Turns, aliases: Aliases, run_part: RunPart | None = None) -> None:
+        """With a part of a run, all its turns are that part's."""
+        self._run_part = run_part
         self._aliases = aliases
         self.replying = 0
         self._turns = turns
@@ -48,7 +48,10 @@ class Proxy:
             await name_as_the_server_does(intake.original, self._aliases)
         except TurnwardError as error:
             return refusal_in(format, error.failure)
-        return Deferred(partial(self._reply, intake, Caller(grant=grant, route=route, run=self._run)))
+        if self._run_part:
+            intake.session = self._run_part.session_for(intake.session)
+        caller = Caller(grant=grant, route=route, run_part=self._run_part)
+        return Deferred(partial(self._reply, intake, caller))
 
     async def _reply(self, intake: Intake, caller: Caller, client: Responder) -> None:
         """Run the turn and write its reply. The gateway cancels this when the client leaves."""
@@ -67,6 +70,8 @@ class Proxy:
                 await _follow(sink, client, intake.streamed and is_verified(live.settings, command))
             finally:
                 await live.stop_and_wait()
+            if self._run_part and live.reply and live.reply.finish:
+                self._run_part.note_reply(live.key, live.reply)
             closing = self._endings.closing(intake, live, sink.hit)
             client.headers = closing.reply.headers
             if intake.streamed:

@@ -11,6 +11,7 @@ class Invocation(NamedTuple):
     arguments: Sequence[str]
     """Those after the program's name."""
     environment: Mapping[str, str]
+    working_folder: Path = Path()
 
     @property
     def options(self) -> Sequence[str]:
@@ -19,7 +20,7 @@ class Invocation(NamedTuple):
 
     def folder(self, variable: str, in_the_home: str) -> Path:
         home = Path(self.environment.get("HOME") or "~").expanduser()
-        return Path(self.environment.get(variable) or home / in_the_home).expanduser()
+        return self.working_folder / Path(self.environment.get(variable) or home / in_the_home).expanduser()
 
     def values_of(self, *names: str) -> dict[int, str]:
         """The values of an option, each by the place just after it. `-c` may run into its value."""

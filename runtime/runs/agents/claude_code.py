@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 def redirect(invocation: Invocation, ways: Ways) -> Redirected:
-    given = _given(invocation.last_value_of("--settings"))
+    given = _given(invocation.last_value_of("--settings"), invocation.working_folder)
     managed = _variables_in(_read(Path(_MANAGED, "managed-settings.json")))
     variables = dict(invocation.environment)
     for settings in [*map(_read, _files(invocation)), given]:
@@ -39,7 +39,7 @@ def redirect(invocation: Invocation, ways: Ways) -> Redirected:
 
 def _files(invocation: Invocation) -> list[Path]:
     """Each wins over those before it."""
-    here = Path.cwd()
+    here = invocation.working_folder.absolute()
     top = next((folder for folder in [here, *here.parents] if (folder / ".git").exists()), here)
     by_source = {
         "user": [invocation.folder("CLAUDE_CONFIG_DIR", ".claude") / "settings.json"],
@@ -52,12 +52,12 @@ def _files(invocation: Invocation) -> list[Path]:
     return [invocation.folder("CLAUDE_CONFIG_DIR", "") / ".claude.json", *files]
 
 
-def _given(value: str | None) -> Json:
+def _given(value: str | None, folder: Path) -> Json:
     if value and value.lstrip().startswith("{"):
         return _parsed(value, "its --settings")
-    if value and not Path(value).is_file():
+    if value and not (folder / value).is_file():
         raise CannotGuard(f"its --settings {value} is no file")
-    return _read(Path(value)) if value else {}
+    return _read(folder / value) if value else {}
 
 
 def _read(path: Path) -> Json:

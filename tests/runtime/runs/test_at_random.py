@@ -13,7 +13,8 @@ from turnward.actors.turn.budget import Amount
 from turnward.protocol.runs import RunLimits
 from turnward.runtime.core.node import open_node
 from turnward.runtime.doors.gateway.private import open_private_proxy
-from turnward.runtime.runs.run import Run, RunOrder
+from turnward.runtime.runs.run import RunOrder
+from turnward.runtime.runs.single import SingleRun
 from turnward.runtime.settings import sources
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -49,10 +50,10 @@ async def test_every_claim_is_settled_and_nothing_is_sent_past_a_limit(seed):
                 await post(url + PATHS[api], body)
 
     async with open_node(sources.load(given).settings, upstream) as node:
-        run = Run(RunOrder("sleep", limits=limits), node.turns, node.admin)
+        run = SingleRun(RunOrder("sleep", limits=limits), node.turns, node.admin)
         async with (
             run.on_record(),
-            open_private_proxy(node, run, to_our_server=True) as destinations,
+            open_private_proxy(node, run, run.live.own_part) as destinations,
             background() as nursery,
         ):
             launch = destinations.launch(["/bin/sleep", "100"], None, {}, {})

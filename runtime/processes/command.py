@@ -1,11 +1,13 @@
-"""Runs a command in our place: with our terminal, process group and descriptors, but under a warden."""
+"""Runs the command of a run or of an attempt, under a warden that gives its processes a grace."""
 
 import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -15,7 +17,7 @@ from turnward.runtime.processes.warden import LEFT_RUNNING, descendants_of, sign
 log = logging.getLogger("turnward")
 
 
-class ForegroundCommand:
+class RunningCommand:
     """A running command and its descendants."""
 
     def __init__(self, warden: trio.Process, lifeline: trio.socket.SocketType, grace: float) -> None:
@@ -68,6 +70,15 @@ class ForegroundCommand:
             self._warden.kill()
         self.outlives_us |= limit.cancelled_caught or self._warden.returncode == LEFT_RUNNING
 
+    def warnings(self) -> list[str]:
+        """What the user should know of its processes, once it has ended."""
+        warnings = []
+        if self.left_behind:
+            warnings.append(f"Processes that the command left running were ended: {self.left_behind}.")
+        if self.outlives_us:
+            warnings.append("Some of the command's processes could not be killed, and may be running.")
+        return warnings
+
     def _end_without_the_warden(self) -> None:
         if self._pid and self._warden.returncode != LEFT_RUNNING:
             log.error("the command's warden was killed, so only what can still be found of it is ended")
@@ -87,21 +98,60 @@ class ForegroundCommand:
         return int(number)
 
 
-@asynccontextmanager
-async def open_in_foreground(
+class Streams(NamedTuple):
+    """The descriptors that a command gets."""
+
+    stdin: int
+    stdout: int
+    stderr: int
+
+
+def open_in_foreground(
     command: Sequence[str], environment: Mapping[str, str], grace: float
-) -> AsyncIterator[ForegroundCommand]:
+) -> AbstractAsyncContextManager[RunningCommand]:
+    """In our place: with our terminal, process group and descriptors."""
+
+    async def start(lifeline: int) -> trio.Process:
+        os.set_inheritable(lifeline, True)
+        return await trio.lowlevel.open_process(
+            [*warden_command(lifeline, "foreground", grace), *command],
+            env=warden_variables(environment),
+            close_fds=False,
+        )
+
+    return _open(start, grace)
+
+
+def open_in_background(
+    command: Sequence[str], environment: Mapping[str, str], grace: float, folder: Path, streams: Streams
+) -> AbstractAsyncContextManager[RunningCommand]:
+    """With no terminal, so that several can run at once."""
+
+    async def start(lifeline: int) -> trio.Process:
+        return await trio.lowlevel.open_process(
+            [*warden_command(lifeline, "background", grace), *command],
+            env=warden_variables(environment),
+            cwd=folder,
+            stdin=streams.stdin,
+            stdout=streams.stdout,
+            stderr=streams.stderr,
+            pass_fds=[lifeline],
+            start_new_session=True,
+        )
+
+    return _open(start, grace)
+
+
+@asynccontextmanager
+async def _open(
+    start: Callable[[int], Awaitable[trio.Process]], grace: float
+) -> AsyncIterator[RunningCommand]:
     """Raises OSError if the command cannot be started."""
     ours, theirs = trio.socket.socketpair()
     with ours:
         with theirs:
-            theirs.set_inheritable(True)
-            warden = await trio.lowlevel.open_process(
-                [*warden_command(theirs.fileno(), grace), *command],
-                env=warden_variables(environment),
-                close_fds=False,
-            )
-        running = ForegroundCommand(warden, ours, grace)
+            warden = await start(theirs.fileno())
+        running = RunningCommand(warden, ours, grace)
         try:
             with trio.move_on_after(END_SECONDS, shield=True) as limit:  # Its numbers are read in order.
                 await running.wait_for_the_start()
