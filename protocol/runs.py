@@ -63,6 +63,12 @@ class CheckResult(Struct, kw_only=True):
     output: str
     """The end of its standard output and standard error."""
 
+    @property
+    def ending(self) -> str:
+        if self.passed:
+            return "passed"
+        return "did not finish" if self.exit_status is None else f"failed with status {self.exit_status}"
+
 
 class AttemptRecord(Struct, kw_only=True):
     """One attempt of a run. Its patch and its output are files beside the run's record."""

@@ -8,6 +8,7 @@ from functools import wraps
 import pytest
 
 from tests import rig
+from tests.repositories import new_repository
 from tests.support import unavailable
 from turnward.testing import ScriptedUpstream
 
@@ -76,3 +77,8 @@ def confined():
         unavailable("real agents run only where there is nothing but loopback: use .ci/agents")
     if not (shutil.which("claude") and shutil.which("codex")):
         unavailable("claude or codex is not installed: use .ci/agents")
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    return new_repository(tmp_path, monkeypatch)

@@ -27,7 +27,7 @@ class RunText(NamedTuple):
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "RunText":
-        opening = list(takewhile(lambda entry: entry.role != "assistant", entries))
+        opening = opening_in(entries)
         steps = [line.text for entry in entries[len(opening) :] for line in lines_of(entry)]
         return cls(task_in(opening), steps)
 
@@ -45,6 +45,10 @@ class Line(NamedTuple):
     text: str
     identity: str
     """It stays the same when a client writes its history anew, or clears an old result."""
+
+
+def opening_in(entries: Sequence[Entry]) -> list[Entry]:
+    return list(takewhile(lambda entry: entry.role != "assistant", entries))
 
 
 def task_in(opening: Sequence[Entry]) -> str:

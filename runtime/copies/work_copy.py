@@ -16,6 +16,7 @@ from turnward.runtime.copies.protection import Glob, with_its_folders
 MOST_BYTES = 256 * 2**20
 """Of the files that one attempt has written. Ignored ones do not count."""
 SHOWN_FILES = 20
+_WAS_A_LINK = ":120000 "
 
 
 class Change(NamedTuple):
@@ -86,7 +87,10 @@ class WorkCopy:
         before = "".join(f"{modes_and_ids.split()[2]}\n" for modes_and_ids in changed[::2])
         bases = await self._git.run("pack-objects", "--quiet", "--stdout", given=before.encode())
         await trio.Path(bases_beside(patch)).write_bytes(bases)
-        await trio.Path(patch).write_bytes(await self._differences("--patch", "--binary", "--full-index"))
+        how = ["--patch", "--binary", "--full-index"]
+        if any(entry.startswith(_WAS_A_LINK) for entry in changed[::2]):
+            how.append("--no-renames")  # Or `git apply` would refuse a folder where a renamed link was.
+        await trio.Path(patch).write_bytes(await self._differences(*how))
 
     async def _status(self) -> _Status:
         how = ("--porcelain", "--untracked-files=all", "--ignored=matching", "--no-renames")

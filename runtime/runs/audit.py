@@ -20,7 +20,17 @@ _NOT_FOR_A_RUN = {
     "max_steps": "Use --max-requests.",
     "track.enabled": "Use --max-stops or --check.",
 }
-_ONLY_FLAGS = ("max-cost", "max-requests", "max-time", "max-stops", "strict", "check", "report")
+_ONLY_FLAGS = (
+    "max-cost",
+    "max-requests",
+    "max-time",
+    "max-stops",
+    "strict",
+    "check",
+    "report",
+    "attempts",
+    "jobs",
+)
 _NEVER_WEAKER = ("alarm", "sound", "nudge", "phrases", "retry_penalty", "reasoning_chars")
 _WEAKER_IF_LOWER = ("window", "max_unit", "long_unit")
 _WEAKER_WORDS = ("report", "selected", "patient", "rice")

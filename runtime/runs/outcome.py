@@ -72,26 +72,30 @@ def ending_of(facts: Facts) -> Ending:
     record = facts.record
     status = record.command_status or 0
     if facts.of_the_work is TOO_MANY_STOPS:
-        return _failing("stuck", f"The run reached --max-stops ({record.limits.stops}).")
+        return too_many_stops(record)
     if facts.last_reply_stopped:
-        stuck = _failing("stuck", "The guard stopped its last reply.")
+        stuck = failing("stuck", "The guard stopped its last reply.")
         return stuck if facts.strict or record.limits.stops else stuck._replace(status=status)
     if not record.turns:
-        unguarded = _failing("unguarded", _ONLY_OTHERS if record.requests else "No request came through.")
+        unguarded = failing("unguarded", _ONLY_OTHERS if record.requests else "No request came through.")
         return unguarded if facts.strict else unguarded._replace(status=status)
     return Ending("finished", f"The command exited with status {status}.", status)
 
 
-def _failing(outcome: RunOutcome, reason: str) -> Ending:
+def too_many_stops(record: RunRecord) -> Ending:
+    return failing("stuck", f"The run reached --max-stops ({record.limits.stops}).")
+
+
+def failing(outcome: RunOutcome, reason: str) -> Ending:
     return Ending(outcome, reason, FAILING_STATUS[outcome])
 
 
 def _cut_short(facts: Facts) -> Ending:
     if facts.of_the_work is COMMAND_ENDED and facts.ending_signal:
-        return _stopped(by_a_signal(facts.ending_signal), _status_after(facts.ending_signal, facts))
+        return stopped(by_a_signal(facts.ending_signal), _status_after(facts.ending_signal, facts))
     if facts.signal:
-        return _stopped(facts.of_the_work, _status_after(facts.signal, facts))
-    return _stopped(facts.of_the_work, 128 + (facts.killed_by or signal.SIGTERM))
+        return stopped(facts.of_the_work, _status_after(facts.signal, facts))
+    return stopped(facts.of_the_work, 128 + (facts.killed_by or signal.SIGTERM))
 
 
 def _status_after(number: int, facts: Facts) -> int:
@@ -107,13 +111,13 @@ def _by_the_checks(facts: Facts) -> Ending:
     if len(checks) == facts.checks_wanted and not failed:
         return Ending("finished", "Its checks passed.", 0)
     if facts.of_the_whole and facts.of_the_whole.error:
-        return _stopped(facts.of_the_whole, 128 + (facts.signal or signal.SIGTERM))
+        return stopped(facts.of_the_whole, 128 + (facts.signal or signal.SIGTERM))
     reason = f"{len(failed)} of its {len(checks)} checks failed." if len(checks) > 1 else "Its check failed."
-    return _failing("checks_failed", reason)
+    return failing("checks_failed", reason)
 
 
-def _stopped(stop: Stop, status: int) -> Ending:
+def stopped(stop: Stop, status: int) -> Ending:
     reason = stop.error.message if stop.error else "It was stopped."
     if stop.outcome == "over_budget":
-        return _failing("over_budget", reason)
+        return failing("over_budget", reason)
     return Ending("cancelled", reason, status)

@@ -18,7 +18,7 @@ class Subcommand(NamedTuple):
 COMMANDS = {
     "ask": Subcommand("ask", "generate several guarded answers and print the best"),
     "run": Subcommand("run", "run an agent with turnward between it and its model: turnward run -- claude"),
-    "runs": Subcommand("runs", "list the records of runs, or show one"),
+    "runs": Subcommand("runs", "list the records of runs, show one, or apply an attempt's change"),
     "serve": Subcommand("serve", "run the gateway"),
     "scan": Subcommand("scan", "look for a loop in text or in an agent's run; exit 1 if there is one"),
     "select": Subcommand("judge", 'the best of {"problem","candidates","criteria"}'),

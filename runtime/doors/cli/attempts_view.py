@@ -1,0 +1,77 @@
+"""Shows a run's attempts as they go, and then the winner's own output."""
+
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TextIO
+
+import trio
+
+from turnward.actors.kernel.tasks import background
+from turnward.protocol.runs import RunRecord
+from turnward.runtime.doors.cli.run_words import line_of_an_attempt
+from turnward.runtime.doors.cli.shell import inert, warn
+
+REFRESH_SECONDS = 0.25
+
+
+@asynccontextmanager
+async def showing_attempts(record: RunRecord) -> AsyncIterator[None]:
+    """In a terminal each has a live line. A log gets a line when one changes its state."""
+    if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        with _live_lines(record):
+            yield
+        return
+    async with background() as nursery:
+        nursery.start_soon(_log_states, record)
+        yield
+
+
+@contextmanager
+def _live_lines(record: RunRecord) -> Iterator[None]:
+    """They are drawn by a thread, so a terminal that is not read holds up no attempt."""
+    from rich.console import Console  # It is slow to import.
+    from rich.live import Live
+    from rich.text import Text
+
+    def draw() -> Text:
+        lines = [line_of_an_attempt(*numbered, record.currency) for numbered in enumerate(record.attempts)]
+        shown = [inert(" ".join(line.split())) for line in lines or ["Preparing the first attempt."]]
+        return Text("\n".join(shown), no_wrap=True, overflow="ellipsis")
+
+    live = Live(
+        console=Console(stderr=True, soft_wrap=False),
+        get_renderable=draw,
+        refresh_per_second=1 / REFRESH_SECONDS,
+        transient=True,
+        redirect_stdout=False,
+    )
+    live.start()
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # The terminal has been closed.
+            live.stop()
+
+
+async def _log_states(record: RunRecord) -> None:
+    states: dict[int, str] = {}
+    while True:
+        for index, attempt in enumerate(record.attempts):
+            if states.get(index) != attempt.state and attempt.state != "copying":
+                states[index] = attempt.state
+                warn(line_of_an_attempt(index, attempt, record.currency))
+        await trio.sleep(REFRESH_SECONDS)
+
+
+def replay(output: bytearray, stream: TextIO | None) -> None:
+    """Byte for byte, but to a terminal only as text. If nobody reads it, the run's status stands."""
+    if not (stream and output):
+        return
+    data = bytes(output)
+    if stream.isatty():
+        data = f"{inert(data.decode(errors='replace')).rstrip()}\n".encode()
+    with suppress(OSError), open(stream.fileno(), "wb", closefd=False) as unbuffered:
+        stream.flush()
+        unbuffered.write(data)

@@ -1,0 +1,85 @@
+"""The turn in which attempts are drawn and settled, as replies are in best-of-N."""
+
+from turnward.actors.kernel.tasks import background
+from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.errors import Stop, TurnwardError
+from turnward.protocol.results import Verdict
+from turnward.runtime.flows import Conclusion
+from turnward.runtime.flows.drawing import Drawing
+from turnward.runtime.flows.verification import Selection, Verification
+from turnward.runtime.runs.attempts.attempt import Attempt
+from turnward.runtime.runs.attempts.telling import briefing_on, problem_of
+from turnward.runtime.runs.attempts.trial import try_unchanged
+from turnward.runtime.runs.attempts.workshop import Workshop
+
+NO_VERIFIER = (
+    "--judge needs a verifier, and none is set. Set TURNWARD_VERIFIER_BASE_URL and TURNWARD_VERIFIER_MODEL, "
+    "and TURNWARD_VERIFIER_API_KEY if its server needs one."
+)
+
+
+class AttemptsFlow(Drawing):
+    """Making it refuses a missing verifier or a bad rubric, before anything is spent."""
+
+    def __init__(self, shop: Workshop, verification: Verification) -> None:
+        super().__init__(_selection_for(shop, verification))
+        self.attempts: list[Attempt] = []
+        self.verdict: Verdict | None = None
+        """None if no attempt could win, or the turn was stopped first."""
+        self._shop = shop
+
+    async def run(self, turn: ModelTurn) -> Conclusion:
+        async with background() as nursery:
+            nursery.start_soon(self._shop.input.read_as_wanted)
+            if self._shop.order.checks:
+                await nursery.start(try_unchanged, self._shop)
+            async with self.drawing():
+                while not (decision := await self.grade(turn)).stopped:
+                    self._note_grades()
+                    await self.generate(turn, decision.draw)
+                if any(entrant.sound for entrant in self._entrants):
+                    # Within the block, so that what the losers are then billed cannot undo it.
+                    self.verdict = await self._choose(turn)
+        self._note_grades()
+        return Conclusion()
+
+    def so_far(self, stop: Stop) -> Conclusion:
+        self._note_grades()
+        return Conclusion()
+
+    def _enter(self, parent: ModelTurn, index: int) -> ModelTurn:
+        turn = parent.for_candidate(index, is_subagent=False)
+        attempt = Attempt(self._shop, index, turn, self._briefing())
+        self.attempts.append(attempt)
+        self._shop.recorder.record.attempts.append(attempt.record)
+        return turn
+
+    def _briefing(self) -> str:
+        best = self._best_reviewed() if self._shop.attempts.refine else None
+        pairs = zip(self._entrants, self.attempts, strict=True)
+        return next((briefing_on(entrant.review, one.diff) for entrant, one in pairs if entrant is best), "")
+
+    async def _see_through(self, parent: ModelTurn, index: int) -> None:
+        attempt = self.attempts[index]
+        async with self._shop.snapshot.place_for_a_copy() as place:
+            self._arrive(index, await attempt.make(place))  # Nobody waits for its copy to be removed.
+
+    def _note_grades(self) -> None:
+        compared = self.verdict or self._selection.so_far
+        scores = compared.scores if compared and compared.scores else [one.score for one in self._entrants]
+        for attempt, score in zip(self.attempts, scores, strict=True):
+            attempt.record.score = score
+        self._shop.recorder.note_a_change()
+
+
+def _selection_for(shop: Workshop, verification: Verification) -> Selection:
+    order = shop.attempts
+    options = order.options(verification.settings.verify)
+    rubric = verification.rubric_for_runs(None) if order.judge else None
+    problem = problem_of([*map(shop.recorder.safe, shop.command.words)])
+    try:
+        case = verification.case(problem, rubric, options.context, judged=order.judge)
+    except TurnwardError as error:
+        is_unset = error.code == "no_model" and not verification.settings.verifier.base_url
+        raise TurnwardError("no_model", NO_VERIFIER if is_unset else str(error)) from None
+    return Selection(verification, case, options, order.at_once(has_checks=bool(shop.order.checks)))

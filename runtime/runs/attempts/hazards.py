@@ -1,0 +1,67 @@
+"""Looks for what would make attempts mislead: ways back to the user's folder, and idle globs."""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from turnward.runtime.runs.attempts.workshop import Workshop
+
+_OWN_ENVIRONMENT = (
+    "Give each copy an environment of its own, as with --setup 'uv sync' --check 'uv run pytest', or put the "
+    "copy first, as with --check 'PYTHONPATH=src:. pytest'. Do not install from --setup into a shared one."
+)
+_EDITABLE_MARKS = ("*.pth", "__editable__*.py", "_editable_impl_*.py", "*.egg-link")
+_SEARCH_PATHS = ("PYTHONPATH", "NODE_PATH")
+
+
+def hazards_of(shop: Workshop) -> Iterator[str]:
+    """It reads the disk."""
+    root = shop.snapshot.repository.root
+    names_it = re.compile(rf"{re.escape(str(root))}(?![\w.-])").search
+    is_no_copy = f"names {root}, which is your own folder and not an attempt's copy. Use a relative path."
+    if any(map(names_it, [*shop.command.words[1:], *shop.order.checks])):
+        yield f"The command or a check {is_no_copy}"
+    for variable in _SEARCH_PATHS:
+        if names_it(os.environ.get(variable, "")):
+            yield f"{variable} {is_no_copy}"
+    if link := next(_links_back(shop), None):
+        yield f"The link {link} {is_no_copy}"
+    if mark := next((file for file in _editable_marks() if _leads_to_our_files(file, shop)), None):
+        yield f"{mark} is an editable install, so tests may import your own folder. {_OWN_ENVIRONMENT}"
+    for glob in shop.protected:
+        if not any(map(glob.covers, shop.snapshot.files)):
+            yield f"--protect {glob.given} matches no file yet."
+
+
+def _editable_marks() -> Iterator[Path]:
+    """In the environments that a check is likely to use."""
+    programs = filter(None, map(shutil.which, ("python", "python3", "pytest")))
+    prefixes = {Path(program).parent.parent for program in programs}
+    prefixes.add(Path("~/.local").expanduser())
+    if active := os.environ.get("VIRTUAL_ENV"):
+        prefixes.add(Path(active))
+    for prefix in sorted(prefixes):
+        for pattern in _EDITABLE_MARKS:
+            yield from prefix.glob(f"lib/python*/*-packages/{pattern}")
+
+
+def _leads_to_our_files(mark: Path, shop: Workshop) -> bool:
+    """The environment itself may be inside the folder, and may name its own files."""
+    root = re.escape(str(shop.snapshot.repository.root))
+    with suppress(OSError):
+        for named in re.finditer(rf"{root}(?:/([^'\"\n]*)|(?![\w.-]))", mark.read_text(errors="replace")):
+            if any(path.startswith(named[1] or "") for path in shop.snapshot.files):
+                return True
+    return False
+
+
+def _links_back(shop: Workshop) -> Iterator[str]:
+    root = shop.snapshot.repository.root
+    for path, status in shop.snapshot.files.items():
+        with suppress(OSError):
+            if stat.S_ISLNK(status.st_mode) and (root / path).readlink().is_relative_to(root):
+                yield path
