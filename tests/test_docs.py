@@ -103,6 +103,19 @@ async def test_the_ci_job_is_green_only_if_the_tests_pass(monkeypatch, codex, st
     assert (done.returncode, json.loads(Path("run.json").read_text())["exit_status"]) == (status, status)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("line", "".join(examples("docs/attempts.md", "sh")).splitlines())
+async def test_each_line_for_attempts_leaves_the_fix(monkeypatch, repository, line):
+    second_time = 'echo "$TURNWARD_ATTEMPT" > result'
+    tests = 'case "$*" in ci|sync) touch installed;; *) grep -q 1 result;; esac'
+    monkeypatch.chdir(repository.parent)
+    with_programs(monkeypatch, claude=second_time, codex=second_time, pytest=tests, npm=tests, uv=tests)
+    monkeypatch.chdir(repository)
+    Path(".env").touch()
+    await trio.run_process(line, shell=True, capture_stderr=True)
+    assert (Path("result").read_text(), Path("installed").exists()) == ("1\n", False)
+
+
 @pytest.mark.service
 async def test_the_lines_for_slack_and_the_desktop_deliver_the_text(monkeypatch):
     if not (shutil.which("jq") and shutil.which("curl")):

@@ -137,7 +137,9 @@ def files_among(root: Path, paths: Iterable[str]) -> dict[str, os.stat_result]:
 
     @cache
     def is_a_real_folder(folder: str) -> bool:
-        return os.path.realpath(root / folder) == str(root / folder)
+        if not folder:
+            return True
+        return is_a_real_folder(folder.rpartition("/")[0]) and not os.path.islink(f"{root}/{folder}")
 
     files = {}
     for path in paths:

@@ -193,7 +193,10 @@ async def test_an_editable_install_of_the_folder_is_warned_of_with_the_way_round
     quiet = await attempts("--attempts 1 --no-apply", by_attempt(FIX), VIRTUAL_ENV="build/env")
     script(f"{site}/_project.pth", f"{os.getcwd()}\n")
     warned = await attempts("--attempts 1", by_attempt(FIX), VIRTUAL_ENV="build/env")
-    assert ("editable" in quiet.err, "_project.pth is an editable install" in warned.err) == (False, True)
+    assert ("editable install" in quiet.err, "_project.pth is an editable install" in warned.err) == (
+        False,
+        True,
+    )
     assert "--setup 'uv sync'" in warned.err
 
 
@@ -218,7 +221,7 @@ async def test_an_attempt_that_signals_its_group_or_removes_its_copy_ends_only_i
 
 
 @slow
-async def test_a_home_inside_the_work_tree_is_in_no_copy_and_a_turnward_inside_says_nothing_of_our_variables():
+async def test_a_home_inside_the_work_tree_is_in_no_copy_and_our_variables_are_not_warned_of():
     inner = f"{TURNWARD} runs 2> $OUT/err; ls > $OUT/seen; {FIX}"
     done = await cli("run", "--attempts=1", "--set", "home=kept", "--", *by_attempt(inner))
     assert (done[0], out("seen").read_text(), out("err").read_text()) == (0, "code.txt\ntests\n", "")

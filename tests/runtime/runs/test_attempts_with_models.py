@@ -77,10 +77,19 @@ async def test_the_losers_requests_are_closed_at_once_though_their_processes_lin
         return HANG
 
     upstream = ScriptedUpstream(model)
-    stubborn = (
-        "signal.signal(signal.SIGTERM, signal.SIG_IGN); ask(); ask(); wait_for('closed'); print('Bye.')"
+    code = (
+        HELPERS
+        + """
+if ME:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=ask, daemon=True).start()
+    wait_for("closed")
+    print("Bye.")
+else:
+    wait_for("asked")
+    write("fixed")
+"""
     )
-    code = HELPERS + f"if ME: {stubborn}\nelse: wait_for('asked'); write('fixed')"
 
     async def tell_when_closed():
         await upstream.until(lambda: upstream.requests and not upstream.open)
@@ -239,8 +248,8 @@ result = lambda n: {"role": "tool", "tool_call_id": f"call_{n}_0", "content": f"
 task = {"role": "user", "content": "Mend it."}
 summary = {"role": "user", "content": "This session is being continued from a previous conversation."}
 ask("A title?")
-for messages in [[task], [task, call(1), result(1)], [task, summary, call(3), result(3)]]:
-    ask(messages=messages, tools=TOOLS)
+for messages in [[task], [task, call(1), result(1)], [summary, call(3), result(3)]]:
+    ask(messages=messages, tools=TOOLS, headers={"x-claude-code-session-id": "s"})
 """,
     "stored": """
 def go(**body):
