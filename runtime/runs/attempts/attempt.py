@@ -32,7 +32,7 @@ KEEPING_SECONDS = 120.0
 MOST_RESTORED = 50
 
 
-class Attempt:
+class RunAttempt:
     """However it ends, its record is complete, and its patch and output are kept."""
 
     def __init__(self, shop: Workshop, index: int, turn: ModelTurn, briefing: str) -> None:

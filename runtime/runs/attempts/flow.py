@@ -7,7 +7,7 @@ from turnward.protocol.results import Verdict
 from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.drawing import Drawing
 from turnward.runtime.flows.verification import Selection, Verification
-from turnward.runtime.runs.attempts.attempt import Attempt
+from turnward.runtime.runs.attempts.attempt import RunAttempt
 from turnward.runtime.runs.attempts.telling import briefing_on, problem_of
 from turnward.runtime.runs.attempts.trial import try_unchanged
 from turnward.runtime.runs.attempts.workshop import Workshop
@@ -23,7 +23,7 @@ class AttemptsFlow(Drawing):
 
     def __init__(self, shop: Workshop, verification: Verification) -> None:
         super().__init__(_selection_for(shop, verification))
-        self.attempts: list[Attempt] = []
+        self.attempts: list[RunAttempt] = []
         self.verdict: Verdict | None = None
         """None if no attempt could win, or the turn was stopped first."""
         self._shop = shop
@@ -49,7 +49,7 @@ class AttemptsFlow(Drawing):
 
     def _enter(self, parent: ModelTurn, index: int) -> ModelTurn:
         turn = parent.for_candidate(index, is_subagent=False)
-        attempt = Attempt(self._shop, index, turn, self._briefing())
+        attempt = RunAttempt(self._shop, index, turn, self._briefing())
         self.attempts.append(attempt)
         self._shop.recorder.record.attempts.append(attempt.record)
         return turn
