@@ -24,8 +24,8 @@ from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.processes import terminal
 from turnward.runtime.processes.warden import PASSED_ON
 from turnward.runtime.runs.agents import agent_in
+from turnward.runtime.runs.attempts.context import AgentCommand
 from turnward.runtime.runs.attempts.run import AttemptsRun
-from turnward.runtime.runs.attempts.workshop import AgentCommand
 from turnward.runtime.runs.audit import ignored_variables, remarks_on, servers_named
 from turnward.runtime.runs.destinations import Destinations, Launch
 from turnward.runtime.runs.foreign_keys import SafeSettings, without_foreign_keys

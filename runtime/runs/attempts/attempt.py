@@ -16,13 +16,13 @@ from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.runs import ATTEMPT_VARIABLE, FEEDBACK_VARIABLE, AttemptRecord, AttemptState
 from turnward.runtime.copies.work_copy import WorkCopy
 from turnward.runtime.processes.command import RunningCommand, Streams, open_in_background
+from turnward.runtime.runs.attempts.context import AttemptContext
+from turnward.runtime.runs.attempts.endings import ending_of_attempt
 from turnward.runtime.runs.attempts.output import KeptOutput
 from turnward.runtime.runs.attempts.part import AttemptPart
-from turnward.runtime.runs.attempts.standing import ending_of_attempt
+from turnward.runtime.runs.attempts.prompts import with_its_ending
 from turnward.runtime.runs.attempts.steps import StepLog
 from turnward.runtime.runs.attempts.streams import open_streams
-from turnward.runtime.runs.attempts.telling import with_its_ending
-from turnward.runtime.runs.attempts.workshop import Workshop
 from turnward.runtime.runs.destinations import Launch
 from turnward.runtime.runs.outcome import COMMAND_ENDED, Ending, cannot_start
 from turnward.runtime.settings.sources import dotenv_as_written
@@ -35,19 +35,19 @@ MOST_RESTORED = 50
 class RunAttempt:
     """However it ends, its record is complete, and its patch and output are kept."""
 
-    def __init__(self, shop: Workshop, index: int, turn: ModelTurn, briefing: str) -> None:
+    def __init__(self, context: AttemptContext, index: int, turn: ModelTurn, briefing: str) -> None:
         self.turn = turn
         self.record = AttemptRecord(started=time.time())
         self.diff = ""
         """Only if a verifier or a later attempt may be shown it."""
         self.could_not_start: Ending | None = None
-        self._shop = shop
+        self._context = context
         self._index = index
         self._briefing = briefing
-        self._folder = shop.recorder.folder / "attempts" / str(index)
-        self.output = KeptOutput(self._folder, self.record, shop.recorder.safe, self._warn)
-        self._steps = StepLog(shop.recorder.safe) if shop.attempts.judge else None
-        self._part = AttemptPart(shop.live, turn, index, self.record, briefing, self._steps)
+        self._folder = context.recorder.folder / "attempts" / str(index)
+        self.output = KeptOutput(self._folder, self.record, context.recorder.safe, self._warn)
+        self._steps = StepLog(context.recorder.safe) if context.attempts.judge else None
+        self._part = AttemptPart(context.live, turn, index, self.record, briefing, self._steps)
         self._command: RunningCommand | None = None
 
     async def make(self, place: Path) -> Entrant:
@@ -62,22 +62,22 @@ class RunAttempt:
             self._command.send_signal(number)
 
     async def _work(self, place: Path) -> None:
-        shop = self._shop
-        copy = await shop.snapshot.copy_to(place)
+        context = self._context
+        copy = await context.snapshot.copy_to(place)
         variables = self._variables_for(copy)
-        if shop.attempts.setup:
+        if context.attempts.setup:
             self._move_to("setting up")
-            if not await shop.set_up(copy, variables, self.record.setup):
+            if not await context.set_up(copy, variables, self.record.setup):
                 raise TurnwardError("bad_setting", "Its --setup failed, so the command was not run.")
-            await copy.begin_here(shop.protected)
+            await copy.begin_here(context.protected)
         self._move_to("running")
         try:
             await self._run_the_command(copy, variables)
         finally:
             await self._keep_the_change(copy)
-        if shop.order.checks and not self.turn.stopped:
+        if context.order.checks and not self.turn.stopped:
             self._move_to("checking")
-            self.record.passed = await shop.check(copy, variables, self.record.checks)
+            self.record.passed = await context.check(copy, variables, self.record.checks)
 
     def _variables_for(self, copy: WorkCopy) -> dict[str, str]:
         variables = {**copy.variables, ATTEMPT_VARIABLE: str(self._index)}
@@ -87,30 +87,30 @@ class RunAttempt:
         return variables
 
     async def _run_the_command(self, copy: WorkCopy, variables: Mapping[str, str]) -> None:
-        shop = self._shop
+        context = self._context
         async with (
-            shop.command.open_proxy(self._part) as destinations,
+            context.command.open_proxy(self._part) as destinations,
             self.output.kept_current(),
-            open_streams(shop.input, self.output.stdout, self.output.stderr) as streams,
+            open_streams(context.input, self.output.stdout, self.output.stderr) as streams,
         ):
             dotenv = dotenv_as_written(copy.folder)
             launch = destinations.launch(
-                shop.command.words, shop.command.agent, variables, dotenv, copy.folder
+                context.command.words, context.command.agent, variables, dotenv, copy.folder
             )
             stop = await self._part.work.run(partial(self._attend, launch, streams))
         if stop is not COMMAND_ENDED:
             self.turn.stop(stop)
 
     async def _attend(self, launch: Launch, streams: Streams) -> None:
-        grace = self._shop.settings.limits.grace_ms / 1000
+        grace = self._context.settings.limits.grace_ms / 1000
         running = open_in_background(launch.command, launch.environment, grace, launch.folder, streams)
         try:
             async with running as self._command:
-                self._shop.on_a_start()
+                self._context.on_a_start()
                 await self._command.wait()
                 self._part.work.stop(COMMAND_ENDED)
         except OSError as error:
-            self.could_not_start = cannot_start(self._shop.recorder.record.program, error)
+            self.could_not_start = cannot_start(self._context.recorder.record.program, error)
             raise TurnwardError("bad_message", self.could_not_start.reason) from None
 
     async def _keep_the_change(self, copy: WorkCopy) -> None:
@@ -121,7 +121,7 @@ class RunAttempt:
             self._warn(warning)
         try:
             with trio.fail_after(KEEPING_SECONDS, shield=True):
-                await self._shop.turns.wait_for_those_of(self._part)
+                await self._context.turns.wait_for_those_of(self._part)
                 await self._write_the_patch(copy)
         except (TurnwardError, OSError, trio.TooSlowError) as error:
             why = str(error) or f"It took over {KEEPING_SECONDS:g} s."
@@ -129,21 +129,21 @@ class RunAttempt:
             self.turn.stop(Stop.of(Failure("cannot_copy", "Its change could not be kept.")))
 
     async def _write_the_patch(self, copy: WorkCopy) -> None:
-        shop = self._shop
+        context = self._context
         patch = self._folder / "change.patch"
-        change = await copy.end_here(shop.protected, patch)
+        change = await copy.end_here(context.protected, patch)
         self.record.patch = str(patch)
-        self.record.diffstat = shop.recorder.safe(change.diffstat)
-        self.record.restored = [*map(shop.recorder.safe, change.restored[:MOST_RESTORED])]
-        if shop.attempts.judge or shop.attempts.refine:
-            self.diff = shop.recorder.safe(await copy.diff())
+        self.record.diffstat = context.recorder.safe(change.diffstat)
+        self.record.restored = [*map(context.recorder.safe, change.restored[:MOST_RESTORED])]
+        if context.attempts.judge or context.attempts.refine:
+            self.diff = context.recorder.safe(await copy.diff())
 
     def _conclude(self, stop: Stop) -> Entrant:
-        shop = self._shop
+        context = self._context
         record = self.record
-        outcome, reason, fault = ending_of_attempt(record, stop, strict=shop.order.strict)
+        outcome, reason, fault = ending_of_attempt(record, stop, strict=context.order.strict)
         record.outcome = outcome
-        record.reason = shop.recorder.safe(reason)
+        record.reason = context.recorder.safe(reason)
         record.ended = time.time()
         self._move_to("over")
         if stop.outcome != "completed":
@@ -160,18 +160,18 @@ class RunAttempt:
     def _for_the_verifier(self) -> str:
         if not self._steps:
             return ""
-        shop = self._shop
+        context = self._context
         run = self._steps.as_text()
-        given = shop.recorder.safe(shop.input.so_far.decode(errors="replace"))
+        given = context.recorder.safe(context.input.so_far.decode(errors="replace"))
         run = run._replace(task=run.task or given.strip(), diff=self.diff)
-        run = with_its_ending(run, self.record, self.output.stdout.text(shop.recorder.safe))
-        digest = digest_of(run, shop.settings.verifier.run_chars)
+        run = with_its_ending(run, self.record, self.output.stdout.text(context.recorder.safe))
+        digest = digest_of(run, context.settings.verifier.run_chars)
         self.record.shortened = digest.is_shortened
         return digest.text
 
     def _move_to(self, state: AttemptState) -> None:
         self.record.state = state
-        self._shop.recorder.note_a_change()
+        self._context.recorder.note_a_change()
 
     def _warn(self, warning: str) -> None:
-        self._shop.recorder.warn(f"Attempt {self._index}: {warning}")
+        self._context.recorder.warn(f"Attempt {self._index}: {warning}")

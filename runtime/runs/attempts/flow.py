@@ -8,9 +8,9 @@ from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.drawing import Drawing
 from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.runs.attempts.attempt import RunAttempt
-from turnward.runtime.runs.attempts.telling import briefing_on, problem_of
+from turnward.runtime.runs.attempts.context import AttemptContext
+from turnward.runtime.runs.attempts.prompts import briefing_on, problem_of
 from turnward.runtime.runs.attempts.trial import try_unchanged
-from turnward.runtime.runs.attempts.workshop import Workshop
 
 NO_VERIFIER = (
     "--judge needs a verifier, and none is set. Set TURNWARD_VERIFIER_BASE_URL and TURNWARD_VERIFIER_MODEL, "
@@ -21,18 +21,18 @@ NO_VERIFIER = (
 class AttemptsFlow(Drawing):
     """Making it refuses a missing verifier or a bad rubric, before anything is spent."""
 
-    def __init__(self, shop: Workshop, verification: Verification) -> None:
-        super().__init__(_selection_for(shop, verification))
+    def __init__(self, context: AttemptContext, verification: Verification) -> None:
+        super().__init__(_selection_for(context, verification))
         self.attempts: list[RunAttempt] = []
         self.verdict: Verdict | None = None
         """None if no attempt could win, or the turn was stopped first."""
-        self._shop = shop
+        self._context = context
 
     async def run(self, turn: ModelTurn) -> Conclusion:
         async with background() as nursery:
-            nursery.start_soon(self._shop.input.read_as_wanted)
-            if self._shop.order.checks:
-                await nursery.start(try_unchanged, self._shop)
+            nursery.start_soon(self._context.input.read_as_wanted)
+            if self._context.order.checks:
+                await nursery.start(try_unchanged, self._context)
             async with self.drawing():
                 while not (decision := await self.grade(turn)).stopped:
                     self._note_grades()
@@ -49,19 +49,19 @@ class AttemptsFlow(Drawing):
 
     def _enter(self, parent: ModelTurn, index: int) -> ModelTurn:
         turn = parent.for_candidate(index, is_subagent=False)
-        attempt = RunAttempt(self._shop, index, turn, self._briefing())
+        attempt = RunAttempt(self._context, index, turn, self._briefing())
         self.attempts.append(attempt)
-        self._shop.recorder.record.attempts.append(attempt.record)
+        self._context.recorder.record.attempts.append(attempt.record)
         return turn
 
     def _briefing(self) -> str:
-        best = self._best_reviewed() if self._shop.attempts.refine else None
+        best = self._best_reviewed() if self._context.attempts.refine else None
         pairs = zip(self._entrants, self.attempts, strict=True)
         return next((briefing_on(entrant.review, one.diff) for entrant, one in pairs if entrant is best), "")
 
     async def _see_through(self, parent: ModelTurn, index: int) -> None:
         attempt = self.attempts[index]
-        async with self._shop.snapshot.place_for_a_copy() as place:
+        async with self._context.snapshot.place_for_a_copy() as place:
             self._arrive(index, await attempt.make(place))  # Nobody waits for its copy to be removed.
 
     def _note_grades(self) -> None:
@@ -69,17 +69,17 @@ class AttemptsFlow(Drawing):
         scores = compared.scores if compared and compared.scores else [one.score for one in self._entrants]
         for attempt, score in zip(self.attempts, scores, strict=True):
             attempt.record.score = score
-        self._shop.recorder.note_a_change()
+        self._context.recorder.note_a_change()
 
 
-def _selection_for(shop: Workshop, verification: Verification) -> Selection:
-    order = shop.attempts
+def _selection_for(context: AttemptContext, verification: Verification) -> Selection:
+    order = context.attempts
     options = order.options(verification.settings.verify)
     rubric = verification.rubric_for_runs(None) if order.judge else None
-    problem = problem_of([*map(shop.recorder.safe, shop.command.words)])
+    problem = problem_of([*map(context.recorder.safe, context.command.words)])
     try:
         case = verification.case(problem, rubric, options.context, judged=order.judge)
     except TurnwardError as error:
         is_unset = error.code == "no_model" and not verification.settings.verifier.base_url
         raise TurnwardError("no_model", NO_VERIFIER if is_unset else str(error)) from None
-    return Selection(verification, case, options, order.at_once(has_checks=bool(shop.order.checks)))
+    return Selection(verification, case, options, order.at_once(has_checks=bool(context.order.checks)))

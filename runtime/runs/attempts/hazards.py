@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from turnward.runtime.runs.attempts.workshop import Workshop
+from turnward.runtime.runs.attempts.context import AttemptContext
 
 _OWN_ENVIRONMENT = (
     "Give each copy an environment of its own, as with --setup 'uv sync' --check 'uv run pytest', or put the "
@@ -18,22 +18,22 @@ _EDITABLE_MARKS = ("*.pth", "__editable__*.py", "_editable_impl_*.py", "*.egg-li
 _SEARCH_PATHS = ("PYTHONPATH", "NODE_PATH")
 
 
-def hazards_of(shop: Workshop) -> Iterator[str]:
+def hazards_of(context: AttemptContext) -> Iterator[str]:
     """It reads the disk."""
-    root = shop.snapshot.repository.root
+    root = context.snapshot.repository.root
     names_it = re.compile(rf"{re.escape(str(root))}(?![\w.-])").search
     is_no_copy = f"names {root}, which is your own folder and not an attempt's copy. Use a relative path."
-    if any(map(names_it, [*shop.command.words[1:], *shop.order.checks])):
+    if any(map(names_it, [*context.command.words[1:], *context.order.checks])):
         yield f"The command or a check {is_no_copy}"
     for variable in _SEARCH_PATHS:
         if names_it(os.environ.get(variable, "")):
             yield f"{variable} {is_no_copy}"
-    if link := next(_links_back(shop), None):
+    if link := next(_links_back(context), None):
         yield f"The link {link} {is_no_copy}"
-    if mark := next((file for file in _editable_marks() if _leads_to_our_files(file, shop)), None):
+    if mark := next((file for file in _editable_marks() if _leads_to_our_files(file, context)), None):
         yield f"{mark} is an editable install, so tests may import your own folder. {_OWN_ENVIRONMENT}"
-    for glob in shop.protected:
-        if not any(map(glob.covers, shop.snapshot.files)):
+    for glob in context.protected:
+        if not any(map(glob.covers, context.snapshot.files)):
             yield f"--protect {glob.given} matches no file yet."
 
 
@@ -49,19 +49,19 @@ def _editable_marks() -> Iterator[Path]:
             yield from prefix.glob(f"lib/python*/*-packages/{pattern}")
 
 
-def _leads_to_our_files(mark: Path, shop: Workshop) -> bool:
+def _leads_to_our_files(mark: Path, context: AttemptContext) -> bool:
     """The environment itself may be inside the folder, and may name its own files."""
-    root = re.escape(str(shop.snapshot.repository.root))
+    root = re.escape(str(context.snapshot.repository.root))
     with suppress(OSError):
         for named in re.finditer(rf"{root}(?:/([^'\"\n]*)|(?![\w.-]))", mark.read_text(errors="replace")):
-            if any(path.startswith(named[1] or "") for path in shop.snapshot.files):
+            if any(path.startswith(named[1] or "") for path in context.snapshot.files):
                 return True
     return False
 
 
-def _links_back(shop: Workshop) -> Iterator[str]:
-    root = shop.snapshot.repository.root
-    for path, status in shop.snapshot.files.items():
+def _links_back(context: AttemptContext) -> Iterator[str]:
+    root = context.snapshot.repository.root
+    for path, status in context.snapshot.files.items():
         with suppress(OSError):
             if stat.S_ISLNK(status.st_mode) and (root / path).readlink().is_relative_to(root):
                 yield path

@@ -16,6 +16,7 @@ from turnward.runtime.copies.snapshot import TreeSnapshot, open_snapshot
 from turnward.runtime.core.services import Admin, Turns
 from turnward.runtime.flows.live import Caller
 from turnward.runtime.flows.verification import Verification
+from turnward.runtime.runs.attempts.context import AgentCommand, AttemptContext
 from turnward.runtime.runs.attempts.flow import AttemptsFlow
 from turnward.runtime.runs.attempts.hazards import hazards_of
 from turnward.runtime.runs.attempts.order import AttemptsOrder
@@ -23,7 +24,6 @@ from turnward.runtime.runs.attempts.output import KeptOutput
 from turnward.runtime.runs.attempts.settlement import settlement_of
 from turnward.runtime.runs.attempts.streams import SharedInput
 from turnward.runtime.runs.attempts.trial import NOT_COPIED
-from turnward.runtime.runs.attempts.workshop import AgentCommand, Workshop
 from turnward.runtime.runs.outcome import TOO_MANY_STOPS, Ending, failing, stopped, too_many_stops
 from turnward.runtime.runs.run import FOR_THE_COMMAND_ALONE, REFUSED, Run, RunOrder
 
@@ -65,11 +65,11 @@ class AttemptsRun(Run):
         copies = self._at_once + _SPARE_COPIES
         async with open_snapshot(Path.cwd(), copies=copies, but_for=[home]) as snapshot:
             self.record.repository = encodable(str(snapshot.repository.root))
-            shop = self._workshop(command, snapshot, say)
+            context = self._context_for(command, snapshot, say)
             say(self._opening_words())
-            for hazard in await trio.to_thread.run_sync(list, hazards_of(shop)):
-                shop.remark(hazard)
-            await self.live.work.run(partial(self._draw, shop))
+            for hazard in await trio.to_thread.run_sync(list, hazards_of(context)):
+                context.remark(hazard)
+            await self.live.work.run(partial(self._draw, context))
         self._settle()
         if self.record.winner is not None and self._attempts.apply and not self.live.whole.stopped:
             await self._apply(self.record.winner, snapshot.repository.root)
@@ -81,11 +81,11 @@ class AttemptsRun(Run):
             "it happens once for each attempt."
         )
 
-    def _workshop(
+    def _context_for(
         self, command: AgentCommand, snapshot: TreeSnapshot, say: Callable[[str], None]
-    ) -> Workshop:
+    ) -> AttemptContext:
         repository = snapshot.repository
-        return Workshop(
+        return AttemptContext(
             command=command,
             order=self._order,
             attempts=self._attempts,
@@ -102,9 +102,9 @@ class AttemptsRun(Run):
             say=say,
         )
 
-    async def _draw(self, shop: Workshop) -> None:
+    async def _draw(self, context: AttemptContext) -> None:
         def make_the_flow(verification: Verification) -> AttemptsFlow:
-            self._flow = AttemptsFlow(shop, verification)
+            self._flow = AttemptsFlow(context, verification)
             return self._flow
 
         command = Attempts(turn=self.live.name_on_the_page)  # So that Stop on the page ends the whole run.

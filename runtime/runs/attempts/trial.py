@@ -7,7 +7,7 @@ import trio
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import CheckResult
 from turnward.runtime.processes.warden import CANNOT_START
-from turnward.runtime.runs.attempts.workshop import Workshop
+from turnward.runtime.runs.attempts.context import AttemptContext
 
 HEAD_START_SECONDS = 10.0
 """Attempts wait no longer for it. A check that hangs on the very fault to be mended must not hold them up."""
@@ -18,7 +18,7 @@ _ALREADY_PASSES = (
 _UNFINISHED = "The check had not finished on the unchanged files, so it is not known that it failed before."
 
 
-async def try_unchanged(shop: Workshop, task_status: trio.TaskStatus[None]) -> None:
+async def try_unchanged(context: AttemptContext, task_status: trio.TaskStatus[None]) -> None:
     has_ended = trio.Event()
 
     async def let_the_attempts_begin() -> None:
@@ -26,26 +26,26 @@ async def try_unchanged(shop: Workshop, task_status: trio.TaskStatus[None]) -> N
             await has_ended.wait()
         task_status.started()
 
-    async with trio.open_nursery() as nursery, shop.snapshot.place_for_a_copy() as place:
+    async with trio.open_nursery() as nursery, context.snapshot.place_for_a_copy() as place:
         nursery.start_soon(let_the_attempts_begin)
         try:
-            await _try_in(place, shop)
+            await _try_in(place, context)
         except TurnwardError as error:
-            shop.remark(f"The check could not be tried on the unchanged files. {error}")
+            context.remark(f"The check could not be tried on the unchanged files. {error}")
         except trio.Cancelled:
-            if not shop.live.work.stopped:
-                shop.recorder.warn(_UNFINISHED)
+            if not context.live.work.stopped:
+                context.recorder.warn(_UNFINISHED)
             raise
         has_ended.set()
 
 
-async def _try_in(place: Path, shop: Workshop) -> None:
-    copy = await shop.snapshot.copy_to(place)
-    if not await shop.set_up(copy, copy.variables, []):
+async def _try_in(place: Path, context: AttemptContext) -> None:
+    copy = await context.snapshot.copy_to(place)
+    if not await context.set_up(copy, copy.variables, []):
         raise TurnwardError("bad_setting", "--setup failed there.")
     results: list[CheckResult] = []
-    if await shop.check(copy, copy.variables, results):
-        shop.remark(_ALREADY_PASSES)
+    if await context.check(copy, copy.variables, results):
+        context.remark(_ALREADY_PASSES)
     for result in results:
         if result.exit_status == CANNOT_START:
-            shop.remark(f"The check `{result.command}` did not find a program. {NOT_COPIED}")
+            context.remark(f"The check `{result.command}` did not find a program. {NOT_COPIED}")

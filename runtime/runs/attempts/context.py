@@ -31,7 +31,7 @@ class AgentCommand:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workshop:
+class AttemptContext:
     """The orders, the copies, and the run that attempts are part of."""
 
     command: AgentCommand

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from turnward.actors.grader.digest import RunText, clipped
 from turnward.protocol.runs import AttemptRecord
-from turnward.runtime.runs.attempts.standing import account_of_a_check
+from turnward.runtime.runs.attempts.endings import account_of_a_check
 
 COMMAND_CHARS = 4_000
 PRINTED_CHARS = 4_000
