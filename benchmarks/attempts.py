@@ -82,10 +82,9 @@ class Replay(Drawing):
 
     async def run(self, turn):
         async with self.drawing():
-            while not (decision := await self.grade(turn)).stopped:
-                await self.generate(turn, decision.draw)
+            await self.draw(turn)
             verdict = await self._choose(turn)
-        is_applied = (verdict.score or 0) >= (self.way.order.accept or 0)
+        is_applied = self.way.order.is_content_with(verdict.score)
         self.is_right = is_applied and self.runs[verdict.index]["passed"]
         return Conclusion()
 

@@ -24,8 +24,6 @@ FAILING_STATUS: dict[RunOutcome, int] = {
 }
 """The exit status of each outcome, where it fails the run."""
 FORMAT = 1
-ATTEMPT_VARIABLE = "TURNWARD_ATTEMPT"
-FEEDBACK_VARIABLE = "TURNWARD_FEEDBACK"
 Moment = Annotated[float, Meta(ge=0, le=1e11)]
 """Seconds since 1970, of a day that a calendar has."""
 
@@ -88,10 +86,16 @@ class AttemptRecord(Struct, kw_only=True):
     turns: int = 0
     usage: Usage = field(default_factory=Usage)
     patch: str | None = None
-    """The file's path. It is empty if nothing was changed. None if the command never ran."""
+    """The path of a file, which is empty if nothing was changed. None if the command never ran."""
     diffstat: str = ""
     restored: list[str] = []
-    """The first of the protected files that it had changed."""
+    """Protected files that it had changed. This list and the next three have only the first few."""
+    left_out: list[str] = []
+    """What it wrote that is not in its patch, since git ignores it or the set-up made it."""
+    stashed: list[str] = []
+    """Files whose uncommitted work it left in a stash. Its patch leaves that work alone."""
+    undone: list[str] = []
+    """Files whose uncommitted work its patch removes."""
     stdout: str | None = None
     stderr: str | None = None
     setup: list[CheckResult] = []

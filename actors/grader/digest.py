@@ -15,6 +15,8 @@ from turnward.protocol.conversation import Entry, Text, readable
 EARLIER_STEP_CHARS = 600
 _FOR_HEADINGS = 100
 _FOR_A_MARK = 40
+_LOOKS_LIKE_OURS = re.compile(r"\n(?=\[(?:tool|call|agent|user|end)\] |## The )")
+"""Such a line within a step is indented, so that an agent's words cannot pass for a tool's or a check's."""
 _A_FILES_DIFF = re.compile(r"^(?=diff --git )", re.MULTILINE)
 
 
@@ -73,6 +75,7 @@ def _words_in(entry: Entry) -> Iterator[str]:
 
 
 def digest_of(run: RunText, most: int) -> Digest:
+    run = run._replace(steps=[_LOOKS_LIKE_OURS.sub("\n  ", step) for step in run.steps])
     whole = _laid_out(run)
     if len(whole) <= most:
         return Digest(whole)
@@ -122,10 +125,16 @@ def _shares(needs: Sequence[int], room: int) -> list[int]:
 
 
 def _shortened_diff(diff: str, room: int) -> str:
-    """File by file, so that a lock file does not push out the code."""
-    files = _A_FILES_DIFF.split(diff)
-    shares = _shares([*map(len, files)], room)
-    kept = (clipped(file, max(share, EARLIER_STEP_CHARS)) for file, share in zip(files, shares, strict=True))
+    """File by file, so that a lock file does not push out the code. Of too many, the last are only named."""
+    files = list(filter(None, _A_FILES_DIFF.split(diff)))
+    names = [file[:EARLIER_STEP_CHARS].partition("\n")[0] + "\n[left out]\n" for file in files]
+    left = room - sum(map(len, names))
+    kept = []
+    for file, name, share in zip(files, names, _shares([*map(len, files)], room), strict=True):
+        file = clipped(file, max(share, EARLIER_STEP_CHARS))
+        fits = len(file) - len(name) <= left
+        kept.append(file if fits else name)
+        left -= len(kept[-1]) - len(name)
     return clipped("".join(kept), room)
 
 

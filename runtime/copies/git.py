@@ -77,8 +77,10 @@ class Git:
         return Git(work_tree, {**self.variables, **moved})
 
     async def add(self, paths: Iterable[str]) -> None:
-        """Put these files into the index, ignored or not."""
-        await self.run("update-index", "--add", "--replace", "-z", "--stdin", given=as_input(paths))
+        """Put these files into the index, ignored or not. One that has just gone is left out."""
+        await self.run(
+            "update-index", "--add", "--remove", "--replace", "-z", "--stdin", given=as_input(paths)
+        )
 
 
 def as_input(paths: Iterable[str]) -> bytes:
@@ -151,3 +153,8 @@ def files_among(root: Path, paths: Iterable[str]) -> dict[str, os.stat_result]:
         if is_a_file and is_a_real_folder(path.rpartition("/")[0]):
             files[path] = status
     return files
+
+
+def stamp_of(status: os.stat_result | None) -> tuple[int, int, int] | None:
+    """It changes when the file does."""
+    return status and (status.st_ino, status.st_size, status.st_ctime_ns)

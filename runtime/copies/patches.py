@@ -11,12 +11,14 @@ from pathlib import Path
 import trio
 
 from turnward.protocol.errors import TurnwardError, encodable
-from turnward.runtime.copies.git import Git, GitFailed, OwnRepository, as_input, files_among
+from turnward.runtime.copies.difference import bases_beside
+from turnward.runtime.copies.git import Git, GitFailed, OwnRepository, as_input, files_among, stamp_of
 from turnward.runtime.copies.protection import with_its_folders
 from turnward.runtime.copies.repository import Repository
 from turnward.runtime.copies.scratch import open_scratch
 
 _SHOWN_PATHS = 5
+_WHY_THEY_DIFFER = "are not as the attempt found them, by a later edit, an ignored file or --setup"
 _EXECUTABLE = 0o111
 Files = Mapping[str, os.stat_result]
 
@@ -25,17 +27,12 @@ class _HalfDone(Exception):
     """The disk failed between two files."""
 
 
-def bases_beside(patch: Path) -> Path:
-    """A git pack of the changed files as they were. A merge needs them, and they may be in no commit."""
-    return patch.with_suffix(".pack")
-
-
 async def apply(patch: Path, root: Path) -> None:
     """Raises `not_applied`, with the reason and the state of the folder."""
     try:
         if (await trio.Path(patch).stat()).st_size:
             async with open_scratch() as scratch:
-                await _apply(patch, await Repository.around(root), scratch)
+                await _apply(patch, root, scratch)
     except _HalfDone as error:
         message = f"Only a part of it was applied, and each file is whole: {error}."
         raise TurnwardError("not_applied", encodable(message)) from None
@@ -44,9 +41,11 @@ async def apply(patch: Path, root: Path) -> None:
         raise TurnwardError("not_applied", encodable(message)) from None
 
 
-async def _apply(patch: Path, repository: Repository, scratch: Path) -> None:
+async def _apply(patch: Path, root: Path, scratch: Path) -> None:
     """The merge is made in an index of our own. The user's index and git settings have no part in it."""
-    root = repository.root
+    repository = await Repository.around(root)
+    if repository.root != root:
+        raise _misfit(f"{root} is no longer the top folder of a repository")
     own = await OwnRepository.create(scratch / "own.git", repository.object_format)
     git = own.on(root, scratch / "index")
     await git.run("unpack-objects", "-q", given=await trio.Path(bases_beside(patch)).read_bytes())
@@ -77,9 +76,9 @@ async def _merge(patch: Path, git: Git) -> None:
     except GitFailed as error:
         unmerged = [entry.partition("\t")[2] for entry in await git.listing("ls-files", "--unmerged")]
         if unmerged:
-            raise _misfit(f"The same lines have since been changed in {_named(unmerged)}") from None
+            raise _misfit(f"The same lines of {_named(unmerged)} {_WHY_THEY_DIFFER}") from None
         errors = [line.partition("error: ")[2] for line in str(error).splitlines() if "error: " in line]
-        raise _misfit(f"Its files have since been changed ({errors[-1] if errors else error})") from None
+        raise _misfit(f"Its files {_WHY_THEY_DIFFER} ({errors[-1] if errors else error})") from None
 
 
 def _misfit(why: str) -> TurnwardError:
@@ -148,7 +147,7 @@ class _Landing:
     def _require_no_newer_edit(self) -> None:
         paths = [*self._removed, *self._written]
         now = files_among(self._root, paths)
-        if edited := [path for path in paths if _stamp(now.get(path)) != _stamp(self._found.get(path))]:
+        if edited := [path for path in paths if stamp_of(now.get(path)) != stamp_of(self._found.get(path))]:
             raise _misfit(f"{_named(edited)} changed while the patch was being merged")
 
     def _replace_all(self) -> None:
@@ -175,10 +174,6 @@ class _Landing:
 
 def _is_a_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
-
-
-def _stamp(status: os.stat_result | None) -> tuple[int, int, int] | None:
-    return status and (status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def _mode_for(earlier: int, merged: int) -> int:

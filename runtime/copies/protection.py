@@ -35,6 +35,9 @@ class Glob(NamedTuple):
         candidates = with_its_folders(path.removeprefix(self.base))
         return any(fnmatchcase(candidate, form) for candidate in candidates for form in forms)
 
+    def leads_into(self, folder: str) -> bool:
+        return (self.base + self.pattern).startswith(folder)
+
 
 def with_its_folders(path: str) -> Iterator[str]:
     """`a/b/c`, `a/b` and `a`."""

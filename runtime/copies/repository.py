@@ -12,6 +12,7 @@ import trio
 
 from turnward.protocol.errors import TurnwardError, encodable
 from turnward.runtime.copies.git import Git, GitFailed, files_among, new_git_folder, without_gits
+from turnward.runtime.copies.protection import with_its_folders
 
 OLDEST_GIT = (2, 32)
 NO_PUSH = "/dev/null/an-attempt-cannot-push"
@@ -73,10 +74,9 @@ class Repository:
         if submodule := next((entry for entry in staged if entry.startswith(_SUBMODULE)), None):
             name = submodule.partition("\t")[2]
             raise _refusal(f"Attempts cannot copy submodules, and this repository has one: {name}.")
-        inside = [folder for folder in but_for if self.root in folder.parents]
-        left_out = tuple(f"{folder.relative_to(self.root)}/" for folder in inside)
+        left_out = {str(path.relative_to(self.root)) for path in but_for if self.root in path.parents}
         untracked = await self._git.listing("ls-files", "--others", "--exclude-standard")
-        untracked = [path for path in untracked if not path.startswith(left_out)]
+        untracked = [path for path in untracked if left_out.isdisjoint(with_its_folders(path))]
         if nested := next((path for path in untracked if path.endswith("/")), None):
             raise _refusal(
                 f"{nested} is a repository of its own, which attempts cannot copy. Have git ignore it."
@@ -123,13 +123,22 @@ class Repository:
         entries = []
         for scope, setting in zip(listed[::2], listed[1::2], strict=True):
             key, has_a_value, value = setting.partition("\n")
-            if scope in scopes and not _NOT_CARRIED.fullmatch(key):
+            if scope in scopes and not (_NOT_CARRIED.fullmatch(key) or self._names_our_hooks(key, value)):
                 entries.append(ConfigEntry(key, value if has_a_value else None))
         return entries
 
-    async def variables_that_lead_here(self) -> list[str]:
+    def _names_our_hooks(self, key: str, value: str) -> bool:
+        """A tool that installs hooks would write there."""
+        places = (self.root, self._shared_folder)
+        return key == "core.hookspath" and any(map(Path(value).is_relative_to, places))
+
+    async def committed_tree(self) -> str | None:
+        return await self._git.line_if_any("rev-parse", "--verify", "--quiet", "HEAD^{tree}")
+
+    async def variables_that_lead_here(self) -> set[str]:
         """Those that a hook, for one, is started with."""
-        return (await Git(self.root, without_gits(os.environ)).line("rev-parse", "--local-env-vars")).split()
+        names = await Git(self.root, without_gits(os.environ)).line("rev-parse", "--local-env-vars")
+        return set(names.split()) - {"GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS"}
 
 
 def _refusal(message: str) -> TurnwardError:

@@ -22,14 +22,14 @@ log = logging.getLogger("turnward")
 PREFIX = "turnward-copies-"
 REMOVAL_SECONDS = 120.0
 """After this the janitor goes on alone."""
-# Some tools leave folders read-only, and after a crash a process that is being ended may still write.
+# Some tools leave folders read-only. After a crash, which sends no line, a process may still be writing.
 _JANITOR = """
-read line
-for try in 1 2 3 4 5 6 7 8 9 10; do
+read tries || tries="1 2 3 4 5 6 7 8 9 10"
+for try in $tries; do
+    [ $try = 1 ] || sleep 1
     rm -rf "$1" && exit 0
     chmod -R u+rwx "$1"
     rm -rf "$1" && exit 0
-    sleep 1
 done
 exit 1
 """
@@ -70,10 +70,12 @@ async def removed_afterwards(folder: Path) -> AsyncIterator[None]:
     finally:
         assert janitor.stdin
         with trio.move_on_after(REMOVAL_SECONDS, shield=True):
-            await janitor.stdin.aclose()
+            async with janitor.stdin:
+                with suppress(trio.BrokenResourceError):  # It has been killed.
+                    await janitor.stdin.send_all(b"1\n")
             await janitor.wait()
         if janitor.returncode != 0:
-            log.error("%s has not been removed", folder)
+            log.error("%s could not be removed. Please remove it", folder)
 
 
 async def sweep() -> None:

@@ -8,10 +8,11 @@ from itertools import count
 from pathlib import Path
 
 from turnward.protocol.errors import TurnwardError, encodable
-from turnward.runtime.copies.git import OwnRepository
+from turnward.protocol.variables import COPY_VARIABLE, REPOSITORY_VARIABLE
+from turnward.runtime.copies.git import OwnRepository, files_among
 from turnward.runtime.copies.repository import Repository
 from turnward.runtime.copies.scratch import open_scratch, removed_afterwards
-from turnward.runtime.copies.work_copy import WorkCopy
+from turnward.runtime.copies.work_copy import Origin, WorkCopy
 
 _BLOCK = 4_096
 _FOR_GIT = 2**20
@@ -27,7 +28,7 @@ class TreeSnapshot:
         self._scratch = scratch
         self._numbers = count()
 
-    async def take(self, copies: int, but_for: Sequence[Path]) -> None:
+    async def take(self, copies: int, but_for: Sequence[Path], even_if_ignored: Sequence[str]) -> None:
         """Raises unless there is room for so many copies at once."""
         repository = self.repository
         self.files = await repository.files(but_for=[*but_for, self._scratch])
@@ -38,7 +39,15 @@ class TreeSnapshot:
         await repository.ignore_as_it_does(self._own.folder)
         git = self._own.on(repository.root, self._scratch / "index")
         await git.add(sorted(self.files))
-        self._tree = await git.line("write-tree")
+        committed = await repository.committed_tree() or await git.line("mktree")
+        self._origin = Origin(committed, await git.line("write-tree"))
+        wanted = {folder + name for folder in ("", repository.subfolder) for name in even_if_ignored}
+        ignored = files_among(repository.root, wanted - self.files.keys())
+        self._extras = {
+            path: (repository.root / path).read_bytes()
+            for path in ignored
+            if (repository.root / path).is_file()
+        }
         await repository.imitate(self._scratch / "model.git", self._scratch / "gitconfig")
         self._leading_back = await repository.variables_that_lead_here()
 
@@ -49,34 +58,45 @@ class TreeSnapshot:
             yield folder
 
     async def copy_to(self, place: Path) -> WorkCopy:
+        try:
+            return await self._copy_to(place)
+        except OSError as error:
+            raise _cannot_copy(error) from None
+
+    async def _copy_to(self, place: Path) -> WorkCopy:
         """The work tree keeps its name, which some tools take for the project's."""
         root = place / "tree" / (self.repository.root.name or "root")
         folder = root / self.repository.subfolder
-        try:
-            folder.mkdir(parents=True)
-            shutil.copytree(self._scratch / "model.git", root / ".git")
-            shutil.copy(self._scratch / "gitconfig", place)
-        except OSError as error:
-            raise _cannot_copy(error) from None
+        folder.mkdir(parents=True)
+        shutil.copytree(self._scratch / "model.git", root / ".git")
+        shutil.copy(self._scratch / "gitconfig", place)
         git = self._own.on(root, place / "index")
-        await git.run("read-tree", "--reset", "-u", self._tree)
+        await git.run("read-tree", "--reset", "-u", self._origin.snapshot)
+        for path, content in self._extras.items():
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).write_bytes(content)
         variables = {name: value for name, value in os.environ.items() if name not in self._leading_back}
         variables["PWD"] = str(folder)
         variables["GIT_CONFIG_GLOBAL"] = str(place / "gitconfig")
         variables["GIT_CEILING_DIRECTORIES"] = str(place)
-        return WorkCopy(root, folder, variables, git, self._tree)
+        variables[REPOSITORY_VARIABLE] = str(self.repository.root)
+        variables[COPY_VARIABLE] = str(root)
+        copy = WorkCopy(root, folder, variables, git, self._origin)
+        if self._extras:
+            await copy.begin_here(())
+        return copy
 
 
 @asynccontextmanager
 async def open_snapshot(
-    folder: Path, *, copies: int, but_for: Sequence[Path] = ()
+    folder: Path, *, copies: int, but_for: Sequence[Path] = (), even_if_ignored: Sequence[str] = ()
 ) -> AsyncIterator[TreeSnapshot]:
     """Of the work tree that the folder is in, less the untracked files in `but_for`."""
     repository = await Repository.around(folder)
     async with open_scratch() as scratch:
         snapshot = TreeSnapshot(repository, scratch)
         try:
-            await snapshot.take(copies, but_for)
+            await snapshot.take(copies, but_for, even_if_ignored)
         except OSError as error:
             raise _cannot_copy(error) from None
         yield snapshot

@@ -1,31 +1,44 @@
 """One copy of the work tree, and what was changed in it."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import trio
 
 from turnward.protocol.errors import TurnwardError, encodable
-from turnward.runtime.copies.git import Git, GitFailed, as_input, files_among, without_gits
-from turnward.runtime.copies.patches import bases_beside
+from turnward.runtime.copies.difference import Difference
+from turnward.runtime.copies.git import Git, GitFailed, as_input, files_among, stamp_of, without_gits
 from turnward.runtime.copies.protection import Glob, with_its_folders
 
 MOST_BYTES = 256 * 2**20
 """Of the files that one attempt has written. Ignored ones do not count."""
-SHOWN_FILES = 20
-_WAS_A_LINK = ":120000 "
+_OF_NO_INTEREST = re.compile(r"cache|\.pyc\Z", re.IGNORECASE)
+
+
+class Origin(NamedTuple):
+    """Two trees of the user's."""
+
+    committed: str
+    snapshot: str
 
 
 class Change(NamedTuple):
     """What one attempt did to the files."""
 
-    diffstat: str
-    """Empty if it changed nothing."""
+    difference: Difference
     restored: list[str]
-    """The protected files that it had changed."""
+    """Protected files that it had changed."""
+    left_out: list[str]
+    """What it wrote that is ignored, or was made by the set-up."""
+    stashed: list[str]
+    """Files whose uncommitted work it left in a stash. The change does not take that from the user."""
+    undone: list[str]
+    """Files whose uncommitted work the change removes."""
 
 
 class _Status(NamedTuple):
@@ -39,58 +52,102 @@ class _Status(NamedTuple):
 class WorkCopy:
     """Its change is read from its files, by our own index. So it does not matter what was committed."""
 
-    def __init__(self, root: Path, folder: Path, variables: Mapping[str, str], git: Git, tree: str) -> None:
+    def __init__(
+        self, root: Path, folder: Path, variables: Mapping[str, str], git: Git, origin: Origin
+    ) -> None:
         self.root = root
         self.folder = folder
         """Where commands start."""
         self.variables = variables
         """Ours, but with none that would lead git out of the copy."""
         self._git = git
-        self._start = tree
-        self._end = tree
+        self._attempts_git = Git(root, without_gits(os.environ) | {"GIT_DIR": str(root / ".git")})
+        self._origin = origin
+        self._start = origin.snapshot
         self._of_the_setup: set[str] = set()
+        self._setups_files: Mapping[str, os.stat_result] = {}
 
     async def begin_here(self, protected: Sequence[Glob]) -> None:
         """What has been written so far is no part of the change."""
         status = await self._status()
         self._of_the_setup = {path.rstrip("/") for path in (*status.new, *status.ignored)}
-        await self._take_in([*status.modified, *_covered(status.new, protected)])
+        ignored = await trio.to_thread.run_sync(_files_within_reach, self.root, status.ignored, protected)
+        await self._take_in([*status.modified, *_covered([*status.new, *ignored], protected)])
+        self._setups_files = await trio.to_thread.run_sync(files_among, self.root, status.new)
         self._start = await self._git.line("write-tree")
 
-    async def end_here(self, protected: Sequence[Glob], patch: Path) -> Change:
-        """Restore what is protected, and write the rest of the change as a patch."""
+    async def end_here(self, protected: Sequence[Glob]) -> Change:
+        """Restore what is protected. The rest is the change."""
         status = await self._status()
-        new = [*status.new, *await self._added_though_ignored(status.ignored)]
-        await self._take_in([*status.modified, *filter(self._is_the_attempts, new)])
+        forced = await self._added_though_ignored(status.ignored)
+        await self._take_in([*status.modified, *filter(self._is_the_attempts, [*status.new, *forced])])
+        restored = await self._restore(protected, status)
+        end = await self._git.line("write-tree")
+        undone = await self._undone_by(end)
+        in_a_stash = await self._stashed() if undone else set()
+        stashed = [path for path in undone if path in in_a_stash]
+        start = await self._start_without(stashed)
+        left_out = await trio.to_thread.run_sync(self._left_out, status, forced)
+        lost = [path for path in undone if path not in in_a_stash]
+        return Change(Difference(self._git, start, end), restored, left_out, stashed, lost)
+
+    async def _restore(self, protected: Sequence[Glob], status: _Status) -> list[str]:
         changed = await self._git.listing("diff-index", "--cached", "--name-only", self._start)
         restored = _covered(changed, protected)
-        if restored:
-            source = f"--source={self._start}"
-            paths = ("--pathspec-from-file=-", "--pathspec-file-nul")
-            await self._git.run("restore", source, "--staged", "--worktree", *paths, given=as_input(restored))
-        hidden = _covered(filter(self._is_the_attempts, status.ignored), protected)
-        await trio.to_thread.run_sync(_remove, self.root, hidden)
-        self._end = await self._git.line("write-tree")
-        await self._write(patch)
-        diffstat = await self._differences("--stat=100", f"--stat-count={SHOWN_FILES}")
-        return Change(diffstat.decode(errors="replace").rstrip(), [*map(encodable, restored)])
+        await self._take_from(self._start, restored, "--worktree")
+        unseen = [path for path in status.ignored if path.rstrip("/") not in self._of_the_setup]
+        await trio.to_thread.run_sync(_remove, self.root, _covered(unseen, protected))
+        return restored
 
-    async def diff(self) -> str:
-        """The change for a reader, with binary files only named."""
-        return (await self._differences("--patch")).decode(errors="replace")
+    async def _undone_by(self, end: str) -> list[str]:
+        """The user's uncommitted files that are now nearer to the last commit than to what the user had."""
+        change = Difference(self._git, self._start, end)
+        uncommitted = set(await Difference(self._git, *self._origin).paths())
+        touched = uncommitted.intersection(await change.paths("--find-renames", "--diff-filter=DMT"))
+        if not touched:
+            return []
+        from_the_users = await change.lines_by_path()
+        from_the_commit = await Difference(self._git, self._origin.committed, end).lines_by_path()
+        return sorted(path for path in touched if from_the_commit.get(path, -1) < from_the_users[path])
 
-    async def _differences(self, *how: str) -> bytes:
-        return await self._git.run("diff-tree", "-r", "--find-renames", *how, self._start, self._end)
+    async def _start_without(self, stashed: Sequence[str]) -> str:
+        """The attempt worked on these files as they were committed, so its change is taken from there."""
+        if not stashed:
+            return self._start
+        await self._git.run("read-tree", self._start)
+        await self._take_from(self._origin.committed, stashed)
+        return await self._git.line("write-tree")
 
-    async def _write(self, patch: Path) -> None:
-        changed = await self._git.listing("diff-tree", "-r", "--diff-filter=a", self._start, self._end)
-        before = "".join(f"{modes_and_ids.split()[2]}\n" for modes_and_ids in changed[::2])
-        bases = await self._git.run("pack-objects", "--quiet", "--stdout", given=before.encode())
-        await trio.Path(bases_beside(patch)).write_bytes(bases)
-        how = ["--patch", "--binary", "--full-index"]
-        if any(entry.startswith(_WAS_A_LINK) for entry in changed[::2]):
-            how.append("--no-renames")  # Or `git apply` would refuse a folder where a renamed link was.
-        await trio.Path(patch).write_bytes(await self._differences(*how))
+    async def _take_from(self, tree: str, paths: Sequence[str], *also: str) -> None:
+        if paths:
+            given = ("--pathspec-from-file=-", "--pathspec-file-nul")
+            await self._git.run(
+                "restore", f"--source={tree}", "--staged", *also, *given, given=as_input(paths)
+            )
+
+    async def _stashed(self) -> set[str]:
+        paths: set[str] = set()
+        with suppress(GitFailed):  # The attempt has broken its repository, and its files still count.
+            for stash in (await self._attempts_git.line("stash", "list", "--format=%H")).split():
+                how = ("--include-untracked", "--name-only", "--no-renames", "-z")
+                paths.update(
+                    os.fsdecode(await self._attempts_git.run("stash", "show", *how, stash)).split("\0")
+                )
+        return paths
+
+    async def _added_though_ignored(self, ignored: Sequence[str]) -> list[str]:
+        entries = {path.rstrip("/") for path in ignored}
+        with suppress(GitFailed):
+            tracked = await self._attempts_git.listing("ls-files") if ignored else []
+            return [path for path in tracked if not entries.isdisjoint(with_its_folders(path))]
+        return []
+
+    def _left_out(self, status: _Status, forced: Sequence[str]) -> list[str]:
+        now = files_among(self.root, [path for path in status.new if path in self._setups_files])
+        edited = [path for path in now if stamp_of(now[path]) != stamp_of(self._setups_files[path])]
+        ignored = [path for path in status.ignored if self._is_the_attempts(path) and path not in forced]
+        ignored = [path for path in ignored if os.path.lexists(self.root / path)]
+        return [path for path in (*edited, *ignored) if not _OF_NO_INTEREST.search(path)]
 
     async def _status(self) -> _Status:
         how = ("--porcelain", "--untracked-files=all", "--ignored=matching", "--no-renames")
@@ -107,22 +164,13 @@ class WorkCopy:
         return status
 
     async def _files_in(self, path: str) -> list[str]:
-        """git lists a repository within the copy as one folder. Its files count like any others."""
+        """git lists an inner repository as one folder. Its files count, unless it is a linked work tree."""
         if not path.endswith("/"):
             return [path]
+        if await trio.Path(self.root, path, ".git").is_file():
+            return []
         found = await self._git.within(path).listing("ls-files", "--others", "--exclude-standard")
         return [file for one in found for file in await self._files_in(path + one)]
-
-    async def _added_though_ignored(self, ignored: Sequence[str]) -> list[str]:
-        if not ignored:
-            return []
-        its_own = Git(self.root, without_gits(os.environ) | {"GIT_DIR": str(self.root / ".git")})
-        try:
-            tracked = await its_own.listing("ls-files")
-        except GitFailed:  # The attempt has broken its repository, and its files still count.
-            return []
-        entries = {path.rstrip("/") for path in ignored}
-        return [path for path in tracked if not entries.isdisjoint(with_its_folders(path))]
 
     def _is_the_attempts(self, path: str) -> bool:
         return self._of_the_setup.isdisjoint(with_its_folders(path))
@@ -141,6 +189,15 @@ class WorkCopy:
 
 def _covered(paths: Iterable[str], globs: Sequence[Glob]) -> list[str]:
     return [path for path in paths if any(glob.covers(path) for glob in globs)]
+
+
+def _files_within_reach(root: Path, ignored: Sequence[str], globs: Sequence[Glob]) -> list[str]:
+    """An ignored folder is looked into only if a glob names it, or `*.py` would cover all of a `.venv`."""
+    files = [path for path in ignored if not path.endswith("/")]
+    for folder in (path for path in ignored if path.endswith("/")):
+        if any(glob.covers(folder) or glob.leads_into(folder) for glob in globs):
+            files += [str(file.relative_to(root)) for file in (root / folder).rglob("*")]
+    return files
 
 
 def _remove(root: Path, paths: Sequence[str]) -> None:

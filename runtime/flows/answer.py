@@ -124,8 +124,7 @@ class Answer:
         # Generate candidates, each under guard, and grade them as they arrive until there are enough.
         try:
             async with self._candidates() as candidates:
-                while not (decision := await candidates.grade(turn)).stopped:
-                    await candidates.generate(turn, decision.draw)
+                await candidates.draw(turn)
             verdict = await candidates.select(turn)
         except TurnwardError as error:
             if not self._first_reply:

@@ -41,7 +41,7 @@ class _Candidate:
 
 
 class BestOf(Drawing):
-    """Best-of-N, in the steps that `Answer.run` takes: `grade` and `generate`, and then `select`."""
+    """Best-of-N, in the steps that `Answer.run` takes: `draw`, and then `select`."""
 
     def __init__(
         self,

@@ -34,6 +34,11 @@ class Drawing(ABC):
             for turn in self._turns:
                 turn.stop(SETTLED)
 
+    async def draw(self, turn: ModelTurn) -> None:
+        """Generate candidates, and have them graded as they arrive, until there are enough."""
+        while not (decision := await self.grade(turn)).stopped:
+            await self.generate(turn, decision.draw)
+
     async def grade(self, turn: ModelTurn) -> Decision:
         """Have the Selector look at those that have arrived. It is asked again if more arrive meanwhile."""
         while True:

@@ -1,5 +1,7 @@
 """The verifier's operations on texts and recorded runs that the caller already has."""
 
+from functools import partial
+
 import trio
 from msgspec.structs import replace
 
@@ -40,9 +42,8 @@ class JudgingFlow:
         self._settings = verification.settings
         self._options = options_of(self._settings, command)
         self._rubric = _rubric_of(command, verification)
-        digests = _digests_of(_candidates_of(command), self._settings.verifier.run_chars)
-        self._texts = [digest.text for digest in digests]
-        self._shortened = [place for place, digest in enumerate(digests) if digest.is_shortened]
+        self._texts: list[str] = []
+        self._shortened: list[int] = []
         self._official = command.engine == "official"
         self._selection: Selection | None = None
         self._curve: Curve | None = None
@@ -53,6 +54,7 @@ class JudgingFlow:
             raise TurnwardError("bad_message", "`engine: official` takes neither checks nor `vote`.")
 
     async def run(self, turn: ModelTurn) -> Conclusion:
+        await self._read_the_candidates()
         match command := self._command:
             case Select():
                 return self._concluded(await self._select(turn, command))
@@ -68,6 +70,14 @@ class JudgingFlow:
         if isinstance(self._command, Compare):
             return self._concluded(_comparison(verdict))
         return self._concluded(with_texts(annotated(verdict, selection.entrants), selection.entrants))
+
+    async def _read_the_candidates(self) -> None:
+        """Long runs take a while, which other turns must not wait for."""
+        candidates = _candidates_of(self._command)
+        read = partial(_digests_of, candidates, self._settings.verifier.run_chars)
+        digests = read() if _are_texts(candidates) else await trio.to_thread.run_sync(read)
+        self._texts = [digest.text for digest in digests]
+        self._shortened = [place for place, digest in enumerate(digests) if digest.is_shortened]
 
     def _concluded(self, result: Verdict | Comparison) -> Conclusion:
         result.shortened = self._shortened
@@ -152,10 +162,14 @@ def _candidates_of(command: Select | Compare | Track) -> list[Candidate]:
     return command.candidates if isinstance(command, Select) else []
 
 
+def _are_texts(candidates: list[Candidate]) -> bool:
+    return all(isinstance(candidate, str) for candidate in candidates)
+
+
 def _rubric_of(command: Select | Compare | Track, verification: Verification) -> Rubric | None:
     if isinstance(command, Track):
         return None
-    if all(isinstance(candidate, str) for candidate in _candidates_of(command)):
+    if _are_texts(_candidates_of(command)):
         return verification.rubric(command.criteria)
     return verification.rubric_for_runs(command.criteria)
 

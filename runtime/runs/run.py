@@ -149,7 +149,12 @@ class Run(ABC):
 
     async def _stop_at_the_deadline(self) -> None:
         await trio.sleep_until(self.live.deadline)
-        self.live.whole.stop(out_of_time(self._order.limits.seconds or 0))
+        if not self._is_settled():
+            self.live.whole.stop(out_of_time(self._order.limits.seconds or 0))
+
+    def _is_settled(self) -> bool:
+        """Whether all that is left is to tidy up, which the limit on time does not cut short."""
+        return False
 
 
 def _new_record(order: RunOrder, currency: str, *, guarded: bool) -> RunRecord:

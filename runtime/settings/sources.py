@@ -17,8 +17,8 @@ import msgspec
 from turnward.protocol.codec import as_meant, merged, validated
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.options import AT_RUN_TIME, Offer, options_in
-from turnward.protocol.runs import ATTEMPT_VARIABLE, FEEDBACK_VARIABLE
 from turnward.protocol.settings import SECRETS, Patch, Prices, Route, Settings
+from turnward.protocol.variables import OF_AN_ATTEMPT
 
 log = logging.getLogger("turnward")
 
@@ -287,9 +287,7 @@ def _read(path: Path, parse: Any) -> dict[str, Any]:
 
 
 def _no_settings_among(variables: Iterable[str]) -> list[str]:
-    ours = [
-        name for name in variables if _is_ours(name) and name not in (ATTEMPT_VARIABLE, FEEDBACK_VARIABLE)
-    ]
+    ours = [name for name in variables if _is_ours(name) and name not in OF_AN_ATTEMPT]
     return [name for name in ours if not key_of_variable(name)]
 
 

@@ -102,6 +102,7 @@ def _read(path: Path) -> RunRecord:
         for attempt in record.attempts:
             attempt.outcome = attempt.outcome or "cancelled"
             attempt.state = "over"
+            attempt.ended = attempt.ended or record.updated
     return record
 
 

@@ -39,6 +39,8 @@ class Request:
     """What the thinking of its reply is signed with."""
     vendor: Vendor | None = None
     """The one that the server plays."""
+    number: int = 0
+    """How many requests came before it."""
 
     @property
     def api(self) -> FormatName:
@@ -125,13 +127,20 @@ class Reply:
             passages,
             finish=None if self.hang else finish,
             logprobs=self.tokens if wants_logprobs else (),
-            name=request.signature.replace("signed", "scripted"),
+            name=_reply_name(request),
             signature=request.signature,
             signs_calls=request.vendor == "gemini",
         )
 
     def _split(self, text: str) -> Iterator[str]:
         return (text[at : at + self.chunk] for at in range(0, len(text), self.chunk))
+
+
+def _reply_name(request: Request) -> str:
+    """No two are alike, since Claude Code takes replies that have one id for one reply."""
+    if request.signature == "signed" and request.number:
+        return f"scripted-{request.number}"
+    return request.signature.replace("signed", "scripted")
 
 
 def _call_id(request: Request, step: int, index: int) -> str:
@@ -240,6 +249,7 @@ class ScriptedUpstream(httpx.AsyncBaseTransport):
         return _Body(request, reply, self._waiters)
 
     def _scripted(self, request: Request) -> Reply:
+        request.number = len(self.requests)
         self.requests.append(request)
         self._waiters.unpark_all()
         script = self._verifier if request.purpose == "verifier" else next(self._replies)

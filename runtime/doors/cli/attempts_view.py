@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TextIO
 
@@ -10,21 +10,21 @@ import trio
 
 from turnward.actors.kernel.tasks import background
 from turnward.protocol.runs import RunRecord
-from turnward.runtime.doors.cli.run_words import line_of_an_attempt
-from turnward.runtime.doors.cli.shell import inert, warn
+from turnward.runtime.doors.cli.attempt_words import line_of_an_attempt
+from turnward.runtime.doors.cli.shell import inert
 
 REFRESH_SECONDS = 0.25
 
 
 @asynccontextmanager
-async def showing_attempts(record: RunRecord) -> AsyncIterator[None]:
+async def showing_attempts(record: RunRecord, say: Callable[[str], None]) -> AsyncIterator[None]:
     """In a terminal each has a live line. A log gets a line when one changes its state."""
     if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         with _live_lines(record):
             yield
         return
     async with background() as nursery:
-        nursery.start_soon(_log_states, record)
+        nursery.start_soon(_log_states, record, say)
         yield
 
 
@@ -35,13 +35,15 @@ def _live_lines(record: RunRecord) -> Iterator[None]:
     from rich.live import Live
     from rich.text import Text
 
+    console = Console(stderr=True)
+
     def draw() -> Text:
-        lines = [line_of_an_attempt(*numbered, record.currency) for numbered in enumerate(record.attempts)]
+        lines = lines_that_fit(record, max(console.height - 2, 1))
         shown = [inert(" ".join(line.split())) for line in lines or ["Preparing the first attempt."]]
         return Text("\n".join(shown), no_wrap=True, overflow="ellipsis")
 
     live = Live(
-        console=Console(stderr=True, soft_wrap=False),
+        console=console,
         get_renderable=draw,
         refresh_per_second=1 / REFRESH_SECONDS,
         transient=True,
@@ -55,13 +57,22 @@ def _live_lines(record: RunRecord) -> Iterator[None]:
             live.stop()
 
 
-async def _log_states(record: RunRecord) -> None:
+def lines_that_fit(record: RunRecord, most: int) -> list[str]:
+    """Those that are running come before those that have ended, and later ones before earlier."""
+    attempts = list(record.attempts)
+    by_interest = sorted(range(len(attempts)), key=lambda index: (bool(attempts[index].outcome), -index))
+    shown = sorted(by_interest[:most])
+    lines = [line_of_an_attempt(index, attempts[index], record.currency) for index in shown]
+    return [f"{len(attempts) - most} more are not shown.", *lines] if len(attempts) > most else lines
+
+
+async def _log_states(record: RunRecord, say: Callable[[str], None]) -> None:
     states: dict[int, str] = {}
     while True:
         for index, attempt in enumerate(record.attempts):
             if states.get(index) != attempt.state and attempt.state != "copying":
                 states[index] = attempt.state
-                warn(line_of_an_attempt(index, attempt, record.currency))
+                say(line_of_an_attempt(index, attempt, record.currency))
         await trio.sleep(REFRESH_SECONDS)
 
 

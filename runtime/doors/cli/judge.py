@@ -26,7 +26,10 @@ OPERATIONS: dict[str, type[Opening]] = {"select": Select, "compare": Compare, "t
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
-    parser.add_argument("file", nargs="?", help="by default, standard input")
+    of_runs = (
+        "" if name == "track" else ". A candidate in it is a text, a list of messages or an ATIF trajectory"
+    )
+    parser.add_argument("file", nargs="?", help=f"one JSON object, by default on standard input{of_runs}")
     parser.add_argument("--jsonl", action="store_true", help="one request a line, answered in order")
     add_batch_flags(parser)
     parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and call nothing")

@@ -98,7 +98,7 @@ def _less_what_is_borrowed(settings: Settings, loaded: Loaded) -> Settings:
 async def _run_once(run: SingleRun, command: AgentCommand, loaded: Loaded) -> None:
     async with (
         run.on_record(),
-        command.open_proxy(run.live.own_part) as destinations,
+        command.open_proxy(run.live.own_part, None) as destinations,
         background() as nursery,
     ):
         launch = _announced(run, command, destinations, loaded)
@@ -116,21 +116,23 @@ async def _make_attempts(run: AttemptsRun, command: AgentCommand, loaded: Loaded
     said: set[str] = set()
 
     def say(warning: str) -> None:
-        said.add(warning)
-        warn(warning)
+        if warning not in said:
+            said.add(warning)
+            warn(warning)
 
     async with run.on_record():
-        async with command.open_proxy(run.live.own_part) as destinations:
-            _announced(run, command, destinations, loaded)  # Each attempt gets a proxy of its own.
-        async with showing_attempts(run.record), background() as nursery:
+        async with command.open_proxy(run.live.own_part, None) as destinations:
+            launch = _announced(run, command, destinations, loaded)  # Each attempt gets a proxy of its own.
+        async with showing_attempts(run.record, say), background() as nursery:
             nursery.start_soon(_say_if_nothing_comes, run)
-            await run.carry_out(command, say)
+            await run.carry_out(command, launch.remarks, say)
     output = run.winners_output
     if output:
         replay(output.stderr.data, sys.stderr)
+    else:
+        said -= set(run.record.warnings)  # One of those may be why none won, and is far above by now.
     for line in account_of(run.record):
-        if line not in said:
-            warn(line)
+        say(line)
     if output:
         replay(output.stdout.data, sys.stdout)
     warn(last_line_of(run.record, is_stored=run.recorder.is_stored))

@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from turnward.protocol.records import HitRecord
-from turnward.protocol.runs import AttemptRecord, CheckResult, ModelSpend, RunRecord, duration
+from turnward.protocol.runs import ModelSpend, RunRecord, duration
+from turnward.runtime.doors.cli.attempt_words import account_of_attempts, of_a_check
 from turnward.runtime.doors.cli.shell import money, spent
 
 SHOWN_STOPS = 10
-SHOWN_LINES = 15
-SHOWN_FILES = 5
 _UNIT_CHARS = 120
 _NOTHING_CAME = (
     "no request came through for the guard. The command may set its own base URL, may be an agent that needs "
@@ -54,9 +52,9 @@ def account_of(record: RunRecord) -> Iterator[str]:
         yield f"The record has {len(stops) - SHOWN_STOPS} earlier stops."
     yield from map(_of_a_stop, stops[-SHOWN_STOPS:])
     if record.attempts:
-        yield from _of_the_attempts(record)
+        yield from account_of_attempts(record)
     else:
-        yield from map(_of_a_check, record.checks)
+        yield from map(of_a_check, record.checks)
 
 
 def ending_of(record: RunRecord) -> str:
@@ -96,57 +94,3 @@ def _of_a_stop(hit: HitRecord) -> str:
     unit = " ".join(hit.unit.split())[:_UNIT_CHARS]
     what = " ".join(hit.summary.split()) or f'The {hit.stream} repeated "{unit}".'
     return f"Stopped at {time.strftime('%H:%M:%S', time.localtime(hit.time))} (rule: {hit.rule}). {what}"
-
-
-def _of_a_check(check: CheckResult, what: str = "check") -> str:
-    return f"The {what} `{check.command}` {check.ending}.{'' if check.passed else _quoted(check.output)}"
-
-
-def _quoted(output: str) -> str:
-    return "".join(f"\n  | {line}" for line in output.strip().splitlines()[-SHOWN_LINES:])
-
-
-def line_of_an_attempt(index: int, attempt: AttemptRecord, currency: str) -> str:
-    """Its steps, its cost and its state."""
-    usage = attempt.usage
-    steps = "1 step" if attempt.turns == 1 else f"{attempt.turns} steps"
-    cost = f"{usage.input_tokens + usage.output_tokens:,} tokens"
-    if usage.cost is not None:
-        cost = f"{money(usage.cost)} {currency}"
-    state = f"{attempt.outcome}. {attempt.reason}" if attempt.outcome else attempt.state
-    score = "" if attempt.score is None else f" It scored {attempt.score:.2f}."
-    took = duration((attempt.ended or time.time()) - attempt.started)
-    return f"Attempt {index}: {steps}, {cost}, {took}, {state}{score}"
-
-
-def _of_the_attempts(record: RunRecord) -> Iterator[str]:
-    for index, attempt in enumerate(record.attempts):
-        yield line_of_an_attempt(index, attempt, record.currency)
-        if attempt.restored:
-            names = ", ".join(attempt.restored[:SHOWN_FILES])
-            more = ", and more" if len(attempt.restored) > SHOWN_FILES else ""
-            yield f"Attempt {index} had changed protected files, which were restored: {names}{more}."
-    if record.winner is None:
-        yield from _of_the_last_failure(record.attempts)
-    else:
-        diffstat = record.attempts[record.winner].diffstat or " It changed nothing."
-        yield f"The winner is attempt {record.winner}. {record.verdict}\n{diffstat}"
-    if record.outcome and not record.applied:
-        yield from _of_what_is_kept(record)
-
-
-def _of_the_last_failure(attempts: list[AttemptRecord]) -> Iterator[str]:
-    for attempt in reversed(attempts):
-        failed = [_of_a_check(one, "set-up") for one in attempt.setup if not one.passed]
-        failed += [_of_a_check(one) for one in attempt.checks if not one.passed]
-        if failed:
-            yield from failed
-            return
-
-
-def _of_what_is_kept(record: RunRecord) -> Iterator[str]:
-    if output := next((attempt.stdout for attempt in record.attempts if attempt.stdout), None):
-        yield f"Each attempt's patch and output are kept in {Path(output).parent.parent}"
-    if any(attempt.diffstat for attempt in record.attempts):
-        which = "ATTEMPT" if record.winner is None else record.winner
-        yield f"To apply a change: turnward runs apply {record.id} {which}"

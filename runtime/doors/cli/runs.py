@@ -8,6 +8,7 @@ from pathlib import Path
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import FAILING_STATUS, RunRecord, duration
 from turnward.runtime.copies import patches, scratch
+from turnward.runtime.doors.cli.attempt_words import cautions_about, how_to_merge
 from turnward.runtime.doors.cli.run_words import account_of, ending_of
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, money, print_json, warn
 from turnward.runtime.settings.sources import default_home
@@ -80,11 +81,14 @@ async def _apply(record: RunRecord, index: int | None) -> int:
         await patches.apply(Path(attempt.patch), Path(record.repository))
     except TurnwardError as error:
         warn(f"Attempt {index} does not fit {record.repository}. {error} Its patch is {attempt.patch}")
+        warn(how_to_merge(attempt, record))
         return FAILING_STATUS["not_applied"]
     if attempt.diffstat:
         print(inert(f"The change of attempt {index} is in {record.repository}.\n{attempt.diffstat}"))
     else:
         print(f"Attempt {index} changed nothing.")
+    for caution in cautions_about(attempt, record):
+        warn(caution)
     return 0
 
 

@@ -43,7 +43,9 @@ class _ByPath(Access):
 
 
 @asynccontextmanager
-async def open_private_proxy(node: Node, run: Run, part: RunPart) -> AsyncIterator[Destinations]:
+async def open_private_proxy(
+    node: Node, run: Run, part: RunPart, within: Path | None = None
+) -> AsyncIterator[Destinations]:
     """Yields what points a command at it. Every request that it takes belongs to that part of the run."""
     to_our_server = bool(node.settings.base_url)
     prefix = f"/{secrets.token_hex(12)}"
@@ -51,7 +53,7 @@ async def open_private_proxy(node: Node, run: Run, part: RunPart) -> AsyncIterat
     side = SideRoutes(SideRequests(node.upstream, part), node.admin.settings, node.aliases)
     with ExitStack() as stack:
         listeners = [stack.enter_context(sock) for sock in await listen("127.0.0.1", 0)]
-        ways = Ways(url_of(listeners) + prefix, _own_folder(stack), to_our_server)
+        ways = Ways(url_of(listeners) + prefix, _own_folder(stack, within), to_our_server)
         destinations = Destinations(ways, must_guard=run.record.limits.bound_spending)
         if to_our_server:  # opencode takes Anthropic's base URL to have the version in it.
             routes = [*proxy_paths(proxy, side, f"{prefix}/v1"), *proxy_paths(proxy, side, prefix)]
@@ -65,9 +67,9 @@ async def open_private_proxy(node: Node, run: Run, part: RunPart) -> AsyncIterat
                 run.recorder.warn(words)
 
 
-def _own_folder(stack: ExitStack) -> Path:
+def _own_folder(stack: ExitStack, within: Path | None) -> Path:
     try:
-        folder = tempfile.TemporaryDirectory(prefix="turnward-", ignore_cleanup_errors=True)
+        folder = tempfile.TemporaryDirectory(prefix="turnward-", dir=within, ignore_cleanup_errors=True)
     except OSError as error:
         raise TurnwardError("bad_setting", f"A run needs a temporary folder. Set TMPDIR. {error}") from None
     return Path(stack.enter_context(folder))

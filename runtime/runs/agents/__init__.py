@@ -30,6 +30,13 @@ AGENTS = {
     "codex": KnownAgent("Codex", "@openai/codex", codex.redirect),
     "gemini": KnownAgent("Gemini CLI", "@google/gemini-cli", _speaks_another_format),
 }
+PROJECT_FILES = (
+    ".claude/settings.json",
+    ".claude/settings.local.json",
+    "CLAUDE.local.md",
+    ".codex/config.toml",
+)
+"""They say what an agent may do and where its requests go, so an attempt gets them even if ignored."""
 _WRAPPERS = re.compile(
     r"timeout|gtimeout|env|nice|ionice|nohup|setsid|stdbuf|time|taskset|chrt|caffeinate|unbuffer|sudo|doas"
     r"|npx|bunx|pnpx|npm|pnpm|yarn|bun|node|mise|uv"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from turnward.protocol.variables import COPY_VARIABLE, REPOSITORY_VARIABLE
 from turnward.runtime.runs.agents.base import Invocation, Redirected
 from turnward.runtime.runs.ways import CannotGuard, Ways
 
@@ -22,7 +23,17 @@ def redirect(invocation: Invocation, ways: Ways) -> Redirected:
         return Redirected(list(invocation.arguments))
     url = ways.through_us(own or ways.url_for_an_agent("OPENAI", invocation.environment))
     words = ["-c", f"{key}={json.dumps(url)}", "-c", "features.enable_request_compression=false"]
+    words += _trust_in_a_copy(config, invocation)
     return Redirected(invocation.adding(words, after=_OVERRIDE), own or None)
+
+
+def _trust_in_a_copy(config: Config, invocation: Invocation) -> list[str]:
+    """Codex trusts a project by its path, and reads the project's own settings only if it does."""
+    original = invocation.environment.get(REPOSITORY_VARIABLE)
+    copy = invocation.environment.get(COPY_VARIABLE)
+    if not copy or config.get(f"projects.{original}.trust_level") != "trusted":
+        return []
+    return ["-c", f'projects={{{json.dumps(copy, ensure_ascii=False)}={{trust_level="trusted"}}}}']
 
 
 def _key_of_the_url(config: Config, invocation: Invocation) -> str:

@@ -13,7 +13,8 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import Failure, Stop, TurnwardError
-from turnward.protocol.runs import ATTEMPT_VARIABLE, FEEDBACK_VARIABLE, AttemptRecord, AttemptState
+from turnward.protocol.runs import AttemptRecord, AttemptState
+from turnward.protocol.variables import ATTEMPT_VARIABLE, FEEDBACK_VARIABLE
 from turnward.runtime.copies.work_copy import WorkCopy
 from turnward.runtime.processes.command import RunningCommand, Streams, open_in_background
 from turnward.runtime.runs.attempts.context import AttemptContext
@@ -23,13 +24,17 @@ from turnward.runtime.runs.attempts.part import AttemptPart
 from turnward.runtime.runs.attempts.prompts import with_its_ending
 from turnward.runtime.runs.attempts.steps import StepLog
 from turnward.runtime.runs.attempts.streams import open_streams
-from turnward.runtime.runs.destinations import Launch
+from turnward.runtime.runs.destinations import Destinations, Launch
 from turnward.runtime.runs.outcome import COMMAND_ENDED, Ending, cannot_start
 from turnward.runtime.settings.sources import dotenv_as_written
 
 KEEPING_SECONDS = 120.0
 """To write its patch, which is done even after a stop."""
-MOST_RESTORED = 50
+MOST_NAMED = 50
+_GOES_ELSEWHERE = (
+    "In its copy, the command's requests would not go where was said, so it was not run. Have --setup copy "
+    "the file of its settings that git ignores."
+)
 
 
 class RunAttempt:
@@ -72,11 +77,14 @@ class RunAttempt:
             await copy.begin_here(context.protected)
         self._move_to("running")
         try:
-            await self._run_the_command(copy, variables)
+            await self._run_the_command(copy, variables, place)
         finally:
             await self._keep_the_change(copy)
         if context.order.checks and not self.turn.stopped:
             self._move_to("checking")
+            if context.at_once == 1:  # Then the checks may need a port or a database to themselves.
+                context.trial.scope.cancel()
+                await context.trial.has_ended.wait()
             self.record.passed = await context.check(copy, variables, self.record.checks)
 
     def _variables_for(self, copy: WorkCopy) -> dict[str, str]:
@@ -86,20 +94,29 @@ class RunAttempt:
             variables[FEEDBACK_VARIABLE] = self._briefing.replace("\0", "")
         return variables
 
-    async def _run_the_command(self, copy: WorkCopy, variables: Mapping[str, str]) -> None:
+    async def _run_the_command(self, copy: WorkCopy, variables: Mapping[str, str], place: Path) -> None:
         context = self._context
         async with (
-            context.command.open_proxy(self._part) as destinations,
+            context.command.open_proxy(self._part, place) as destinations,
             self.output.kept_current(),
             open_streams(context.input, self.output.stdout, self.output.stderr) as streams,
         ):
-            dotenv = dotenv_as_written(copy.folder)
-            launch = destinations.launch(
-                context.command.words, context.command.agent, variables, dotenv, copy.folder
-            )
+            launch = self._launch_in(copy, variables, destinations)
             stop = await self._part.work.run(partial(self._attend, launch, streams))
         if stop is not COMMAND_ENDED:
             self.turn.stop(stop)
+
+    def _launch_in(self, copy: WorkCopy, variables: Mapping[str, str], destinations: Destinations) -> Launch:
+        context = self._context
+        command = context.command
+        dotenv = dotenv_as_written() | dotenv_as_written(copy.folder)
+        launch = destinations.launch(command.words, command.agent, variables, dotenv, copy.folder)
+        if not set(context.announced) <= set(launch.remarks):
+            raise TurnwardError("bad_setting", _GOES_ELSEWHERE)
+        for remark in launch.remarks:
+            if remark not in context.announced:
+                context.remark(remark)
+        return launch
 
     async def _attend(self, launch: Launch, streams: Streams) -> None:
         grace = self._context.settings.limits.grace_ms / 1000
@@ -131,12 +148,22 @@ class RunAttempt:
     async def _write_the_patch(self, copy: WorkCopy) -> None:
         context = self._context
         patch = self._folder / "change.patch"
-        change = await copy.end_here(context.protected, patch)
-        self.record.patch = str(patch)
-        self.record.diffstat = context.recorder.safe(change.diffstat)
-        self.record.restored = [*map(context.recorder.safe, change.restored[:MOST_RESTORED])]
+        record = self.record
+        safe = context.recorder.safe
+
+        def named(paths: list[str]) -> list[str]:
+            return [*map(safe, paths[:MOST_NAMED])]
+
+        change = await copy.end_here(context.protected)
+        await change.difference.write(patch)
+        record.patch = str(patch)
+        record.diffstat = safe(await change.difference.diffstat())
+        record.restored = named(change.restored)
+        record.left_out = named(change.left_out)
+        record.stashed = named(change.stashed)
+        record.undone = named(change.undone)
         if context.attempts.judge or context.attempts.refine:
-            self.diff = context.recorder.safe(await copy.diff())
+            self.diff = safe(await change.difference.as_text())
 
     def _conclude(self, stop: Stop) -> Entrant:
         context = self._context

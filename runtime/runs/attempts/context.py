@@ -1,10 +1,14 @@
 """What all the attempts of one run share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
+import trio
+
+from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import CheckResult
 from turnward.protocol.settings import Settings
 from turnward.runtime.copies.protection import Glob
@@ -19,6 +23,8 @@ from turnward.runtime.runs.checks import run_check
 from turnward.runtime.runs.destinations import Destinations
 from turnward.runtime.runs.recorder import Recorder
 from turnward.runtime.runs.run import RunOrder
+from turnward.runtime.settings.secrets import KnownSecrets
+from turnward.runtime.settings.sources import dotenv_as_written
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,16 @@ class AgentCommand:
 
     words: Sequence[str]
     agent: Sighting | None
-    open_proxy: Callable[[RunPart], AbstractAsyncContextManager[Destinations]]
+    open_proxy: Callable[[RunPart, Path | None], AbstractAsyncContextManager[Destinations]]
+    """It keeps its files in the given folder, or else in a temporary one."""
+
+
+@dataclass
+class TrialOfChecks:
+    """The checks' run on the unchanged files, as an attempt sees it."""
+
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    has_ended: trio.Event = field(default_factory=trio.Event)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +61,32 @@ class AttemptContext:
     recorder: Recorder
     on_a_start: Callable[[], None]
     say: Callable[[str], None]
+    secrets: KnownSecrets
+    announced: Sequence[str]
+    """What the user has been told of where the command's requests go."""
+    trial: TrialOfChecks = field(default_factory=TrialOfChecks)
+
+    @property
+    def at_once(self) -> int:
+        return self.attempts.at_once(has_checks=bool(self.order.checks))
 
     def remark(self, warning: str) -> None:
         """One that the user may want to act on at once."""
         self.recorder.warn(warning)
         self.say(self.recorder.safe(warning))
 
+    def note_the_keys_in(self, *folders: Path) -> None:
+        for folder in folders:
+            with suppress(TurnwardError):  # If it cannot be read, neither can its keys.
+                self.secrets.note_variables(dotenv_as_written(folder))
+
     async def set_up(self, copy: WorkCopy, variables: Mapping[str, str], results: list[CheckResult]) -> bool:
         """False if a command of `--setup` fails, and then the later ones are not run."""
-        note = partial(self.recorder.note_check, results)
+
+        def note(result: CheckResult) -> None:
+            self.note_the_keys_in(copy.root, copy.folder)
+            self.recorder.note_check(results, result)
+
         for command in self.attempts.setup:
             await run_check(command, None, note, copy.folder, variables)
             if not results[-1].passed:

@@ -25,14 +25,18 @@ def ending_of_attempt(record: AttemptRecord, stop: Stop, *, strict: bool) -> Att
         return AttemptEnding("finished", "It passed its checks.")
     if failed := [check for check in record.checks if not check.passed]:
         said = clipped("\n".join(map(account_of_a_check, failed)), FAULT_CHARS)
-        return AttemptEnding("checks_failed", "It failed a check.", said)
+        return AttemptEnding("checks_failed", f"It failed a check. {_flaw_in(record) or ''}".rstrip(), said)
     if strict and not record.turns:
         return _at_fault("unguarded", "No request came through.")
-    if record.command_status:
-        return _at_fault("finished", f"It exited with status {record.command_status}.")
-    if not record.diffstat:
-        return _at_fault("finished", "It changed nothing.")
+    if flaw := _flaw_in(record):
+        return _at_fault("finished", flaw)
     return AttemptEnding("finished", "It exited with status 0, and made a change.")
+
+
+def _flaw_in(record: AttemptRecord) -> str | None:
+    if record.command_status:
+        return f"It exited with status {record.command_status}."
+    return None if record.diffstat else "It changed nothing."
 
 
 def account_of_a_check(check: CheckResult) -> str:

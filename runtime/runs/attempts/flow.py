@@ -1,7 +1,10 @@
 """The turn in which attempts are drawn and settled, as replies are in best-of-N."""
 
+import trio
+
 from turnward.actors.kernel.tasks import background
 from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.actor_messages import Decision
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.results import Verdict
 from turnward.runtime.flows import Conclusion
@@ -9,9 +12,14 @@ from turnward.runtime.flows.drawing import Drawing
 from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.runs.attempts.attempt import RunAttempt
 from turnward.runtime.runs.attempts.context import AttemptContext
+from turnward.runtime.runs.attempts.hazards import hazards_of
 from turnward.runtime.runs.attempts.prompts import briefing_on, problem_of
 from turnward.runtime.runs.attempts.trial import try_unchanged
 
+NO_SANDBOX = (
+    "Each has its own copy of the work tree, without ignored files. A copy is not a sandbox: what the "
+    "command does outside it happens once for each attempt."
+)
 NO_VERIFIER = (
     "--judge needs a verifier, and none is set. Set TURNWARD_VERIFIER_BASE_URL and TURNWARD_VERIFIER_MODEL, "
     "and TURNWARD_VERIFIER_API_KEY if its server needs one."
@@ -29,23 +37,33 @@ class AttemptsFlow(Drawing):
         self._context = context
 
     async def run(self, turn: ModelTurn) -> Conclusion:
+        await self._say_what_to_expect()
         async with background() as nursery:
             nursery.start_soon(self._context.input.read_as_wanted)
             if self._context.order.checks:
                 await nursery.start(try_unchanged, self._context)
             async with self.drawing():
-                while not (decision := await self.grade(turn)).stopped:
-                    self._note_grades()
-                    await self.generate(turn, decision.draw)
+                await self.draw(turn)
                 if any(entrant.sound for entrant in self._entrants):
                     # Within the block, so that what the losers are then billed cannot undo it.
                     self.verdict = await self._choose(turn)
         self._note_grades()
         return Conclusion()
 
+    async def grade(self, turn: ModelTurn) -> Decision:
+        decision = await super().grade(turn)
+        self._note_grades()
+        return decision
+
     def so_far(self, stop: Stop) -> Conclusion:
         self._note_grades()
         return Conclusion()
+
+    async def _say_what_to_expect(self) -> None:
+        context = self._context
+        context.say(f"Attempts: up to {context.attempts.count}, {context.at_once} at a time. {NO_SANDBOX}")
+        for hazard in await trio.to_thread.run_sync(list, hazards_of(context)):
+            context.remark(hazard)
 
     def _enter(self, parent: ModelTurn, index: int) -> ModelTurn:
         turn = parent.for_candidate(index, is_subagent=False)
@@ -82,4 +100,4 @@ def _selection_for(context: AttemptContext, verification: Verification) -> Selec
     except TurnwardError as error:
         is_unset = error.code == "no_model" and not verification.settings.verifier.base_url
         raise TurnwardError("no_model", NO_VERIFIER if is_unset else str(error)) from None
-    return Selection(verification, case, options, order.at_once(has_checks=bool(context.order.checks)))
+    return Selection(verification, case, options, context.at_once)

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from turnward.runtime.runs.attempts.context import AttemptContext
@@ -21,16 +22,18 @@ _SEARCH_PATHS = ("PYTHONPATH", "NODE_PATH")
 def hazards_of(context: AttemptContext) -> Iterator[str]:
     """It reads the disk."""
     root = context.snapshot.repository.root
-    names_it = re.compile(rf"{re.escape(str(root))}(?![\w.-])").search
+    checks = context.order.checks
+    names_our_files = partial(_names_one_of, root, context.snapshot.files)
     is_no_copy = f"names {root}, which is your own folder and not an attempt's copy. Use a relative path."
-    if any(map(names_it, [*context.command.words[1:], *context.order.checks])):
+    if any(map(names_our_files, [*context.command.words[1:], *checks])):
         yield f"The command or a check {is_no_copy}"
     for variable in _SEARCH_PATHS:
-        if names_it(os.environ.get(variable, "")):
+        if names_our_files(os.environ.get(variable, "")):
             yield f"{variable} {is_no_copy}"
     if link := next(_links_back(context), None):
         yield f"The link {link} {is_no_copy}"
-    if mark := next((file for file in _editable_marks() if _leads_to_our_files(file, context)), None):
+    mark = next((file for file in _editable_marks() if names_our_files(_text_of(file))), None)
+    if mark and not any("PYTHONPATH=" in check for check in checks):
         yield f"{mark} is an editable install, so tests may import your own folder. {_OWN_ENVIRONMENT}"
     for glob in context.protected:
         if not any(map(glob.covers, context.snapshot.files)):
@@ -49,14 +52,17 @@ def _editable_marks() -> Iterator[Path]:
             yield from prefix.glob(f"lib/python*/*-packages/{pattern}")
 
 
-def _leads_to_our_files(mark: Path, context: AttemptContext) -> bool:
-    """The environment itself may be inside the folder, and may name its own files."""
-    root = re.escape(str(context.snapshot.repository.root))
+def _text_of(file: Path) -> str:
     with suppress(OSError):
-        for named in re.finditer(rf"{root}(?:/([^'\"\n]*)|(?![\w.-]))", mark.read_text(errors="replace")):
-            if any(path.startswith(named[1] or "") for path in context.snapshot.files):
-                return True
-    return False
+        return file.read_text(errors="replace")
+    return ""
+
+
+def _names_one_of(root: Path, files: Collection[str], text: str) -> bool:
+    """Or a folder that has some. What is ignored, such as a `.venv`, can only be named by its full path."""
+    found = re.finditer(rf"{re.escape(str(root))}(?:/([\w./-]*)|(?![\w.-]))", text)
+    named = tuple((one[1] or "").rstrip(".") for one in found)
+    return bool(named) and any(path.startswith(named) for path in files)
 
 
 def _links_back(context: AttemptContext) -> Iterator[str]:

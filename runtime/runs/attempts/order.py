@@ -36,6 +36,9 @@ class AttemptsOrder:
         strategy = settings.strategy if is_compared else None
         return replace(settings, n=self.count, accept=bar, strategy=strategy, refine=False, models=())
 
+    def is_content_with(self, score: float | None) -> bool:
+        return (score or 0) >= (self.accept or 0)
+
     def _bar(self) -> float | None:
         """Under a bar each attempt is graded as it ends. With none, they are compared when all have."""
         if not self.judge:

@@ -13,6 +13,7 @@ from turnward.runtime.runs.recorder import DISK_SECONDS
 from turnward.runtime.state.runs import replace_file
 
 PAUSE_SECONDS = 2.0
+"""And as long again for each MiB, since the keys are looked for in the event loop."""
 
 
 class KeptOutput:
@@ -50,7 +51,8 @@ class KeptOutput:
     async def _keep_writing(self) -> None:
         while True:
             await self._write()
-            await trio.sleep(PAUSE_SECONDS)
+            mebibytes = (len(self.stdout.data) + len(self.stderr.data)) >> 20
+            await trio.sleep(PAUSE_SECONDS * (1 + mebibytes))
 
     async def _write(self) -> None:
         for name, printed in {"stdout": self.stdout, "stderr": self.stderr}.items():

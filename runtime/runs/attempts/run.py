@@ -1,11 +1,10 @@
 """A run of several attempts: it takes the snapshot, has them drawn, and applies the winner's change."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-
-import trio
 
 from turnward.protocol.commands import Attempts
 from turnward.protocol.errors import Stop, TurnwardError, encodable
@@ -16,9 +15,9 @@ from turnward.runtime.copies.snapshot import TreeSnapshot, open_snapshot
 from turnward.runtime.core.services import Admin, Turns
 from turnward.runtime.flows.live import Caller
 from turnward.runtime.flows.verification import Verification
+from turnward.runtime.runs.agents import PROJECT_FILES
 from turnward.runtime.runs.attempts.context import AgentCommand, AttemptContext
 from turnward.runtime.runs.attempts.flow import AttemptsFlow
-from turnward.runtime.runs.attempts.hazards import hazards_of
 from turnward.runtime.runs.attempts.order import AttemptsOrder
 from turnward.runtime.runs.attempts.output import KeptOutput
 from turnward.runtime.runs.attempts.settlement import settlement_of
@@ -37,16 +36,17 @@ class AttemptsRun(Run):
     def __init__(self, order: RunOrder, attempts: AttemptsOrder, turns: Turns, admin: Admin) -> None:
         super().__init__(order, turns, admin)
         self._attempts = attempts
-        self._at_once = attempts.at_once(has_checks=bool(order.checks))
         self._flow: AttemptsFlow | None = None
         self._why_none = ""
         self._does_not_fit = False
 
-    async def carry_out(self, command: AgentCommand, say: Callable[[str], None]) -> None:
+    async def carry_out(
+        self, command: AgentCommand, announced: Sequence[str], say: Callable[[str], None]
+    ) -> None:
         if not self.recorder.is_stored:
             message = f"Attempts' patches cannot be kept in {self.recorder.folder.parent}. Set TURNWARD_HOME."
             raise TurnwardError("store_failed", message)
-        await self._see_through(partial(self._work, command, say))
+        await self._see_through(partial(self._work, command, announced, say))
 
     @property
     def winners_output(self) -> KeptOutput | None:
@@ -60,47 +60,47 @@ class AttemptsRun(Run):
             for attempt in self._flow.attempts:
                 attempt.send_signal(number)
 
-    async def _work(self, command: AgentCommand, say: Callable[[str], None]) -> None:
-        home = self.recorder.folder.parent.parent.resolve()
-        copies = self._at_once + _SPARE_COPIES
-        async with open_snapshot(Path.cwd(), copies=copies, but_for=[home]) as snapshot:
-            self.record.repository = encodable(str(snapshot.repository.root))
-            context = self._context_for(command, snapshot, say)
-            say(self._opening_words())
-            for hazard in await trio.to_thread.run_sync(list, hazards_of(context)):
-                context.remark(hazard)
-            await self.live.work.run(partial(self._draw, context))
-        self._settle()
+    async def _work(
+        self, command: AgentCommand, announced: Sequence[str], say: Callable[[str], None]
+    ) -> None:
+        async with self._snapshot() as snapshot:
+            root = snapshot.repository.root
+            self.record.repository = encodable(str(root))
+            context = AttemptContext(
+                command=command,
+                order=self._order,
+                attempts=self._attempts,
+                settings=self._admin.settings(),
+                snapshot=snapshot,
+                protected=[
+                    Glob.of(glob, root, snapshot.repository.subfolder) for glob in self._attempts.protect
+                ],
+                input=SharedInput(),
+                live=self.live,
+                turns=self._turns,
+                recorder=self.recorder,
+                on_a_start=self.has_started.set,
+                say=say,
+                secrets=self._admin.secrets,
+                announced=announced,
+            )
+            context.note_the_keys_in(root)
+            try:
+                await self.live.work.run(partial(self._draw, context))
+            finally:
+                self._settle()
         if self.record.winner is not None and self._attempts.apply and not self.live.whole.stopped:
-            await self._apply(self.record.winner, snapshot.repository.root)
+            await self._apply(self.record.winner, root)
 
-    def _opening_words(self) -> str:
-        return (
-            f"Attempts: up to {self._attempts.count}, {self._at_once} at a time. Each has its own copy of "
-            "the work tree, without ignored files. A copy is not a sandbox: what the command does outside "
-            "it happens once for each attempt."
-        )
+    def _snapshot(self) -> AbstractAsyncContextManager[TreeSnapshot]:
+        """Our own files may be in the work tree, and they change as the run goes on."""
+        home = self.recorder.folder.parent.parent
+        ours = [path.resolve() for path in (home, self._order.report) if path]
+        copies = self._attempts.at_once(has_checks=bool(self._order.checks)) + _SPARE_COPIES
+        return open_snapshot(Path.cwd(), copies=copies, but_for=ours, even_if_ignored=PROJECT_FILES)
 
-    def _context_for(
-        self, command: AgentCommand, snapshot: TreeSnapshot, say: Callable[[str], None]
-    ) -> AttemptContext:
-        repository = snapshot.repository
-        return AttemptContext(
-            command=command,
-            order=self._order,
-            attempts=self._attempts,
-            settings=self._admin.settings(),
-            snapshot=snapshot,
-            protected=[
-                Glob.of(glob, repository.root, repository.subfolder) for glob in self._attempts.protect
-            ],
-            input=SharedInput(),
-            live=self.live,
-            turns=self._turns,
-            recorder=self.recorder,
-            on_a_start=self.has_started.set,
-            say=say,
-        )
+    def _is_settled(self) -> bool:
+        return bool(self._flow and self._flow.verdict)
 
     async def _draw(self, context: AttemptContext) -> None:
         def make_the_flow(verification: Verification) -> AttemptsFlow:
@@ -149,16 +149,15 @@ class AttemptsRun(Run):
     def _ending(self) -> Ending:
         record = self.record
         won = f"Attempt {record.winner} won"
-        if record.applied:
-            return Ending("finished", f"{won}, and its change is in the folder.", 0)
-        if self._does_not_fit and record.winner is not None:
-            patch = record.attempts[record.winner].patch
-            return failing(
-                "not_applied", f"{won}, but its change no longer fits the folder. It is in {patch}"
-            )
+        winner = None if record.winner is None else record.attempts[record.winner]
+        if winner and record.applied:
+            what = "and its change is in the folder" if winner.diffstat else "but it changed nothing"
+            return Ending("finished", f"{won}, {what}.", 0)
+        if winner and self._does_not_fit:
+            return failing("not_applied", f"{won}, but {winner.patch} no longer fits the folder.")
         if stop := self._cut_short_by():
             return self._after(stop)
-        if record.winner is not None:
+        if winner:
             return Ending("finished", f"{won}. Its change was not applied, as --no-apply says.", 0)
         return self._without_a_winner()
 

@@ -29,7 +29,7 @@ def settlement_of(verdict: Verdict, record: RunRecord, order: AttemptsOrder, run
         return Settlement(verdict.index, "It was the first of those that passed. The verifier gave no grade.")
     if verdict.grading == "none":
         return Settlement(None, "The verifier gave no grade, so no attempt was chosen.")
-    if order.accept and (verdict.score or 0) < order.accept:
+    if not order.is_content_with(verdict.score):
         return Settlement(None, f"No attempt scored {order.accept:g}. The best had {verdict.score or 0:.2f}.")
     why = [_how_it_was_chosen(verdict), verdict.reason]
     if not verdict.verified:

@@ -1,6 +1,7 @@
 """An attempt's standard streams: an input that all attempts share, and outputs that are kept."""
 
 import os
+import select
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
@@ -62,10 +63,13 @@ class SharedInput:
 
 
 def _read_our_input() -> bytes:
-    try:
-        return os.read(0, _PIECE)
-    except OSError:  # It is closed, or cannot be read, as under nohup.
-        return b""
+    while True:
+        try:
+            return os.read(0, _PIECE)
+        except BlockingIOError:  # Whoever shares it has made it so.
+            select.select([0], [], [])
+        except OSError:  # It is closed, or cannot be read, as under nohup.
+            return b""
 
 
 @dataclass

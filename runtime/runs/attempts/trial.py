@@ -19,24 +19,25 @@ _UNFINISHED = "The check had not finished on the unchanged files, so it is not k
 
 
 async def try_unchanged(context: AttemptContext, task_status: trio.TaskStatus[None]) -> None:
-    has_ended = trio.Event()
+    trial = context.trial
 
     async def let_the_attempts_begin() -> None:
         with trio.move_on_after(HEAD_START_SECONDS):
-            await has_ended.wait()
+            await trial.has_ended.wait()
         task_status.started()
 
     async with trio.open_nursery() as nursery, context.snapshot.place_for_a_copy() as place:
         nursery.start_soon(let_the_attempts_begin)
-        try:
-            await _try_in(place, context)
-        except TurnwardError as error:
-            context.remark(f"The check could not be tried on the unchanged files. {error}")
-        except trio.Cancelled:
-            if not context.live.work.stopped:
-                context.recorder.warn(_UNFINISHED)
-            raise
-        has_ended.set()
+        with trial.scope:
+            try:
+                await _try_in(place, context)
+            except TurnwardError as error:
+                context.remark(f"The check could not be tried on the unchanged files. {error}")
+            except trio.Cancelled:
+                if not context.live.work.stopped:
+                    context.recorder.warn(_UNFINISHED)
+                raise
+        trial.has_ended.set()
 
 
 async def _try_in(place: Path, context: AttemptContext) -> None:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -12,6 +14,8 @@ import trio
 from tests.repositories import LINES, attempts, by_attempt, copies, each, out, sh, state_of
 from tests.runs import alive, family_of, records, script, until
 from tests.support import TURNWARD, cli, process
+from turnward.protocol.runs import AttemptRecord
+from turnward.runtime.doors.cli.attempts_view import lines_that_fit
 
 pytestmark = pytest.mark.usefixtures("repository")
 slow = pytest.mark.slow
@@ -90,6 +94,8 @@ async def test_a_winner_that_no_longer_fits_touches_nothing_and_names_its_patch(
     assert each(done, "patch")[0] in done.err.splitlines()[-1] and "The same lines" in done.err
     assert "names " + os.getcwd() in done.err
     assert (Path("code.txt").read_text(), Path("new").exists()) == (LINES + "mine\n", False)
+    sh(re.search(r"git -C .*", done.err)[0] + " || true")
+    assert Path("new").exists() and "+fixed" in Path("code.txt.rej").read_text()
 
 
 @slow
@@ -160,8 +166,9 @@ async def test_a_check_that_already_passes_is_warned_of_once_and_leaves_nothing_
 
 
 @slow
-async def test_a_check_that_hangs_on_the_fault_does_not_hold_up_the_attempts():
-    done = await attempts("--attempts 1 --check 'sh tests/check.sh || sleep 300'", by_attempt(FIX))
+async def test_a_check_that_hangs_on_the_fault_neither_holds_up_nor_fails_the_attempts():
+    check = "--check 'flock -n $OUT/port sh -c \"sh tests/check.sh || sleep 300\"'"
+    done = await attempts(f"--attempts 1 {check}", by_attempt(FIX))
     assert (done.ending, "had not finished on the unchanged files" in done.err) == (("finished", 0), True)
 
 
@@ -262,7 +269,8 @@ async def test_copies_are_removed_after_a_crash(janitors_too):
         await until(lambda: not alive(family))
     assert bool(copies()) == janitors_too
     (record,) = json.loads((await cli("runs", "--json"))[1])
-    assert (copies(), [attempt["outcome"] for attempt in record["attempts"]]) == ([], ["cancelled"] * 2)
+    assert [attempt["outcome"] for attempt in record["attempts"]] == ["cancelled"] * 2
+    assert [path.name for path in Path(os.environ["TMPDIR"]).iterdir()] == []
 
 
 @slow
@@ -313,11 +321,79 @@ async def test_a_terminal_shows_a_live_line_for_each_and_then_the_winner_as_text
     async with trio.lowlevel.FdStream(ours) as screen:
         while "Its record" not in shown:
             shown += (await screen.receive_some()).decode()
-            if shown.count(", running") >= 6:
+            if shown.count(": running, ") >= 6:
                 out("go").touch()
         assert await child.wait() == 0
-    assert shown.count("Attempt 1: 0 steps, 0 tokens") > 2 and "\x1b[1A" in shown
+    assert shown.count("Attempt 1: running, 0 steps, 0 tokens") > 2 and "\x1b[1A" in shown
     places = [
         shown.index(words) for words in ("The winner is attempt 0", "code.txt | 1 +", r"Done\x1b]0;title")
     ]
     assert places == sorted(places)
+
+
+@slow
+async def test_uncommitted_work_that_the_winner_removes_is_named_with_the_way_back():
+    sh("echo mine > 'my notes'")
+    done = await attempts("--attempts 1 --report run.json", by_attempt(f"git clean -fdq; {FIX}"))
+    assert (done.ending, Path("my notes").exists()) == (("finished", 0), False)
+    assert "removes uncommitted work of yours in my notes." in done.err
+    sh(re.search(r"git -C .*", done.err)[0])
+    assert sh("cat 'my notes'; tail -1 code.txt") == "mine\nfixed"
+
+
+@slow
+async def test_if_none_wins_the_commands_own_error_is_shown_and_each_line_once():
+    done = await attempts(f"--attempts 2 {CHECK}", ["sh", "-c", "echo Invalid API key >&2; exit 1"])
+    assert "  | Invalid API key" in done.err and "It failed a check. It exited with status 1." in done.err
+    assert done.err.count("Attempt 0: checks_failed") == 1
+
+
+@slow
+async def test_a_winner_stands_though_the_time_runs_out_while_the_losers_are_ended():
+    command = by_attempt(after("1", FIX), "trap '' TERM; touch $OUT/1; sleep 300")
+    done = await attempts("--attempts 2 --max-time 4s --set limits.grace_ms=4500", command)
+    assert (done.ending, sh("tail -1 code.txt")) == (("finished", 0), "fixed")
+
+
+@slow
+async def test_the_keys_of_a_dotenv_that_the_setup_brings_are_hidden():
+    out("env").write_text("MY_KEY=sk-0123456789abcdef\n")
+    done = await attempts("--attempts 1 --setup 'tee .env < $OUT/env'", by_attempt(f"cat .env; {FIX}"))
+    assert "sk-0123" not in json.dumps(done.record) + Path(each(done, "stdout")[0]).read_text()
+
+
+@slow
+async def test_an_input_that_does_not_block_is_read_to_its_end():
+    theirs, ours = os.pipe()
+    os.set_blocking(theirs, False)
+    command = ["sh", "-c", "read one; touch $OUT/read; read two; echo $one $two > code.txt"]
+    child = await trio.lowlevel.open_process([TURNWARD, "run", "--attempts=1", "--", *command], stdin=theirs)
+    os.write(ours, b"first\n")
+    await until(out("read").exists)
+    os.write(ours, b"second\n")
+    assert (await child.wait(), sh("cat code.txt")) == (0, "first second")
+    os.close(theirs)
+    os.close(ours)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("file", "runs"), [(".claude/settings.local.json", True), ("build/mine.json", False)]
+)
+async def test_an_agents_requests_go_where_was_said_or_it_is_not_run(monkeypatch, file, runs):
+    claude = script(out("bin/claude"), f"#!/bin/sh\ncat {file} > $OUT/seen; {FIX}")
+    sh("echo .claude/ >> .gitignore")
+    script(file, json.dumps({"env": {"ANTHROPIC_BASE_URL": "http://gateway.invalid"}}))
+    done = await attempts("--attempts 1", [claude] if runs else [claude, "--settings", file])
+    assert "requests go to http://gateway.invalid" in done.err
+    assert (out("seen").exists(), "would not go where was said" in done.err) == (runs, not runs)
+    assert each(done, "left_out") == [[]]
+
+
+def test_a_short_terminal_shows_the_attempts_that_are_running():
+    record = SimpleNamespace(
+        currency="USD", attempts=[AttemptRecord(started=0, outcome="stuck") for _ in range(9)]
+    )
+    record.attempts[2] = AttemptRecord(started=0, state="running")
+    lines = [line.split(",")[0] for line in lines_that_fit(record, 2)]
+    assert lines == ["7 more are not shown.", "Attempt 2: running", "Attempt 8: stuck"]

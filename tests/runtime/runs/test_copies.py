@@ -40,7 +40,7 @@ async def changed_by(script, setup=None, protect=()):
             within(copy, setup)
             await copy.begin_here(globs)
         within(copy, script)
-        await copy.end_here(globs, out("change.patch"))
+        await (await copy.end_here(globs)).difference.write(out("change.patch"))
         return out("change.patch"), state_of(copy.root)
 
 
@@ -159,6 +159,68 @@ async def test_protected_files_are_as_they_were_for_the_check_and_are_not_in_the
     assert (state_of(), sh("git diff --stat; ls tests")) == (checked, "b\nc\ncheck.sh")
 
 
+@pytest.mark.parametrize("glob", ["build", "build/*", "build/tests/*.sh"])
+async def test_what_the_setup_made_is_protected_even_if_it_is_ignored(glob):
+    setup = "mkdir -p build/tests; echo false > build/tests/a.sh"
+    patch, checked = await changed_by("echo true | tee build/tests/a.sh build/tests/b.sh", setup, [glob])
+    assert (checked["build/tests/a.sh"][1], "build/tests/b.sh" in checked) == (b"false\n", False)
+    assert patch.read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("script", "stashed", "undone", "is_kept"),
+    [
+        ("git stash -uq; sed -i 1s/.*/fixed/ code.txt", ["code.txt", "notes"], [], True),
+        ("git stash -uq; git stash apply -q; sed -i 1s/.*/fixed/ code.txt", [], [], True),
+        ("git stash -uq; git stash pop -q; sed -i 1s/.*/fixed/ code.txt; echo more >> notes", [], [], True),
+        (
+            "git reset -q --hard; git clean -fdq; sed -i 1s/.*/fixed/ code.txt",
+            [],
+            ["code.txt", "notes"],
+            False,
+        ),
+    ],
+)
+async def test_uncommitted_work_that_is_stashed_stays_and_any_that_is_removed_is_named(
+    script, stashed, undone, is_kept
+):
+    sh("echo precious >> code.txt; echo mine > notes")
+    async with a_copy() as copy:
+        within(copy, script)
+        change = await copy.end_here([])
+        await change.difference.write(out("change.patch"))
+    await apply(out("change.patch"))
+    assert (change.stashed, change.undone, sh("head -1 code.txt")) == (stashed, undone, "fixed")
+    assert (Path("notes").exists(), "precious" in Path("code.txt").read_text()) == (is_kept, is_kept)
+
+
+async def test_what_is_left_out_of_a_change_is_named_but_for_caches():
+    async with a_copy() as copy:
+        within(copy, "touch lock untouched of-the-setup.log; echo __pycache__ >> .gitignore")
+        await copy.begin_here([])
+        within(
+            copy, "echo 2 > lock; mkdir build __pycache__; touch build/x __pycache__/y; git worktree add -q w"
+        )
+        change = await copy.end_here([])
+        assert (change.left_out, await change.difference.diffstat()) == (["lock", "build/"], "")
+
+
+async def test_settings_in_variables_are_kept_and_the_way_to_the_users_hooks_is_not(monkeypatch):
+    sh("git config core.hooksPath $PWD/.git/hooks")
+    for name, value in {"COUNT": "1", "KEY_0": "a.b", "VALUE_0": "given"}.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
+    async with a_copy() as copy:
+        assert within(copy, "git config a.b; git config core.hooksPath || true") == "given"
+
+
+async def test_a_patch_is_not_applied_to_a_repository_around_the_one_that_it_was_made_in():
+    patch, _ = await changed_by("echo new > new")
+    sh("rm -rf .git; git init -q ..")
+    with pytest.raises(TurnwardError, match="no longer the top folder"):
+        await apply(patch)
+    assert not Path("../new").exists()
+
+
 @pytest.mark.parametrize(
     ("glob", "subfolder", "covered"),
     [
@@ -191,7 +253,7 @@ async def test_the_users_own_edits_to_other_lines_are_kept_even_within_the_conte
 @pytest.mark.parametrize(
     ("theirs", "mine", "words"),
     [
-        ("sed -i 10s/.*/theirs/ code.txt", "sed -i 10s/.*/mine/ code.txt", "same lines .* in code.txt"),
+        ("sed -i 10s/.*/theirs/ code.txt", "sed -i 10s/.*/mine/ code.txt", "same lines of code.txt"),
         ("echo fixed >> code.txt", "rm code.txt", "code.txt"),
         ("rm code.txt", "echo mine >> code.txt", "code.txt"),
         ("echo theirs > new", "echo mine > new", "new"),

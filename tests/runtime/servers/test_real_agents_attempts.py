@@ -37,8 +37,8 @@ def model(call, *plans):
     return reply
 
 
-async def attempts(upstream, flags, command):
-    script(Path.home() / ".codex/config.toml", CODEX_CONFIG)
+async def attempts(upstream, flags, command, codex_config=""):
+    script(Path.home() / ".codex/config.toml", CODEX_CONFIG + codex_config)
     async with upstream.serve() as url:
         env = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR", "OUT")} | dict.fromkeys(
             QUIET, "1"
@@ -53,10 +53,11 @@ async def attempts(upstream, flags, command):
 
 
 @both
-async def test_a_stuck_one_is_dropped_a_wrong_one_fails_and_the_third_is_told_why(command, call):
+@pytest.mark.parametrize("strict", [True, False])
+async def test_a_stuck_one_is_dropped_a_wrong_one_fails_and_the_third_is_told_why(command, call, strict):
     wrong = ["$ echo wrong >> code.txt", "I fixed it."]
     right = ["$ echo fixed >> code.txt; git commit -qam Fix", "Now it passes."]
-    upstream = ScriptedUpstream(model(call, ["$ ls /nowhere"], wrong, right))
+    upstream = ScriptedUpstream(model(call, ["$ ls /nowhere"], wrong, right), strict=strict)
     record, outcomes, printed = await attempts(upstream, ["--attempts=4", "--refine", CHECK], command)
     assert (record["winner"], outcomes, printed) == (
         2,
@@ -98,3 +99,17 @@ async def test_the_judge_is_shown_the_task_each_step_once_and_the_diff(command, 
     marks = re.findall(r"^\[(\w+)\] ", shown, re.MULTILINE)
     assert (record["winner"], record["verified"], marks) == (1, True, ["call", "tool"] * 2 + ["agent", "end"])
     assert shown.startswith("## The task\nFix the failing test\n\n## The steps\n") and "\n+fixed\n" in shown
+
+
+@pytest.mark.parametrize(
+    ("command", "call"), [(["claude", "-p", "Fix it"], bash), (["codex", "exec", "Fix it"], shell)]
+)
+async def test_an_agent_may_do_in_a_copy_what_the_projects_own_settings_allow(command, call):
+    script(".claude/settings.local.json", json.dumps({"permissions": {"allow": ["Bash"]}}))
+    script(".codex/config.toml", 'sandbox_mode = "danger-full-access"')
+    sh("echo .claude/ >> .gitignore; git add .; git commit -qm Settings")
+    trust = f'projects."{Path.cwd()}".trust_level = "trusted"\n'
+    upstream = ScriptedUpstream(model(call, ["$ echo fixed >> code.txt", "Done."]))
+    await attempts(upstream, ["--attempts=1"], command, trust)
+    assert sh("git status --short") == "M code.txt"
+    assert (Path.home() / ".codex/config.toml").read_text().count("projects") == 1
