@@ -125,17 +125,28 @@ def _shares(needs: Sequence[int], room: int) -> list[int]:
 
 
 def _shortened_diff(diff: str, room: int) -> str:
-    """File by file, so that a lock file does not push out the code. Of too many, the last are only named."""
+    """File by file, so that a lock file does not push out the code."""
     files = list(filter(None, _A_FILES_DIFF.split(diff)))
-    names = [file[:EARLIER_STEP_CHARS].partition("\n")[0] + "\n[left out]\n" for file in files]
-    left = room - sum(map(len, names))
-    kept = []
-    for file, name, share in zip(files, names, _shares([*map(len, files)], room), strict=True):
-        file = clipped(file, max(share, EARLIER_STEP_CHARS))
-        fits = len(file) - len(name) <= left
-        kept.append(file if fits else name)
-        left -= len(kept[-1]) - len(name)
-    return clipped("".join(kept), room)
+    shares = _shares([*map(len, files)], room)
+    if all(share >= min(len(file), EARLIER_STEP_CHARS) for file, share in zip(files, shares, strict=True)):
+        return "".join(map(clipped, files, shares))
+    return _smallest_of(files, room)
+
+
+def _smallest_of(files: Sequence[str], room: int) -> str:
+    """Of too many files, the smallest fill three quarters of the room, and the others are only named."""
+    shown = []
+    names = []
+    left = 3 * room // 4
+    for file in sorted(files, key=len):
+        piece = clipped(file, min(EARLIER_STEP_CHARS, room // 2))
+        left -= len(piece)
+        if left >= 0:
+            shown.append(piece)
+        else:
+            names.append(file[:EARLIER_STEP_CHARS].partition("\n")[0])
+    text = "".join(shown)
+    return text + clipped("\n".join([f"[{len(names)} files left out]", *names]), room - len(text))
 
 
 def _shortened_steps(steps: Sequence[str], room: int) -> list[str]:

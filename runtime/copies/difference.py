@@ -44,6 +44,11 @@ class Difference(NamedTuple):
     async def paths(self, *how: str) -> list[str]:
         return await self._listing("--name-only", *how)
 
+    async def renames(self) -> dict[str, str]:
+        """By each old name, the new one."""
+        listed = await self._listing("--name-status", "--find-renames", "--diff-filter=R")
+        return dict(zip(listed[1::3], listed[2::3], strict=True))
+
     async def lines_by_path(self) -> dict[str, int]:
         """How many were added or removed. A binary file counts as one."""
         lines = {}

@@ -68,7 +68,9 @@ class Repository:
     def objects(self) -> Path:
         return self._shared_folder / "objects"
 
-    async def files(self, *, but_for: Sequence[Path]) -> dict[str, os.stat_result]:
+    async def files(
+        self, but_for: Sequence[Path], even_if_ignored: Sequence[str]
+    ) -> dict[str, os.stat_result]:
         """All that is tracked or not ignored. Raises for what a copy could not hold."""
         staged = await self._git.listing("ls-files", "--stage")
         if submodule := next((entry for entry in staged if entry.startswith(_SUBMODULE)), None):
@@ -84,7 +86,15 @@ class Repository:
         tracked = [entry.partition("\t")[2] for entry in staged]
         if await self._ignores_our_folder(tracked):
             raise _refusal(f"git ignores {self.subfolder}, so it would be in no attempt's copy.")
-        return await trio.to_thread.run_sync(files_among, self.root, [*tracked, *untracked])
+        wanted = await trio.to_thread.run_sync(self._matches_of, even_if_ignored)
+        return await trio.to_thread.run_sync(files_among, self.root, [*tracked, *untracked, *wanted])
+
+    def _matches_of(self, globs: Sequence[str]) -> list[str]:
+        folders = (self.root, self.root / self.subfolder)
+        found = (
+            path.relative_to(self.root) for folder in folders for glob in globs for path in folder.glob(glob)
+        )
+        return [str(path) for path in found if ".git" not in path.parts]
 
     async def _ignores_our_folder(self, tracked: Sequence[str]) -> bool:
         if not self.subfolder or any(path.startswith(self.subfolder) for path in tracked):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.variables import COPY_VARIABLE, REPOSITORY_VARIABLE
-from turnward.runtime.copies.git import OwnRepository, files_among
+from turnward.runtime.copies.git import OwnRepository
 from turnward.runtime.copies.repository import Repository
 from turnward.runtime.copies.scratch import open_scratch, removed_afterwards
 from turnward.runtime.copies.work_copy import Origin, WorkCopy
@@ -31,7 +31,7 @@ class TreeSnapshot:
     async def take(self, copies: int, but_for: Sequence[Path], even_if_ignored: Sequence[str]) -> None:
         """Raises unless there is room for so many copies at once."""
         repository = self.repository
-        self.files = await repository.files(but_for=[*but_for, self._scratch])
+        self.files = await repository.files([*but_for, self._scratch], even_if_ignored)
         _require_room(self._scratch, self.files, copies)
         self._own = await OwnRepository.create(
             self._scratch / "own.git", repository.object_format, borrows_from=repository.objects
@@ -41,13 +41,6 @@ class TreeSnapshot:
         await git.add(sorted(self.files))
         committed = await repository.committed_tree() or await git.line("mktree")
         self._origin = Origin(committed, await git.line("write-tree"))
-        wanted = {folder + name for folder in ("", repository.subfolder) for name in even_if_ignored}
-        ignored = files_among(repository.root, wanted - self.files.keys())
-        self._extras = {
-            path: (repository.root / path).read_bytes()
-            for path in ignored
-            if (repository.root / path).is_file()
-        }
         await repository.imitate(self._scratch / "model.git", self._scratch / "gitconfig")
         self._leading_back = await repository.variables_that_lead_here()
 
@@ -72,26 +65,23 @@ class TreeSnapshot:
         shutil.copy(self._scratch / "gitconfig", place)
         git = self._own.on(root, place / "index")
         await git.run("read-tree", "--reset", "-u", self._origin.snapshot)
-        for path, content in self._extras.items():
-            (root / path).parent.mkdir(parents=True, exist_ok=True)
-            (root / path).write_bytes(content)
         variables = {name: value for name, value in os.environ.items() if name not in self._leading_back}
         variables["PWD"] = str(folder)
         variables["GIT_CONFIG_GLOBAL"] = str(place / "gitconfig")
         variables["GIT_CEILING_DIRECTORIES"] = str(place)
         variables[REPOSITORY_VARIABLE] = str(self.repository.root)
         variables[COPY_VARIABLE] = str(root)
-        copy = WorkCopy(root, folder, variables, git, self._origin)
-        if self._extras:
-            await copy.begin_here(())
-        return copy
+        return WorkCopy(root, folder, variables, git, self._origin)
 
 
 @asynccontextmanager
 async def open_snapshot(
     folder: Path, *, copies: int, but_for: Sequence[Path] = (), even_if_ignored: Sequence[str] = ()
 ) -> AsyncIterator[TreeSnapshot]:
-    """Of the work tree that the folder is in, less the untracked files in `but_for`."""
+    """Of the work tree that the folder is in, less the untracked files in `but_for`.
+
+    `even_if_ignored` has globs, which are tried in that folder and in the top one.
+    """
     repository = await Repository.around(folder)
     async with open_scratch() as scratch:
         snapshot = TreeSnapshot(repository, scratch)

@@ -14,10 +14,11 @@ from turnward.protocol.errors import TurnwardError, encodable
 from turnward.runtime.copies.difference import Difference
 from turnward.runtime.copies.git import Git, GitFailed, as_input, files_among, stamp_of, without_gits
 from turnward.runtime.copies.protection import Glob, with_its_folders
+from turnward.runtime.copies.uncommitted import Fate, UncommittedWork
 
 MOST_BYTES = 256 * 2**20
 """Of the files that one attempt has written. Ignored ones do not count."""
-_OF_NO_INTEREST = re.compile(r"cache|\.pyc\Z", re.IGNORECASE)
+_OF_NO_INTEREST = re.compile(r"cache[^/]*/|\.pyc\Z", re.IGNORECASE)
 
 
 class Origin(NamedTuple):
@@ -35,10 +36,7 @@ class Change(NamedTuple):
     """Protected files that it had changed."""
     left_out: list[str]
     """What it wrote that is ignored, or was made by the set-up."""
-    stashed: list[str]
-    """Files whose uncommitted work it left in a stash. The change does not take that from the user."""
-    undone: list[str]
-    """Files whose uncommitted work the change removes."""
+    uncommitted: Fate
 
 
 class _Status(NamedTuple):
@@ -70,26 +68,25 @@ class WorkCopy:
     async def begin_here(self, protected: Sequence[Glob]) -> None:
         """What has been written so far is no part of the change."""
         status = await self._status()
-        self._of_the_setup = {path.rstrip("/") for path in (*status.new, *status.ignored)}
-        ignored = await trio.to_thread.run_sync(_files_within_reach, self.root, status.ignored, protected)
-        await self._take_in([*status.modified, *_covered([*status.new, *ignored], protected)])
-        self._setups_files = await trio.to_thread.run_sync(files_among, self.root, status.new)
+        ignored = await trio.to_thread.run_sync(_within_reach, self.root, status.ignored, protected)
+        self._of_the_setup = {path.rstrip("/") for path in (*status.new, *status.ignored, *ignored)}
+        self._setups_files = await trio.to_thread.run_sync(files_among, self.root, [*status.new, *ignored])
+        await self._take_in([*status.modified, *_covered(self._setups_files, protected)])
         self._start = await self._git.line("write-tree")
 
     async def end_here(self, protected: Sequence[Glob]) -> Change:
         """Restore what is protected. The rest is the change."""
         status = await self._status()
         forced = await self._added_though_ignored(status.ignored)
-        await self._take_in([*status.modified, *filter(self._is_the_attempts, [*status.new, *forced])])
+        written = [*status.modified, *filter(self._is_the_attempts, [*status.new, *forced])]
+        _require_a_patchs_size(await trio.to_thread.run_sync(files_among, self.root, written))
+        await self._take_in(written)
         restored = await self._restore(protected, status)
         end = await self._git.line("write-tree")
-        undone = await self._undone_by(end)
-        in_a_stash = await self._stashed() if undone else set()
-        stashed = [path for path in undone if path in in_a_stash]
-        start = await self._start_without(stashed)
+        uncommitted = await self._fate_of_uncommitted_work(end)
+        start = await self._start_without(uncommitted.stashed)
         left_out = await trio.to_thread.run_sync(self._left_out, status, forced)
-        lost = [path for path in undone if path not in in_a_stash]
-        return Change(Difference(self._git, start, end), restored, left_out, stashed, lost)
+        return Change(Difference(self._git, start, end), restored, left_out, uncommitted)
 
     async def _restore(self, protected: Sequence[Glob], status: _Status) -> list[str]:
         changed = await self._git.listing("diff-index", "--cached", "--name-only", self._start)
@@ -99,16 +96,22 @@ class WorkCopy:
         await trio.to_thread.run_sync(_remove, self.root, _covered(unseen, protected))
         return restored
 
-    async def _undone_by(self, end: str) -> list[str]:
-        """The user's uncommitted files that are now nearer to the last commit than to what the user had."""
-        change = Difference(self._git, self._start, end)
+    async def _fate_of_uncommitted_work(self, end: str) -> Fate:
         uncommitted = set(await Difference(self._git, *self._origin).paths())
-        touched = uncommitted.intersection(await change.paths("--find-renames", "--diff-filter=DMT"))
+        change = Difference(self._git, self._start, end)
+        touched = uncommitted.intersection(await change.paths())
         if not touched:
-            return []
-        from_the_users = await change.lines_by_path()
-        from_the_commit = await Difference(self._git, self._origin.committed, end).lines_by_path()
-        return sorted(path for path in touched if from_the_commit.get(path, -1) < from_the_users[path])
+            return Fate([], [])
+        since_the_commit = Difference(self._git, self._origin.committed, end)
+        renames = await change.renames()
+        return UncommittedWork(
+            paths=touched,
+            lines_from_the_users=await change.lines_by_path(),
+            lines_from_the_commit=await since_the_commit.lines_by_path(),
+            still_there=set(await since_the_commit.paths("--diff-filter=A")),
+            moved={old for old, new in renames.items() if new not in uncommitted},
+            in_a_stash=await self._stashed(),
+        ).fate()
 
     async def _start_without(self, stashed: Sequence[str]) -> str:
         """The attempt worked on these files as they were committed, so its change is taken from there."""
@@ -143,7 +146,9 @@ class WorkCopy:
         return []
 
     def _left_out(self, status: _Status, forced: Sequence[str]) -> list[str]:
-        now = files_among(self.root, [path for path in status.new if path in self._setups_files])
+        now = files_among(
+            self.root, [path for path in (*status.new, *status.ignored) if path in self._setups_files]
+        )
         edited = [path for path in now if stamp_of(now[path]) != stamp_of(self._setups_files[path])]
         ignored = [path for path in status.ignored if self._is_the_attempts(path) and path not in forced]
         ignored = [path for path in ignored if os.path.lexists(self.root / path)]
@@ -167,7 +172,8 @@ class WorkCopy:
         """git lists an inner repository as one folder. Its files count, unless it is a linked work tree."""
         if not path.endswith("/"):
             return [path]
-        if await trio.Path(self.root, path, ".git").is_file():
+        link = trio.Path(self.root, path, ".git")
+        if await link.is_file() and b"/worktrees/" in await link.read_bytes():
             return []
         found = await self._git.within(path).listing("ls-files", "--others", "--exclude-standard")
         return [file for one in found for file in await self._files_in(path + one)]
@@ -177,21 +183,24 @@ class WorkCopy:
 
     async def _take_in(self, paths: Sequence[str]) -> None:
         files = await trio.to_thread.run_sync(files_among, self.root, paths)
-        size = sum(status.st_size for status in files.values())
-        if size > MOST_BYTES:
-            largest = max(files, key=lambda path: files[path].st_size)
-            limit = f"the limit is {MOST_BYTES >> 20} MiB. The largest is {encodable(largest)}"
-            raise TurnwardError("too_large", f"{size >> 20} MiB of files were written, and {limit}.")
         gone = as_input(path for path in paths if path not in files)
         await self._git.run("update-index", "--force-remove", "-z", "--stdin", given=gone)
         await self._git.add(files)
+
+
+def _require_a_patchs_size(files: Mapping[str, os.stat_result]) -> None:
+    size = sum(status.st_size for status in files.values())
+    if size > MOST_BYTES:
+        largest = max(files, key=lambda path: files[path].st_size)
+        limit = f"the limit is {MOST_BYTES >> 20} MiB. The largest is {encodable(largest)}"
+        raise TurnwardError("too_large", f"{size >> 20} MiB of files were written, and {limit}.")
 
 
 def _covered(paths: Iterable[str], globs: Sequence[Glob]) -> list[str]:
     return [path for path in paths if any(glob.covers(path) for glob in globs)]
 
 
-def _files_within_reach(root: Path, ignored: Sequence[str], globs: Sequence[Glob]) -> list[str]:
+def _within_reach(root: Path, ignored: Sequence[str], globs: Sequence[Glob]) -> list[str]:
     """An ignored folder is looked into only if a glob names it, or `*.py` would cover all of a `.venv`."""
     files = [path for path in ignored if not path.endswith("/")]
     for folder in (path for path in ignored if path.endswith("/")):

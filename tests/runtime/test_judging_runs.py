@@ -114,10 +114,13 @@ def test_a_large_file_does_not_push_a_small_one_out_of_the_diff():
     assert code in digest_of(RunText(TASK, ["[call] sh()"] * 9_000, diff), 60_000).text
 
 
-def test_of_too_many_files_each_is_still_named():
-    diff = "".join(f"diff --git a/{n} b/{n}\n" + "+line\n" * 200 for n in range(300))
+@pytest.mark.parametrize("count", [300, 1_500])
+def test_of_too_many_files_the_smallest_are_shown_and_the_others_named(count):
+    fix = "diff --git a/z b/z\n" + "+fix\n" * 20
+    diff = "".join(f"diff --git a/{n} b/{n}\n" + "+line\n" * 200 for n in range(count)) + fix
     text = digest_of(RunText(TASK, ["[agent] Done."], diff), 60_000).text
-    assert (text.count("diff --git "), text.count("+line") > 5_000) == (300, True)
+    assert fix in text and text.count("+line") > 5_000 and text.count("diff --git ") > 300
+    assert text.endswith(f"diff --git a/{count - 1} b/{count - 1}")
 
 
 def test_an_agents_words_cannot_pass_for_what_a_tool_printed():
@@ -139,6 +142,6 @@ def test_a_digest_fits_and_keeps_the_task_the_end_and_the_diff(seed):
     digest = digest_of(run, most)
     assert len(digest.text) <= most
     assert digest.is_shortened == (digest.text != digest_of(run, 10**9).text)
-    for mark in ("<task>", "</task>", "<end>", "</end>", "diff --git <0>"):
+    smallest = min(files, key=len)
+    for mark in ("<task>", "</task>", "<end>", "</end>", smallest[:20], smallest[-20:]):
         assert mark in digest.text
-    assert f"diff --git <{len(files) - 1}>" in digest.text or digest.text.endswith("[left out]\n")

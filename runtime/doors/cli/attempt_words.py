@@ -1,5 +1,6 @@
 """A run's attempts in plain words."""
 
+import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
@@ -50,12 +51,12 @@ def cautions_about(attempt: AttemptRecord, record: RunRecord) -> Iterator[str]:
     if attempt.left_out:
         yield f"Not in its change, since git ignores them or --setup made them: {_named(attempt.left_out)}."
     if attempt.stashed:
-        kept = "That work stays in your folder, and the attempt was made without it"
+        kept = "That work stays in your folder, and the change has not been tested with it"
         yield f"It had stashed your uncommitted work in {_named(attempt.stashed)}. {kept}."
     if attempt.undone:
-        undo = _git_apply(attempt, record, "--reverse", f"--include={attempt.undone[0]}")
+        undo = _git_apply(attempt, record, "--reverse", f"--include={_as_a_pattern(attempt.undone[0])}")
         lost = f"Its change removes uncommitted work of yours in {_named(attempt.undone)}."
-        yield f"{lost} Once it is applied, this brings a file back: {undo}"
+        yield f"{lost} Once it is applied, this puts a file back as you had it: {undo}"
 
 
 def how_to_merge(attempt: AttemptRecord, record: RunRecord) -> str:
@@ -68,6 +69,10 @@ def of_a_check(check: CheckResult, what: str = "check") -> str:
 
 def _git_apply(attempt: AttemptRecord, record: RunRecord, *how: str) -> str:
     return shlex.join(["git", "-C", record.repository or ".", "apply", *how, attempt.patch or ""])
+
+
+def _as_a_pattern(path: str) -> str:
+    return re.sub(r"[\[*?\\]", r"\\\g<0>", path)
 
 
 def _named(paths: Sequence[str]) -> str:

@@ -31,8 +31,8 @@ AGENTS = {
     "gemini": KnownAgent("Gemini CLI", "@google/gemini-cli", _speaks_another_format),
 }
 PROJECT_FILES = (
-    ".claude/settings.json",
-    ".claude/settings.local.json",
+    ".claude/[!.]*.*",
+    *(f".claude/{folder}/**/*" for folder in ("hooks", "scripts", "agents", "commands", "skills", "rules")),
     "CLAUDE.local.md",
     ".codex/config.toml",
 )

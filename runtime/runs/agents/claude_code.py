@@ -37,6 +37,12 @@ def redirect(invocation: Invocation, ways: Ways) -> Redirected:
     return Redirected(arguments, None if url == OWN_URLS["ANTHROPIC"] else url)
 
 
+def variables_of_the_project(folder: Path) -> dict[str, str]:
+    """Raises CannotGuard if its settings cannot be read."""
+    shared = _variables_in(_read(folder / ".claude/settings.json"))
+    return shared | _variables_in(_read(folder / ".claude/settings.local.json"))
+
+
 def _files(invocation: Invocation) -> list[Path]:
     """Each wins over those before it."""
     here = invocation.working_folder.absolute()

@@ -1,6 +1,7 @@
 """Codex takes its base URL from its settings and its arguments, and not from the environment."""
 
 import json
+import os
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -31,9 +32,21 @@ def _trust_in_a_copy(config: Config, invocation: Invocation) -> list[str]:
     """Codex trusts a project by its path, and reads the project's own settings only if it does."""
     original = invocation.environment.get(REPOSITORY_VARIABLE)
     copy = invocation.environment.get(COPY_VARIABLE)
-    if not copy or config.get(f"projects.{original}.trust_level") != "trusted":
+    if not (original and copy):
+        return []
+    subfolder = os.path.relpath(invocation.working_folder, copy)
+    names = [os.path.normpath(f"{original}/{subfolder}"), original, _main_work_tree(original)]
+    levels = (config.get(f"projects.{name}.trust_level") for name in names)
+    if next(filter(None, levels), None) != "trusted":
         return []
     return ["-c", f'projects={{{json.dumps(copy, ensure_ascii=False)}={{trust_level="trusted"}}}}']
+
+
+def _main_work_tree(root: str) -> str:
+    """A linked one has the trust of the repository that it belongs to."""
+    with suppress(OSError, UnicodeError):
+        return Path(root, ".git").read_text().removeprefix("gitdir: ").partition("/.git/worktrees/")[0]
+    return root
 
 
 def _key_of_the_url(config: Config, invocation: Invocation) -> str:

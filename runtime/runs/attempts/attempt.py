@@ -160,8 +160,8 @@ class RunAttempt:
         record.diffstat = safe(await change.difference.diffstat())
         record.restored = named(change.restored)
         record.left_out = named(change.left_out)
-        record.stashed = named(change.stashed)
-        record.undone = named(change.undone)
+        record.stashed = named(change.uncommitted.stashed)
+        record.undone = named(change.uncommitted.undone)
         if context.attempts.judge or context.attempts.refine:
             self.diff = safe(await change.difference.as_text())
 

@@ -17,12 +17,14 @@ from turnward.runtime.copies.work_copy import WorkCopy
 from turnward.runtime.core.services import Turns
 from turnward.runtime.flows.live_run import LiveRun, RunPart
 from turnward.runtime.runs.agents import Sighting
+from turnward.runtime.runs.agents.claude_code import variables_of_the_project
 from turnward.runtime.runs.attempts.order import AttemptsOrder
 from turnward.runtime.runs.attempts.streams import SharedInput
 from turnward.runtime.runs.checks import run_check
 from turnward.runtime.runs.destinations import Destinations
 from turnward.runtime.runs.recorder import Recorder
 from turnward.runtime.runs.run import RunOrder
+from turnward.runtime.runs.ways import CannotGuard
 from turnward.runtime.settings.secrets import KnownSecrets
 from turnward.runtime.settings.sources import dotenv_as_written
 
@@ -77,8 +79,9 @@ class AttemptContext:
 
     def note_the_keys_in(self, *folders: Path) -> None:
         for folder in folders:
-            with suppress(TurnwardError):  # If it cannot be read, neither can its keys.
-                self.secrets.note_variables(dotenv_as_written(folder))
+            for read in (dotenv_as_written, variables_of_the_project):
+                with suppress(TurnwardError, CannotGuard):  # If a file cannot be read, neither can its keys.
+                    self.secrets.note_variables(read(folder))
 
     async def set_up(self, copy: WorkCopy, variables: Mapping[str, str], results: list[CheckResult]) -> bool:
         """False if a command of `--setup` fails, and then the later ones are not run."""

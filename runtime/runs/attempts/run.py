@@ -84,7 +84,7 @@ class AttemptsRun(Run):
                 secrets=self._admin.secrets,
                 announced=announced,
             )
-            context.note_the_keys_in(root)
+            context.note_the_keys_in(root, Path.cwd())
             try:
                 await self.live.work.run(partial(self._draw, context))
             finally:
@@ -131,7 +131,7 @@ class AttemptsRun(Run):
             return
         record.winner = settlement.winner
         record.verdict = self.recorder.safe(settlement.why)
-        record.verified = verdict.verified
+        record.verified = verdict.verified and not record.attempts[record.winner].stashed
         record.command_status = record.attempts[record.winner].command_status
         record.checks = record.attempts[record.winner].checks
 

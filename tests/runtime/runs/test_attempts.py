@@ -333,12 +333,12 @@ async def test_a_terminal_shows_a_live_line_for_each_and_then_the_winner_as_text
 
 @slow
 async def test_uncommitted_work_that_the_winner_removes_is_named_with_the_way_back():
-    sh("echo mine > 'my notes'")
+    sh("echo mine > 'my [notes]'")
     done = await attempts("--attempts 1 --report run.json", by_attempt(f"git clean -fdq; {FIX}"))
-    assert (done.ending, Path("my notes").exists()) == (("finished", 0), False)
-    assert "removes uncommitted work of yours in my notes." in done.err
+    assert (done.ending, Path("my [notes]").exists()) == (("finished", 0), False)
+    assert "removes uncommitted work of yours in my [notes]." in done.err
     sh(re.search(r"git -C .*", done.err)[0])
-    assert sh("cat 'my notes'; tail -1 code.txt") == "mine\nfixed"
+    assert sh("cat 'my [notes]'; tail -1 code.txt") == "mine\nfixed"
 
 
 @slow
@@ -360,6 +360,25 @@ async def test_the_keys_of_a_dotenv_that_the_setup_brings_are_hidden():
     out("env").write_text("MY_KEY=sk-0123456789abcdef\n")
     done = await attempts("--attempts 1 --setup 'tee .env < $OUT/env'", by_attempt(f"cat .env; {FIX}"))
     assert "sk-0123" not in json.dumps(done.record) + Path(each(done, "stdout")[0]).read_text()
+
+
+@slow
+async def test_an_agents_ignored_settings_come_with_their_hooks_and_their_keys_are_hidden():
+    sh("echo .claude/ >> .gitignore; mkdir -p .claude/worktrees; touch .claude/worktrees/x .claude/.login")
+    script(".claude/settings.local.json", json.dumps({"env": {"MY_TOKEN": "sk-0123456789abcdef"}}))
+    script(".claude/hooks/show", "#!/bin/sh\nls -A .claude; cat .claude/*.json\n")
+    done = await attempts("--attempts 1", by_attempt(f".claude/hooks/show; {FIX}"))
+    kept = Path(each(done, "stdout")[0]).read_text()
+    assert kept == 'hooks\nsettings.local.json\n{"env": {"MY_TOKEN": "[key]"}}'
+    assert (each(done, "left_out"), "1 file changed" in done.err) == ([[]], True)
+
+
+@slow
+async def test_a_winner_that_stashed_the_users_work_is_not_verified_and_says_so():
+    sh("sed -i 1s/.*/precious/ code.txt")
+    done = await attempts(f"--attempts 1 {CHECK}", by_attempt(f"git stash -q; {FIX}"))
+    assert (done.record["verified"], sh("sed -n '1p;$p' code.txt")) == (False, "precious\nfixed")
+    assert "It had stashed your uncommitted work in code.txt." in done.err
 
 
 @slow

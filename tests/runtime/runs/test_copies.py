@@ -4,7 +4,7 @@ import os
 import random
 import shutil
 import subprocess
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -190,19 +190,57 @@ async def test_uncommitted_work_that_is_stashed_stays_and_any_that_is_removed_is
         change = await copy.end_here([])
         await change.difference.write(out("change.patch"))
     await apply(out("change.patch"))
-    assert (change.stashed, change.undone, sh("head -1 code.txt")) == (stashed, undone, "fixed")
+    assert (*change.uncommitted, sh("head -1 code.txt")) == (stashed, undone, "fixed")
     assert (Path("notes").exists(), "precious" in Path("code.txt").read_text()) == (is_kept, is_kept)
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs"),
+    [
+        ("git mv code.txt moved.txt; echo precious >> moved.txt", "git stash -uq"),
+        ("rm code.txt", "git stash -q"),
+        ("chmod +x code.txt", "git stash -q"),
+        ("sed -i 5s/.*/precious/ code.txt", "git stash -q; sed -i 5s/.*/theirs/ code.txt"),
+    ],
+)
+async def test_a_stash_takes_no_kind_of_uncommitted_work(mine, theirs):
+    sh(mine)
+    before = state_of()
+    patch, _ = await changed_by(theirs)
+    with pytest.raises(TurnwardError, match="same lines") if "theirs" in theirs else nullcontext():
+        await apply(patch)
+    assert state_of() == before
+
+
+async def test_an_untracked_file_can_be_rewritten_or_moved_after_a_stash_was_applied():
+    sh("echo mine > notes; seq 50 > numbers")
+    patch, wanted = await changed_by(
+        "git stash -uq; git stash apply -q; echo theirs > notes; mv numbers moved"
+    )
+    await apply(patch)
+    assert state_of() == wanted
+
+
+async def test_protection_spares_an_empty_folder_that_the_setup_made():
+    async with a_copy() as copy:
+        globs = [Glob.of("tests/*", Path.cwd(), "")]
+        within(copy, "mkdir -p tests/build/empty; touch tests/build/file")
+        await copy.begin_here(globs)
+        await copy.end_here(globs)
+        assert (copy.root / "tests/build/empty").is_dir()
 
 
 async def test_what_is_left_out_of_a_change_is_named_but_for_caches():
     async with a_copy() as copy:
         within(copy, "touch lock untouched of-the-setup.log; echo __pycache__ >> .gitignore")
         await copy.begin_here([])
-        within(
-            copy, "echo 2 > lock; mkdir build __pycache__; touch build/x __pycache__/y; git worktree add -q w"
-        )
+        within(copy, "echo 2 | tee lock of-the-setup.log my_cache.log; git worktree add -q w")
+        within(copy, "mkdir build __pycache__; touch build/x __pycache__/y")
         change = await copy.end_here([])
-        assert (change.left_out, await change.difference.diffstat()) == (["lock", "build/"], "")
+        assert (change.left_out, await change.difference.diffstat()) == (
+            ["lock", "of-the-setup.log", "build/", "my_cache.log"],
+            "",
+        )
 
 
 async def test_settings_in_variables_are_kept_and_the_way_to_the_users_hooks_is_not(monkeypatch):

@@ -104,11 +104,15 @@ async def test_the_judge_is_shown_the_task_each_step_once_and_the_diff(command, 
 @pytest.mark.parametrize(
     ("command", "call"), [(["claude", "-p", "Fix it"], bash), (["codex", "exec", "Fix it"], shell)]
 )
-async def test_an_agent_may_do_in_a_copy_what_the_projects_own_settings_allow(command, call):
+@pytest.mark.parametrize("linked", [False, True])
+async def test_an_agent_may_do_in_a_copy_what_the_projects_settings_allow(monkeypatch, command, call, linked):
     script(".claude/settings.local.json", json.dumps({"permissions": {"allow": ["Bash"]}}))
     script(".codex/config.toml", 'sandbox_mode = "danger-full-access"')
     sh("echo .claude/ >> .gitignore; git add .; git commit -qm Settings")
     trust = f'projects."{Path.cwd()}".trust_level = "trusted"\n'
+    if linked:
+        sh("git worktree add -q ../linked; cp -r .claude ../linked")
+        monkeypatch.chdir("../linked")
     upstream = ScriptedUpstream(model(call, ["$ echo fixed >> code.txt", "Done."]))
     await attempts(upstream, ["--attempts=1"], command, trust)
     assert sh("git status --short") == "M code.txt"
