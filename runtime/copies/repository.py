@@ -68,9 +68,7 @@ class Repository:
     def objects(self) -> Path:
         return self._shared_folder / "objects"
 
-    async def files(
-        self, but_for: Sequence[Path], even_if_ignored: Sequence[str]
-    ) -> dict[str, os.stat_result]:
+    async def files(self, but_for: Sequence[Path]) -> dict[str, os.stat_result]:
         """All that is tracked or not ignored. Raises for what a copy could not hold."""
         staged = await self._git.listing("ls-files", "--stage")
         if submodule := next((entry for entry in staged if entry.startswith(_SUBMODULE)), None):
@@ -86,15 +84,15 @@ class Repository:
         tracked = [entry.partition("\t")[2] for entry in staged]
         if await self._ignores_our_folder(tracked):
             raise _refusal(f"git ignores {self.subfolder}, so it would be in no attempt's copy.")
-        wanted = await trio.to_thread.run_sync(self._matches_of, even_if_ignored)
-        return await trio.to_thread.run_sync(files_among, self.root, [*tracked, *untracked, *wanted])
+        return await trio.to_thread.run_sync(files_among, self.root, [*tracked, *untracked])
 
-    def _matches_of(self, globs: Sequence[str]) -> list[str]:
+    def files_that_match(self, globs: Sequence[str]) -> dict[str, os.stat_result]:
+        """In the top folder and in ours, ignored or not. It reads the disk."""
         folders = (self.root, self.root / self.subfolder)
         found = (
             path.relative_to(self.root) for folder in folders for glob in globs for path in folder.glob(glob)
         )
-        return [str(path) for path in found if ".git" not in path.parts]
+        return files_among(self.root, [str(path) for path in found if ".git" not in path.parts])
 
     async def _ignores_our_folder(self, tracked: Sequence[str]) -> bool:
         if not self.subfolder or any(path.startswith(self.subfolder) for path in tracked):

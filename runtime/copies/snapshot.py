@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager
 from itertools import count
 from pathlib import Path
 
+import trio
+
 from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.variables import COPY_VARIABLE, REPOSITORY_VARIABLE
 from turnward.runtime.copies.git import OwnRepository
@@ -31,7 +33,8 @@ class TreeSnapshot:
     async def take(self, copies: int, but_for: Sequence[Path], even_if_ignored: Sequence[str]) -> None:
         """Raises unless there is room for so many copies at once."""
         repository = self.repository
-        self.files = await repository.files([*but_for, self._scratch], even_if_ignored)
+        not_ignored = await repository.files([*but_for, self._scratch])
+        self.files = not_ignored | await trio.to_thread.run_sync(repository.files_that_match, even_if_ignored)
         _require_room(self._scratch, self.files, copies)
         self._own = await OwnRepository.create(
             self._scratch / "own.git", repository.object_format, borrows_from=repository.objects
@@ -40,7 +43,7 @@ class TreeSnapshot:
         git = self._own.on(repository.root, self._scratch / "index")
         await git.add(sorted(self.files))
         committed = await repository.committed_tree() or await git.line("mktree")
-        self._origin = Origin(committed, await git.line("write-tree"))
+        self._origin = Origin(committed, await git.line("write-tree"), self.files.keys() - not_ignored.keys())
         await repository.imitate(self._scratch / "model.git", self._scratch / "gitconfig")
         self._leading_back = await repository.variables_that_lead_here()
 
@@ -80,7 +83,8 @@ async def open_snapshot(
 ) -> AsyncIterator[TreeSnapshot]:
     """Of the work tree that the folder is in, less the untracked files in `but_for`.
 
-    `even_if_ignored` has globs, which are tried in that folder and in the top one.
+    `even_if_ignored` has globs, which are tried in that folder and in the top one. Changes to the ignored
+    files that they bring in are left out.
     """
     repository = await Repository.around(folder)
     async with open_scratch() as scratch:

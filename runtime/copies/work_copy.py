@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +26,8 @@ class Origin(NamedTuple):
 
     committed: str
     snapshot: str
+    ignored: Collection[str]
+    """Files that are in the snapshot though git ignores them."""
 
 
 class Change(NamedTuple):
@@ -82,6 +84,8 @@ class WorkCopy:
         _require_a_patchs_size(await trio.to_thread.run_sync(files_among, self.root, written))
         await self._take_in(written)
         restored = await self._restore(protected, status)
+        ignored_edits = [path for path in status.modified if path in self._origin.ignored]
+        await self._take_from(self._start, [path for path in ignored_edits if path not in restored])
         end = await self._git.line("write-tree")
         uncommitted = await self._fate_of_uncommitted_work(end)
         start = await self._start_without(uncommitted.stashed)
@@ -97,7 +101,7 @@ class WorkCopy:
         return restored
 
     async def _fate_of_uncommitted_work(self, end: str) -> Fate:
-        uncommitted = set(await Difference(self._git, *self._origin).paths())
+        uncommitted = set(await Difference(self._git, self._origin.committed, self._origin.snapshot).paths())
         change = Difference(self._git, self._start, end)
         touched = uncommitted.intersection(await change.paths())
         if not touched:
@@ -133,9 +137,8 @@ class WorkCopy:
         with suppress(GitFailed):  # The attempt has broken its repository, and its files still count.
             for stash in (await self._attempts_git.line("stash", "list", "--format=%H")).split():
                 how = ("--include-untracked", "--name-only", "--no-renames", "-z")
-                paths.update(
-                    os.fsdecode(await self._attempts_git.run("stash", "show", *how, stash)).split("\0")
-                )
+                listed = await self._attempts_git.run("stash", "show", *how, stash)
+                paths.update(os.fsdecode(listed).split("\0"))
         return paths
 
     async def _added_though_ignored(self, ignored: Sequence[str]) -> list[str]:
@@ -146,10 +149,10 @@ class WorkCopy:
         return []
 
     def _left_out(self, status: _Status, forced: Sequence[str]) -> list[str]:
-        now = files_among(
-            self.root, [path for path in (*status.new, *status.ignored) if path in self._setups_files]
-        )
+        of_the_setup = [path for path in (*status.new, *status.ignored) if path in self._setups_files]
+        now = files_among(self.root, of_the_setup)
         edited = [path for path in now if stamp_of(now[path]) != stamp_of(self._setups_files[path])]
+        edited += [path for path in status.modified if path in self._origin.ignored]
         ignored = [path for path in status.ignored if self._is_the_attempts(path) and path not in forced]
         ignored = [path for path in ignored if os.path.lexists(self.root / path)]
         return [path for path in (*edited, *ignored) if not _OF_NO_INTEREST.search(path)]

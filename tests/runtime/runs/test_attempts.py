@@ -367,10 +367,10 @@ async def test_an_agents_ignored_settings_come_with_their_hooks_and_their_keys_a
     sh("echo .claude/ >> .gitignore; mkdir -p .claude/worktrees; touch .claude/worktrees/x .claude/.login")
     script(".claude/settings.local.json", json.dumps({"env": {"MY_TOKEN": "sk-0123456789abcdef"}}))
     script(".claude/hooks/show", "#!/bin/sh\nls -A .claude; cat .claude/*.json\n")
-    done = await attempts("--attempts 1", by_attempt(f".claude/hooks/show; {FIX}"))
+    done = await attempts("--attempts 1", by_attempt(f".claude/hooks/show; rm .claude/hooks/show; {FIX}"))
     kept = Path(each(done, "stdout")[0]).read_text()
     assert kept == 'hooks\nsettings.local.json\n{"env": {"MY_TOKEN": "[key]"}}'
-    assert (each(done, "left_out"), "1 file changed" in done.err) == ([[]], True)
+    assert (each(done, "left_out"), Path(".claude/hooks/show").exists()) == ([[".claude/hooks/show"]], True)
 
 
 @slow
