@@ -148,6 +148,7 @@ async def test_jobs_keeps_so_many_running_and_no_more():
     assert (done.record["winner"], max(out("seen").read_text().split())) == (0, "2")
 
 
+@slow
 async def test_editing_the_tests_cannot_win_and_the_setup_is_no_part_of_the_change():
     flags = f"--attempts 2 {CHECK} --protect 'tests/*' --protect 'test/*' --setup 'echo fixed > build.txt'"
     cheat = "echo true > tests/check.sh"

@@ -71,6 +71,7 @@ async def test_max_stops_ends_the_whole_run():
     assert (done.ending, each(done, "outcome")) == (("stuck", 81), ["stuck", "stuck"])
 
 
+@slow
 async def test_the_losers_requests_are_closed_at_once_though_their_processes_linger():
     def model(request):
         out("asked").touch()
@@ -186,6 +187,7 @@ ask(messages=messages, tools=TOOLS); write(f"worth 0.{ME + 5}")
     assert "2 runs were shortened" in done.record["verdict"] and "unverified" in done.record["verdict"]
 
 
+@slow
 async def test_refine_tells_the_next_attempt_in_each_of_its_requests_what_the_check_said():
     upstream = ScriptedUpstream("Fine.")
     code = (

@@ -80,6 +80,7 @@ async def test_nothing_that_is_done_with_git_in_a_copy_reaches_the_repository_or
     assert [state_of(folder, with_git=True) for folder in (".", out(), os.environ["HOME"])] == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "prepare",
     [
@@ -159,6 +160,7 @@ async def test_protected_files_are_as_they_were_for_the_check_and_are_not_in_the
     assert (state_of(), sh("git diff --stat; ls tests")) == (checked, "b\nc\ncheck.sh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("glob", ["build", "build/*", "build/tests/*.sh"])
 async def test_what_the_setup_made_is_protected_even_if_it_is_ignored(glob):
     setup = "mkdir -p build/tests; echo false > build/tests/a.sh"
@@ -194,6 +196,7 @@ async def test_uncommitted_work_that_is_stashed_stays_and_any_that_is_removed_is
     assert (Path("notes").exists(), "precious" in Path("code.txt").read_text()) == (is_kept, is_kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mine", "theirs"),
     [
