@@ -1,5 +1,6 @@
 """What is asked of a run, and the record that it leaves."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -24,6 +25,7 @@ FAILING_STATUS: dict[RunOutcome, int] = {
 }
 """The exit status of each outcome, where it fails the run."""
 FORMAT = 1
+_SHOWN_FILES = 5
 Moment = Annotated[float, Meta(ge=0, le=1e11)]
 """Seconds since 1970, of a day that a calendar has."""
 
@@ -166,3 +168,8 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return " ".join(f"{count}{unit}" for count, unit in [(hours, "h"), (minutes, "m"), (rest, "s")] if count)
+
+
+def first_few(paths: Sequence[str]) -> str:
+    """Such as `a, b`, or five names and `and more`."""
+    return ", ".join(paths[:_SHOWN_FILES]) + (", and more" if len(paths) > _SHOWN_FILES else "")

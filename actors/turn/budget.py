@@ -160,7 +160,7 @@ class TurnBudget(Budget):
         return Failure("over_budget", message)
 
 
-class Tab(Budget):
+class UsageCounter(Budget):
     """It limits nothing, and only adds up what a part of some work has spent."""
 
     def __init__(self, usage: Usage) -> None:

@@ -188,7 +188,7 @@ def opening_of(request: ModelRequest) -> list[Entry]:
     return list(takewhile(lambda entry: entry.role != "assistant", entries))
 
 
-def brief(original: Original, words: str) -> None:
+def add_briefing(original: Original, words: str) -> None:
     """Add words to the end of the task in a client's request.
 
     An aside is said once. A briefing is in the same place in every request, so the model always has it, and a

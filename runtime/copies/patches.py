@@ -4,20 +4,20 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import trio
 
 from turnward.protocol.errors import TurnwardError, encodable
+from turnward.protocol.runs import first_few
 from turnward.runtime.copies.difference import bases_beside
 from turnward.runtime.copies.git import Git, GitFailed, OwnRepository, as_input, files_among, stamp_of
 from turnward.runtime.copies.protection import with_its_folders
 from turnward.runtime.copies.repository import Repository
 from turnward.runtime.copies.scratch import open_scratch
 
-_SHOWN_PATHS = 5
 _WHY_THEY_DIFFER = "are not as the attempt found them, by a later edit, an ignored file or --setup"
 _EXECUTABLE = 0o111
 Files = Mapping[str, os.stat_result]
@@ -60,7 +60,7 @@ async def _apply(patch: Path, root: Path, scratch: Path) -> None:
     merged = scratch / "merged"
     merged.mkdir()
     await own.on(merged, scratch / "index").run("checkout-index", "-z", "--stdin", given=as_input(written))
-    await trio.to_thread.run_sync(_Landing(root, merged, found, set(removed), written).make)
+    await trio.to_thread.run_sync(_FileReplacement(root, merged, found, set(removed), written).make)
 
 
 async def _paths_in(patch: Path, git: Git) -> set[str]:
@@ -74,9 +74,10 @@ async def _merge(patch: Path, git: Git) -> None:
     try:
         await git.run("apply", "--cached", "--3way", str(patch))
     except GitFailed as error:
-        unmerged = [entry.partition("\t")[2] for entry in await git.listing("ls-files", "--unmerged")]
+        stages = await git.listing("ls-files", "--unmerged")
+        unmerged = sorted({entry.partition("\t")[2] for entry in stages})
         if unmerged:
-            raise _misfit(f"The same lines of {_named(unmerged)} {_WHY_THEY_DIFFER}") from None
+            raise _misfit(f"The same lines of {first_few(unmerged)} {_WHY_THEY_DIFFER}") from None
         errors = [line.partition("error: ")[2] for line in str(error).splitlines() if "error: " in line]
         raise _misfit(f"Its files {_WHY_THEY_DIFFER} ({errors[-1] if errors else error})") from None
 
@@ -85,13 +86,7 @@ def _misfit(why: str) -> TurnwardError:
     return TurnwardError("not_applied", why)
 
 
-def _named(paths: Iterable[str]) -> str:
-    names = sorted(set(paths))
-    more = f" and {len(names) - _SHOWN_PATHS} more" if len(names) > _SHOWN_PATHS else ""
-    return ", ".join(names[:_SHOWN_PATHS]) + more
-
-
-class _Landing:
+class _FileReplacement:
     """All that can fail is done first, to drafts beside the files. Then each draft takes its file's place.
 
     `git apply` would remove every file before it wrote the first, and a full disk would then lose them.
@@ -148,7 +143,7 @@ class _Landing:
         paths = [*self._removed, *self._written]
         now = files_among(self._root, paths)
         if edited := [path for path in paths if stamp_of(now.get(path)) != stamp_of(self._found.get(path))]:
-            raise _misfit(f"{_named(edited)} changed while the patch was being merged")
+            raise _misfit(f"{first_few(edited)} changed while the patch was being merged")
 
     def _replace_all(self) -> None:
         try:

@@ -105,7 +105,7 @@ class Repository:
         if file := await self._git.line_if_any("config", "--type=path", "core.excludesFile"):
             _add_to(git_folder / "config", [ConfigEntry("core.excludesfile", str(self.root / file))])
 
-    async def imitate(self, git_folder: Path, global_config: Path) -> None:
+    async def copy_git_folder_to(self, git_folder: Path, global_config: Path) -> None:
         """Make a repository with the same history, branches, index and settings, and no way back to this."""
         await new_git_folder(git_folder, self.object_format, borrows_from=self.objects)
         _copy_files(self._own_folder, git_folder, _STATE)

@@ -44,7 +44,7 @@ class TreeSnapshot:
         await git.add(sorted(self.files))
         committed = await repository.committed_tree() or await git.line("mktree")
         self._origin = Origin(committed, await git.line("write-tree"), self.files.keys() - not_ignored.keys())
-        await repository.imitate(self._scratch / "model.git", self._scratch / "gitconfig")
+        await repository.copy_git_folder_to(self._scratch / "model.git", self._scratch / "gitconfig")
         self._leading_back = await repository.variables_that_lead_here()
 
     @asynccontextmanager

@@ -1,11 +1,11 @@
 """The verifier's operations on texts and recorded runs that the caller already has."""
 
-from functools import partial
-
 import trio
 from msgspec.structs import replace
 
 from turnward.actors.grader.digest import Digest, RunText, digest_of, shortening_of
+from turnward.actors.kernel.shares import FairLimiter
+from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.decisions import annotated, with_texts
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.criteria import library
@@ -31,6 +31,8 @@ from turnward.runtime.flows.live import Inbox
 from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.overrides import options_of
 
+_readers = one_per_run("readers of runs", lambda: FairLimiter(1))
+
 
 class JudgingFlow:
     """The flow of `select`, `compare` and `track`."""
@@ -54,7 +56,7 @@ class JudgingFlow:
             raise TurnwardError("bad_message", "`engine: official` takes neither checks nor `vote`.")
 
     async def run(self, turn: ModelTurn) -> Conclusion:
-        await self._read_the_candidates()
+        await self._read_the_candidates(turn.context.grant.tenant)
         match command := self._command:
             case Select():
                 return self._concluded(await self._select(turn, command))
@@ -71,13 +73,12 @@ class JudgingFlow:
             return self._concluded(_comparison(verdict))
         return self._concluded(with_texts(annotated(verdict, selection.entrants), selection.entrants))
 
-    async def _read_the_candidates(self) -> None:
-        """Long runs take a while, which other turns must not wait for."""
-        candidates = _candidates_of(self._command)
-        read = partial(_digests_of, candidates, self._settings.verifier.run_chars)
-        digests = read() if _are_texts(candidates) else await trio.to_thread.run_sync(read)
-        self._texts = [digest.text for digest in digests]
-        self._shortened = [place for place, digest in enumerate(digests) if digest.is_shortened]
+    async def _read_the_candidates(self, tenant: str | None) -> None:
+        for place, candidate in enumerate(_candidates_of(self._command)):
+            digest = await _digest(candidate, place, self._settings.verifier.run_chars, tenant)
+            self._texts.append(digest.text)
+            if digest.is_shortened:
+                self._shortened.append(place)
 
     def _concluded(self, result: Verdict | Comparison) -> Conclusion:
         result.shortened = self._shortened
@@ -162,24 +163,20 @@ def _candidates_of(command: Select | Compare | Track) -> list[Candidate]:
     return command.candidates if isinstance(command, Select) else []
 
 
-def _are_texts(candidates: list[Candidate]) -> bool:
-    return all(isinstance(candidate, str) for candidate in candidates)
-
-
 def _rubric_of(command: Select | Compare | Track, verification: Verification) -> Rubric | None:
     if isinstance(command, Track):
         return None
-    if _are_texts(_candidates_of(command)):
+    if all(isinstance(candidate, str) for candidate in _candidates_of(command)):
         return verification.rubric(command.criteria)
     return verification.rubric_for_runs(command.criteria)
 
 
-def _digests_of(candidates: list[Candidate], run_chars: int) -> list[Digest]:
-    """A text is judged as it is, however long."""
-    return [
-        Digest(candidate) if isinstance(candidate, str) else digest_of(run_in(candidate, place), run_chars)
-        for place, candidate in enumerate(candidates)
-    ]
+async def _digest(candidate: Candidate, place: int, run_chars: int, tenant: str | None) -> Digest:
+    """A text is judged as it is, however long. A long run takes a while to read, so tenants take turns."""
+    if isinstance(candidate, str):
+        return Digest(candidate)
+    async with _readers().place_for(tenant):
+        return await trio.to_thread.run_sync(lambda: digest_of(run_in(candidate, place), run_chars))
 
 
 def run_in(document: object, place: int) -> RunText:

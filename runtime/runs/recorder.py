@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from turnward.actors.turn.budget import Bill
 from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.records import TurnSummary
 from turnward.protocol.runs import CheckResult, ModelSpend, RunRecord
+from turnward.runtime.runs.agents.claude_code import variables_of_the_project
+from turnward.runtime.runs.ways import CannotGuard
 from turnward.runtime.settings.secrets import KnownSecrets
+from turnward.runtime.settings.sources import dotenv_as_written
 from turnward.runtime.state.runs import RunRecords, as_json, replace_file
 
 MAX_HITS = 200
@@ -77,6 +81,13 @@ class Recorder:
     def folder(self) -> Path:
         """The run's own, which goes when its record does."""
         return self._records.folder / self.record.id
+
+    def note_the_keys_in(self, *folders: Path) -> None:
+        """Those in `.env` and in an agent's own settings."""
+        for folder in folders:
+            for read in (dotenv_as_written, variables_of_the_project):
+                with suppress(TurnwardError, CannotGuard):  # If a file cannot be read, neither can its keys.
+                    self._secrets.note_variables(read(folder))
 
     def safe(self, text: str) -> str:
         return encodable(self._secrets.redacted(text))

@@ -2,12 +2,15 @@
 
 import json
 import random
+import time
 
 import pytest
+import trio
 
 import turnward
 from tests.support import cli, model_env, scripted, seeds
 from turnward.actors.grader.digest import RunText, digest_of
+from turnward.runtime.flows import judging
 from turnward.testing import ScriptedUpstream
 
 TASK = "Make the tests pass."
@@ -100,6 +103,28 @@ async def test_the_command_line_takes_the_problem_from_the_first_run():
         status, out, _ = await cli("select", stdin=given, **model_env(url))
     assert (status, json.loads(out)["index"]) == (0, 1)
     assert f"Task:\n{TASK}" in upstream.requests[0].prompt
+
+
+async def test_runs_are_read_one_at_a_time_and_no_more_are_after_a_stop(monkeypatch):
+    reading = []
+    seen = []
+
+    def slowly(run, most):
+        reading.append(run)
+        time.sleep(0.05)
+        seen.append(len(reading))
+        reading.pop()
+        return digest_of(run, most)
+
+    async def select():
+        with pytest.raises(turnward.TurnwardError, match="deadline_ms"):
+            await runtime.select(TASK, [chat("Done.")] * 64, deadline_ms=200)
+
+    monkeypatch.setattr(judging, "digest_of", slowly)
+    async with scripted() as (runtime, _), trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(select)
+    assert set(seen) == {1} and len(seen) < 64
 
 
 def test_a_large_file_does_not_push_a_small_one_out_of_the_diff():

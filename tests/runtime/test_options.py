@@ -329,9 +329,15 @@ async def test_every_flag_of_ask_arrives(launched, monkeypatch):
 
 
 def schema_of(option):
-    """Its type and bounds, whether or not it may be left out."""
+    """Its type and bounds, whether or not it may be left out. A candidate stands for its form as a text."""
+    candidate = msgspec.json.schema(commands.Candidate)
+    assert {"type": "string"} in candidate["anyOf"]
 
     def members(schema):
+        if schema.get("anyOf") == candidate["anyOf"]:
+            return [{"type": "string"}]
+        if schema.get("items") == candidate:
+            schema = schema | {"items": {"type": "string"}}
         if "anyOf" in schema:
             return [member for inner in schema["anyOf"] for member in members(inner)]
         return [{key: value for key, value in schema.items() if key != "description"}]
@@ -343,8 +349,8 @@ def schema_of(option):
     ("repeats", "declares", "narrower"),
     [
         (builtins.Question, settings.VerifySettings, {"criteria"}),
-        (builtins.Choice, commands.Select, {"criteria", "problem", "candidates"}),
-        (builtins.Pair, commands.Compare, {"criteria", "problem", "trajectory_a", "trajectory_b"}),
+        (builtins.Choice, commands.Select, {"criteria", "problem"}),
+        (builtins.Pair, commands.Compare, {"criteria", "problem"}),
         (builtins.Trajectory, commands.Track, {"problem", "steps", "checkpoint_steps"}),
         (commands.Select, settings.VerifySettings, set()),
         (commands.Start, settings.Settings, {"model", "guard", "verify", "track"}),

@@ -3,15 +3,14 @@
 import re
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from turnward.protocol.runs import AttemptRecord, CheckResult, RunRecord, duration
+from turnward.protocol.runs import AttemptRecord, CheckResult, RunRecord, duration, first_few
 from turnward.runtime.doors.cli.shell import money
 
 SHOWN_LINES = 15
-SHOWN_FILES = 5
 _LAST_BYTES = 2_000
 
 
@@ -35,7 +34,7 @@ def account_of_attempts(record: RunRecord) -> Iterator[str]:
     for index, attempt in enumerate(record.attempts):
         yield line_of_an_attempt(index, attempt, record.currency)
         if attempt.restored:
-            yield f"Protected files that attempt {index} changed were restored: {_named(attempt.restored)}."
+            yield f"Protected files of attempt {index} were restored: {first_few(attempt.restored)}."
     if record.winner is None:
         yield from _of_the_last_failure(record.attempts)
     else:
@@ -49,13 +48,14 @@ def account_of_attempts(record: RunRecord) -> Iterator[str]:
 def cautions_about(attempt: AttemptRecord, record: RunRecord) -> Iterator[str]:
     """How its change differs from what was checked, or from what the user would expect."""
     if attempt.left_out:
-        yield f"Not in its change, since git ignores them or --setup made them: {_named(attempt.left_out)}."
+        names = first_few(attempt.left_out)
+        yield f"Not in its change, since git ignores them or --setup made them: {names}."
     if attempt.stashed:
         kept = "That work stays in your folder, and the change has not been tested with it"
-        yield f"It had stashed your uncommitted work in {_named(attempt.stashed)}. {kept}."
+        yield f"It had stashed your uncommitted work in {first_few(attempt.stashed)}. {kept}."
     if attempt.undone:
         undo = _git_apply(attempt, record, "--reverse", f"--include={_as_a_pattern(attempt.undone[0])}")
-        lost = f"Its change removes uncommitted work of yours in {_named(attempt.undone)}."
+        lost = f"Its change removes uncommitted work of yours in {first_few(attempt.undone)}."
         yield f"{lost} Once it is applied, this puts a file back as you had it: {undo}"
 
 
@@ -73,10 +73,6 @@ def _git_apply(attempt: AttemptRecord, record: RunRecord, *how: str) -> str:
 
 def _as_a_pattern(path: str) -> str:
     return re.sub(r"[\[*?\\]", r"\\\g<0>", path)
-
-
-def _named(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:SHOWN_FILES]) + (", and more" if len(paths) > SHOWN_FILES else "")
 
 
 def _quoted(output: str) -> str:

@@ -11,7 +11,7 @@ import trio
 from turnward.actors.kernel.tasks import background
 from turnward.protocol.runs import RunRecord
 from turnward.runtime.doors.cli.attempt_words import line_of_an_attempt
-from turnward.runtime.doors.cli.shell import inert
+from turnward.runtime.doors.cli.shell import inert, warn
 
 REFRESH_SECONDS = 0.25
 
@@ -83,6 +83,9 @@ def replay(output: bytearray, stream: TextIO | None) -> None:
     data = bytes(output)
     if stream.isatty():
         data = f"{inert(data.decode(errors='replace')).rstrip()}\n".encode()
-    with suppress(OSError), open(stream.fileno(), "wb", closefd=False) as unbuffered:
-        stream.flush()
-        unbuffered.write(data)
+    try:
+        with suppress(BrokenPipeError), open(stream.fileno(), "wb", closefd=False) as binary:
+            stream.flush()
+            binary.write(data)
+    except OSError as error:
+        warn(f"The winner's output could not be written: {error.strerror}. It is kept with the record.")

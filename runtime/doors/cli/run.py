@@ -7,6 +7,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 
 import trio
 from msgspec.structs import replace
@@ -81,7 +82,7 @@ async def run(shell: Shell) -> int:
                 this_run.recorder.warn(warning)
             await _listen(listeners, this_run)
             given = AgentCommand(command, agent, partial(open_private_proxy, node, this_run))
-            node.admin.secrets.note_variables(sources.dotenv_as_written())
+            this_run.recorder.note_the_keys_in(Path())
             if isinstance(this_run, AttemptsRun):
                 await _make_attempts(this_run, given, loaded)
             else:

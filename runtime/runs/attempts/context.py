@@ -1,14 +1,13 @@
 """What all the attempts of one run share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import trio
 
-from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import CheckResult
 from turnward.protocol.settings import Settings
 from turnward.runtime.copies.protection import Glob
@@ -17,16 +16,12 @@ from turnward.runtime.copies.work_copy import WorkCopy
 from turnward.runtime.core.services import Turns
 from turnward.runtime.flows.live_run import LiveRun, RunPart
 from turnward.runtime.runs.agents import Sighting
-from turnward.runtime.runs.agents.claude_code import variables_of_the_project
 from turnward.runtime.runs.attempts.order import AttemptsOrder
 from turnward.runtime.runs.attempts.streams import SharedInput
 from turnward.runtime.runs.checks import run_check
 from turnward.runtime.runs.destinations import Destinations
 from turnward.runtime.runs.recorder import Recorder
 from turnward.runtime.runs.run import RunOrder
-from turnward.runtime.runs.ways import CannotGuard
-from turnward.runtime.settings.secrets import KnownSecrets
-from turnward.runtime.settings.sources import dotenv_as_written
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,6 @@ class AttemptContext:
     recorder: Recorder
     on_a_start: Callable[[], None]
     say: Callable[[str], None]
-    secrets: KnownSecrets
     announced: Sequence[str]
     """What the user has been told of where the command's requests go."""
     trial: TrialOfChecks = field(default_factory=TrialOfChecks)
@@ -77,17 +71,11 @@ class AttemptContext:
         self.recorder.warn(warning)
         self.say(self.recorder.safe(warning))
 
-    def note_the_keys_in(self, *folders: Path) -> None:
-        for folder in folders:
-            for read in (dotenv_as_written, variables_of_the_project):
-                with suppress(TurnwardError, CannotGuard):  # If a file cannot be read, neither can its keys.
-                    self.secrets.note_variables(read(folder))
-
     async def set_up(self, copy: WorkCopy, variables: Mapping[str, str], results: list[CheckResult]) -> bool:
         """False if a command of `--setup` fails, and then the later ones are not run."""
 
         def note(result: CheckResult) -> None:
-            self.note_the_keys_in(copy.root, copy.folder)
+            self.recorder.note_the_keys_in(copy.root, copy.folder)
             self.recorder.note_check(results, result)
 
         for command in self.attempts.setup:

@@ -41,8 +41,12 @@ class KeptOutput:
                 nursery.start_soon(self._keep_writing)
                 yield
         finally:
-            with trio.move_on_after(DISK_SECONDS, shield=True):
+            with trio.move_on_after(DISK_SECONDS, shield=True) as limit:
                 await self._write()
+            if limit.cancelled_caught:
+                self._warn(
+                    f"The end of its output could not be kept: the write took over {DISK_SECONDS:g} s."
+                )
 
     def let_go(self) -> None:
         self.stdout.data.clear()

@@ -1,10 +1,10 @@
 """An attempt as its requests see it."""
 
 from turnward.actors.kernel.turn import Turn
-from turnward.actors.turn.budget import Tab
+from turnward.actors.turn.budget import UsageCounter
 from turnward.protocol.conversation import Completion, ModelRequest
 from turnward.protocol.errors import Failure, Stop
-from turnward.protocol.formats import brief
+from turnward.protocol.formats import add_briefing
 from turnward.protocol.records import TurnSummary
 from turnward.protocol.runs import AttemptRecord
 from turnward.protocol.tenancy import SessionKey, TurnKey
@@ -27,7 +27,7 @@ class AttemptPart(RunPart):
         steps: StepLog | None,
     ) -> None:
         super().__init__(run, Turn(attempt))
-        self.budgets.append(Tab(record.usage))
+        self.budgets.append(UsageCounter(record.usage))
         self._attempt = attempt
         self._index = index
         self._record = record
@@ -43,7 +43,7 @@ class AttemptPart(RunPart):
         if self._steps and is_a_step(request):
             self._steps.note_request(key, request)
         if self._briefing and request.original:
-            brief(request.original, self._briefing)
+            add_briefing(request.original, self._briefing)
         return super().take_in(key, request)
 
     def note_reply(self, key: TurnKey, reply: Completion) -> None:

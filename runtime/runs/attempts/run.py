@@ -81,10 +81,9 @@ class AttemptsRun(Run):
                 recorder=self.recorder,
                 on_a_start=self.has_started.set,
                 say=say,
-                secrets=self._admin.secrets,
                 announced=announced,
             )
-            context.note_the_keys_in(root, Path.cwd())
+            self.recorder.note_the_keys_in(root)
             try:
                 await self.live.work.run(partial(self._draw, context))
             finally:

@@ -34,8 +34,9 @@ def settlement_of(verdict: Verdict, record: RunRecord, order: AttemptsOrder, run
     why = [_how_it_was_chosen(verdict), verdict.reason]
     if not verdict.verified:
         why.append("It is unverified.")
-    if shortened := sum(attempt.shortened for attempt in record.attempts if verdict.calls):
-        why.append(shortening_of(shortened, run_chars))
+    shortened = [attempt for attempt in record.attempts if attempt.shortened]
+    if shortened and verdict.calls:
+        why.append(shortening_of(len(shortened), run_chars))
     return Settlement(verdict.index, " ".join(filter(None, why)))
 
 

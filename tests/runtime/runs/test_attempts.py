@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from tests.runs import alive, family_of, records, script, until
 from tests.support import TURNWARD, cli, process
 from turnward.protocol.runs import AttemptRecord
 from turnward.runtime.doors.cli.attempts_view import lines_that_fit
+from turnward.runtime.runs.attempts import output
 
 pytestmark = pytest.mark.usefixtures("repository")
 slow = pytest.mark.slow
@@ -417,3 +419,21 @@ def test_a_short_terminal_shows_the_attempts_that_are_running():
     record.attempts[2] = AttemptRecord(started=0, state="running")
     lines = [line.split(",")[0] for line in lines_that_fit(record, 2)]
     assert lines == ["7 more are not shown.", "Attempt 2: running", "Attempt 8: stuck"]
+
+
+@slow
+async def test_a_winners_output_that_cannot_be_written_is_told_of():
+    line = f"{TURNWARD} run --attempts 1 -- sh -c 'echo Done.; {FIX}' > /dev/full"
+    done = await trio.run_process(line, shell=True, capture_stderr=True)
+    assert b"The winner's output could not be written: No space left" in done.stderr
+
+
+async def test_output_that_the_disk_does_not_take_in_time_is_told_of(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(output, "replace_file", lambda *_: release.wait())
+    monkeypatch.setattr(output, "DISK_SECONDS", 0.01)
+    warnings = []
+    async with output.KeptOutput(out("0"), AttemptRecord(started=0), str, warnings.append).kept_current():
+        pass
+    release.set()
+    assert warnings == ["The end of its output could not be kept: the write took over 0.01 s."]

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import trio
 
-from tests.runs import FOR_EVER, agent, alive, costing, family_of, records, run, running, until
+from tests.runs import FOR_EVER, agent, alive, costing, family_of, records, run, running, script, until
 from tests.support import HANG, LOOP, TURNWARD, cli, eventually, served, web
 from turnward.testing import ScriptedUpstream
 
@@ -329,3 +329,10 @@ async def test_a_check_that_lacks_its_quotes_does_not_become_the_command():
 async def test_a_run_that_is_cut_short_says_that_it_was_not_checked():
     done = await run(ScriptedUpstream(), "--max-requests 1 --check true", FOR_EVER)
     assert done.record["reason"].endswith(". It was not checked.")
+
+
+@slow
+async def test_the_keys_in_claude_codes_settings_are_hidden_as_those_in_dotenv_are():
+    script(".claude/settings.local.json", json.dumps({"env": {"MY_TOKEN": "sk-0123456789abcdef"}}))
+    done = await run(ScriptedUpstream(), ["--check", "cat .claude/settings.local.json"], ["true"])
+    assert done.record["checks"][0]["output"] == '{"env": {"MY_TOKEN": "[key]"}}'
