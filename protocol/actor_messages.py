@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.codec import Ask, ByRef
 from turnward.protocol.conversation import Foreign, Image, ModelRequest, Stream
 from turnward.protocol.draft import Draft
@@ -191,7 +192,8 @@ class Standing(IntEnum):
     NO_TEXT = 0
     CUT_SHORT = 1
     FAILED_A_CHECK = 2
-    SOUND = 3
+    UNCHECKED = 3
+    SOUND = 4
 
 
 class Entrant(Struct, kw_only=True):
@@ -205,14 +207,18 @@ class Entrant(Struct, kw_only=True):
     """False if the output limit cut it."""
     stop: Stop | None = None
     """Why it did not come through."""
-    answer: str | None = None
-    """Its vote."""
+    answer: FinalAnswer | None = None
+    """Its vote. With none, it abstains."""
+    doubt: str = ""
+    """What went wrong as its answer was found or compared."""
     passed: bool | None = None
     """Whether it passed the checks. None if none was run."""
     vouched_for: bool = False
     """It passed a check of its content, and not only of its shape, so it counts as verified."""
     fault: str = ""
     """What the check that it failed said."""
+    unchecked: Failure | None = None
+    """Why a check could not be run on it. That says nothing of the candidate, and ends the drawing."""
     grade: Verdict | None = None
     """Its own verdict, if it was judged as it arrived."""
     placeholder: bool = False
@@ -230,7 +236,7 @@ class Entrant(Struct, kw_only=True):
             return Standing.CUT_SHORT
         if self.passed is False:
             return Standing.FAILED_A_CHECK
-        return Standing.SOUND
+        return Standing.UNCHECKED if self.unchecked else Standing.SOUND
 
     @property
     def sound(self) -> bool:

@@ -48,6 +48,7 @@ _TABLE = {
     ): """cannot_connect cannot_copy cannot_listen local_model missing_extra
         no_engine no_model no_token store_failed""",
     Consequences("operator", "never", 400): "no_price",
+    Consequences("operator", "never", 500): "check_cannot_run",
     Consequences("server", "automatic", 429): "rate_limited",
     Consequences("server", "automatic", 502): "upstream_unavailable",
     Consequences("server", "now", 502): "bad_response",

@@ -123,7 +123,7 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     score: float | None
     """From 0 to 1, and absolute: the best of a bad pool scores low. None if it was not measured."""
     verified: bool
-    """The winner scored at least 0.8 on a whole grading, or passed a check."""
+    """The winner scored at least 0.8 on a whole grading, or passed a check and no judge scored it too low."""
     reason: str
     strategy: str
     candidates: list[str]
@@ -154,6 +154,8 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     """The value of `best`, if the turn was given an `output`."""
     shortened: list[int] = []
     """The runs of an agent that were shortened to `verifier.run_chars` before they were judged."""
+    abstained: int = 0
+    """How many candidates could have voted, but had no final answer."""
 
 
 class Comparison(Graded, kw_only=True):

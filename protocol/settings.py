@@ -5,6 +5,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -42,6 +43,7 @@ ApiName = Literal["chat", "messages", "responses", "client"]
 EndingName = Literal["notice", "length"]
 DialectName = Literal["generic", "openai", "deepseek", "vllm", "sglang", "llamacpp", "ollama", "openrouter"]
 StrategyName = Literal["race", "round_robin", "pivot", "tournament", "score", "vote"]
+AnswerKind = Literal["auto", "number", "math", "choice", "json", "code", "text"]
 ProfileName = Literal["default", "patient", "agent", "rice"]
 Scale = Literal["t_best", "a_best", "yes_no"]
 BuiltinName = Literal[
@@ -49,6 +51,7 @@ BuiltinName = Literal[
 ]
 Names = Annotated[tuple[Annotated[str, Meta(min_length=1, max_length=200)], ...], Meta(max_length=64)]
 Marker = Annotated[str, Meta(min_length=1, max_length=200)]
+ShellCommand = Annotated[str, Meta(pattern=r"\S")]
 Score = Annotated[float, Meta(ge=0, le=1)]
 CriteriaSpec = str | dict[str, str] | list[str | dict[str, str]]
 
@@ -282,8 +285,10 @@ class VerifySettings(Section, frozen=True, kw_only=True):
     """Whether sub-agents get the turn's tools."""
     straggler_grace: Annotated[float, Meta(ge=0, le=86_400)] | None = None
     """Seconds that the other candidates have, once half are in. By default they are waited for."""
+    answer: Annotated[AnswerKind, TO_SELECT, TO_VERIFY_ANSWER, AS_FLAG] = "auto"
+    """For `vote` and `eval`: the kind of final answer to find and compare."""
     answer_after: Annotated[Marker | None, TO_SELECT, TO_VERIFY_ANSWER, AS_FLAG] = None
-    """For `vote`: the text that precedes the final answer."""
+    """For `vote` and `eval`: the text that precedes the final answer."""
     accept: Annotated[Score | None, TO_VERIFY_ANSWER, AS_FLAG] = None
     """Stop at the first candidate that scores this much."""
     refine: Annotated[bool, TO_VERIFY_ANSWER, AS_FLAG] = False
@@ -423,6 +428,25 @@ class Limits(Section, frozen=True, kw_only=True):
         return VENDORS_BYTES if self.message_bytes == MESSAGE_BYTES else None
 
 
+class CheckSettings(Section, frozen=True, kw_only=True):
+    """A check that runs in a new folder for each candidate, so that several can run at once."""
+
+    command: ShellCommand
+    """A shell command. It gets its input on standard input, and passes it by exiting with 0."""
+    input: Literal["text", "code"] = "text"
+    """Whether it gets the whole reply, or only its code, without fences or prose."""
+    file: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+    """A file in the folder, to which the input is also written."""
+    copy: Names = ()
+    """Files and folders that are first copied into the folder."""
+
+    def __post_init__(self) -> None:
+        if self.file is not None:
+            path = PurePath(self.file)
+            if path.is_absolute() or ".." in path.parts or not path.name or "\0" in self.file:
+                raise ValueError("`file` must name a file inside the candidate's folder, such as solution.py")
+
+
 class Settings(Route, frozen=True, kw_only=True):
     """All the settings. The keys of a route are here too, and give the top-level server."""
 
@@ -447,10 +471,10 @@ class Settings(Route, frozen=True, kw_only=True):
     """The most replies of an agent in one turn. Then the turn ends `over_budget`."""
     tool_timeout_ms: Annotated[Millis, PER_TURN, AT_RUN_TIME] = 120_000
     """The time for each call of a tool. Then it is cancelled, and the model is told."""
-    checks: dict[str, Annotated[str, Meta(pattern=r"\S")]] = {}
-    """Shell commands by name. Each gets a candidate on standard input, and passes it by exiting with 0."""
+    checks: dict[str, ShellCommand | CheckSettings] = {}
+    """Checks by name. Each is a shell command that runs in the working folder, or a table."""
     check_timeout_ms: Millis = 60_000
-    """The time for each check. Then the candidate has failed it."""
+    """The time for each check, and for a function that finds a final answer."""
     check_variables: Names = ()
     """More environment variables for the checks that run for a tenant."""
     approval_timeout_ms: Millis = 600_000
@@ -465,7 +489,7 @@ class Settings(Route, frozen=True, kw_only=True):
     """The currency that `prices` are in. With any other than USD, only they give a cost."""
     price_table: bool = True
     """Whether a model with no other price gets its list price, if the extra `prices` is installed."""
-    notify: Annotated[str, Meta(pattern=r"\S")] | None = None
+    notify: ShellCommand | None = None
     """A shell command that gets JSON on standard input when the guard stops a reply, or a run fails."""
     notify_timeout_ms: Millis = 10_000
     """The time for each call of `notify`. Then it is killed."""

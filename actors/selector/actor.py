@@ -81,7 +81,7 @@ class Selector:
         else:
             verdict = await self._compare(call, turn)
         verdict.dry_run = turn.upstream.is_dry_run
-        return annotated(verdict, call.entrants)
+        return annotated(verdict, call.entrants, call.options)
 
     async def _compare(self, call: Choose, turn: ModelTurn) -> Verdict:
         pool = Distinct(eligible_texts(call.entrants))

@@ -1,7 +1,7 @@
 """What the Selector decides: whether more candidates are needed, and then the verdict. Pure."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from statistics import fmean
 
@@ -23,6 +23,8 @@ def decide(entrants: Sequence[Entrant], options: VerifySettings, at_once: int | 
     """How many more candidates to draw now, or why the drawing is over."""
     if accepted(entrants, options) is not None and not any(entrant.placeholder for entrant in entrants):
         return Decision(stopped="accepted")
+    if _broken_check(entrants):
+        return Decision(stopped="failing")
     states = Counter(entrant.state for entrant in entrants)
     unfinished = states["running"] + states["late"]
     left = options.n - len(entrants)
@@ -45,6 +47,10 @@ def decide(entrants: Sequence[Entrant], options: VerifySettings, at_once: int | 
     if draw or unfinished:
         return Decision(draw)
     return Decision(stopped=obstacle or "all_drawn")
+
+
+def _broken_check(entrants: Sequence[Entrant]) -> Failure | None:
+    return next((entrant.unchecked for entrant in entrants if entrant.unchecked), None)
 
 
 def _lead(entrants: Sequence[Entrant]) -> int:
@@ -86,11 +92,11 @@ def votes(entrants: Sequence[Entrant]) -> dict[str, int]:
 
     Only sound candidates can settle a vote.
     """
-    return count_of([entrant.answer for entrant in entrants if entrant.sound])
+    return _count_of(ballots([entrant.answer for entrant in entrants if entrant.sound]))
 
 
-def count_of(answers: Sequence[str | None]) -> dict[str, int]:
-    return dict(Counter(filter(None, ballots(answers))).most_common())
+def _count_of(cast: Iterable[str | None]) -> dict[str, int]:
+    return dict(Counter(filter(None, cast)).most_common())
 
 
 def _obstacle(entrants: Sequence[Entrant], options: VerifySettings) -> StopReason | None:
@@ -208,15 +214,19 @@ def without_judge(entrants: Sequence[Entrant], options: VerifySettings) -> Verdi
     pool = {i: entrant for i, entrant in enumerate(eligible(entrants)) if entrant}
     first = next(iter(pool))
     if (index := accepted(entrants, options)) is not None:
-        return _verdict(entrants, options, index, "It was the first that passed.")
+        was_checked = entrants[index].passed is not None
+        reason = "It was the first that passed." if was_checked else "It was the first whole answer."
+        return _verdict(entrants, options, index, reason)
     if options.strategy == "vote":
         return _by_vote(entrants, options, pool)
-    if pool[first].passed is False:
+    if pool[first].passed is False or pool[first].unchecked:
         return _verdict(entrants, options, first, "")
     if any(entrant.grade for entrant in pool.values()) and (not options.strategy or len(pool) == 1):
         return best_graded(entrants, options)
     if pool[first].vouched_for and len({entrant.text for entrant in pool.values()}) == 1:
         return _verdict(entrants, options, first, "It is the only answer that passed the checks.")
+    if _broken_check(entrants):  # Nothing more is bought.
+        return _verdict(entrants, options, first, "It was the first that passed.")
     return None
 
 
@@ -240,7 +250,7 @@ def salvaged(
     elif not verdict.error:
         verdict.grading = "partial"
         verdict.error = cause.brief()
-    return with_texts(annotated(verdict, entrants), entrants)
+    return with_texts(annotated(verdict, entrants, options), entrants)
 
 
 def unjudged(text: str, options: VerifySettings, cause: Failure) -> Verdict:
@@ -249,7 +259,7 @@ def unjudged(text: str, options: VerifySettings, cause: Failure) -> Verdict:
     return replace(verdict, best=text, candidates=[text], drawn=1, stopped="interrupted")
 
 
-def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
+def annotated(verdict: Verdict, entrants: Sequence[Entrant], options: VerifySettings) -> Verdict:
     """Add to a verdict what is known of the candidates themselves, however the winner was found."""
     winner = entrants[verdict.index]
     verdict.drawn = len(entrants)
@@ -259,33 +269,52 @@ def annotated(verdict: Verdict, entrants: Sequence[Entrant]) -> Verdict:
         for i, entrant in enumerate(entrants)
         if (stop := entrant.stop)
     ]
-    if any(entrant.passed is not None for entrant in entrants):
+    if any(entrant.passed is not None or entrant.unchecked for entrant in entrants):
         verdict.passed = [entrant.passed for entrant in entrants]
     if winner.passed is False:
         verdict.reason = f"No candidate passed the checks. {winner.fault}"
         verdict.unexplained = False
         verdict.grading = "none"
         verdict.error = Failure("checks_failed", verdict.reason)
-    verdict.verified = winner.sound and (verdict.verified or winner.vouched_for)
+    if broken := _broken_check(entrants):
+        verdict.error = broken
+        verdict.grading = "partial" if winner.sound else "none"
+        if not winner.sound:
+            verdict.reason = broken.message
+    verdict.verified = _is_verified(verdict, winner, options)
     if any(loss.outcome == "over_budget" for loss in verdict.dropped):
         verdict.over_budget = True
     return verdict
 
 
+def _is_verified(verdict: Verdict, winner: Entrant, options: VerifySettings) -> bool:
+    """A check that was passed stands in for a judge, but does not overrule one."""
+    if not winner.vouched_for:
+        return winner.sound and verdict.verified
+    return verdict.score is None or verdict.score >= (options.bar or VERIFIED)
+
+
 def _by_vote(entrants: Sequence[Entrant], options: VerifySettings, pool: dict[int, Entrant]) -> Verdict:
     cast = dict(zip(pool, ballots([entrant.answer for entrant in pool.values()]), strict=True))
-    counts = count_of(list(cast.values()))
+    counts = _count_of(cast.values())
+    abstained = len(cast) - sum(counts.values())
+    doubts = "".join(dict.fromkeys(f" {entrant.doubt}" for entrant in pool.values() if entrant.doubt))
     if not counts:
-        cause = Failure("no_answer", "No candidate has a final answer to vote with.")
-        return ungraded(eligible_texts(entrants), "vote", not_graded(cause))
+        advice = " Ask for one after `Answer:`, or set `verify.answer`."
+        cause = Failure("no_answer", f"No candidate has a final answer to vote with.{doubts or advice}")
+        return replace(ungraded(eligible_texts(entrants), "vote", not_graded(cause)), abstained=abstained)
     answer, *others = counts
     tie = " Another had as many." if others and counts[others[0]] == counts[answer] else ""
     reason = f"{counts[answer]} of {sum(counts.values())} answered {answer[:_QUOTED]!r}.{tie}"
+    if abstained:
+        reason += f" {abstained} more abstained, with no final answer."
+    reason += doubts
     verdict = _verdict(entrants, options, next(i for i in cast if cast[i] == answer), reason)
     verdict.reason = reason
     verdict.unexplained = False
     verdict.answer = answer
     verdict.votes = counts
+    verdict.abstained = abstained
     return verdict
 
 
@@ -304,8 +333,10 @@ def _verdict(entrants: Sequence[Entrant], options: VerifySettings, index: int, r
         **summed(grades).grading_fields(),
     )
     if options.strategy == "vote":
-        verdict.answer = winner.answer
-        verdict.votes = votes(entrants)
+        cast = ballots([entrant.answer if entrant.sound else None for entrant in entrants])
+        verdict.answer = cast[index]
+        verdict.votes = _count_of(cast)
+        verdict.abstained = len([entrant for entrant in entrants if entrant.sound and not entrant.answer])
     if winner.grade and winner.grade.breakdown:
         scores = [entrant.score for entrant in entrants]
         verdict.scores = scores
