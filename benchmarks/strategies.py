@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from turnward.actors.selector.decisions import decide, votes
 from turnward.actors.selector.strategies import STRATEGIES, Tally
 from turnward.protocol.actor_messages import Entrant
+from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.codec import ByRef
 from turnward.protocol.settings import VerifySettings
 
@@ -116,7 +117,7 @@ def drawn(answers, scores, options):
     while not (decision := decide(entrants, options)).stopped:
         for i in range(len(entrants), len(entrants) + decision.draw):
             grade = SimpleNamespace(score=scores[i], over_budget=False, error=None) if options.bar else None
-            entrants.append(Entrant(body=ByRef(answers[i]), answer=answers[i], grade=grade))
+            entrants.append(Entrant(body=ByRef(answers[i]), answer=FinalAnswer.of(answers[i]), grade=grade))
     best = (
         max(entrants, key=lambda entrant: entrant.score).answer
         if options.bar

@@ -38,6 +38,7 @@ NAMES: dict[type[Struct], str] = {
     settings.ProxySettings: "ProxyOptions",
     settings.Quota: "QuotaOptions",
     settings.Limits: "LimitOptions",
+    settings.CheckSettings: "CheckOptions",
     settings.Settings: "SettingOptions",
 }
 

@@ -61,6 +61,8 @@ def _settings() -> Iterable[str]:
     yield _table(settings.Prices, "prices.")
     yield "### The top level\n"
     yield _table(settings.Settings, left_out=[*of_a_route, *sections])
+    yield f"### A check's table\n\n{settings.CheckSettings.__doc__}\n"
+    yield _table(settings.CheckSettings, "checks.NAME.")
     for name, section in sections.items():
         yield f"### `{name}`\n\n{section.__doc__}\n"
         yield _table(section, f"{name}.", of_a_route if issubclass(section, settings.Route) else ())

@@ -1,11 +1,10 @@
 """Gets a turn its completions: from the servers, with retries and fallbacks, or from a dry run's stand-in."""
 
 import logging
-import random
 import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from itertools import count
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -16,6 +15,7 @@ from turnward.actors.turn.budget import Amount
 from turnward.actors.turn.meter import JUDGEMENT_TOKENS
 from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.attempt import Attempt
+from turnward.actors.upstream.backoff import with_retries
 from turnward.actors.upstream.bodies import Body, HttpRequest, open_body
 from turnward.actors.upstream.health import ServerHealth, is_for_everyone, is_servers_fault
 from turnward.actors.upstream.ollama import OllamaContext
@@ -26,7 +26,7 @@ from turnward.protocol.conversation import Completion, Text
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import body_for, headers_for
 from turnward.protocol.formats.base import Frame, Part
-from turnward.protocol.formats.failures import MAX_RETRY_AFTER, more_telling, without_key
+from turnward.protocol.formats.failures import more_telling, without_key
 from turnward.protocol.formats.quirks import suggested_by, warnings_of
 from turnward.protocol.records import RouteHealth
 from turnward.protocol.results import Spend
@@ -67,17 +67,7 @@ class Upstream:
 
     async def complete(self, targets: list[Target], job: CompletionJob) -> None:
         """Ask each server in turn, and then all again, for as long as nothing has gone out."""
-        for retried in count():
-            failure = await self._ask_each(targets, job)
-            if not failure:
-                return
-            wait = failure.retry_after
-            if wait is None:
-                wait = min(0.5 * 2**retried, 8) * random.uniform(0.75, 1)
-            in_time = wait <= MAX_RETRY_AFTER and trio.current_time() + wait < job.deadline
-            if failure.consequences.retry != "automatic" or retried >= job.deadlines.retries or not in_time:
-                raise TurnwardError.of(failure)
-            await trio.sleep(wait)
+        await with_retries(partial(self.ask_each, targets, job), job)
 
     @asynccontextmanager
     async def call(
@@ -91,7 +81,7 @@ class Upstream:
         except TurnwardError as error:
             raise TurnwardError.of(_as_told(error, target)) from None
 
-    async def _ask_each(self, targets: list[Target], job: CompletionJob) -> Failure | None:
+    async def ask_each(self, targets: list[Target], job: CompletionJob) -> Failure | None:
         """The last failure, if every server failed and another try could mend it."""
         failure = None
         up = [target for target in targets if not self._health(target).is_down_for(job.session)]

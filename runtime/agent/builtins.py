@@ -23,6 +23,7 @@ from turnward.protocol.results import (
     Comparison,
     CriteriaListing,
     Curve,
+    Dropped,
     Graded,
     Grading,
     Spend,
@@ -107,6 +108,10 @@ class BestAnswer(Struct):
     models: list[str | None] | None
     dry_run: bool
     usage: Spend | None
+    abstained: int
+    truncated: list[int]
+    dropped: list[Dropped]
+    error: Failure | None
 
 
 class Builtin(NamedTuple):

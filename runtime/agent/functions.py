@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable, Iterator
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import WRAPPER_ASSIGNMENTS, partial, update_wrapper
 from typing import Any, NamedTuple, cast, get_args, get_type_hints
@@ -13,12 +14,12 @@ import trio
 from msgspec import Meta
 
 from turnward.actors.kernel.tasks import one_per_run, worst_leaf
-from turnward.actors.selector.answers import normalised
 from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
 from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.message import Opaque, ToolSpec
 from turnward.runtime.flows.checks import Check
+from turnward.runtime.flows.command_checks import cannot_run
 
 Field = tuple[str, Any, Any]
 """A name, a type, and a default or `msgspec.NODEFAULT`."""
@@ -202,11 +203,30 @@ def function_check(function: Callable[[str], Any]) -> Check:
     async def fault_in(text: str) -> str | None:
         try:
             result = await call_user_function(function, text)
+            if not (inspect.isawaitable(result) or inspect.isgenerator(result)):
+                return None if _is_a_pass(result) else f"it returned {result!r}."
         except Exception as error:
             return error_text(error).removeprefix("Error: ")
-        return None if result else f"it returned {result!r}."
+        if inspect.iscoroutine(result):
+            result.close()
+        raise cannot_run(name, f"it returned a {type(result).__name__}, which is work not yet done.")
 
-    return Check(getattr(function, "__name__", type(function).__name__), fault_in)
+    name = getattr(function, "__name__", type(function).__name__)
+    return Check(name, fault_in)
+
+
+def _is_a_pass(result: object) -> bool:
+    """`False, "why"` and a process that failed are true to Python, but are not meant so."""
+    if isinstance(result, subprocess.CompletedProcess):
+        return result.returncode == 0
+    if isinstance(result, Mapping):
+        return bool(result) and all(
+            result.get(key, True) for key in ("passed", "pass", "ok", "success", "valid")
+        )
+    if isinstance(result, tuple | list):
+        is_a_pair = len(result) == 2 and isinstance(result[1], str) and not isinstance(result[0], str)
+        return bool(result[0] if is_a_pair else result) and not any(item is False for item in result)
+    return bool(result)
 
 
 async def found_by(function: Callable[[str], Any], text: str) -> str | None:
@@ -215,4 +235,4 @@ async def found_by(function: Callable[[str], Any], text: str) -> str | None:
         answer = await call_user_function(function, text)
     except Exception as error:
         raise TurnwardError("no_answer", f"`answer_after` failed. {error_text(error)}") from None
-    return None if answer is None else normalised(as_text(answer))
+    return None if answer is None else as_text(answer)

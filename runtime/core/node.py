@@ -36,6 +36,7 @@ from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.core.storage import Storage, places_for
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.flows.live_run import LiveRun
+from turnward.runtime.flows.math_processes import MathVerify
 from turnward.runtime.settings.overrides import Overrides
 from turnward.runtime.settings.secrets import KnownSecrets
 from turnward.runtime.state.aliases import Aliases
@@ -51,6 +52,8 @@ class Node:
     upstream: Upstream
     """For requests that are no turn's, such as for the list of models."""
     aliases: Aliases
+    math: MathVerify
+    """For answers that are no turn's, such as those that `eval` marks."""
 
     @property
     def settings(self) -> Settings:
@@ -109,7 +112,8 @@ class _Wiring:
         observers.add(activity.note)
 
         admission = Admission(live, limits, conversations, revocations, storage.accounts, cluster)
-        planner = Planner(overrides.settings, actors, upstream, conversations, providers)
+        math = MathVerify(nursery)
+        planner = Planner(overrides.settings, actors, upstream, conversations, providers, math)
         engine = Engine(nursery, live, admission, conversations, observers)
         self.node = Node(
             Turns(
@@ -139,6 +143,7 @@ class _Wiring:
             ),
             upstream,
             storage.aliases,
+            math,
         )
 
         announce_a_change = partial(observers.announce, Notice("changed"))

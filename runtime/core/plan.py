@@ -42,6 +42,7 @@ from turnward.runtime.flows.checks import Check, DryExaminers, Examiners
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.judging import JudgingFlow, ListingFlow
 from turnward.runtime.flows.live import Caller, LiveTurn
+from turnward.runtime.flows.math_processes import MathVerify
 from turnward.runtime.flows.verification import Verification
 from turnward.runtime.settings.overrides import section_patch, settings_for
 from turnward.runtime.settings.routing import NoServers, Routing
@@ -65,28 +66,31 @@ class Planner:
     upstream: Upstream
     conversations: Conversations
     providers: Mapping[str, Provider]
+    math: MathVerify
 
     def plan(
         self, command: Opening, session: SessionKey, caller: Caller, sink: Sink
     ) -> tuple[LiveTurn, Flow]:
         """The turn and its flow. Raises for a command that cannot be carried out, before its turn starts."""
+        part = caller.run_part
+        batch = caller.batch_row.batch if caller.batch_row else None
+        whole = part or batch
         if command.dry_run:
             # The providers' names are still known, and `spawn` stands in for each.
             never_called = dict.fromkeys(self.providers)
             parts = _Parts(DryRun(self.upstream.pricing), NoServers, DryExaminers, never_called)
         else:
-            parts = _Parts(self.upstream, Routing, Examiners, self.providers)
-        part = caller.run_part
+            parts = _Parts(batch or self.upstream, Routing, Examiners, self.providers)
         meter = Meter(command.max_calls, command.max_tokens)
-        if part and not command.dry_run:
-            meter.budgets += part.budgets
+        if whole and not command.dry_run:
+            meter.budgets += whole.budgets
         turn = ModelTurn(
             Context(caller.grant, session, command.turn, run=part.run.id if part else None),
             sink,
             meter,
             Timeline.begin(kind_of_command(command)),
             parts.upstream,
-            part.work if part else None,
+            whole.work if whole else None,
         )
         live = LiveTurn(command, settings_for(self.settings(), command, caller.route, caller.grant), turn)
         return live, self._flow(live, caller, parts)
@@ -113,12 +117,15 @@ class Planner:
         if command.dry_run and isinstance(command, Assessing):
             command = replace(command, engine="turnward")  # llm-verifier makes its own requests.
         finder = caller.finder and partial(found_by, caller.finder)
+        row = caller.batch_row.data if caller.batch_row else None
         verification = Verification(
             selector=actors.selector,
             tracker=actors.tracker,
             routing=routing,
             trusted=caller.trusted,
-            examiners=parts.examiners(self.settings(), caller.grant, caller.route, checks, finder),
+            examiners=parts.examiners(
+                self.settings(), self.math, caller.grant, caller.route, checks, finder, row
+            ),
         )
         generation = Generation(
             generator=actors.generator,

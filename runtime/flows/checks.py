@@ -1,32 +1,29 @@
 """Checks: code that says whether a candidate is right, before any judge is paid."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import trio
 
 from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
-from turnward.actors.selector.answers import final_answer
 from turnward.actors.turn.model_turn import Timeline
 from turnward.protocol.actor_messages import Entrant
 from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import TurnwardError, encodable
-from turnward.protocol.settings import Route, Settings, VerifySettings
+from turnward.protocol.settings import CheckSettings, Route, Settings, VerifySettings
 from turnward.protocol.tenancy import OPERATOR, Grant
-from turnward.runtime.processes.tree import run_tree
+from turnward.runtime.flows.command_checks import FAULT_CHARS, CommandCheck
+from turnward.runtime.flows.finders import AnswerFunction, Finder, MathFinder, PlaceholderFinder
+from turnward.runtime.flows.math_processes import MathVerify
+from turnward.runtime.processes.turn_taking import alone_in_the_folder, queue_for
 from turnward.runtime.settings.secrets import without_ours
 
 AT_ONCE = 16
-FAULT_CHARS = 2_000
 _places = one_per_run("checks", lambda: FairLimiter(AT_ONCE))
-
-
-Finder = Callable[[str], Awaitable[str | None]]
-"""Gives a candidate's final answer."""
 
 
 class Check(NamedTuple):
@@ -34,37 +31,64 @@ class Check(NamedTuple):
 
     name: str
     fault_in: Callable[[str], Awaitable[str | None]]
-    """None if the text passes."""
+    """None if the text passes. It raises `check_cannot_run` if it could not tell."""
     vouches: bool = True
     """False if it looks only at the shape."""
+    plain_command: str | None = None
+    """Its command, if that runs in the working folder."""
 
 
 @dataclass(frozen=True)
 class Examiner:
-    """Makes an entrant of a finished text."""
+    """Makes an entrant of each finished text of one pool."""
 
     checks: Sequence[Check]
     timeout_ms: int
-    answer_in: Finder | None
+    finder: Finder | None
     tenant: str | None = None
     placeholders: bool = False
     """See `Entrant.placeholder`."""
 
     async def examine(self, text: str, timeline: Timeline, whole: bool = True) -> Entrant:
-        """Run the checks, and find the final answer. A text that was cut short is not checked."""
-        answer = await self.answer_in(text) if self.answer_in else None
-        entrant = Entrant(body=ByRef(text), whole=whole, answer=answer, placeholder=self.placeholders)
-        checks = self.checks if whole else ()  # Half a program is not run.
-        for check in checks:
-            with timeline.during("check", check.name) as checking:
-                fault = await self._fault(check, text)
-                checking.span.facts["passed"] = fault is None
-            entrant.passed = fault is None
-            if fault is not None:
-                entrant.fault = encodable(f"The check `{check.name}` failed: {fault[-FAULT_CHARS:].strip()}")
-                break
-        entrant.vouched_for = bool(entrant.passed) and any(check.vouches for check in self.checks)
+        """Find the final answer, and run the checks. A text that was cut short is not checked."""
+        entrant = Entrant(body=ByRef(text), whole=whole, placeholder=self.placeholders)
+        if self.finder:
+            entrant.answer = await self.finder.find(text)
+            entrant.doubt = self.finder.doubt
+        if not (whole and self.checks):  # Half a program is not run.
+            return entrant
+        try:
+            entrant.fault = await self._first_fault(text, timeline)
+        except TurnwardError as error:
+            if error.code != "check_cannot_run":
+                raise
+            entrant.unchecked = error.failure.brief()
+        else:
+            entrant.passed = not entrant.fault
+            entrant.vouched_for = entrant.passed and any(check.vouches for check in self.checks)
         return entrant
+
+    async def _first_fault(self, text: str, timeline: Timeline) -> str:
+        async with AsyncExitStack() as stack:
+            first_in_the_folder = next((check for check in self.checks if check.plain_command), None)
+            for check in self.checks:
+                if check is first_in_the_folder:  # It is kept to the end: one may write what the next tests.
+                    await stack.enter_async_context(self._working_folder())
+                with timeline.during("check", check.name) as checking:
+                    fault = await self._fault(check, text)
+                    checking.span.facts["passed"] = fault is None
+                if fault is not None:
+                    return encodable(f"The check `{check.name}` failed: {fault[-FAULT_CHARS:].strip()}")
+        return ""
+
+    @asynccontextmanager
+    async def _working_folder(self) -> AsyncIterator[None]:
+        """A caller's plain commands take turns. Another tenant or process waits only for the same command."""
+        commands = {check.plain_command for check in self.checks if check.plain_command}
+        async with queue_for(("tenant", self.tenant)), AsyncExitStack() as stack:
+            for command in sorted(commands):  # In one order, so that no two wait for each other.
+                await stack.enter_async_context(alone_in_the_folder(command))
+            yield
 
     async def _fault(self, check: Check, text: str) -> str | None:
         async with _places().place_for(self.tenant):
@@ -79,10 +103,13 @@ class Examiners:
 
     settings: Settings
     """The runtime's own, since a turn's may lack keys that a check must still not see."""
+    math: MathVerify
     grant: Grant = OPERATOR
     route: Route | None = None
     own_checks: Sequence[Check] = ()
-    own_finder: Finder | None = None
+    own_finder: AnswerFunction | None = None
+    row: bytes | None = None
+    """The row of a batch that the turn answers."""
 
     def of_answers(self, options: VerifySettings) -> Examiner:
         """The examiner of what a model writes. The operator's default checks run on that for everyone."""
@@ -94,47 +121,46 @@ class Examiners:
         self.grant.require_checks(options.checks)
         return self._examiner(options)
 
-    def named(self, name: str, variables: Mapping[str, str] | None = None) -> Check:
-        """The check of that name. Only the operator's settings hold commands."""
-        if name not in self.settings.checks:
-            known = ", ".join(self.settings.checks) or "none"
-            message = f"There is no check {name!r}. The operator names them under `checks`: {known}."
-            raise TurnwardError("bad_setting", message)
-        environment = {**self._environment(), **(variables or {})}
-        return Check(name, partial(_command_fault, self.settings.checks[name], environment))
-
     def _examiner(self, options: VerifySettings) -> Examiner:
-        async def find(text: str) -> str | None:
-            return final_answer(text, options.answer_after)
-
-        checks = [*self.own_checks, *map(self.named, options.checks)]
-        finder = (self.own_finder or find) if options.strategy == "vote" else None
+        checks = [*self.own_checks, *map(self._named, options.checks)]
+        finder = self._finder(options) if options.strategy == "vote" else None
         return Examiner(checks, self.settings.check_timeout_ms, finder, self.grant.tenant)
+
+    def _finder(self, options: VerifySettings) -> Finder:
+        timeout_ms = self.settings.check_timeout_ms
+        if options.answer == "math":
+            return MathFinder(options, self.own_finder, timeout_ms, self.math, self.grant.tenant)
+        return Finder(options, self.own_finder, timeout_ms)
+
+    def _named(self, name: str) -> Check:
+        """The check of that name. Only the operator's settings hold commands."""
+        declared = check_named(name, self.settings)
+        if isinstance(declared, CheckSettings):
+            return Check(name, CommandCheck(name, declared, True, self._environment(), self.row).fault_in)
+        environment = self._environment()
+        if not self.grant.tenant or "py" in declared:  # A tenant's check gets no variable that it need not.
+            # Python takes a file of the same size and second for the one that it has compiled.
+            environment["PYTHONDONTWRITEBYTECODE"] = "1"
+        command = CommandCheck(name, CheckSettings(command=declared), False, environment, self.row)
+        return Check(name, command.fault_in, plain_command=declared)
 
     def _environment(self) -> dict[str, str]:
         allowed = self.grant.variables_for_checks(os.environ, self.settings.check_variables)
         return without_ours(allowed, self.settings, self.route or Route())
 
 
+def check_named(name: str, settings: Settings) -> str | CheckSettings:
+    if name not in settings.checks:
+        known = ", ".join(settings.checks) or "none"
+        message = f"There is no check {name!r}. The operator names them under `checks`: {known}."
+        raise TurnwardError("bad_setting", message)
+    return settings.checks[name]
+
+
 class DryExaminers(Examiners):
     """A dry run has only placeholders, which no check is shown and of which no two agree."""
 
     def _examiner(self, options: VerifySettings) -> Examiner:
-        async def whole_text(text: str) -> str:
-            return text
-
         real = super()._examiner(options)
-        finder = whole_text if real.answer_in else None
+        finder = PlaceholderFinder(options, None, real.timeout_ms) if real.finder else None
         return Examiner([], real.timeout_ms, finder, placeholders=bool(real.checks or options.bar))
-
-
-async def _command_fault(command: str, environment: Mapping[str, str], text: str) -> str | None:
-    try:
-        done = await run_tree(
-            ["/bin/sh", "-c", command], text.encode(), last_bytes=FAULT_CHARS, environment=environment
-        )
-    except (OSError, ValueError) as error:
-        return f"it could not start: {error}"
-    if done.status == 0:
-        return None
-    return f"{done.output.decode(errors='replace')}\n(exit status {done.status})"

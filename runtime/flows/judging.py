@@ -71,7 +71,8 @@ class JudgingFlow:
             return Conclusion(result=self._curve)
         if isinstance(self._command, Compare):
             return self._concluded(_comparison(verdict))
-        return self._concluded(with_texts(annotated(verdict, selection.entrants), selection.entrants))
+        verdict = annotated(verdict, selection.entrants, self._options)
+        return self._concluded(with_texts(verdict, selection.entrants))
 
     async def _read_the_candidates(self, tenant: str | None) -> None:
         for place, candidate in enumerate(_candidates_of(self._command)):
@@ -98,7 +99,7 @@ class JudgingFlow:
             examined[text] = await self._examiner.examine(text, turn.timeline)
 
         async with trio.open_nursery() as nursery:
-            for text in set(self._texts):
+            for text in dict.fromkeys(self._texts):
                 nursery.start_soon(examine, text)
         return await self._choose(turn, case, [examined[text] for text in self._texts], options)
 

@@ -26,6 +26,7 @@ from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded
 from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.flows import Conclusion, Flow
+from turnward.runtime.flows.live_batch import BatchRow
 from turnward.runtime.flows.live_run import RunPart
 from turnward.runtime.flows.states import Lifecycle
 from turnward.runtime.flows.verification import Verification
@@ -100,6 +101,7 @@ class Caller:
     finder: Callable[[str], Any] | None = None
     """Of a candidate's final answer."""
     run_part: RunPart | None = None
+    batch_row: BatchRow | None = None
     flow: Callable[[Verification], Flow] | None = None
     """Makes the flow of `Attempts`, whose candidates only a run can make."""
 

@@ -17,7 +17,7 @@ import msgspec
 from turnward.protocol.codec import as_meant, merged, validated
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.options import AT_RUN_TIME, Offer, options_in
-from turnward.protocol.settings import SECRETS, Patch, Prices, Route, Settings
+from turnward.protocol.settings import SECRETS, CheckSettings, Patch, Prices, Route, Settings, ShellCommand
 from turnward.protocol.variables import OF_AN_ATTEMPT
 
 log = logging.getLogger("turnward")
@@ -25,6 +25,7 @@ log = logging.getLogger("turnward")
 _ROUTE_KEYS = "|".join(sorted(Route.__struct_fields__, key=len, reverse=True))
 _IN_A_ROUTE = re.compile(rf"routes\.(.+?)\.({_ROUTE_KEYS})(?:\.(.+))?")
 _IN_A_ROUTES_VARIABLE = re.compile(rf"routes_(.+?)_(?:({_ROUTE_KEYS})|(params|prices)_(.+))")
+_A_CHECK = ShellCommand | CheckSettings
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -107,6 +108,8 @@ def from_text(key: str, text: str) -> Any:
         if kind is Any:
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(text)
+        if kind is ShellCommand and not re.match(r'\{\s*"', text):  # `[ -s file ]` is a command, and no list.
+            return msgspec.convert(text, kind)
         if text.startswith(("[", "{")) and (not is_secret(key) or key.endswith("headers")):
             return msgspec.json.decode(text)  # It is checked with the rest.
         value = _SWITCHES.get(text.lower(), text) if kind is bool else as_meant(text, kind, key)
@@ -123,13 +126,15 @@ def _kind_of(key: str) -> Any:
     for part in _path(key):
         if kind == Prices | None:
             kind = Prices
+        if kind == _A_CHECK:
+            kind = CheckSettings
         if get_origin(kind) is dict:
             kind = get_args(kind)[1]
         elif _is_a_section(kind) and part in options_in(kind):
             kind = options_in(kind)[part].type
         elif kind is not Any:
             raise TurnwardError("bad_setting", f"There is no setting `{key}`.")
-    return kind
+    return ShellCommand if kind == _A_CHECK else kind
 
 
 MAX_FILE_BYTES = 2**20
@@ -243,11 +248,13 @@ def dotenv_as_written(folder: Path = Path()) -> dict[str, str]:
 
 def _withhold(untrusted: Sequence[str], in_the_folder: list[Layer], the_users: list[Layer]) -> dict[str, str]:
     """Take those settings out of the folder's layers, but for a check that the user asks for by name."""
-    asked_for = {f"checks.{name}" for layer in the_users for name in layer.values.get("verify.checks") or ()}
+    names = [name for layer in the_users for name in layer.values.get("verify.checks") or ()]
+    asked_for = tuple(f"checks.{name}." for name in names)
     prefixes = tuple(f"{key}." for key in untrusted)
     withheld = {}
     for layer in in_the_folder:
-        for key in [key for key in layer.values if f"{key}.".startswith(prefixes) and key not in asked_for]:
+        commands = [key for key in layer.values if f"{key}.".startswith(prefixes)]
+        for key in [key for key in commands if not f"{key}.".startswith(asked_for)]:
             del layer.values[key]
             if not any(key in other.values for other in the_users):
                 log.warning("%s in %s is not used here, since it would run a command", key, layer.name)

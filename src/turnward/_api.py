@@ -52,6 +52,7 @@ from turnward.runtime.doors.python.connecting import TokenSource
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.options import (
     BestOfOptions,
+    CheckOptions,
     CompareOptions,
     CriteriaOptions,
     GuardOptions,
@@ -92,6 +93,7 @@ __all__ = [
     "Blame",
     "CallerError",
     "CandidateEnded",
+    "CheckOptions",
     "Client",
     "CompareOptions",
     "Comparison",

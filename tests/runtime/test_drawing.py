@@ -41,21 +41,22 @@ def models_asked(upstream):
     ],
 )
 def test_equal_answers_are_found_equal(answer, texts):
-    assert [final_answer(text) for text in texts] == [answer] * len(texts)
+    assert [final_answer(text).value for text in texts] == [answer] * len(texts)
 
 
 def test_any_text_has_an_answer_or_none():
     rng = random.Random(0)
     pieces = ["\\boxed{", "}", "{", "[", "answer is", "```", "\n", "1e999", ".", "-", '"', "7"]
     for _ in range(3_000):
-        assert final_answer("".join(rng.choices(pieces, k=rng.randrange(12))), rng.choice([None, "7"])) != ""
+        answer = final_answer("".join(rng.choices(pieces, k=rng.randrange(12))), rng.choice([None, "7"]))
+        assert answer is None or answer.value
 
 
 async def test_a_vote_draws_only_until_its_leader_is_safe_and_asks_no_verifier():
     async with scripted("It is 4.\n4", "5", "The answer is 4.", "4", "4", "Never drawn") as (rt, upstream):
         verdict = await rt.verify("2 + 2?", 64, strategy="vote")
     assert (verdict.votes, verdict.drawn, verdict.stopped) == ({"4": 4, "5": 1}, 5, "agreed")
-    assert (verdict.verified, final_answer(verdict.best)) == (False, "4")
+    assert (verdict.verified, final_answer(verdict.best).value) == (False, "4")
     assert [r.body["messages"] for r in upstream.requests] == [[{"role": "user", "content": "2 + 2?"}]] * 5
 
 

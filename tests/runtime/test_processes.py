@@ -140,8 +140,9 @@ async def test_one_tenants_checks_hold_up_no_other_tenants(check):
     async def full():
         return len(running()) == 16
 
+    checks = {"slow": {"command": command}, "quick": "true"}
     async with (
-        gateway(ScriptedUpstream(), token=MASTER, checks={"slow": command, "quick": "true"}) as door,
+        gateway(ScriptedUpstream(), token=MASTER, checks=checks) as door,
         tenant(door, "ann", checks=["slow"]) as ann,
         turnward.connect(door.url, token=await mint(door, "bo", checks=["quick"])) as bo,
     ):

@@ -3,21 +3,25 @@
 import argparse
 import sys
 from argparse import ArgumentParser
-from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import msgspec
-from msgspec import Struct
 
-from turnward.protocol import codec
 from turnward.protocol.codec import without
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
-from turnward.protocol.message import Message
 from turnward.protocol.options import AS_FLAG, Option, description_of, given_in, offered
 from turnward.protocol.settings import Patch, VerifySettings
 from turnward.runtime.core.node import Node
-from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
+from turnward.runtime.doors.cli.batches.batch import (
+    RowBatch,
+    add_batch_flags,
+    print_batch,
+    refuse_batch_flags,
+)
+from turnward.runtime.doors.cli.batches.output import Answered
+from turnward.runtime.doors.cli.batches.questions import RowQuestion
+from turnward.runtime.doors.cli.batches.rows import Row, rows_of_questions
 from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, spent, warn
 from turnward.runtime.doors.python.api import TurnHandle
@@ -28,22 +32,11 @@ from turnward.runtime.settings.overrides import verify_settings_with
 from turnward.runtime.settings.routing import Routing
 
 
-class _Prompt(Struct):
-    """One row of a batch. Any other fields are the file's own business."""
-
-    id: Any = None
-    prompt: str | None = None
-    question: str | None = None
-    messages: list[Message] | None = None
-    system: str | None = None
-    verify: Patch = {}
-
-
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def _add_flag(parser: ArgumentParser, option: Option) -> None:
+def add_flag(parser: ArgumentParser, option: Option) -> None:
     """The flag of one key of `verify`. It only converts the text: the value is checked with the others."""
     flag = f"-{option.name}" if len(option.name) == 1 else f"--{option.name.replace('_', '-')}"
     sentence = description_of(VerifySettings, option.name).replace("%", "%%")
@@ -77,13 +70,15 @@ def _add_flag(parser: ArgumentParser, option: Option) -> None:
 def add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.add_argument("question", nargs="?", help="the question, or - for stdin; with --jsonl, a file")
     for option in offered(VerifySettings, AS_FLAG).values():
-        _add_flag(parser, option)
+        add_flag(parser, option)
     parser.add_argument(
         "--check", action="append", default=[], metavar="CMD", help="gets a candidate on stdin; exit 0 passes"
     )
     parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and call nothing")
-    parser.add_argument("--jsonl", action="store_true", help='one {"id","prompt"} or {"messages"} a line')
-    add_batch_flags(parser)
+    parser.add_argument(
+        "--jsonl", action="store_true", help='a batch: one {"id","prompt"} or {"messages"} a line, or a table'
+    )
+    add_batch_flags(parser, tables=True)
     parser.add_argument("--preset", choices=["deep_verifier"], help="run an agent that verifies its own work")
     parser.add_argument("--json", action="store_true", help="print the whole `ended` message")
     add_settings_flags(parser)
@@ -96,9 +91,9 @@ async def run(shell: Shell) -> int:
         args.question = args.local
         args.local = DEFAULT_MODEL
     if args.jsonl:
-        source = Input(args.question)
+        rows = await rows_of_questions(args.question, args.encoding)
         async with shell.node() as node:
-            return await print_batch(shell, node, source, partial(_answer_row, shell, node))
+            return await print_batch(_AskBatch(shell, node), rows)
     refuse_batch_flags(args)
     if args.question == "-":
         args.question = await _piped_question()
@@ -160,21 +155,28 @@ def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
     }
 
 
-async def _answer_row(shell: Shell, node: Node, row: Row) -> Answered:
-    if row.data.startswith(b'"'):
-        given = _Prompt(prompt=codec.decode(row.data, str))
-    else:
-        given = codec.decode(row.data, _Prompt)
-    if not (asked := given.messages or (given.prompt or given.question or "").strip()):
-        raise TurnwardError("bad_input", "The row has no `prompt`, `question` or `messages`.")
-    options = _options(shell, node, given.verify)
-    options["system"] = given.system
-    async with Runtime(node).turn(asked, **options) as turn:
-        ended = await turn.result()
-    if trouble := ended.error or (ended.verdict and ended.verdict.error):
-        warn(f"line {row.number}: {trouble.message}")
-    output = without(msgspec.to_builtins(ended), "type", "turn", "seq")
-    return Answered({"id": given.id, "line": row.number, **output}, _answered(ended))
+class _AskBatch(RowBatch):
+    def key_of(self, row: Row) -> tuple[object, object]:
+        own = _options(self.shell, self.node, RowQuestion.of(row, rather="prompt").verify)["verify"]
+        options = verify_settings_with(self.node.settings.verify, dict(own) if isinstance(own, dict) else {})
+        samples = [self.terms.of_a_sample(model) for model in options.models or [None]]
+        return row.data, (samples, self.terms.of_a_choice(options), self.shell.args.preset)
+
+    async def answer(self, row: Row, earlier: Answered | None) -> Answered:
+        question = RowQuestion.of(row, rather="prompt")
+        options = _options(self.shell, self.node, question.verify)
+        options["system"] = question.system
+        async with self.runtime_for(row).turn(question.messages, **options) as turn:
+            ended = await turn.result()
+        self.note_trouble(row, ended.error or (ended.verdict.error if ended.verdict else None))
+        if ended.finish_reason == "length":
+            warn(f"line {row.number}: the answer was cut at the output limit")
+        for warning in ended.warnings:
+            self.say_once(warning)
+        was_stopped = self.live.work.stopped and ended.outcome != "completed"
+        output = without(msgspec.to_builtins(ended), "type", "turn", "seq")
+        is_done = _answered(ended) and not _failed_its_checks(ended) and not was_stopped
+        return Answered({"id": question.id, "line": row.number, **output}, is_done)
 
 
 def _answered(ended: Ended) -> bool:
@@ -182,7 +184,8 @@ def _answered(ended: Ended) -> bool:
 
 
 def _failed_its_checks(ended: Ended) -> bool:
-    return bool(ended.verdict and ended.verdict.error and ended.verdict.error.code == "checks_failed")
+    error = ended.verdict.error if ended.verdict else None
+    return bool(error and error.code in ("checks_failed", "check_cannot_run"))
 
 
 async def _piped_question() -> str:
@@ -199,7 +202,8 @@ def _warn_of_trouble(ended: Ended) -> None:
             cause = f"{ended.hit.rule} {ended.hit.unit!r}"
         warn(f"{ended.outcome}: {cause}" if cause else ended.outcome)
     elif ended.verdict and ended.verdict.error:
-        warn(f"grading: {ended.verdict.grading}. {ended.verdict.error.message}")
+        grading = "" if _failed_its_checks(ended) else f"grading: {ended.verdict.grading}. "
+        warn(f"{grading}{ended.verdict.error.message}")
     elif not ended.text.strip():
         warn("the model's answer is empty")
     if ended.finish_reason == "length":

@@ -1,203 +1,254 @@
-"""`turnward eval`: whether choosing among samples pays, as a table or a plot with its uncertainty."""
+"""`turnward eval`: which way of choosing among samples to use on some questions, and what it will cost."""
 
-import math
 from argparse import ArgumentParser
-from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 
 import msgspec
-from msgspec import Struct
+from msgspec.structs import replace
 
+from turnward.actors.kernel.turn import Turn
 from turnward.protocol import codec
-from turnward.protocol.codec import drop_none
-from turnward.protocol.errors import TurnwardError
-from turnward.protocol.results import Spend
-from turnward.protocol.settings import VERIFIED
-from turnward.runtime.doors.cli.batch import Answered, Row, RowBatch, add_batch_flags
-from turnward.runtime.doors.cli.eval_trial import (
-    BEST_POSSIBLE,
-    METHODS,
-    KnownQuestion,
-    Played,
-    Trial,
-    read_questions,
-)
-from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, spent
-from turnward.runtime.doors.python.embedded import Runtime
-from turnward.runtime.flows.checks import Examiner, Examiners
+from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.options import TO_SELECT, given_in, offered, options_in
+from turnward.protocol.settings import VERIFIED, VerifySettings
+from turnward.runtime.core.node import Node
+from turnward.runtime.doors.cli.ask import add_flag
+from turnward.runtime.doors.cli.batches.batch import RowBatch, add_batch_flags
+from turnward.runtime.doors.cli.batches.output import Answered
+from turnward.runtime.doors.cli.batches.questions import RowQuestion
+from turnward.runtime.doors.cli.batches.rows import Row, Rows, rows_of_questions
+from turnward.runtime.doors.cli.evaluation.kept import Kept, new_output_file
+from turnward.runtime.doors.cli.evaluation.marking import AnswerKey, expected_in
+from turnward.runtime.doors.cli.evaluation.plot import require_a_plot, save_plot
+from turnward.runtime.doors.cli.evaluation.replay import Comparisons, Played, Way
+from turnward.runtime.doors.cli.evaluation.summary import Evaluation, Troubles, summarise
+from turnward.runtime.doors.cli.evaluation.trial import JudgementPrice, Trial
+from turnward.runtime.doors.cli.evaluation.words import account_of, troubles_of
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, warn
+from turnward.runtime.flows.checks import DryExaminers, Examiners
 from turnward.runtime.settings.overrides import verify_settings_with
 from turnward.runtime.settings.routing import Routing
 
+_FLAGS_OF_ASK = ("answer", "answer_after", "criteria", "models")
+_OF_A_ROW = offered(VerifySettings, TO_SELECT).keys() - {"strategy"}
+"""The keys of a row's own `verify` that apply. The others are what `eval` varies."""
+MOST_TROUBLE = 0.2
+"""If more than this share of the questions, samples or grades went wrong, no method is advised."""
+
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
-    parser.add_argument("file", help="JSON Lines or .csv, with `question` and `answer` or `check`")
-    parser.add_argument("-n", type=int, default=8, help="samples for each question (default: 8)")
-    parser.add_argument("--accept", type=float, metavar="SCORE", help=f"(default: {VERIFIED})")
-    parser.add_argument("--answer-after", metavar="TEXT", help="what precedes a final answer")
-    parser.add_argument("--criteria", help="the name or path of a rubric")
-    parser.add_argument(
-        "--check", action="append", default=[], metavar="CMD", help="says what is right; $ROW has the row"
+    add = parser.add_argument
+    add("file", help="JSON Lines or a table, with `question` and `answer` or `check`")
+    add("-n", type=int, default=8, help="samples for each question and model (default: 8)")
+    add(
+        "--accept",
+        type=float,
+        metavar="SCORE",
+        help=f"the bar of `accept` and the cascade (default: {VERIFIED})",
     )
-    parser.add_argument("--skip", action="append", default=[], choices=METHODS[1:], help="leave a method out")
-    parser.add_argument("--limit", type=int, metavar="COUNT", help="only the first questions")
-    parser.add_argument("--plot", nargs="?", const="eval.png", type=Path, metavar="FILE")
-    parser.add_argument("--json", action="store_true", help="print the table as JSON")
-    parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and call nothing")
-    add_batch_flags(parser)
+    for flag in _FLAGS_OF_ASK:
+        add_flag(parser, options_in(VerifySettings)[flag])
+    add("--check", action="append", default=[], metavar="CMD", help="says what is right; $ROW has the row")
+    add("--skip", action="append", default=[], choices=("vote", "accept", "judge"), help="leave a method out")
+    add("--limit", type=int, metavar="COUNT", help="only the first questions")
+    add(
+        "--plot",
+        nargs="?",
+        const="eval.png",
+        type=Path,
+        metavar="FILE",
+        help="draw the result (default: eval.png)",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--dry-run", action="store_true", help="count calls and tokens, and call nothing")
+    add_batch_flags(parser, tables=True)
     add_settings_flags(parser)
     parser.set_defaults(run=run)
 
 
 async def run(shell: Shell) -> int:
     args = shell.args
-    paid = Spend()
-    plot = plotter(Path(args.plot)) if args.plot else None
-    rows = (await read_questions(args.file))[: args.limit]
+    if args.plot:
+        require_a_plot(Path(args.plot))
+    rows = (await _all_rows(await rows_of_questions(args.file, args.encoding)))[: args.limit]
     if not rows:
         raise TurnwardError("bad_input", f"{args.file} has no questions.")
-    methods = [method for method in METHODS if method not in args.skip]
-    trials: list[dict[str, Played]] = []
-
-    def collect(answered: Answered) -> None:
-        if answered.ok:
-            trials.append(codec.validated(msgspec.to_builtins(answered.output["methods"]), dict[str, Played]))
-
-    async def answer(row: Row) -> Answered:
-        question = KnownQuestion.of(row)
-        names = [*shell.checks, *filter(None, [question.check])]
-        if question.answer is None and not names:
-            raise TurnwardError("bad_input", "The row has no `answer` or `check`, and there is no --check.")
-        checks = [Examiners(settings).named(name, {"ROW": row.data.decode()}) for name in names]
-        examiner = Examiner([] if args.dry_run else checks, settings.check_timeout_ms, None)
-        trial = Trial(Runtime(node), options, question, examiner, args.dry_run, paid)
-        played = await trial.run(methods)
-        answers = [trial.samples[index].entrant.answer for index in range(options.n)]
-        return Answered({"id": question.id, "answers": answers, "methods": played}, True)
-
-    async def next_row() -> Row | None:
-        return next(unread, None)
-
-    async with shell.node(extra=drop_none(**{"verify.criteria": args.criteria})) as node:
-        settings = node.settings
-        unread = iter(rows)
-        accept = next(bar for bar in (args.accept, settings.verify.accept, VERIFIED) if bar is not None)
-        own = drop_none(n=args.n, accept=accept, refine=False, answer_after=args.answer_after)
-        options = verify_settings_with(settings.verify, own)
-        if not args.dry_run:
-            Routing(settings).generator(options.model_for(0))
-        args.jobs = min(args.jobs, settings.limits.turns // options.n)
-        terms = (options, methods, settings.model, settings.verifier.model, args.check)
-        status = await RowBatch(args, next_row, answer, len(rows), terms).run(collect)
+    async with shell.node() as node:
+        batch = _EvalBatch(shell, node)
+        status = await batch.run(Rows.of(rows))
     if args.dry_run:
-        print(f"At most {spent(paid)}.")
-    elif trials:
-        summaries = summarise(trials)
-        failed = len(rows) - len(trials)
-        if args.json:
-            print_json({"questions": len(trials), "failed": failed, "methods": summaries, "usage": paid})
-        else:
-            print(f"{len(trials)} of {len(rows)} questions. Spending is for one question.\n")
-            print(table(summaries))
-            print(f"This run made {spent(paid)}.")
-        if plot:
-            plot(summaries)
-    return status
+        print(f"At most {batch.spending()}.")
+        return status
+    result = batch.result(len(rows))
+    _show(result, batch, as_json=args.json)
+    if args.plot and result.questions:
+        save_plot(result, Path(args.file).name, Path(args.plot))
+    return status or (1 if result.trouble.nothing_was_graded else 0)
 
 
-Z = 1.96
-SIGNIFICANT = 0.05
+async def _all_rows(rows: Rows) -> list[Row]:
+    found = []
+    while row := await rows.next():
+        found.append(row)
+    return found
 
 
-class MethodSummary(Struct):
-    """How one way of choosing did over all the questions. Spending is the mean for one question."""
-
-    method: str
-    accuracy: float
-    low: float
-    high: float
-    """Wilson's 95% interval."""
-    samples: float
-    tokens: float
-    cost: float | None
-    seconds: float
-    p_value: float
-    """Of its difference from one sample, by McNemar's exact test."""
-
-
-def summarise(trials: Sequence[Mapping[str, Played]]) -> list[MethodSummary]:
-    return [_summary(method, trials) for method in trials[0]]
-
-
-def _summary(method: str, trials: Sequence[Mapping[str, Played]]) -> MethodSummary:
-    played = [trial[method] for trial in trials]
-    count = len(trials)
-    accuracy = len([one for one in played if one.right]) / count
-    centre = (accuracy + Z**2 / (2 * count)) / (1 + Z**2 / count)
-    spread = Z * math.sqrt(accuracy * (1 - accuracy) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
-    changes = [trial[method].right for trial in trials if trial[method].right != trial["one"].right]
-    gained = changes.count(True)
-    lost = changes.count(False)
-    tail = sum(math.comb(gained + lost, k) for k in range(min(gained, lost) + 1)) / 2 ** (gained + lost)
-    costs = [one.bill.cost for one in played if one.bill.cost is not None]
-    return MethodSummary(
-        method,
-        accuracy,
-        max(0, centre - spread),
-        min(1, centre + spread),
-        samples=fmean(one.samples for one in played),
-        tokens=fmean(one.bill.tokens for one in played),
-        cost=sum(costs) / count if costs else None,
-        seconds=fmean(one.bill.seconds for one in played),
-        p_value=min(1, 2 * tail),
-    )
-
-
-def table(summaries: list[MethodSummary]) -> str:
-    lines = [
-        f"{'':14}{'accuracy':>9}{'95% interval':>16}{'samples':>9}{'tokens':>9}{'cost':>11}{'seconds':>9}"
-    ]
-    for row in summaries:
-        interval = f"{row.low:.0%} to {row.high:.0%}"
-        cost = "-" if row.cost is None else f"{row.cost:.3g}"
-        spending = f"{row.samples:9.1f}{row.tokens:9.0f}{cost:>11}{row.seconds:9.1f}"
-        lines.append(f"{row.method:14}{row.accuracy:9.1%}{interval:>16}{spending}")
-    lines.append("")
-    for row in summaries[1:-1]:
-        points = 100 * (row.accuracy - summaries[0].accuracy)
-        sure = "a real gain" if points > 0 else "a real loss"
-        if row.p_value >= SIGNIFICANT:
-            sure = "within noise"
-        lines.append(
-            f"{row.method}: {points:+.1f} points against one sample, {sure} (p = {row.p_value:.2g})."
+def _show(result: Evaluation, batch: "_EvalBatch", *, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+        for line in troubles_of(result.trouble):
+            warn(line)
+        return
+    print(inert("\n".join(account_of(result, batch.comparisons))))
+    if result.output:
+        print(
+            inert(f"The samples are kept. To read them or play them again: --output {result.output} --resume")
         )
-    return "\n".join(lines)
+    print(f"This run made {batch.spending()}.")
 
 
-def plotter(path: Path) -> Callable[[list[MethodSummary]], None]:
-    """The function that saves the plot.
+class _EvalBatch(RowBatch):
+    """A row is known by its question alone. Each sample and ruling in it has terms of its own."""
 
-    It raises now, before anything is paid for, if that could not be done.
-    """
-    try:
-        from matplotlib.figure import Figure
-    except ModuleNotFoundError as error:
-        raise TurnwardError("missing_extra", f"--plot needs the extra `plot`: {error}.") from None
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
-        raise TurnwardError("bad_input", "--plot takes a .png, .svg or .pdf file, in a folder that exists.")
+    def __init__(self, shell: Shell, node: Node) -> None:
+        super().__init__(shell, node)
+        args = shell.args
+        settings = node.settings
+        accept = next(bar for bar in (args.accept, settings.verify.accept, VERIFIED) if bar is not None)
+        own = given_in(args, _FLAGS_OF_ASK) | {"n": args.n, "accept": accept, "refine": False}
+        options = verify_settings_with(settings.verify, own)
+        self.comparisons = Comparisons(options, args.skip)
+        self._trials: list[dict[Way, Played]] = []
+        self._trouble = Troubles()
+        self._price = JudgementPrice()
+        self._kind_of_examiners = DryExaminers if args.dry_run else Examiners
+        self.jobs = max(
+            1, min(self.jobs, settings.limits.turns // (options.n * len(self.comparisons.models)))
+        )
+        self._require_what_it_needs()
+        if not (self.output_path or args.dry_run or args.resume):
+            self.output_path = new_output_file(settings)
 
-    def plot(summaries: list[MethodSummary]) -> None:
-        figure = Figure(figsize=(6.4, 4), layout="constrained")
-        priced = all(row.cost for row in summaries)
-        axes = figure.subplots()
-        for row in summaries[:-1]:
-            errors = [[100 * max(0, row.accuracy - row.low)], [100 * max(0, row.high - row.accuracy)]]
-            spent = (row.cost or 0) if priced else row.tokens
-            axes.errorbar(spent, 100 * row.accuracy, errors, fmt="o", capsize=4, label=row.method)
-        axes.axhline(100 * summaries[-1].accuracy, linestyle=":", color="grey", label=BEST_POSSIBLE)
-        axes.set(xlabel=f"{'cost' if priced else 'tokens'} for a question", ylabel="accuracy, %")
-        axes.set_xlim(left=0)
-        axes.legend()
-        figure.savefig(path)
+    def _require_what_it_needs(self) -> None:
+        """Raise once, before anything is paid for, and not for each row."""
+        comparisons = self.comparisons
+        routing = Routing(self.node.settings)
+        examiners = self._kind_of_examiners(self.node.settings, self.node.math)
+        examiners.of_answers(replace(comparisons.options, strategy="vote"))
+        is_judged = comparisons.bar or "judge" not in comparisons.skipped
+        if is_judged:
+            self.terms.of_a_judgement(comparisons.options)
+        if not self.shell.args.dry_run:
+            for model in comparisons.models:
+                routing.generator(model)
+            if is_judged:
+                routing.verifier()
+        if len(comparisons.models) > 1 and comparisons.main()[-1].method != "cascade":
+            warn("no cascade is played, since it needs `accept` or checks to say when to move on.")
 
-    return plot
+    def key_of(self, row: Row) -> tuple[object, object]:
+        question = RowQuestion.of(row, rather="question")
+        return (question.system, question.messages), None
+
+    def is_final(self, earlier: Answered) -> bool:
+        return False
+
+    def report(self, answered: Answered) -> None:
+        """Only the whole is printed."""
+
+    async def answer(self, row: Row, earlier: Answered | None) -> Answered:
+        kept = codec.validated(earlier.output, Kept) if earlier else Kept()
+        question = RowQuestion.of(row, rather="question")
+        played: dict[Way, Played] = {}
+
+        async def work() -> None:
+            trial = await self._trial(row, question, kept)
+            played.update(await trial.run())
+            self._count(trial)
+
+        stop = await Turn(self.live.work).run(work)
+        output = {"id": question.id, "line": row.number, "question": question.messages[-1].text}
+        output["expected"] = expected_in(question)
+        paid_for = {} if self.shell.args.dry_run else msgspec.structs.asdict(kept)
+        if not played:
+            if stop.code == "check_cannot_run":
+                self._trouble.checks_not_run += 1
+            refusal = self.refused(row, stop.error or Failure("cancelled", "It was stopped."))
+            return Answered(
+                output | refusal.output | paid_for | {"partial": bool(kept.samples or kept.unused)}, False
+            )
+        self.note_trouble(row, None)
+        self._trials.append(played)
+        output["answers"] = [sample.answer for sample in kept.samples]
+        output["methods"] = {self.comparisons.name_of(way): played[way] for way in self.comparisons.main()}
+        return Answered(output | paid_for, True)
+
+    async def _trial(self, row: Row, question: RowQuestion, kept: Kept) -> Trial:
+        dry_run = self.shell.args.dry_run
+        own = {key: value for key, value in question.verify.items() if key in _OF_A_ROW}
+        options = codec.patched(self.comparisons.options, own)
+        marks = [*self.shell.checks, *map(str.strip, map(str, filter(None, [question.fields.get("check")])))]
+        if expected_in(question) is None and not marks:
+            raise TurnwardError("bad_input", "The row has no `answer` or `check`, and there is no --check.")
+        examiners = self._kind_of_examiners(self.node.settings, self.node.math, row=row.data)
+        as_ask_would = examiners.of_answers(replace(options, strategy="vote"))
+        marker = examiners.of_answers(VerifySettings(checks=tuple(marks)))
+        assert as_ask_would.finder
+        return Trial(
+            runtime=self.runtime_for(row),
+            question=question,
+            comparisons=self.comparisons,
+            options=options,
+            terms=self.terms,
+            as_ask_would=as_ask_would,
+            marker=marker,
+            key=await AnswerKey.of(question, as_ask_would.finder, options.answer),
+            kept=kept,
+            price=self._price,
+            dry_run=dry_run,
+        )
+
+    def _count(self, trial: Trial) -> None:
+        trouble = self._trouble
+        for sample in trial.kept.samples:
+            trouble.samples += 1
+            if sample.cut:
+                trouble.cut_samples += 1
+            elif sample.lost:
+                trouble.lost_samples += 1
+            elif sample.answer is None and trial.key:
+                trouble.without_an_answer += 1
+        if trial.as_ask_would.finder and trial.as_ask_would.finder.doubt:
+            trouble.not_compared += len(trial.kept.samples)
+        for ruling in trial.rulings_used.values():
+            trouble.grades += 1
+            if ruling.grading == "none":
+                trouble.failed_grades += 1
+            elif ruling.error:
+                trouble.weak_grades += 1
+            if ruling.error and (ruling.grading == "none" or not trouble.grading_error):
+                trouble.grading_error = ruling.error.message
+
+    def result(self, asked: int) -> Evaluation:
+        comparisons = self.comparisons
+        trouble = self._trouble
+        result = Evaluation(
+            questions=len(self._trials),
+            failed=asked - len(self._trials),
+            methods=summarise(comparisons.main(), self._trials, comparisons),
+            usage=self.live.spent,
+            currency=self.node.settings.currency,
+            over_n=summarise(comparisons.over_n(), self._trials, comparisons),
+            over_accept=summarise(comparisons.over_the_bar(), self._trials, comparisons),
+            trouble=trouble,
+            output=str(self.output_path) if self.output_path else None,
+        )
+        unusable = trouble.cut_samples + trouble.lost_samples + trouble.without_an_answer
+        shares = (
+            (result.failed, asked),
+            (unusable, trouble.samples),
+            (trouble.failed_grades, trouble.grades),
+        )
+        if all(wrong <= MOST_TROUBLE * total for wrong, total in shares):
+            result.advice = result.best_buy().method
+        return result

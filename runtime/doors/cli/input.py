@@ -21,12 +21,6 @@ _LOG_LINE = re.compile(rb'\{"(?:type|parentUuid|timestamp|ordinal)"')
 _BOM = b"\xef\xbb\xbf"
 
 
-class Identified(msgspec.Struct):
-    """The one field that is read of a row that was refused."""
-
-    id: Any = None
-
-
 class Input:
     """A file, or standard input, to be read whole or by lines."""
 
@@ -75,6 +69,18 @@ class Input:
             self._hold(data := await self._read())
         return bytes(self._held).removeprefix(_BOM)
 
+    async def start(self) -> bytes:
+        """Its first bytes, in whatever encoding. They are left to be read again."""
+        self._held += await self._read()
+        return bytes(self._held)
+
+    async def raw(self) -> bytes:
+        """All of it, in whatever encoding."""
+        while data := await self._read():
+            self._held += data
+            self._require_room()
+        return bytes(self._held)
+
     async def _read(self) -> bytes:
         data = await trio.to_thread.run_sync(self._file.read, _READ_BYTES, abandon_on_cancel=True)
         self.on_read(len(data))
@@ -109,24 +115,36 @@ class Input:
         """The next line of a file that should hold one JSON object on each."""
         first = not self.line_number
         line = await self.line()
-        if first and line and line.startswith(b"["):
-            message = (
-                "The input is a JSON array, and --jsonl takes one object a line. `jq -c '.[]'` converts it."
-            )
-            raise TurnwardError("bad_input", message)
+        if first and line:
+            refuse_an_array(line)
         return line
 
     def _hold(self, data: bytes) -> None:
         self._held += data
-        if len(self._held) > MAX_INPUT_BYTES:
-            raise TurnwardError("too_large", f"One input is over {MAX_INPUT_BYTES // 2**20} MiB.")
+        self._require_room()
         if self._held.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise TurnwardError("bad_input", "The input is UTF-16. Save it as UTF-8.")
+
+    def _require_room(self) -> None:
+        if len(self._held) > MAX_INPUT_BYTES:
+            raise TurnwardError("too_large", f"One input is over {MAX_INPUT_BYTES // 2**20} MiB.")
+
+
+def refuse_an_array(first_line: bytes) -> None:
+    if first_line.startswith(b"["):
+        message = "The input is a JSON array, and --jsonl takes one object a line. `jq -c '.[]'` converts it."
+        raise TurnwardError("bad_input", message)
+
+
+def id_in(line: bytes) -> object:
+    """The one field that is read of a row that was refused."""
+    with suppress(TurnwardError):
+        fields = codec.decode(line, dict[str, msgspec.Raw])
+        ids = [value for name, value in fields.items() if name.strip().lower() == "id"]
+        return codec.decode(ids[0], Any) if ids else None
+    return None
 
 
 def refused_line(line: bytes, number: int, error: TurnwardError) -> dict[str, Any]:
     warn(f"line {number}: {error}")
-    name = None
-    with suppress(TurnwardError):
-        name = codec.decode(line, Identified).id
-    return {"id": name, "line": number, "error": error.failure.brief()}
+    return {"id": id_in(line), "line": number, "error": error.failure.brief()}

@@ -2,27 +2,35 @@
 
 import sys
 from argparse import ArgumentParser
-from functools import partial
 from typing import Any
 
 import msgspec
 
 from turnward.protocol import codec
-from turnward.protocol.commands import Compare, Opening, Select, Track
+from turnward.protocol.commands import Assessing, Compare, Select, Track
 from turnward.protocol.conversation import Entry, transcript
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Ended
 from turnward.protocol.formats.recordings import recorded
 from turnward.protocol.results import Curve, Graded
 from turnward.runtime.core.node import Node
-from turnward.runtime.doors.cli.batch import Answered, Row, add_batch_flags, print_batch, refuse_batch_flags
+from turnward.runtime.doors.cli.batches.batch import (
+    RowBatch,
+    add_batch_flags,
+    print_batch,
+    refuse_batch_flags,
+)
+from turnward.runtime.doors.cli.batches.output import Answered
+from turnward.runtime.doors.cli.batches.rows import Row, Rows
 from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, print_json, warn
 from turnward.runtime.doors.python.api import required
 from turnward.runtime.doors.python.embedded import Runtime, owned
 from turnward.runtime.flows.judging import run_in
 from turnward.runtime.flows.live import Caller
+from turnward.runtime.settings.overrides import options_of
 
-OPERATIONS: dict[str, type[Opening]] = {"select": Select, "compare": Compare, "track": Track}
+OPERATIONS: dict[str, type[Assessing]] = {"select": Select, "compare": Compare, "track": Track}
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
@@ -45,13 +53,15 @@ async def run(shell: Shell) -> int:
         if shell.args.online:
             return await _online(shell, node, source)
         if shell.args.jsonl:
-            answer = partial(_answer_row, shell, node)
-            return await print_batch(shell, node, source, answer, arrays=shell.args.command == "track")
+            rows = Rows.of_lines(source, source.count_rows(), arrays=shell.args.command == "track")
+            return await print_batch(_JudgingBatch(shell, node), rows)
         refuse_batch_flags(shell.args)
         if not (request := await source.whole()).strip():
             raise TurnwardError("bad_input", "The input is empty. It should be one JSON object.")
-        output, result = await _operate(shell, node, request, "1")
-    print_json(output)
+        command, label = _command_in(request, shell, "1")
+        async with owned(node.turns, command, "cli", Caller(trusted=True)) as turn:
+            result = _result_of(await turn.result())
+    print_json(label | msgspec.structs.asdict(result))
     if isinstance(result, Curve) and sys.stderr.isatty():
         _draw(result)
     if result.error:
@@ -59,7 +69,8 @@ async def run(shell: Shell) -> int:
     return 1 if result.grading == "none" else 0
 
 
-async def _operate(shell: Shell, node: Node, data: bytes, name: str) -> tuple[dict[str, Any], Graded]:
+def _command_in(data: bytes, shell: Shell, name: str) -> tuple[Assessing, dict[str, Any]]:
+    """The command, and the `id` that goes with its result."""
     kind = OPERATIONS[shell.args.command]
     document = codec.decode(data, Any)
     if kind is Track:
@@ -73,11 +84,12 @@ async def _operate(shell: Shell, node: Node, data: bytes, name: str) -> tuple[di
         fields |= _problem_of_the_first_run(fields)
     if shell.args.dry_run:
         fields["dry_run"] = True
-    command = codec.validated(fields, kind)
-    async with owned(node.turns, command, "cli", Caller(trusted=True)) as turn:
-        ended = await turn.result()
+    return codec.validated(fields, kind), label
+
+
+def _result_of(ended: Ended) -> Graded:
     result: Graded = required(ended, ended.verdict or ended.comparison or ended.curve)
-    return label | msgspec.structs.asdict(result), result
+    return result
 
 
 def _problem_of_the_first_run(fields: dict[str, Any]) -> dict[str, str]:
@@ -87,11 +99,17 @@ def _problem_of_the_first_run(fields: dict[str, Any]) -> dict[str, str]:
     return {}
 
 
-async def _answer_row(shell: Shell, node: Node, row: Row) -> Answered:
-    output, result = await _operate(shell, node, row.data, str(row.number))
-    if result.error:
-        warn(f"line {row.number}: grading: {result.grading}. {result.error.message}")
-    return Answered(output, result.grading != "none")
+class _JudgingBatch(RowBatch):
+    def key_of(self, row: Row) -> tuple[object, object]:
+        command, _ = _command_in(row.data, self.shell, "1")
+        return row.data, self.terms.of_a_choice(options_of(self.node.settings, command))
+
+    async def answer(self, row: Row, earlier: Answered | None) -> Answered:
+        command, label = _command_in(row.data, self.shell, str(row.number))
+        result = _result_of(await self.runtime_for(row).carry_out(command))
+        self.note_trouble(row, result.error, f"grading: {result.grading}. ")
+        was_stopped = self.live.work.stopped and result.error
+        return Answered(label | msgspec.structs.asdict(result), result.grading != "none" and not was_stopped)
 
 
 async def _online(shell: Shell, node: Node, source: Input) -> int:

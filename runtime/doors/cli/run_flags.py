@@ -4,13 +4,12 @@ import argparse
 import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.runs import RunLimits
+from turnward.runtime.doors.cli.amounts import amount_in, cost
 from turnward.runtime.doors.cli.shell import add_settings_flags, warn
 from turnward.runtime.runs.attempts.order import AttemptsOrder
 from turnward.runtime.runs.run import RunOrder
@@ -23,19 +22,9 @@ _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 _TIMES = {"s": 1, "m": 60, "h": 3_600}
 
 
-def _amount(text: str, units: Mapping[str, int], examples: str) -> float:
-    found = re.fullmatch(r"(\d+(?:_\d+)*\.?\d*|\.\d+)(e-?\d{1,2})?\s*([a-z]?)", text.strip().lower())
-    amount = 0.0
-    if found and found[3] in units:
-        amount = float(found[1] + (found[2] or "")) * units[found[3]]
-    if not 0 < amount < 2**53:
-        raise ArgumentTypeError(f"give {examples}, not {text!r}")
-    return amount
-
-
 def _count(text: str) -> int:
     examples = "a whole number above 0, such as 300 or 20M"
-    count = _amount(text, _COUNTS, examples)
+    count = amount_in(text, _COUNTS, examples)
     if not math.isclose(count, round(count), rel_tol=1e-12):
         raise ArgumentTypeError(f"give {examples}, not {text!r}")
     return round(count)
@@ -49,7 +38,7 @@ def _few(text: str) -> int:
 
 def _score(text: str) -> float:
     examples = "a score above 0 and up to 1, such as 0.8"
-    if (score := _amount(text, {"": 1}, examples)) > 1:
+    if (score := amount_in(text, {"": 1}, examples)) > 1:
         raise ArgumentTypeError(f"give {examples}, not {text!r}")
     return score
 
@@ -57,7 +46,7 @@ def _score(text: str) -> float:
 def _time(text: str) -> float:
     """Such as `2h`, or `1h30m`."""
     parts = re.split(r"(?<=[smh])\s*(?=\d)", text.lower())
-    return sum(_amount(part, _TIMES, "a time above 0, such as 90s, 30m or 2h") for part in parts)
+    return sum(amount_in(part, _TIMES, "a time above 0, such as 90s, 30m or 2h") for part in parts)
 
 
 def _words(text: str) -> str:
@@ -68,7 +57,6 @@ def _words(text: str) -> str:
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    cost = partial(_amount, units={"": 1}, examples="a number above 0, such as 5 or 0.50")
     add = parser.add_argument_group("limits, for the whole run").add_argument
     add("--max-cost", type=cost, metavar="5", help="in dollars, or in the setting `currency`")
     add("--max-tokens", type=_count, metavar="20M", help="in and out, cached or not")

@@ -82,14 +82,18 @@ def warn(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Python flushes it again at exit.
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def money(cost: float) -> str:
     return f"{cost:.2f}" if cost >= 1 else f"{Decimal(f'{cost:.4g}'):f}"
 
 
-def spent(spend: Spend) -> str:
+def spent(spend: Spend, currency: str = "") -> str:
     about = "about " if spend.estimated else ""
-    cost = "" if spend.cost is None else f", costing {money(spend.cost)}"
-    return f"{spend.calls} calls, {about}{spend.input_tokens} tokens in and {spend.output_tokens} out{cost}"
+    cost = "" if spend.cost is None else f", costing {money(spend.cost)} {currency}".rstrip()
+    return f"{counted(spend.calls, 'call')}, {about}{spend.input_tokens} tokens in and {spend.output_tokens} out{cost}"
 
 
 def print_json(value: object, *, indent: int = -1) -> None:

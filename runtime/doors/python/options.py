@@ -108,6 +108,7 @@ class BestOfOptions(TypedDict, total=False):
     subagent_provider: str
     subagent_tools: bool
     straggler_grace: float | None
+    answer: Literal["auto", "choice", "code", "json", "math", "number", "text"] | None
     answer_after: Callable[[str], object] | str | None
     accept: float | None
     refine: bool
@@ -171,6 +172,15 @@ class LimitOptions(TypedDict, total=False):
     grace_ms: int
 
 
+class CheckOptions(TypedDict, total=False):
+    """A check that runs in a new folder for each candidate, so that several can run at once."""
+
+    command: str
+    input: Literal["code", "text"]
+    file: str | None
+    copy: Sequence[str]
+
+
 class SettingOptions(RouteOptions, total=False):
     """All the settings. The keys of a route are here too, and give the top-level server."""
 
@@ -190,7 +200,7 @@ class SettingOptions(RouteOptions, total=False):
     )
     max_steps: int | None
     tool_timeout_ms: int | None
-    checks: Mapping[str, str]
+    checks: Mapping[str, str | CheckOptions]
     check_timeout_ms: int
     check_variables: Sequence[str]
     approval_timeout_ms: int
@@ -291,6 +301,7 @@ class VerifyOptions(_Asking, total=False):
     subagent_provider: str
     subagent_tools: bool
     straggler_grace: float | None
+    answer: Literal["auto", "choice", "code", "json", "math", "number", "text"] | None
     answer_after: Callable[[str], object] | str | None
     accept: float | None
     refine: bool
@@ -308,6 +319,7 @@ class SelectOptions(_Opening, total=False):
     strategy: Literal["pivot", "race", "round_robin", "score", "tournament", "vote"] | None
     pivots: int | None
     seed: int | None
+    answer: Literal["auto", "choice", "code", "json", "math", "number", "text"] | None
     answer_after: Callable[[str], object] | str | None
     checks: Sequence[str | Callable[[str], object]] | None
 

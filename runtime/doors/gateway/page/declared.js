@@ -47,6 +47,7 @@ export const DECLARED = {
   "verifier.form": {"choices": ["pair", "single"]},
   "verifier.scale": {"choices": ["a_best", "t_best", "yes_no"]},
   "verify.accept": {"min": 0, "max": 1, "optional": true},
+  "verify.answer": {"choices": ["auto", "choice", "code", "json", "math", "number", "text"]},
   "verify.answer_after": {"optional": true},
   "verify.checks": {"most": 64, "shortest": 1, "longest": 200},
   "verify.generation": {"choices": ["raw", "subagent"]},

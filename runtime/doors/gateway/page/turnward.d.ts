@@ -302,7 +302,7 @@ export interface Verdict {
   best: string;
   /** From 0 to 1, and absolute: the best of a bad pool scores low. `null` if it was not measured. */
   score: number | null;
-  /** The winner scored at least 0.8 on a whole grading, or passed a check. */
+  /** The winner scored at least 0.8 on a whole grading, or passed a check and no judge scored it too low. */
   verified: boolean;
   reason: string;
   strategy: string;
@@ -334,6 +334,8 @@ export interface Verdict {
   output: unknown;
   /** The runs of an agent that were shortened to `verifier.run_chars` before they were judged. */
   shortened: Array<number>;
+  /** How many candidates could have voted, but had no final answer. */
+  abstained: number;
 }
 
 /** The rewards of two attempts at one task, from 0 to 1. `winner` is `null` for a tie, or with no grade. */
@@ -591,7 +593,9 @@ export interface VerifySettings {
   subagent_tools?: boolean;
   /** Seconds that the other candidates have, once half are in. By default they are waited for. */
   straggler_grace?: number | null;
-  /** For `vote`: the text that precedes the final answer. */
+  /** For `vote` and `eval`: the kind of final answer to find and compare. */
+  answer?: "auto" | "choice" | "code" | "json" | "math" | "number" | "text";
+  /** For `vote` and `eval`: the text that precedes the final answer. */
   answer_after?: string | null;
   /** Stop at the first candidate that scores this much. */
   accept?: number | null;

@@ -1,0 +1,1 @@
+"""Many rows at once: reading them, answering them, and keeping the answers."""

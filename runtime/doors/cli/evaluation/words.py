@@ -1,0 +1,126 @@
+"""The result of `eval` as text: what went wrong, the table, the curves, and the advice."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from turnward.runtime.doors.cli.evaluation.replay import Comparisons
+from turnward.runtime.doors.cli.evaluation.summary import SIGNIFICANT, Evaluation, MethodSummary, Troubles
+from turnward.runtime.doors.cli.shell import counted, money
+
+
+def troubles_of(trouble: Troubles) -> Iterator[str]:
+    samples = counted(trouble.samples, "sample")
+    if trouble.checks_not_run:
+        yield f"A check could not run for {counted(trouble.checks_not_run, 'question')}, which no figure includes."
+    if trouble.failed_grades:
+        yield f"{trouble.failed_grades} of {counted(trouble.grades, 'grade')} failed. {trouble.grading_error}"
+    if trouble.weak_grades:
+        cause = "" if trouble.failed_grades else f" {trouble.grading_error}"
+        yield f"{trouble.weak_grades} of {counted(trouble.grades, 'grade')} had a fault.{cause}"
+    if trouble.cut_samples:
+        yield f"The output limit cut {trouble.cut_samples} of {samples}. Raise max_output_tokens."
+    if trouble.lost_samples:
+        yield f"{trouble.lost_samples} of {samples} looped, were refused or were empty, and count as wrong."
+    if trouble.without_an_answer:
+        advice = "Ask for one after `Answer:`, or pass --answer."
+        yield f"No final answer was found in {trouble.without_an_answer} of {samples}, which count as wrong. {advice}"
+    if trouble.not_compared:
+        yield f"Math-Verify ran out of time on some answer among {trouble.not_compared} of {samples}."
+
+
+def account_of(result: Evaluation, comparisons: Comparisons) -> Iterator[str]:
+    yield f"{result.questions} of {result.questions + result.failed} questions. Spending is for one question."
+    yield from (f"Warning: {line}" for line in troubles_of(result.trouble))
+    if not result.questions:
+        return
+    yield ""
+    yield from _table(result)
+    yield ""
+    yield from _differences(result)
+    if comparisons.options.n > 1:
+        yield from _curves(result, result.over_n, "n", lambda row: row.n)
+    yield from _curves(result, result.over_accept, "--accept", lambda row: row.accept or 0)
+    yield ""
+    yield _advice(result, comparisons)
+
+
+def label_of(row: MethodSummary) -> str:
+    return f"{row.kind} with {row.model}" if row.model else row.kind
+
+
+def _width(result: Evaluation) -> int:
+    return max(len(label_of(row)) for row in result.methods) + 1
+
+
+def was_played(row: MethodSummary, result: Evaluation) -> bool:
+    return not (result.trouble.nothing_was_graded and (row.kind == "judge" or row.accept))
+
+
+def _table(result: Evaluation) -> Iterator[str]:
+    width = _width(result)
+    priced = f"cost, {result.currency}" if any(row.cost for row in result.methods) else "cost"
+    yield f"{'':{width}}{'accuracy':>9}{'95% interval':>16}{'samples':>9}{'tokens':>9} {priced:>11}{'seconds':>9}"
+    for row in result.methods:
+        interval = f"{row.low:.0%} to {row.high:.0%}"
+        cost = "-" if row.cost is None else money(row.cost)
+        figures = f"{row.accuracy:9.1%}{interval:>16}{row.samples:9.1f}{row.tokens:9.0f} {cost:>11}{row.seconds:9.1f}"
+        yield f"{label_of(row):{width}}{figures if was_played(row, result) else ' no grade was given'}"
+
+
+def _differences(result: Evaluation) -> Iterator[str]:
+    baseline = result.baseline
+    against = f"one sample of {baseline.model}" if baseline.model else "one sample"
+    for row in result.methods:
+        if row is baseline or row.kind == "best possible" or not was_played(row, result):
+            continue
+        points = 100 * (row.accuracy - baseline.accuracy)
+        sure = "a real gain" if points > 0 else "a real loss"
+        if row.p_value >= SIGNIFICANT:
+            sure = "within noise"
+        yield f"{label_of(row)}: {points:+.1f} points against {against}, {sure} (p = {row.p_value:.2g})."
+
+
+def _curves(
+    result: Evaluation, points: list[MethodSummary], name: str, value_of: Callable[[MethodSummary], float]
+) -> Iterator[str]:
+    points = [row for row in points if was_played(row, result)]
+    if not points:
+        return
+    width = _width(result)
+    yield f"\nAccuracy, and samples drawn, by {name}:"
+    yield " " * width + "".join(f"{value:>11g}" for value in dict.fromkeys(map(value_of, points)))
+    for label, curve in groupby(points, label_of):
+        yield f"{label:{width}}" + "".join(f"{f'{row.accuracy:.0%} {row.samples:4.1f}':>11}" for row in curve)
+
+
+def _advice(result: Evaluation, comparisons: Comparisons) -> str:
+    if not result.advice:
+        return "No method is advised, since too much of this run went wrong."
+    row = result.best_buy()
+    price = f"{1_000 * row.tokens:,.0f} tokens"
+    if result.is_priced:
+        price = f"{money(1_000 * result.price_of(row))} {result.currency}"
+    why = "It is the most accurate of those with a real gain."
+    if row.p_value >= SIGNIFICANT:
+        why = f"No method shows a real gain on {counted(result.questions, 'question')}."
+    if row is not result.baseline and row.p_value >= SIGNIFICANT:
+        why += " This one did as well for less."
+    label = label_of(row).replace("one", "one sample", 1) if row.kind == "one" else label_of(row)
+    return (
+        f"Use {label}: turnward ask {_flags_of(row, comparisons)}\n{why} 1,000 questions would take {price}."
+    )
+
+
+def _flags_of(row: MethodSummary, comparisons: Comparisons) -> str:
+    options = comparisons.options
+    flags = ["-n", str(row.n)]
+    if row.kind == "vote":
+        flags += ["--strategy", "vote"]
+        flags += ["--answer", options.answer] if options.answer != "auto" else []
+        flags += ["--answer-after", options.answer_after] if options.answer_after else []
+    elif row.kind != "judge":
+        flags += ["--accept", f"{row.accept or 0:g}"]
+    if models := options.models if row.kind == "cascade" else [*filter(None, [row.model])]:
+        flags += ["--models", ",".join(models)]
+    return shlex.join(flags)

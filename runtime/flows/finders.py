@@ -1,0 +1,154 @@
+"""Finds the final answers of one pool of candidates, and says whether one is a known answer."""
+
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+import trio
+from msgspec.structs import replace
+
+from turnward.actors.selector.answers import agree, expected_answers, final_answer
+from turnward.actors.selector.answers.agreement import are_at_odds
+from turnward.actors.selector.answers.finding import concluding_words
+from turnward.protocol.answers import FinalAnswer
+from turnward.protocol.settings import VerifySettings
+from turnward.runtime.flows.math_processes import MOST_SECONDS, MathVerify, TooHard
+
+AnswerFunction = Callable[[str], Awaitable[str | None]]
+"""A Python caller's `answer_after`."""
+
+_TOO_HARD = f"Math-Verify could not read or compare an answer in {MOST_SECONDS:g} s."
+_GIVEN_UP_AFTER = 2
+_IN_DELIMITERS = re.compile(r"\$[^$]+\$|\\\(.+\\\)|\\\[.+\\\]|\\boxed", re.DOTALL)
+
+
+class Finder:
+    """Finds and compares answers by the rules of `selector/answers`."""
+
+    def __init__(self, options: VerifySettings, function: AnswerFunction | None, timeout_ms: int) -> None:
+        self.doubt = ""
+        """Why some answer was not found or not compared, if it was for lack of time."""
+        self._kind = options.answer
+        self._after = options.answer_after
+        self._function = function
+        self._timeout_ms = timeout_ms
+
+    async def find(self, text: str) -> FinalAnswer | None:
+        await trio.lowlevel.checkpoint()
+        if not self._function:
+            return final_answer(text, self._after, self._kind)
+        with trio.move_on_after(self._timeout_ms / 1000):
+            found = await self._function(text)
+            return next(iter(expected_answers(found, self._kind)), None) if found else None
+        self.doubt = f"`answer_after` took over {self._timeout_ms} ms (check_timeout_ms)."
+        return None
+
+    async def expected(self, text: str) -> list[FinalAnswer]:
+        """The readings of an answer that is known to be right."""
+        return expected_answers(text, self._kind)
+
+    async def is_right(self, answer: FinalAnswer, expected: FinalAnswer) -> bool:
+        return agree(answer, expected)
+
+
+class PlaceholderFinder(Finder):
+    """A dry run's. No two of its placeholders agree."""
+
+    async def find(self, text: str) -> FinalAnswer | None:
+        return FinalAnswer.of(text)
+
+
+class MathFinder(Finder):
+    """An answer that Math-Verify finds equal to an earlier one takes its value."""
+
+    def __init__(
+        self,
+        options: VerifySettings,
+        function: AnswerFunction | None,
+        timeout_ms: int,
+        math: MathVerify,
+        tenant: str | None,
+    ) -> None:
+        super().__init__(options, function, timeout_ms)
+        math.require_installed()
+        self._math = math
+        self._tenant = tenant
+        self._distinct: list[FinalAnswer] = []
+        self._too_hard = Counter[str]()
+        self._one_by_one = trio.StrictFIFOLock()
+
+    async def find(self, text: str) -> FinalAnswer | None:
+        answer = await super().find(text)
+        async with self._one_by_one:
+            if not (answer or self._function):
+                answer = await self._unmarked(concluding_words(text, self._after))
+            if not answer:
+                return None
+            answer = await self._as_mathematics(answer)
+            for earlier in self._distinct:
+                if await self._gives(earlier, answer) and await self._gives(answer, earlier):
+                    return replace(answer, value=earlier.value, shown=_shown_as(answer, earlier))
+            self._distinct.append(answer)
+            return answer
+
+    async def expected(self, text: str) -> list[FinalAnswer]:
+        return [await self._as_mathematics(answer) for answer in await super().expected(text)]
+
+    async def is_right(self, answer: FinalAnswer, expected: FinalAnswer) -> bool:
+        return not are_at_odds(answer, expected) and await self._gives(expected, answer)
+
+    async def _unmarked(self, sentence: str) -> FinalAnswer | None:
+        """Math-Verify would take any last number, so it is shown only a sentence that has a formula."""
+        written = _IN_DELIMITERS.search(sentence) and await self._read(sentence)
+        return FinalAnswer(written, written, "formula", source=sentence) if written else None
+
+    async def _as_mathematics(self, answer: FinalAnswer) -> FinalAnswer:
+        """The answer, with a `source` that Math-Verify can read. It has none if it is not mathematics."""
+        if answer.form == "number":
+            return answer.written_as(
+                f"${answer.value}\\%$" if "percent" in answer.detail else f"${answer.value}$"
+            )
+        source = answer.source or answer.value
+        if answer.form in ("option", "code") or not re.search(r"[\d\\^=<>+]", source) or _is_denied(source):
+            return answer.written_as("")
+        if not _IN_DELIMITERS.search(source):
+            is_prose = re.search(r"(?<![\\{\w])(?!sqrt)[^\W\d_]{4,} ", source) and "\\" not in source
+            source = "" if is_prose else f"$\\boxed{{{source.strip('*.$ ')}}}$"
+        return answer.written_as(source)
+
+    async def _read(self, text: str) -> str | None:
+        try:
+            return None if _is_denied(text) else await self._math.read(text, self._tenant)
+        except TooHard:
+            self.doubt = _TOO_HARD
+            return None
+
+    async def _gives(self, expected: FinalAnswer, answer: FinalAnswer) -> bool:
+        if expected.value == answer.value or agree(expected, answer):
+            return True
+        pair = (expected.source, answer.source)
+        if not all(pair) or _are_exact(expected, answer):
+            return False
+        if any(self._too_hard[source] >= _GIVEN_UP_AFTER for source in pair):
+            return False
+        try:
+            return await self._math.gives(*pair, self._tenant)
+        except TooHard:
+            self.doubt = _TOO_HARD
+            self._too_hard.update(pair)
+            return False
+
+
+def _is_denied(text: str) -> bool:
+    return bool(re.search(r"\bnot\b|n't\b", text))
+
+
+def _are_exact(*answers: FinalAnswer) -> bool:
+    """Two decimals are compared as they are. Math-Verify would round them to six places."""
+    return all(
+        one.form == "number" and "/" not in one.value and "percent" not in one.detail for one in answers
+    )
+
+
+def _shown_as(answer: FinalAnswer, earlier: FinalAnswer) -> str:
+    return answer.shown if are_at_odds(answer, earlier) else earlier.shown
