@@ -153,7 +153,7 @@ class RunRecord(Struct, kw_only=True):
     verdict: str = ""
     """Why it won."""
     verified: bool = False
-    """The winner passed a check, or scored at least 0.8."""
+    """The winner scored at least 0.8, or passed a check and no judge scored it too low."""
     applied: bool = False
 
     @property

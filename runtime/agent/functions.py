@@ -207,8 +207,6 @@ def function_check(function: Callable[[str], Any]) -> Check:
                 return None if _is_a_pass(result) else f"it returned {result!r}."
         except Exception as error:
             return error_text(error).removeprefix("Error: ")
-        if inspect.iscoroutine(result):
-            result.close()
         raise cannot_run(name, f"it returned a {type(result).__name__}, which is work not yet done.")
 
     name = getattr(function, "__name__", type(function).__name__)

@@ -52,12 +52,10 @@ class CommandCheck:
                 )
         except (OSError, ValueError, TurnwardError) as error:
             raise cannot_run(self.name, str(error)[:FAULT_CHARS]) from None
-        if done.status == 0:
-            return None
         printed = done.output.decode(errors="replace")
         if why := why_it_could_not_run(self.table.command, text, done.status, printed):
             raise cannot_run(self.name, why + self._advice(why))
-        return f"{printed}\n(exit status {done.status})"
+        return f"{printed}\n(exit status {done.status})" if done.status else None
 
     def _advice(self, why: str) -> str:
         if "ROW" in why or "too long" in why:

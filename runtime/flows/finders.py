@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Callable
 import trio
 from msgspec.structs import replace
 
+from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.answers import agree, expected_answers, final_answer
 from turnward.actors.selector.answers.agreement import are_at_odds
-from turnward.actors.selector.answers.finding import concluding_words
+from turnward.actors.selector.answers.finding import last_sentence
+from turnward.actors.selector.answers.words import NEGATION
 from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.settings import VerifySettings
 from turnward.runtime.flows.math_processes import MOST_SECONDS, MathVerify, TooHard
@@ -19,6 +21,8 @@ AnswerFunction = Callable[[str], Awaitable[str | None]]
 
 _TOO_HARD = f"Math-Verify could not read or compare an answer in {MOST_SECONDS:g} s."
 _GIVEN_UP_AFTER = 2
+_reading = one_per_run("readers of answers", trio.StrictFIFOLock)
+"""A text can take 50 ms to read, so other tasks get a turn between two."""
 _IN_DELIMITERS = re.compile(r"\$[^$]+\$|\\\(.+\\\)|\\\[.+\\\]|\\boxed", re.DOTALL)
 
 
@@ -34,9 +38,10 @@ class Finder:
         self._timeout_ms = timeout_ms
 
     async def find(self, text: str) -> FinalAnswer | None:
-        await trio.lowlevel.checkpoint()
         if not self._function:
-            return final_answer(text, self._after, self._kind)
+            async with _reading():
+                await trio.lowlevel.checkpoint()
+                return final_answer(text, self._after, self._kind)
         with trio.move_on_after(self._timeout_ms / 1000):
             found = await self._function(text)
             return next(iter(expected_answers(found, self._kind)), None) if found else None
@@ -80,8 +85,8 @@ class MathFinder(Finder):
     async def find(self, text: str) -> FinalAnswer | None:
         answer = await super().find(text)
         async with self._one_by_one:
-            if not (answer or self._function):
-                answer = await self._unmarked(concluding_words(text, self._after))
+            if not (answer or self._function or self._after):
+                answer = await self._formula_in(last_sentence(text))
             if not answer:
                 return None
             answer = await self._as_mathematics(answer)
@@ -97,31 +102,33 @@ class MathFinder(Finder):
     async def is_right(self, answer: FinalAnswer, expected: FinalAnswer) -> bool:
         return not are_at_odds(answer, expected) and await self._gives(expected, answer)
 
-    async def _unmarked(self, sentence: str) -> FinalAnswer | None:
+    async def _formula_in(self, sentence: str) -> FinalAnswer | None:
         """Math-Verify would take any last number, so it is shown only a sentence that has a formula."""
-        written = _IN_DELIMITERS.search(sentence) and await self._read(sentence)
+        if not _IN_DELIMITERS.search(sentence) or NEGATION.search(sentence):
+            return None
+        try:
+            written = await self._math.read(sentence, self._tenant)
+        except TooHard:
+            self.doubt = _TOO_HARD
+            return None
         return FinalAnswer(written, written, "formula", source=sentence) if written else None
 
     async def _as_mathematics(self, answer: FinalAnswer) -> FinalAnswer:
         """The answer, with a `source` that Math-Verify can read. It has none if it is not mathematics."""
+        source = answer.source
         if answer.form == "number":
-            return answer.written_as(
-                f"${answer.value}\\%$" if "percent" in answer.detail else f"${answer.value}$"
-            )
-        source = answer.source or answer.value
-        if answer.form in ("option", "code") or not re.search(r"[\d\\^=<>+]", source) or _is_denied(source):
+            percent = "\\%" if "percent" in answer.detail else ""
+            return answer.written_as(f"${answer.value}{percent}$")
+        if answer.form == "words" and (formula := await self._formula_in(source)):
+            return formula
+        has_signs = re.search(r"[\d\\^=<>+]", source) and not _has_prose(source)
+        if not (answer.form == "formula" or (answer.form == "words" and has_signs)):
             return answer.written_as("")
-        if not _IN_DELIMITERS.search(source):
-            is_prose = re.search(r"(?<![\\{\w])(?!sqrt)[^\W\d_]{4,} ", source) and "\\" not in source
-            source = "" if is_prose else f"$\\boxed{{{source.strip('*.$ ')}}}$"
-        return answer.written_as(source)
-
-    async def _read(self, text: str) -> str | None:
-        try:
-            return None if _is_denied(text) else await self._math.read(text, self._tenant)
-        except TooHard:
-            self.doubt = _TOO_HARD
-            return None
+        return (
+            answer
+            if _IN_DELIMITERS.search(source)
+            else answer.written_as(f"$\\boxed{{{source.strip('*.$ ')}}}$")
+        )
 
     async def _gives(self, expected: FinalAnswer, answer: FinalAnswer) -> bool:
         if expected.value == answer.value or agree(expected, answer):
@@ -139,8 +146,12 @@ class MathFinder(Finder):
             return False
 
 
-def _is_denied(text: str) -> bool:
-    return bool(re.search(r"\bnot\b|n't\b", text))
+def _has_prose(source: str) -> bool:
+    """It has words, which Math-Verify would take for a product of variables."""
+    bare = re.sub(
+        r"\\(?:text\w*|mbox|begin|end)\{[^{}]*\}|\\[A-Za-z]+|\b(?:and|sqrt|sin|cos|tan|log)\b", "", source
+    )
+    return bool(re.search(r"[^\W\d_]{3}", bare))
 
 
 def _are_exact(*answers: FinalAnswer) -> bool:

@@ -28,7 +28,10 @@ _MISSING = re.compile(
 
 
 def why_it_could_not_run(command: str, candidate: str, status: int, printed: str) -> str | None:
-    """None if the command ran, and so it is the candidate that failed."""
+    """None if the command ran, so that its status is of the candidate."""
+    if status == 0:  # A pipe has the status of its last program, so `pytset | tail` would pass everything.
+        complaints = [line for line in printed.splitlines() if line.startswith(SHELLS_NAME)]
+        printed = "" if "||" in command else "\n".join(complaints)
     if found := _OF_THE_SHELL.search(printed) or _WANTS_THE_ROW.search(printed):
         return _as_a_sentence(found[0])
     for found in _MISSING.finditer(printed):

@@ -41,9 +41,13 @@ async def alone_in_the_folder(work: str) -> AsyncIterator[None]:
             yield
         finally:
             if descriptor is not None:
-                with suppress(OSError):
-                    path.unlink()
-                os.close(descriptor)
+                _release(path, descriptor)
+
+
+def _release(path: Path, descriptor: int) -> None:
+    with suppress(OSError):
+        path.unlink()
+    os.close(descriptor)
 
 
 def _take(path: Path) -> int | None:

@@ -3,8 +3,8 @@
 To call two different answers equal is the worse error. So what is in doubt stays as it was written, and a
 text in which no answer stands out has none.
 
-`finding` says where a text gives its answer, `reading` what a phrase means, and `agreement` which answers
-are one.
+`finding` says where a text gives its answer: where it is `marked`, or else in its `conclusion`. `kinds` reads
+what is there as one of `numbers`, `options`, `words` or `blocks`. `agreement` says which answers are one.
 """
 
 from turnward.actors.selector.answers.agreement import agree, ballots

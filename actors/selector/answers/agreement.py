@@ -55,7 +55,8 @@ def _has_a_quarrel(answers: frozenset[FinalAnswer]) -> bool:
 
 
 def _name_of(camp: list[FinalAnswer], taken: set[str]) -> str:
-    name = min((answer.shown for answer in camp), key=len)
+    bare = [answer.shown for answer in camp if answer.shown == answer.value]
+    name = min(bare or [answer.shown for answer in camp], key=len)
     if name in taken:
         name = f"{name} ({', '.join(sorted(camp[0].names or camp[0].detail)) or 'alone'})"
     while name in taken:

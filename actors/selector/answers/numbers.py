@@ -1,119 +1,123 @@
-"""Numbers as people write them, with their scales and units. Each is read exactly."""
+"""Reads an answer that is a number. One that is only part of an expression, a range or a name is not."""
 
 import re
-from collections.abc import Iterator
-from decimal import Context, Inexact
-from fractions import Fraction
-from typing import NamedTuple
 
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES |= {
-    "trillion": 10**12,
-    "百": 100,
-    "千": 10**3,
-    "万": 10**4,
-    "百万": 10**6,
-    "千万": 10**7,
-    "亿": 10**8,
-}
-_SPELLINGS_OF_UNITS = """
-    dollar $ usd 美元; cent ¢; euro € eur 欧元; pound £ gbp lb; yuan ¥ yen 元 円; rupee ₹
-    percent % pct percentage; degree ° deg 度; celsius °c ℃; fahrenheit °f ℉; radian rad
-    mm millimeter millimetre 毫米; cm centimeter centimetre 厘米; m meter metre 米
-    km kilometer kilometre 千米 公里; inch inches; foot ft feet; yard yd; mile mi 英里
-    mg milligram; g gram 克; kg kilogram kilo 千克 公斤; ounce oz; ton tonne 吨; 斤
-    ml milliliter millilitre 毫升; l liter litre 升; gallon gal; ms millisecond; s sec second 秒
-    min minute 分钟; h hr hour 小时; day 天; week 周; month 个月; year yr 年 岁
-    am a.m; pm p.m; mph; km/h kph kmh; m/s; kb kilobyte; mb megabyte; gb gigabyte; tb terabyte
-    w watt; kw kilowatt; v volt; j joule; kj kilojoule; n newton; hz hertz; bc bce
+from turnward.actors.selector.answers.quantities import Quantity, quantities_in
+from turnward.actors.selector.answers.spelling import plain
+from turnward.actors.selector.answers.words import NEGATION, is_small, names_in, stems_in
+from turnward.protocol.answers import FinalAnswer
+
+_IN_WORDS = """
+    zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+    seventeen eighteen nineteen twenty
 """
-_UNITS = {
-    spelling: line.split()[0] for line in re.split(r"[;\n]", _SPELLINGS_OF_UNITS) for spelling in line.split()
-}
-_ALSO_VARIABLES = {"n", "j", "v", "w"}
-_ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
-NUMBER_WORDS = [*_ONES.split(), "sixteen", "seventeen", "eighteen", "nineteen", "twenty"]
-
-_DIGITS = (
-    r"\d{1,3}(?:,\d{3}){1,60}(?!\d)(?:\.\d{1,60})?|\d{1,200}(?:\.\d{1,200}|,\d{1,2}(?![\d,]))?|\.\d{1,200}"
-)
-_NUMBER = re.compile(
-    rf"""(?<![A-Za-z\d_.])
-    (?P<sign>(?<![)\]])-|\+(?=\S)|\b(?:minus|negative)\ )?(?P<currency>[$€£¥₹]\ ?)?(?P<late_sign>(?<=[$€£¥₹])-)?
-    (?:(?:(?P<whole>\d{{1,60}})\ )?(?P<over>\d{{1,60}})\ ?/\ ?(?P<under>\d{{1,60}})(?![\d.]\d)
-      |(?P<digits>{_DIGITS})(?:(?:[eE]|\ ?[*x]\ ?10\^[{{(]?)(?P<power>[-+]?\d{{1,2}})[}})]?)?
-    )(?!\d)
-    (?P<scales>(?:\ ?(?:{"|".join(sorted(_SCALES, key=len, reverse=True))})(?![a-z米克])){{0,2}})""",
-    re.VERBOSE | re.IGNORECASE,
-)
-_UNIT = re.compile(
-    r"(?P<gap>[ -]?)(?:(?P<power>square|sq\.?|cubic|平方|立方) ?)?(?:degrees? (?=[cf]))?"
-    rf"(?P<name>{'|'.join(map(re.escape, sorted(_UNITS, key=len, reverse=True)))})(?:(?<=[a-z]{{2}})s)?"
-    r"(?:\^(?P<exponent>[23]))?(?![a-z\d^])",
+_NUMBER_WORDS = {word: str(number) for number, word in enumerate(_IN_WORDS.split())}
+_CHANGED_BY_WHAT_IS_BEFORE = re.compile(
+    r"(?:\b(?:than|under|above|below|least|most|between|or|up to|root of|half of|twice|times|plus|divided by"
+    r"|out of|point|sqrt|log|ln|sin|cos|tan|mod|not|is over)|(?<!\w )\bover"
+    r"|不是|不等于|至少|最多|超过|大于|小于|根号|分之|负|第"
+    r"|[-+*/^<>√±{_\\|]|[<>!]=|\d:|\\[a-z]+|\w\() ?\Z",
     re.IGNORECASE,
 )
-_POWERS = {"square": "2", "sq": "2", "sq.": "2", "平方": "2", "cubic": "3", "立方": "3"}
+_CHANGED_BY_WHAT_IS_AFTER = re.compile(
+    r"[A-Za-z_(]|[.:]\d| ?[-+*/^<>√±}!|\\]| ?分之"
+    r"| (?:or|pi|[ixyzkb]|squared|cubed|factorial|and a half|halves|thirds?|quarters? of|fourths?|fifths?"
+    r"|tenths?|lakhs?|crores?|\w+illion\w*)\b(?!-)"
+    r"| (?:is|was)(?:n't| not| wrong| incorrect)"
+)
+_GIVES_THE_SETTING = re.compile(
+    r"\b(?:in|for|after|before|over|per|at|on|each|every|all|the|from|with|by|within|during|first|last|next"
+    r"|these|those|her|his|their|(?<!total )(?<!sum )(?<!cost )(?<!profit )of) \Z",
+    re.IGNORECASE,
+)
+_HEDGE = re.compile(r"^(?:about|around|approximately|roughly|exactly|equal to|simply|just|≈|~|大?约) ?", re.I)
+_A_VARIABLE = re.compile(r"[a-zA-Z](?: ?\+ ?[a-z])*")
+_A_NAME_FOR_A_VALUE = re.compile(r"[^\W\d]\w{0,30}(?:\([^()]{1,20}\))?|[^\W\d]{2}[^\d=<>+*/^\\-]*")
+_ALGEBRA = re.compile(r"\d[a-cnprtx-z]\b|[-+*/^] ?[a-z]\b(?!')|(?<![\w'])(?<!\d )[a-z] ?[-+*/^]|[<>!]\Z")
+_ARITHMETIC = re.compile(r"\d ?[-+*/x] ?\W?\d[^=]*\Z")
+_AN_EARLIER_VALUE = re.compile(r"\b[a-zA-Z]\w? ?= ?[^=]{1,30}(?:[,;]| or| and) [a-zA-Z]\w? ?=")
 
 
-class Quantity(NamedTuple):
-    """A number in a sentence, and the text on each side of it."""
-
-    value: str
-    """Equal numbers have equal values."""
-    unit: str
-    written: str
-    """For a reader: its value, or `3 million`, and its unit."""
-    before: str
-    after: str
-
-
-def quantities_in(text: str) -> Iterator[Quantity]:
-    position = 0
-    while found := _NUMBER.search(text, position):
-        unit, position = _unit_at(text, found.end())
-        if found["currency"]:
-            unit = _UNITS[found["currency"].strip()]
-        if found["under"] and not int(found["under"]):
-            continue
-        value = _spelt(_value_of(found))
-        number = found[0].lstrip("$€£¥₹ ").lower() if found["scales"] else value
-        written = number if unit in ("", "dollar") else f"{number} {unit}".replace(" percent", "%")
-        yield Quantity(value, unit, written, text[: found.start()], text[position:])
+def number_in_a_phrase(phrase: str) -> FinalAnswer | None:
+    """A plain phrase that is a number, with at most its unit, its working, or a few words after it."""
+    if "=" in phrase:
+        return _result_of(phrase)
+    phrase = _HEDGE.sub("", phrase)
+    phrase = re.sub(r"^\d{1,3}(?: \d{3})+(?![\d/])", lambda found: found[0].replace(" ", ""), phrase)
+    phrase = re.sub(r"^\(([^(),]+)\)$", r"\1", phrase)
+    match list(quantities_in(_NUMBER_WORDS.get(phrase.casefold(), phrase))):
+        case [only] if not only.before and _stands_alone(only) and not NEGATION.search(only.after):
+            counted = _what_it_counts(only)
+            shown = " ".join([only.written, *counted])
+            rest = stems_in(only.after) if only.unit else frozenset()  # As in `5 km north`.
+            return FinalAnswer(only.value, shown, "number", _detail_of(only), rest)
+    return None
 
 
-def _unit_at(text: str, position: int) -> tuple[str, int]:
-    """The unit that begins there, if any, and where it ends."""
-    found = _UNIT.match(text, position)
-    if not found or found["name"] in _ALSO_VARIABLES:  # `2n` is a product, and `2N` a force.
-        return "", position
-    unit = _UNITS.get(found["name"].lower())
-    if not unit:
-        return "", position
-    power = found["exponent"] or _POWERS.get((found["power"] or "").lower())
-    return f"{unit}^{power}" if power else unit, found.end()
+def _result_of(equation: str) -> FinalAnswer | None:
+    """`x = 18` and `10 + 8 = 18` give 18. `2x + y = 18` is an equation, and `x = 1, y = 2` two answers."""
+    left, *steps, result = [part.strip() for part in equation.split("=")]
+    if left.endswith(("<", ">", "!")) or any(re.search(r"[<>!;]|,\D|\b(?:or|and)\b", step) for step in steps):
+        return None
+    has_letters = re.search(r"[^\W\d]", re.sub(r"\\[a-z]+|(?<=\d )x(?= \d)", "", left))
+    if has_letters and not (steps or _A_VARIABLE.fullmatch(left) or _A_NAME_FOR_A_VALUE.fullmatch(left)):
+        return None
+    answer = number_in_a_phrase(result.partition("≈")[0].strip())
+    return answer.about(left.replace(" ", "")) if answer and _A_VARIABLE.fullmatch(left) else answer
 
 
-def _value_of(found: re.Match[str]) -> Fraction:
-    if found["under"]:
-        value = int(found["whole"] or 0) + Fraction(int(found["over"]), int(found["under"]))
-    else:
-        value = Fraction(_with_a_point(found["digits"])) * Fraction(10) ** int(found["power"] or 0)
-    for scale in re.findall("|".join(sorted(_SCALES, key=len, reverse=True)), found["scales"].lower()):
-        value *= _SCALES[scale]
-    is_negative = found["late_sign"] or found["sign"] not in (None, "+")
-    return -value if is_negative else value
+def number_in_a_sentence(sentence: str) -> FinalAnswer | None:
+    """The one number that a sentence states. Others may only give its setting, as in `$18 in 2 days`."""
+    sentence = plain(_only_what_is_stressed(sentence))
+    working, _, result = sentence.rpartition("=")
+    last_step = working.rpartition("=")[2]
+    if _ALGEBRA.search(last_step, max(0, len(last_step) - 24)) or _AN_EARLIER_VALUE.search(sentence):
+        return None
+    stated = list(quantities_in(result))
+    if len(stated) > 1:
+        stated = [one for one in stated if not _GIVES_THE_SETTING.search(one.before[-20:])]
+    if len(stated) != 1:
+        return None
+    [only] = stated
+    leading_up = only.before if _ARITHMETIC.search(working) else working + only.before
+    if not _stands_alone(only) or NEGATION.search(leading_up) or _is_part_of_a_name(only):
+        return None
+    return FinalAnswer(only.value, only.written, "number", _detail_of(only), names_in(sentence))
 
 
-def _with_a_point(digits: str) -> str:
-    """A comma parts thousands, unless what is around it shows it to be a decimal comma."""
-    is_decimal = re.fullmatch(r"\d+,\d\d?|0,\d+", digits)
-    return digits.replace(",", "." if is_decimal else "")
+def _only_what_is_stressed(sentence: str) -> str:
+    """If just one part in bold has a number, the sentence without its other numbers."""
+    stressed = [part for part in re.findall(r"\*\*([^*]+)\*\*", sentence) if re.search(r"\d", part)]
+    if len(stressed) != 1:
+        return sentence
+    before, _, after = sentence.partition(f"**{stressed[0]}**")
+    of_a_sum = re.compile(r"[\d=+*/]|(?<=\d )-")
+    return f"{of_a_sum.sub('', before)}{stressed[0]}{of_a_sum.sub('', after)}"
 
 
-def _spelt(value: Fraction) -> str:
-    """As a decimal, if it has one that ends."""
-    exact = Context(prec=600, traps=[Inexact])
-    try:
-        return f"{exact.divide(value.numerator, value.denominator):f}"
-    except Inexact:
-        return str(value)
+def _stands_alone(quantity: Quantity) -> bool:
+    after = re.sub(r"^ ?/ ?[a-z]{3,}", "", quantity.after)  # As in `$18/day`.
+    is_changed = _CHANGED_BY_WHAT_IS_BEFORE.search(quantity.before[-20:]) or _CHANGED_BY_WHAT_IS_AFTER.match(
+        after
+    )
+    return not is_changed
+
+
+def _is_part_of_a_name(quantity: Quantity) -> bool:
+    """As in `Apollo 11`."""
+    found = re.search(r"\b[A-Z]\w* \Z", quantity.before[-40:])
+    return bool(found and not is_small(found[0]))
+
+
+def _what_it_counts(quantity: Quantity) -> list[str]:
+    """The words that follow it, up to the first small one."""
+    counted: list[str] = []
+    for word in re.findall(r"[A-Za-z']+|[^\sA-Za-z'-]", "" if quantity.unit else quantity.after)[:4]:
+        if is_small(word) or not re.match(r"[A-Za-z]", word):
+            break
+        counted.append(word.casefold())
+    return counted
+
+
+def _detail_of(quantity: Quantity) -> frozenset[str]:
+    return frozenset([quantity.unit]) if quantity.unit else stems_in(" ".join(_what_it_counts(quantity)))

@@ -27,6 +27,7 @@ _STEPS = [
     (r"(?<=[\w)]) ?\*\*(?=[\d(])(?!.*\*\*)", "^"),
     (r'\*\*|[`"“”„«»「」]|(?<!\w)__|__(?!\w)', ""),
     (r"\\frac ?(?:\{ ?(-?\d+) ?\}|(\d)) ?(?:\{ ?(\d+) ?\}|(\d))", r"\\frac{\1\2}{\3\4}"),
+    (r"([(\[] ?-?[\d.]+),(?=-?\d)(?!\d{3}\b)", r"\1, "),  # An interval or a point has no decimal comma.
     (r"\s+", " "),
     (r" ?([\^_])\{(\w)\}(?!\w)", r"\1\2"),
 ]
@@ -60,4 +61,4 @@ def as_words(phrase: str) -> str:
 def is_a_formula(phrase: str) -> bool:
     """It has a mathematical sign, and no word but the name of a function."""
     has_a_sign = re.search(r"[\\=^/<>+*_]|[\d)] ?-|- ?\d|\b\w ?- ?\w\b|\d[a-z]\b|^[(\[].*,.*[)\]]$", phrase)
-    return bool(has_a_sign) and not re.search(r"(?<![\\{\w])(?!sqrt)[^\W\d_]{4}", phrase)
+    return bool(has_a_sign) and not re.search(r"(?<![\\{\w])(?:(?!sqrt)[^\W\d_]{4}|(?:is|are|has)\b)", phrase)

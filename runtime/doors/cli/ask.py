@@ -3,6 +3,7 @@
 import argparse
 import sys
 from argparse import ArgumentParser
+from contextlib import closing
 from typing import cast
 
 import msgspec
@@ -91,9 +92,10 @@ async def run(shell: Shell) -> int:
         args.question = args.local
         args.local = DEFAULT_MODEL
     if args.jsonl:
-        rows = await rows_of_questions(args.question, args.encoding)
-        async with shell.node() as node:
-            return await print_batch(_AskBatch(shell, node), rows)
+        with closing(Input(args.question)) as source:
+            rows = await rows_of_questions(source, args.encoding)
+            async with shell.node() as node:
+                return await print_batch(_AskBatch(shell, node), rows)
     refuse_batch_flags(args)
     if args.question == "-":
         args.question = await _piped_question()

@@ -1,6 +1,7 @@
 """`turnward eval`: which way of choosing among samples to use on some questions, and what it will cost."""
 
 from argparse import ArgumentParser
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -24,6 +25,7 @@ from turnward.runtime.doors.cli.evaluation.replay import Comparisons, Played, Wa
 from turnward.runtime.doors.cli.evaluation.summary import Evaluation, Troubles, summarise
 from turnward.runtime.doors.cli.evaluation.trial import JudgementPrice, Trial
 from turnward.runtime.doors.cli.evaluation.words import account_of, troubles_of
+from turnward.runtime.doors.cli.input import Input
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, warn
 from turnward.runtime.flows.checks import DryExaminers, Examiners
 from turnward.runtime.settings.overrides import verify_settings_with
@@ -70,7 +72,9 @@ async def run(shell: Shell) -> int:
     args = shell.args
     if args.plot:
         require_a_plot(Path(args.plot))
-    rows = (await _all_rows(await rows_of_questions(args.file, args.encoding)))[: args.limit]
+    with closing(Input(args.file)) as source:
+        rows = await _all_rows(await rows_of_questions(source, args.encoding))
+    rows = rows[: args.limit]
     if not rows:
         raise TurnwardError("bad_input", f"{args.file} has no questions.")
     async with shell.node() as node:
@@ -219,7 +223,7 @@ class _EvalBatch(RowBatch):
             elif sample.answer is None and trial.key:
                 trouble.without_an_answer += 1
         if trial.as_ask_would.finder and trial.as_ask_would.finder.doubt:
-            trouble.not_compared += len(trial.kept.samples)
+            trouble.too_hard_to_compare += 1
         for ruling in trial.rulings_used.values():
             trouble.grades += 1
             if ruling.grading == "none":

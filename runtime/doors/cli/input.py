@@ -31,6 +31,8 @@ class Input:
             self._file = open(source, "rb", buffering=0, closefd=source is name)  # noqa: SIM115
         except OSError as error:
             raise TurnwardError("bad_input", f"Cannot read {name}: {error.strerror}.") from None
+        self.name = None if name == "-" else name
+        """None for standard input."""
         self._held = bytearray()
         self.line_number = 0
         self.on_read: Callable[[int], None] = lambda size: None

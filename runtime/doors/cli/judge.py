@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser
+from contextlib import closing
 from typing import Any
 
 import msgspec
@@ -48,7 +49,11 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
 
 
 async def run(shell: Shell) -> int:
-    source = Input(shell.args.file)
+    with closing(Input(shell.args.file)) as source:
+        return await _answer(shell, source)
+
+
+async def _answer(shell: Shell, source: Input) -> int:
     async with shell.node() as node:
         if shell.args.online:
             return await _online(shell, node, source)

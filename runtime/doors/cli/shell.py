@@ -93,7 +93,8 @@ def money(cost: float) -> str:
 def spent(spend: Spend, currency: str = "") -> str:
     about = "about " if spend.estimated else ""
     cost = "" if spend.cost is None else f", costing {money(spend.cost)} {currency}".rstrip()
-    return f"{counted(spend.calls, 'call')}, {about}{spend.input_tokens} tokens in and {spend.output_tokens} out{cost}"
+    tokens = f"{about}{spend.input_tokens} tokens in and {spend.output_tokens} out"
+    return f"{counted(spend.calls, 'call')}, {tokens}{cost}"
 
 
 def print_json(value: object, *, indent: int = -1) -> None:

@@ -250,9 +250,7 @@ class RowBatch(ABC):
         key = self._numbered(f"{digest_of((args.command, asked))}-{digest_of((terms, is_a_placeholder))}")
         released = self._numbered(_key_without_terms(args.command, row))
         if not self._output.earlier(key) and (earlier := self._output.earlier(released)) and earlier.ok:
-            self.say_once(
-                "some saved rows do not record the settings that made them. They are reused as they are."
-            )
+            self.say_once("some saved rows do not record the settings that made them, and are reused.")
             return released
         return key
 
@@ -267,7 +265,7 @@ def _key_without_terms(command: str, row: Row) -> str:
 
 
 async def print_batch(batch: RowBatch, rows: Rows) -> int:
-    """Answer each row, to standard output or to `--output`. The last line on standard error has the totals."""
+    """Answer each row, to standard output or to `--output`, and end with the totals."""
     status = await batch.run(rows)
     warn(batch.totals())
     return status

@@ -6,11 +6,12 @@ import io
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
+from pathlib import PurePath
 from typing import NamedTuple
 
 import msgspec
 
-from turnward.protocol.errors import TurnwardError
+from turnward.protocol.errors import TurnwardError, encodable
 from turnward.runtime.doors.cli.input import MAX_INPUT_BYTES, Input, refuse_an_array
 
 ASKING = ("messages", "question", "prompt", "problem", "instruction", "input")
@@ -55,43 +56,43 @@ class Rows(NamedTuple):
         return cls(next_row, total)
 
 
-async def rows_of_questions(name: str | None, encoding: str | None) -> Rows:
+async def rows_of_questions(source: Input, encoding: str | None) -> Rows:
     """The rows of `ask --jsonl` and of `eval`. All but JSON Lines in UTF-8 is read whole."""
-    source = Input(name)
+    suffix = PurePath(source.name or "").suffix.lower()
+    label = source.name or "The input"
     total = source.count_rows()
     start = await source.start()
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = encoding or "utf-16"
-    if not (encoding or _is_a_table(name, start.decode("utf-8-sig", errors="replace"))):
+    if not (encoding or _is_a_table(suffix, start.decode("utf-8-sig", errors="replace"))):
         return Rows.of_lines(source, total)
-    label = "The input" if name in (None, "-") else name
-    try:
-        text = (await source.raw()).decode(encoding or "utf-8").removeprefix("\ufeff")
-        text.encode()
-    except LookupError:
-        raise TurnwardError(
-            "bad_input", f"There is no encoding {encoding!r}. Try one such as cp1252."
-        ) from None
-    except UnicodeError as error:
-        advice = "Name its encoding, as in --encoding cp1252."
-        raise TurnwardError("bad_input", f"{label} is not {encoding or 'UTF-8'}: {error}. {advice}") from None
+    text = _decoded(await source.raw(), encoding or "UTF-8", label)
     lines = io.StringIO(text, newline=None).readlines()
-    if not _is_a_table(name, text[: 2**20]):
+    if not _is_a_table(suffix, text[: 2**20]):
         refuse_an_array(text.lstrip()[:1].encode())
-        return Rows.of(
-            [Row(number, line.strip().encode()) for number, line in enumerate(lines, 1) if line.strip()]
-        )
+        rows = [Row(number, line.strip().encode()) for number, line in enumerate(lines, 1)]
+        return Rows.of([row for row in rows if row.data])
     try:
-        return Rows.of(_rows_of_a_table(lines, is_csv=(name or "").lower().endswith(".csv")))
+        return Rows.of(_rows_of_a_table(lines, is_csv=suffix == ".csv"))
     except csv.Error as error:
         raise TurnwardError("bad_input", f"{label} cannot be read as a table: {error}.") from None
 
 
-def _is_a_table(name: str | None, start: str) -> bool:
+def _decoded(data: bytes, encoding: str, label: str) -> str:
+    try:
+        return encodable(data.decode(encoding)).removeprefix("\ufeff")
+    except LookupError:
+        raise TurnwardError("bad_input", f"There is no encoding {encoding!r}. Try cp1252.") from None
+    except UnicodeError as error:
+        advice = "Name its encoding, as in --encoding cp1252."
+        raise TurnwardError("bad_input", f"{label} is not {encoding}: {error}. {advice}") from None
+
+
+def _is_a_table(suffix: str, start: str) -> bool:
     """Its name says so, or it has a header."""
-    if (name or "").lower().endswith((".csv", ".tsv")):
+    if suffix in (".csv", ".tsv"):
         return True
-    if start.lstrip().startswith(("{", "[")) or (name or "").lower().endswith((".jsonl", ".ndjson", ".json")):
+    if suffix in (".jsonl", ".ndjson", ".json") or start.lstrip().startswith(("{", "[")):
         return False
     return bool(_header_of(io.StringIO(start, newline=None).readlines(), is_csv=False))
 
@@ -153,7 +154,8 @@ def _rows_under(header: _Header, lines: list[str], *, has_quotes: bool) -> Itera
     try:
         for cells in reader:
             is_the_header_again = [cell.strip().lower() for cell in cells if cell.strip()] == header.columns
-            if any(map(str.strip, cells)) and not is_the_header_again:
+            is_empty = "".join(cells).strip() in ("", "```")  # A table may be pasted from a chat.
+            if not is_empty and not is_the_header_again:
                 yield Row(number, msgspec.json.encode(_by_name(header.names, cells)))
             number = header.line + reader.line_num + 1
     except csv.Error as error:

@@ -72,9 +72,7 @@ def new_output_file(settings: Settings) -> Path | None:
         folder.mkdir(mode=0o700, exist_ok=True)
         descriptor, name = tempfile.mkstemp(".jsonl", time.strftime("%Y%m%d-%H%M%S-"), folder)
     except OSError as error:
-        warn(
-            f"the samples will not be kept, since {folder} cannot be written: {error.strerror}. Pass --output."
-        )
+        warn(f"no sample will be kept without --output. Cannot write {folder}: {error.strerror}.")
         return None
     os.close(descriptor)
     for old in folder.glob("*.jsonl"):

@@ -1,7 +1,7 @@
 """Plays each way of choosing on samples that are already there, as the Selector would have drawn them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -137,7 +137,7 @@ class Marked:
     right: bool
     bill: Expense
     grade: Verdict | None = None
-    grading_bill: Expense = Expense()
+    grading_bill: Expense = field(default_factory=Expense)
 
 
 class Judged(NamedTuple):

@@ -41,11 +41,12 @@ class Troubles(Struct):
     """What went wrong in a run. Each makes its figures say less than they seem to."""
 
     samples: int = 0
-    """Of all these, the next four went wrong."""
+    """Of all these, the next three went wrong."""
     cut_samples: int = 0
     lost_samples: int = 0
     without_an_answer: int = 0
-    not_compared: int = 0
+    too_hard_to_compare: int = 0
+    """Questions in which Math-Verify ran out of time."""
     grades: int = 0
     """Of all these, the next two went wrong."""
     failed_grades: int = 0

@@ -11,22 +11,23 @@ from turnward.runtime.doors.cli.shell import counted, money
 
 def troubles_of(trouble: Troubles) -> Iterator[str]:
     samples = counted(trouble.samples, "sample")
+    grades = counted(trouble.grades, "grade")
     if trouble.checks_not_run:
-        yield f"A check could not run for {counted(trouble.checks_not_run, 'question')}, which no figure includes."
+        yield f"A check could not run for {counted(trouble.checks_not_run, 'question')}. No figure has them."
     if trouble.failed_grades:
-        yield f"{trouble.failed_grades} of {counted(trouble.grades, 'grade')} failed. {trouble.grading_error}"
+        yield f"{trouble.failed_grades} of {grades} failed. {trouble.grading_error}"
     if trouble.weak_grades:
         cause = "" if trouble.failed_grades else f" {trouble.grading_error}"
-        yield f"{trouble.weak_grades} of {counted(trouble.grades, 'grade')} had a fault.{cause}"
+        yield f"{trouble.weak_grades} of {grades} had a fault.{cause}"
     if trouble.cut_samples:
         yield f"The output limit cut {trouble.cut_samples} of {samples}. Raise max_output_tokens."
     if trouble.lost_samples:
-        yield f"{trouble.lost_samples} of {samples} looped, were refused or were empty, and count as wrong."
+        yield f"{trouble.lost_samples} of {samples} looped, were refused or were empty. They count as wrong."
     if trouble.without_an_answer:
-        advice = "Ask for one after `Answer:`, or pass --answer."
-        yield f"No final answer was found in {trouble.without_an_answer} of {samples}, which count as wrong. {advice}"
-    if trouble.not_compared:
-        yield f"Math-Verify ran out of time on some answer among {trouble.not_compared} of {samples}."
+        advice = "They count as wrong. Ask for one after `Answer:`, or pass --answer."
+        yield f"No final answer was found in {trouble.without_an_answer} of {samples}. {advice}"
+    if trouble.too_hard_to_compare:
+        yield f"Math-Verify ran out of time in {counted(trouble.too_hard_to_compare, 'question')}."
 
 
 def account_of(result: Evaluation, comparisons: Comparisons) -> Iterator[str]:
@@ -58,14 +59,17 @@ def was_played(row: MethodSummary, result: Evaluation) -> bool:
 
 
 def _table(result: Evaluation) -> Iterator[str]:
-    width = _width(result)
-    priced = f"cost, {result.currency}" if any(row.cost for row in result.methods) else "cost"
-    yield f"{'':{width}}{'accuracy':>9}{'95% interval':>16}{'samples':>9}{'tokens':>9} {priced:>11}{'seconds':>9}"
+    line = f"{{:{_width(result)}}}" + "{:>9}{:>16}{:>9}{:>9} {:>11}{:>9}"
+    cost = f"cost, {result.currency}" if any(row.cost for row in result.methods) else "cost"
+    yield line.format("", "accuracy", "95% interval", "samples", "tokens", cost, "seconds")
     for row in result.methods:
+        if not was_played(row, result):
+            yield f"{label_of(row):{_width(result)}} no grade was given"
+            continue
         interval = f"{row.low:.0%} to {row.high:.0%}"
         cost = "-" if row.cost is None else money(row.cost)
-        figures = f"{row.accuracy:9.1%}{interval:>16}{row.samples:9.1f}{row.tokens:9.0f} {cost:>11}{row.seconds:9.1f}"
-        yield f"{label_of(row):{width}}{figures if was_played(row, result) else ' no grade was given'}"
+        spending = (f"{row.samples:.1f}", f"{row.tokens:.0f}", cost, f"{row.seconds:.1f}")
+        yield line.format(label_of(row), f"{row.accuracy:.1%}", interval, *spending)
 
 
 def _differences(result: Evaluation) -> Iterator[str]:

@@ -1,0 +1,367 @@
+"""Which texts give the same answer, which do not, and which give none."""
+
+import random
+from collections import Counter
+from fractions import Fraction
+from itertools import combinations, permutations
+
+import pytest
+
+from tests.support import seeds
+from turnward.actors.selector.answers import agree, ballots, expected_answers, final_answer
+from turnward.actors.selector.answers.blocks import code_in
+
+ADD = "def add(a, b):\n    return a + b\n"
+SUBTRACT = ADD.replace("+", "-")
+
+
+def cast(texts, kind="auto"):
+    return ballots([final_answer(text, kind=kind) for text in texts])
+
+
+def fenced(code, language="python"):
+    return f"```{language}\n{code.rstrip()}\n```"
+
+
+SAME = {
+    "0.5": [
+        r"\boxed{\frac{1}{2}}",
+        r"\boxed{0.5}",
+        "The answer is 1/2.",
+        r"\boxed{\tfrac12}",
+        "Answer: ½",
+        ".50",
+    ],
+    "1.5": ["The answer is 1 1/2.", r"$\boxed{1\frac{1}{2}}$", "Answer: 3/2", "Die Antwort ist 1,5."],
+    "1/3": [r"The answer is $\frac{1}{3}$.", "Answer: 2/6", r"So it is \(\dfrac{1}{3}\)."],
+    "1200": [
+        "Answer: 1,200",
+        r"\boxed{1\,200}",
+        "Answer: 1.2e3",
+        r"\boxed{1.2 \times 10^{3}}",
+        "Answer: 1 200",
+    ],
+    "5000000": ["The answer is 5 million.", "Answer: 5,000,000", "答案是500万。"],
+    "-3": ["Answer: −3", "The answer is negative 3.", "So x = -3.", "The balance is -$3."],
+    "18": [
+        "答案是18。",
+        "答案：18个",
+        "**答案**：18",
+        "所以一共有18个苹果。",
+        "18",
+        "Work.\n#### 18",
+        "Work.\nA: 18",
+    ],
+    "19": [
+        "So Janet makes $19 every day.",
+        "Thus she makes **$19** daily.",
+        "She makes 19 dollars in 2 days.",
+    ],
+    "20": ["The answer is 20, because 4 * 5 is 20.", "Answer: twenty", "**20**\n\nThat is 4 rows of 5."],
+    "41": [
+        "It comes to 41.\n\nLet me know if you need 1 more example!",
+        "<answer>\n41\n</answer>",
+        "The answer is as follows:\n\n41",
+        "Answer: 41\n\nLet me check that the answer is correct.",
+        "It comes to 41.\nCheck: 41 + 1 = 42.",
+        "<think>The answer is 40.</think>So it is 41.",
+        "The answer is 40. Wait, no. The answer is 41.",
+        "\\boxed{40}. Actually that was a mistake: \\boxed{41}",
+        "The answer is not 40, but 41.",
+        "## Answer\n\n41\r\n\r\nBest regards,\r\nYour assistant",
+        "Final answer:\n\\[\n41\n\\]",
+        "The answer is 41. If the answer is 42 in your book, it has a misprint.",
+        "```python\nanswer = 3  # The answer is 3\n```\nThe answer is 41.",
+        "Answer: 41<|im_end|>",
+    ],
+    "151": ["Answer: a+b = 120+31 = 151", "Answer: a+b = 31+120 = 151", "Answer: 151"],
+    "5 km": ["The answer is 5 km.", "The answer is 5km.", r"\boxed{5\text{ km}}", "He walks 5 kilometres."],
+    "12 cm^2": ["The answer is 12 cm^2.", "Answer: 12 cm²", "The area is 12 square centimeters."],
+    "28%": ["Answer: 28%", r"\boxed{28\%}", "The loss is 28 percent."],
+    "x^2+1": [r"\boxed{x^{2}+1}", r"\boxed{x^2 + 1}", "The answer is $x^2+1$.", "Answer: x² + 1"],
+    "1, 5": [r"x = \boxed{1} or x = \boxed{5}", r"\boxed{5} and \boxed{1}", "Answer: x = 5 or x = 1"],
+    "b": [
+        "The answer is B.",
+        "Answer: B) Paris",
+        "**B. Paris**",
+        "The correct option is B.",
+        "Answer: Paris",
+        "(b)",
+        "B. Paris\n\nIt lies on the Seine.",
+        "The answer is B. This is because A is a village.",
+        "A is wrong, and C is too far. So I choose B.",
+        "答案是：Ｂ。",
+    ],
+    "d": [
+        "Answer: that rules out B, leaving D",
+        "Answer: it is not B; the answer is D",
+        "Answer: I would pick D",
+        "So we need $\\boxed{T \\ll T_c}$.\n\n**Answer: D**",
+        "Answer: D\n\nIt needs $\\boxed{k T < E_g}$.",
+    ],
+    "e": ["\\boxed{E: a dry winter}", "\\boxed{\\text{E}}", "\\boxed{\\text{E) Dry winters}}"],
+    "ada, bram, cleo": [
+        "Answer: Ada, Bram, Cleo",
+        "Answer: Cleo, Ada and Bram",
+        "Answer:\n- Bram\n- Cleo\n- Ada",
+    ],
+    "new york": [
+        "The answer is New York.",
+        "The largest city is New York.",
+        "It has to be **New York**.",
+        "New York",
+    ],
+    "pacific ocean": ["The answer is the Pacific Ocean, which is the largest.", "Answer: Pacific Ocean"],
+    "yes": ["Yes.", "Yes, because 7 has no divisor.", "The answer is yes.", "**Yes**\n\nIt has 2 divisors."],
+    '{"a":1}': [
+        '{"a": 1.0}',
+        'Here it is: {"a": 1}\nEnjoy!',
+        fenced('{\n "a": 1\n}\n', "json") + "\nAnything else?",
+    ],
+    "def add(a, b):\n    return a + b": [
+        fenced(ADD) + "\nThis runs in constant time.",
+        "Sure! "
+        + fenced("# Adds.\ndef add(a,b):\n\n  return a+b\n")
+        + "\nUse it so:\n"
+        + fenced("print(add(1, 2))\n"),
+        ADD,
+    ],
+}
+
+
+@pytest.mark.parametrize("answer", SAME)
+def test_spellings_of_one_answer_vote_together(answer):
+    assert dict(zip(SAME[answer], cast(SAME[answer]), strict=True)) == dict.fromkeys(SAME[answer], answer)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["The answer is E. coli.", "The answer is E. faecalis.", "The answer is S. aureus."],
+        ["The answer is A. Lincoln.", "The answer is A. Johnson."],
+        ["The answer is St. Louis.", "The answer is St. Paul."],
+        ["The answer is 5 km.", "The answer is 5 miles.", "The answer is 5.", "The answer is 5 km^2."],
+        ["Answer: $5", "Answer: €5", "Answer: 5 cents"],
+        ["Answer: 5 am", "Answer: 5 pm", "Answer: 5:30 pm"],
+        ["Answer: 5 km north", "Answer: 5 km south"],
+        ["The answer is 5 cats.", "The answer is 5 dogs."],
+        [
+            "Answer: 5",
+            "Answer: 5!",
+            "Answer: -5",
+            "Answer: 5 million",
+            "Answer: 5k",
+            "Answer: 5x",
+            "Answer: 5^2",
+        ],
+        ["Answer: 7", "The answer is not 7.", "Answer: at least 7", "Answer: more than 7", "Answer: 7 or 8"],
+        [
+            r"\boxed{2}",
+            r"\boxed{\frac{1}{2}}",
+            r"\boxed{\sqrt{2}}",
+            r"\boxed{2\pi}",
+            r"\boxed{x+2}",
+            r"\boxed{2i}",
+        ],
+        ["The answer is 1 1/2.", "The answer is 11/2.", "The answer is 1/2."],
+        [
+            r"\boxed{0.1234567}",
+            r"\boxed{0.1234568}",
+            r"\boxed{12345678901234567890}",
+            r"\boxed{12345678901234567891}",
+        ],
+        [rf"x = \boxed{{{n}}} or x = \boxed{{5}}" for n in (1, 2)],
+        [f"(a) So it is \\boxed{{{n}}}.\n\n(b) Then it is \\boxed{{5}}." for n in (1, 2)],
+        [r"x = \boxed{1} and y = \boxed{5}", r"x = \boxed{5} and y = \boxed{1}"],
+        ["Answer: x = 1, y = 5", "Answer: x = 2, y = 5", "Answer: x = 5, y = 1"],
+        ["Answer: x + 2y = 0", "Answer: x - y = 0", "Answer: 0", "Answer: x >= 0", "Answer: x != 0"],
+        ["Answer: 1, 2, 3", "Answer: 3, 2, 1", "Answer: 123"],
+        [r"\boxed{(1, 2)}", r"\boxed{(2, 1)}", r"\boxed{[1, 2)}", r"\boxed{1,2}", r"\boxed{1.2}"],
+        ["$[0,1)$", "$(0,1]$", "So $x \\in [0,1]$", "0.1"],
+        ["So x^2/4 + y^2/3 = 1", "So x^2/9 + y^2/3 = 1", "1"],
+        ["Answer: A and C", "Answer: A", "Answer: C", "Answer: A, B"],
+        ["Answer: Vitamin D", "Answer: D", "Answer: Plan D"],
+        ["Answer: C", "Answer: C++", "Answer: C#"],
+        ["Answer: Apollo 11", "Answer: Windows 11", "Answer: 11"],
+        ["Answer: 2024-01-02", "Answer: 2023-01-02", "Answer: 1/2/2024", "Answer: 2"],
+        ["Answer: 1.2.3", "Answer: 1.2.4", "Answer: 1.2"],
+        ["So Alice wins by 3 points.", "So Bob wins by 3 points."],
+        ["She makes $18 in 2 days.", "She makes $20 in 2 days."],
+        ["Answer:\n1. Ada\n2. Bram", "Answer:\n1. Ada\n2. Cleo", "Answer:\n1. Bram\n2. Ada"],
+        [f"Answer: Let's think step by step.\nIt comes to {n}." for n in (41, 42)],
+        [f"{fenced(code)}\nThis runs in constant time." for code in (ADD, SUBTRACT)],
+        [f"{fenced(code)}\nIt prints:\n{fenced('4', '')}" for code in (ADD, SUBTRACT)],
+        [fenced("for a in b:\n    f(a)\n    g()\n"), fenced("for a in b:\n    f(a)\ng()\n")],
+        ['{"a": 1}', '{"a": true}', '{"a": "1"}', "[1, 2]", "[2, 1]"],
+    ],
+    ids=lambda texts: texts[0][:30],
+)
+def test_different_answers_vote_apart(texts):
+    votes = cast(texts)
+    assert None not in votes
+    assert len(set(votes)) == len(texts), votes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "Let me know if you need anything else!",
+        "I'm sorry, I don't know.",
+        "Alice has 3. Bob has 5. So Bob has more of them.",
+        "There are several views.\n\nBuona giornata!",
+        "The options are:\nA. Rome\nB. Paris",
+        "Do this:\n1. Mix.\n2. Bake for 20 minutes.",
+        "We tried a lot. It could be 3 or 4.",
+        "First we add them. The answer is correct.",
+    ],
+)
+def test_a_text_with_no_answer_abstains(text):
+    assert final_answer(text) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "answer"),
+    [
+        ("number", "So she has 18 eggs. What a farm it is.", "18"),
+        ("number", "Answer: Paris", None),
+        ("number", "The answer is not 7.", None),
+        ("choice", "Of these, C fits. Plants need it.", "c"),
+        ("choice", "Answer: B) London", "b"),
+        ("choice", "Answer: 12", None),
+        ("choice", "A cat sat there.", None),
+        ("json", 'The answer is 4, or {"sum": 4} as an object [1].', '{"sum":4}'),
+        ("json", 'Here: {"a": {"b": 1}, "c": ', None),
+        ("code", "x=1", "x = 1"),
+        ("code", fenced(ADD) + "\nThe answer is 4.", ADD.strip()),
+        ("text", "Answer: Cleo, Ada", "cleo, ada"),
+        ("text", "Answer: 3.10", "3.10"),
+    ],
+)
+def test_a_kind_says_what_to_look_for(kind, text, answer):
+    assert cast([text], kind) == [answer]
+
+
+@pytest.mark.parametrize(
+    ("expected", "text", "is_right"),
+    [
+        ("1/2", r"\boxed{\frac{1}{2}}", True),
+        ("B", "The answer is (B) Paris.", True),
+        ("Paris", "The answer is (B) Paris.", True),
+        ("12", "The answer is 12 cm^2.", True),
+        ("She sells 9, so 9 * 2 = 18.\n#### 18", "She makes $18.\n\nI hope this helps!", True),
+        ("0,5", "The answer is 0.5.", True),
+        ("-2,1", r"\boxed{-2,1}", True),
+        ("12 m", "The answer is 12 cm.", False),
+        ("3", r"\boxed{10^3}", False),
+        ("4", "The answer is 3/4.", False),
+        ("5", "The answer is 5 million.", False),
+        ("7", "The answer is not 7.", False),
+        ("York", "The answer is New York.", False),
+    ],
+)
+def test_a_known_answer_is_compared_as_a_vote_is(expected, text, is_right):
+    assert any(agree(final_answer(text), known) for known in expected_answers(expected)) == is_right
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"),
+    [
+        (ADD, ADD),
+        (f"Here: {fenced(ADD)} \nDone.", ADD),
+        (f"```python\n{ADD}".replace("\n", "\r\n"), ADD),
+        (f"~~~\n{ADD}~~~", ADD),
+        ("1. Write:\n   ```python\n   def add(a, b):\n       return a + b\n   ```", ADD),
+        (
+            f"{fenced('pip install x', 'bash')}\n{fenced(ADD)}\n{fenced('print(add(1, 2))')}",
+            ADD,
+        ),
+        (f"{fenced(SUBTRACT)}\nNo, that is wrong:\n{fenced(ADD)}", ADD),
+        (f"{fenced(ADD)}\n{fenced('def test_add(): pass')}", ADD),
+        (f"{fenced('def one(): return 1')}\nand\n{fenced(ADD)}", f"def one(): return 1\n\n{ADD}"),
+        (fenced('def f():\n    """\n    ```\n    """\n'), 'def f():\n    """\n    ```\n    """\n'),
+        (fenced("ls -l\n", "sh"), "ls -l\n"),
+    ],
+)
+def test_the_code_of_a_reply(reply, code):
+    assert code_in(reply) == code
+
+
+FRAMES = [
+    "Answer: {}",
+    "The answer is {}.",
+    "So \\boxed{{{}}}",
+    "Hm.\n\n**{}**",
+    "That leaves {}. Hope this helps!",
+]
+
+
+@pytest.mark.parametrize("seed", seeds(5))
+def test_numbers_agree_exactly_when_they_are_equal(seed):
+    rng = random.Random(seed)
+
+    def spelt(number):
+        forms = [
+            f"{number.numerator}/{number.denominator}",
+            rf"\frac{{{2 * number.numerator}}}{{{2 * number.denominator}}}",
+        ]
+        if number.denominator != 3:
+            forms += [f"{float(number)}", f"{float(number):,.3f}"]
+        return rng.choice(FRAMES).format(rng.choice(forms))
+
+    numbers = [Fraction(rng.choice([-3, 1, 2, 3, 12, 1200]), rng.choice([1, 2, 3, 4])) for _ in range(60)]
+    texts = [spelt(number) for number in numbers]
+    for (one, vote, text), (other, other_vote, _) in combinations(
+        zip(numbers, cast(texts), texts, strict=True), 2
+    ):
+        assert vote and (one == other) == (vote == other_vote), text
+
+
+def test_the_order_of_the_candidates_changes_no_count():
+    texts = ["Answer: 5", "Answer: 5 km", "Answer: 5 miles", "Answer: 5km", "Answer: B) Paris", "Paris"]
+    assert {tuple(sorted(Counter(cast(order)).values())) for order in permutations(texts)} == {(1, 1, 2, 2)}
+
+
+@pytest.mark.parametrize("seed", seeds(5))
+def test_any_text_of_any_kind_has_an_answer_or_none(seed):
+    rng = random.Random(seed)
+    pieces = [
+        "\\boxed{",
+        "}",
+        "{",
+        "[",
+        '"',
+        "Answer:",
+        " answer is ",
+        "```",
+        "\n",
+        "1e999",
+        "0",
+        "/",
+        "7",
+        "9" * 300,
+    ]
+    pieces += [
+        ".",
+        ",",
+        "-",
+        "=",
+        " ",
+        "**",
+        "$",
+        "B",
+        ")",
+        " or ",
+        "<answer>",
+        "</answer>",
+        "\\frac",
+        "万",
+        "٣",
+        "ſ",
+        "İ",
+    ]
+    for _ in range(1_500):
+        text = "".join(rng.choices(pieces, k=rng.randrange(14)))
+        kind = rng.choice(["auto", "auto", "number", "choice", "json", "code", "text"])
+        answers = [final_answer(text, rng.choice([None, None, "7"]), kind), *expected_answers(text, kind)]
+        assert all(answer is None or (answer.value and answer.shown) for answer in answers), text
