@@ -1,6 +1,7 @@
 """What `turnward eval` marks, keeps, compares, and owns up to."""
 
 import itertools
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -121,6 +122,7 @@ async def test_a_gain_is_real_only_with_enough_questions(questions, said):
     async with commands(ScriptedUpstream(in_turn("4", "5", "4"))) as turnward:
         done = await turnward("eval", sums(questions), "-n", 3, *NO_JUDGE)
     assert f"vote: +33.3 points against one sample, {said}" in done.out
+    assert re.search(r"\nvote +67%  1.0 ", done.out)  # At n = 1 it is one sample, whichever came first.
     assert ("Use vote: turnward ask -n 3 --strategy vote" in done.out) == (said == "a real gain")
 
 
@@ -134,7 +136,12 @@ async def test_a_gain_is_real_only_with_enough_questions(questions, said):
             0,
             "The output limit cut 2 of 2 samples",
         ),
-        ({"reply": "Hm. It is hard to say."}, NO_JUDGE, 0, "No final answer was found in 2 of 2 samples"),
+        (
+            {"reply": "It is hard to say. Much depends on it."},
+            NO_JUDGE,
+            0,
+            "No final answer was found in 2 of 2 samples",
+        ),
         ({}, [*NO_JUDGE, "--check", "pytset"], 1, "A check could not run for 1 question"),
     ],
 )

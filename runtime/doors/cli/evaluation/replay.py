@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, mean
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -15,6 +15,8 @@ from turnward.protocol.settings import Target, VerifySettings
 
 Method = Literal["one", "checks", "vote", "accept", "judge", "best possible", "cascade"]
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MOST_REPLAYED = 64
+"""Samples in all, for one way on one question."""
 BARS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -124,8 +126,8 @@ class Played(Struct):
     """How one way of choosing did on one question."""
 
     right: bool | float
-    """For one sample, the share of all the samples that are right."""
-    samples: int
+    """A share, if it was played several times."""
+    samples: float
     bill: Expense
 
 
@@ -147,27 +149,40 @@ class Judged(NamedTuple):
     bill: Expense
 
 
-def play(
-    way: Way,
-    comparisons: Comparisons,
-    pools: Mapping[str | None, list[Marked]],
-    judged: Mapping[str | None, Judged],
-) -> Played:
+Pools = Mapping[str | None, list[Marked]]
+"""By model, in the order in which they were drawn."""
+
+
+def play(way: Way, comparisons: Comparisons, pools: Pools, judged: Mapping[str | None, Judged]) -> Played:
+    """A way that needs fewer samples than there are is played from several of them on, and averaged."""
+    n = comparisons.options.n
+    if way.method == "judge":
+        choice = judged[way.model]
+        pool = pools[way.model]
+        return Played(pool[choice.place].right, n, _all_at_once(pool).plus(choice.bill))
+    if way.n == n and way.method != "one":
+        return _played_once(way, comparisons, pools)
+    times = min(n, _MOST_REPLAYED // way.n)
+    starts = [n * time // times for time in range(times)]
+    turned = [{model: pool[start:] + pool[:start] for model, pool in pools.items()} for start in starts]
+    plays = [_played_once(way, comparisons, one) for one in turned]
+    right = fmean(one.right for one in plays)
+    return Played(right, mean(one.samples for one in plays), mean_of([one.bill for one in plays]))
+
+
+def _played_once(way: Way, comparisons: Comparisons, pools: Pools) -> Played:
     options = comparisons.options_of(way)
     if way.method == "cascade":
         unused = {model: iter(pool) for model, pool in pools.items()}
         return _drawn([next(unused[options.model_for(place)]) for place in range(way.n)], options)
-    pool = pools[way.model]
-    if way.method == "one":
-        return Played(fmean(sample.right for sample in pool), 1, mean_of([sample.bill for sample in pool]))
-    pool = pool[: way.n]
-    everything = Expense().plus(*(sample.bill for sample in pool))
-    if way.method == "best possible":
-        return Played(any(sample.right for sample in pool), way.n, everything)
-    if way.method == "judge":
-        choice = judged[way.model]
-        return Played(pool[choice.place].right, way.n, everything.plus(choice.bill))
+    pool = pools[way.model][: way.n]
+    if way.method in ("one", "best possible"):
+        return Played(any(sample.right for sample in pool), way.n, _all_at_once(pool))
     return _drawn(pool, options)
+
+
+def _all_at_once(samples: list[Marked]) -> Expense:
+    return Expense().plus(*(sample.bill for sample in samples))
 
 
 def _drawn(samples: list[Marked], options: VerifySettings) -> Played:
