@@ -19,8 +19,10 @@ class FinalAnswer(Struct, frozen=True):
     """A number's unit or what it counts, or the words of an option."""
     names: frozenset[str] = frozenset()
     """Whom or what it is said of."""
+    directions: frozenset[str] = frozenset()
+    """Whether a number is said to be up or down, earlier or later."""
     wording: str = ""
-    """The value of the text that follows an option's letter."""
+    """Another value that it gives: the text after an option's letter, or what a program is said to print."""
     source: str = ""
     """The words in which it was given, for Math-Verify."""
 
@@ -29,9 +31,9 @@ class FinalAnswer(Struct, frozen=True):
         return cls(words, words)
 
     @property
-    def essence(self) -> tuple[str, frozenset[str], frozenset[str]]:
+    def essence(self) -> tuple[str, frozenset[str], frozenset[str], frozenset[str]]:
         """Answers that share this differ only in spelling."""
-        return self.value, self.detail, self.names
+        return self.value, self.detail, self.names, self.directions
 
     def about(self, *names: str) -> "FinalAnswer":
         return replace(self, names=self.names.union(names))

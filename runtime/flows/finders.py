@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.answers import agree, expected_answers, final_answer
 from turnward.actors.selector.answers.agreement import are_at_odds
-from turnward.actors.selector.answers.finding import last_sentence
+from turnward.actors.selector.answers.finding import answer_as_given, last_sentence
 from turnward.actors.selector.answers.words import NEGATION
 from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.settings import VerifySettings
@@ -44,7 +44,7 @@ class Finder:
                 return final_answer(text, self._after, self._kind)
         with trio.move_on_after(self._timeout_ms / 1000):
             found = await self._function(text)
-            return next(iter(expected_answers(found, self._kind)), None) if found else None
+            return answer_as_given(found, self._kind) if found else None
         self.doubt = f"`answer_after` took over {self._timeout_ms} ms (check_timeout_ms)."
         return None
 

@@ -14,7 +14,9 @@ def agree(one: FinalAnswer, other: FinalAnswer) -> bool:
 
 def are_at_odds(one: FinalAnswer, other: FinalAnswer) -> bool:
     """Whether both say more than their value, and say different things."""
-    pairs = ((one.detail, other.detail), (one.names, other.names))
+    if one.form == "number" and not (one.detail <= other.detail or other.detail <= one.detail):
+        return True
+    pairs = ((one.detail, other.detail), (one.names, other.names), (one.directions, other.directions))
     return any(mine and theirs and not mine & theirs for mine, theirs in pairs)
 
 
@@ -58,7 +60,9 @@ def _name_of(camp: list[FinalAnswer], taken: set[str]) -> str:
     bare = [answer.shown for answer in camp if answer.shown == answer.value]
     name = min(bare or [answer.shown for answer in camp], key=len)
     if name in taken:
-        name = f"{name} ({', '.join(sorted(camp[0].names or camp[0].detail)) or 'alone'})"
+        name = (
+            f"{name} ({', '.join(sorted(camp[0].names | camp[0].directions or camp[0].detail)) or 'alone'})"
+        )
     while name in taken:
         name += "'"
     return name

@@ -17,12 +17,15 @@ MAX_PARSED_CHARS = 20_000
 """Longer Python is compared as other code is."""
 _MOST_TRIES_AT_JSON = 50
 
-_FENCE = re.compile(r"(?<![`~])(`{3,20}|~{3,20})[ \t]{0,8}([\w+#-]{0,20})[^\n`~]{0,80}$", re.MULTILINE)
+_FENCE = re.compile(
+    r"""(?<![`~"'])(`{3,20}|~{3,20})[ \t]{0,8}([\w+#-]{0,20})(?:[ :{][^\n`~]{0,80})?\r?$""", re.MULTILINE
+)
 _NOT_PROGRAMS = {"text", "txt", "plaintext", "output", "console", "math", "latex", "json"}
 _SHELLS = {"bash", "sh", "shell", "zsh", "powershell"}
 _DEFINITION = re.compile(
     r"^(?:(?:export|default|async|pub|public|static|final) ){0,4}"
-    r"(?:def|class|function|fn|func|struct|interface|(?:int|void|bool|double)(?= \w{1,80}\()) (\w+)",
+    r"(?:def|class|function|fn|func|struct|interface|(?:int|void|bool|double)(?= \w{1,80}\()"
+    r"|(?:const|let|var)(?= \w{1,80} ?= ?(?:async|function|\(|\w{1,80} ?=>))) (\w+)",
     re.MULTILINE,
 )
 _COMMENT = re.compile(r"\s*(?:#|//) ")
@@ -76,15 +79,37 @@ def is_a_program(block: Fenced) -> bool:
 
 def code_in(text: str) -> str:
     """A reply's code, without fences, prose, output or examples of use. With no fence it is all code."""
-    blocks = fenced_in(text)
-    if not blocks:
+    programs = _programs_in(text)
+    if not programs:
         return text
+    defining = _latest_definitions(programs) or [
+        max(reversed(programs), key=lambda block: len(block.content))
+    ]
+    imports = [block for block in programs if block.end <= defining[0].start and _is_only_imports(block)]
+    return "\n".join(
+        block.content for block in [*imports, *defining] if block.language == defining[-1].language
+    )
+
+
+def all_code_in(text: str) -> str:
+    """The same for a vote. If no block defines anything, any may hold the difference between two replies."""
+    programs = _programs_in(text)
+    return (
+        code_in(text)
+        if not programs or _latest_definitions(programs)
+        else "\n".join(block.content for block in programs)
+    )
+
+
+def _programs_in(text: str) -> list[Fenced]:
+    blocks = fenced_in(text)
     programs = [block for block in blocks if is_a_program(block)] or blocks
     programs = [block for block in programs if block.language not in _SHELLS] or programs
-    programs = [block for block in programs if block.language or _names_in(block)] or programs
-    if defining := _latest_definitions(programs):
-        return "\n".join(block.content for block in defining if block.language == defining[-1].language)
-    return max(reversed(programs), key=lambda block: len(block.content)).content
+    return [block for block in programs if block.language or _names_in(block)] or programs
+
+
+def _is_only_imports(block: Fenced) -> bool:
+    return not re.search(r"^(?!import |from |#|use |using |\s*$)", block.content, re.MULTILINE)
 
 
 def _latest_definitions(blocks: list[Fenced]) -> list[Fenced]:
@@ -136,10 +161,12 @@ def last_json_in(text: str) -> str | None:
             break
         try:
             _, position = json.JSONDecoder().raw_decode(text, opening.start())
-        except (ValueError, RecursionError):
+        except json.JSONDecodeError as error:
             if opening[0] != "[":  # What is inside a broken object is not the answer.
                 return None
-            position = opening.end()
+            position = max(error.pos, opening.end())
+        except (ValueError, RecursionError):
+            return None
         else:
             found.append(text[opening.start() : position])
     found = [value for value in found if "{" in value] or found

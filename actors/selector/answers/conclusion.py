@@ -3,16 +3,21 @@
 import re
 
 from turnward.actors.selector.answers import kinds
+from turnward.actors.selector.answers.agreement import agree
 from turnward.actors.selector.answers.options import A_LETTER
-from turnward.actors.selector.answers.passages import GIVES_UP, MAX_SENTENCE_CHARS
+from turnward.actors.selector.answers.passages import CONCLUDES, GIVES_UP, MAX_SENTENCE_CHARS, is_a_statement
 from turnward.actors.selector.answers.spelling import is_a_formula, plain
+from turnward.actors.selector.answers.words import name_in_a_sentence, statement_in
 from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.settings import AnswerKind
 
 FEW_WORDS = 5
-_AN_ITEM = re.compile(r"(?:[-*•#|>]+|\**\d+[.)]\**) \S")
+_AN_ITEM = re.compile(r"(?:[-*•#|>]+|\**\d+[.)]\**) (?=\S)")
+_A_RESULT = re.compile(r"= ?\W{0,3}\d|\*\*[^*]*\d[^*:]*\*\*\W*\Z")
 _AN_OPTION = re.compile(r"\W{0,3}([A-Ja-j])[.):]\W{0,2} ")
 _ENDS_AS_NO_SENTENCE_DOES = re.compile(r"[\w*'\"”)\]}$`]\Z")
+_A_VALUE = re.compile(r"([a-z]) ?= ?-?[\d./]+")
+"""Two such lines at the end, of two variables, are one answer."""
 _SOUGHT = {"number": re.compile(r"\d"), "choice": A_LETTER}
 
 
@@ -22,23 +27,31 @@ def concluded(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
         return None
     if kind == "text":
         said = sentences[-1:] if _ends_with_a_bare_answer(sentences) else sentences
-        return kinds.as_it_stands(
-            " ".join(plain(one[:MAX_SENTENCE_CHARS]) + one[MAX_SENTENCE_CHARS:] for one in said), kind
-        )
-    # An option among others, or a step of a list, is not the answer. Nor is a sentence that runs on.
+        return kinds.in_full(" ".join(said), kind)
+    sentences = _those_that_may_conclude(sentences)
+    if len({found[1] for sentence in sentences[-2:] if (found := _A_VALUE.fullmatch(plain(sentence)))}) == 2:
+        return kinds.as_it_stands(", ".join(map(plain, sentences[-2:])), kind)
+    if answer := _by_itself(sentences[-1], kind):
+        return answer
+    opening = _before_its_reasons(sentences[0], kind)
+    closing = _stated(sentences, kind)
+    if opening and closing and CONCLUDES.match(sentences[-1]) and not agree(opening, closing):
+        return None
+    return opening or closing
+
+
+def _those_that_may_conclude(sentences: list[str]) -> list[str]:
+    """The others are left empty: one option among several, a step with no result, and one that runs on."""
     lists_options = len({found[1] for sentence in sentences if (found := _AN_OPTION.match(sentence))}) > 1
-    sentences = [
-        sentence if _may_conclude(sentence, sentences, lists_options) else "" for sentence in sentences
-    ]
-    return (
-        _by_itself(sentences[-1], kind) or _before_its_reasons(sentences[0], kind) or _stated(sentences, kind)
-    )
-
-
-def _may_conclude(sentence: str, sentences: list[str], lists_options: bool) -> bool:
-    is_an_item = len(sentences) > 1 and _AN_ITEM.match(sentence)
-    is_an_option = lists_options and _AN_OPTION.match(sentence)
-    return len(sentence) <= MAX_SENTENCE_CHARS and not (is_an_item or is_an_option)
+    kept = []
+    for sentence in sentences:
+        if len(sentence) > MAX_SENTENCE_CHARS or (lists_options and _AN_OPTION.match(sentence)):
+            kept.append("")
+        elif len(sentences) > 1 and (item := _AN_ITEM.match(sentence)):
+            kept.append(sentence[item.end() :] if _A_RESULT.search(sentence) else "")
+        else:
+            kept.append(sentence)
+    return kept
 
 
 def _by_itself(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
@@ -59,18 +72,34 @@ def _stated(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
         holding = [sentence for sentence in sentences if _SOUGHT[kind].search(sentence)]
         return kinds.stated_in(holding[-1], kind) if holding else None
     last = sentences[-1]
+    if name := _name_that_the_rest_describes(sentences):
+        return name
     if answer := kinds.stated_in(last, kind):
         return answer
-    is_all_there_is = len(sentences) == 1 or is_a_formula(plain(last))
-    if not (is_all_there_is or _ends_with_a_bare_answer(sentences)):
+    if not (len(sentences) == 1 or is_a_formula(plain(last)) or _ends_with_a_bare_answer(sentences)):
         return None
     answer = kinds.as_it_stands(plain(last), kind)
+    if answer and answer.form == "words" and is_a_statement(last):
+        answer = statement_in(plain(last))
     return answer and answer.written_as(last)
 
 
+def _name_that_the_rest_describes(sentences: list[str]) -> FinalAnswer | None:
+    """As in `The capital is Canberra. It was founded in 1913.`"""
+    for sentence in reversed(sentences):
+        if not re.match(r"(?:It|Its|He|His|She|Her)\b", sentence):
+            return name_in_a_sentence(sentence) if sentence is not sentences[-1] else None
+    return None
+
+
 def _ends_with_a_bare_answer(sentences: list[str]) -> bool:
-    """A few words that are announced, or that are no sentence."""
+    """A few words that are announced or set off. Or they are no sentence, and follow no other answer."""
     *earlier, last = sentences
-    is_short = len(last.split()) <= FEW_WORDS and len(last) <= 60 and not _AN_ITEM.match(last)
-    is_announced = bool(earlier) and earlier[-1].rstrip("*").endswith((":", "："))
-    return is_short and (is_announced or bool(_ENDS_AS_NO_SENTENCE_DOES.search(last)))
+    if len(last.split()) > FEW_WORDS or len(last) > 60 or _AN_ITEM.match(last):
+        return False
+    before = earlier[-1][:MAX_SENTENCE_CHARS] if earlier else ""
+    if before.rstrip("*").endswith((":", "：")) or re.fullmatch(r"\*\*.+\*\*\.?", last):
+        return True
+    follows_an_answer = any(kinds.stated_in(one[:MAX_SENTENCE_CHARS], "auto") for one in earlier[-3:])
+    is_to_the_reader = re.search(r"\b(?:you|your|keep|happy)\b", last, re.IGNORECASE)
+    return bool(_ENDS_AS_NO_SENTENCE_DOES.search(last)) and not (follows_an_answer or is_to_the_reader)

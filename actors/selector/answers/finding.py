@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from turnward.actors.selector.answers import kinds
 from turnward.actors.selector.answers.blocks import (
     Fenced,
@@ -54,7 +56,7 @@ def final_answer(text: str, after: str | None = None, kind: AnswerKind = "auto")
     if answer := marked_answer(text[-TAIL:], prose, kind):
         return answer
     if kind == "auto" and (blocks or _BEGINS_AS_CODE.match(text) or re.search(r'\{\s*"', prose)):
-        return _code_or_json_of(text, blocks)
+        return _code_or_json_of(text, blocks, prose)
     return concluded(without_asides(sentences_of(prose)), kind)
 
 
@@ -67,11 +69,18 @@ def expected_answers(text: str, kind: AnswerKind = "auto") -> list[FinalAnswer]:
     if marked := marked_answer(text[-TAIL:], text[-TAIL:], kind):
         return [marked]
     if len(text) > MAX_SENTENCE_CHARS:
-        return _distinct([final_answer(text, kind=kind) or kinds.as_it_stands(text, "text")])
+        return _distinct([final_answer(text, kind=kind) or kinds.in_full(text, "text")])
     readings = [kinds.as_it_stands(plain(text), kind), kinds.in_a_box(text, kind)]
     if len(text.split()) > FEW_WORDS or "\n" in text:
         readings.insert(0, final_answer(text, kind=kind))
+    if len(sentences_of(text)) == 1:  # As a reply that gave these very words would be read.
+        readings.append(answer_after_a_marker(text, kind))
     return _distinct(readings)
+
+
+def answer_as_given(text: str, kind: AnswerKind) -> FinalAnswer | None:
+    """What a caller's own function has found. Nothing more is looked for in it."""
+    return kinds.in_full(text[:MAX_CHARS], "auto" if kind == "math" else kind)
 
 
 def last_sentence(text: str) -> str:
@@ -89,19 +98,25 @@ def _without_programs(text: str, blocks: list[Fenced]) -> str:
     pieces = []
     position = 0
     for block in blocks:
-        if is_a_program(block) and (block.language or block.content.count("\n") > 1):
+        if block.language == "json" or (
+            is_a_program(block) and (block.language or block.content.count("\n") > 1)
+        ):
             pieces += [text[position : block.start], " " * (block.end - block.start)]
             position = block.end
     return "".join([*pieces, text[position:]])
 
 
-def _code_or_json_of(text: str, blocks: list[Fenced]) -> FinalAnswer | None:
+def _code_or_json_of(text: str, blocks: list[Fenced], prose: str) -> FinalAnswer | None:
     """A program comes before what it prints."""
     if not blocks:
         return kinds.code_of(text) if _BEGINS_AS_CODE.match(text) else _json_of(text)
     programs = [block for block in blocks if is_a_program(block) and not canonical_json(block.content)]
     telling = max(programs, key=lambda block: len(block.content)) if programs else blocks[-1]
-    return kinds.in_a_block(telling, text, "auto")
+    answer = kinds.in_a_block(telling, text, "auto")
+    result = kinds.stated_in(last_sentence(prose)[:MAX_SENTENCE_CHARS], "number")
+    if answer and answer.form == "code" and result:
+        return replace(answer, detail=frozenset([result.value]), wording=result.value)
+    return answer
 
 
 def _json_of(text: str) -> FinalAnswer | None:

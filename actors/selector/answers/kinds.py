@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from turnward.actors.selector.answers.blocks import Fenced, canonical_code, canonical_json, code_in
+from turnward.actors.selector.answers.blocks import Fenced, all_code_in, canonical_code, canonical_json
 from turnward.actors.selector.answers.numbers import number_in_a_phrase, number_in_a_sentence
 from turnward.actors.selector.answers.options import option, option_in_a_phrase, option_in_a_sentence
-from turnward.actors.selector.answers.passages import MAX_SENTENCE_CHARS
+from turnward.actors.selector.answers.passages import MAX_SENTENCE_CHARS, is_a_statement
 from turnward.actors.selector.answers.spelling import as_words, plain
 from turnward.actors.selector.answers.words import name_in_a_sentence, words_in, yes_or_no
 from turnward.protocol.answers import FinalAnswer
@@ -15,13 +15,22 @@ from turnward.protocol.settings import AnswerKind
 
 _Reader = Callable[[str], FinalAnswer | None]
 
+
+def _number_or_name(sentence: str) -> FinalAnswer | None:
+    """A name in bold is what the sentence stresses."""
+    name = name_in_a_sentence(sentence)
+    if name and "**" in sentence and not re.search(r"\*\*\W?\d", sentence):
+        return name
+    return number_in_a_sentence(sentence) or name
+
+
 _OF_A_PHRASE: dict[AnswerKind, list[_Reader]] = {
     "auto": [option_in_a_phrase, number_in_a_phrase, yes_or_no],
     "number": [number_in_a_phrase],
     "choice": [option_in_a_phrase],
 }
 _OF_A_SENTENCE: dict[AnswerKind, list[_Reader]] = {
-    "auto": [option_in_a_sentence, number_in_a_sentence, name_in_a_sentence],
+    "auto": [option_in_a_sentence, _number_or_name],
     "number": [number_in_a_sentence],
     "choice": [partial(option_in_a_sentence, any_letter=True)],
 }
@@ -40,7 +49,21 @@ def exactly(phrase: str, kind: AnswerKind) -> FinalAnswer | None:
 def stated_in(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
     """The letter, number or name that a sentence states."""
     answer = _first(_OF_A_SENTENCE.get(kind, []), sentence)
+    if answer and answer.form == "number" and kind == "auto" and not is_a_statement(sentence):
+        return None
     return answer and answer.written_as(sentence)
+
+
+def in_full(text: str, kind: AnswerKind) -> FinalAnswer | None:
+    """A text that is all answer, however long."""
+    if kind == "code":
+        return code_of(text)
+    if kind in ("auto", "json") and (value := canonical_json(text)):
+        return FinalAnswer.of(value)
+    if len(text) > MAX_SENTENCE_CHARS:
+        return FinalAnswer.of(" ".join(text.casefold().split())) if text.strip() else None
+    answer = as_it_stands(plain(text), "text" if kind == "json" else kind)
+    return answer and answer.written_as(text)
 
 
 def as_it_stands(phrase: str, kind: AnswerKind) -> FinalAnswer | None:
@@ -77,7 +100,7 @@ def in_a_block(block: Fenced, text: str, kind: AnswerKind) -> FinalAnswer | None
 
 
 def code_of(text: str) -> FinalAnswer | None:
-    code = canonical_code(code_in(text))
+    code = canonical_code(all_code_in(text))
     return FinalAnswer(code, code, "code") if code else None
 
 
@@ -93,6 +116,10 @@ def _list_in(phrase: str) -> FinalAnswer | None:
     values = [((not has_variables and number_in_a_phrase(item)) or words_in(item)).shown for item in items]
     are_names = all(re.fullmatch(r"[^\W\d][^\d=<>]+", item) for item in items)
     are_joined = re.search(r" (?:and|or|&) ", phrase)
-    if (are_names or are_joined) and not re.search(r"\b(?:then|before|after|first)\b", phrase):
+    is_a_sequence = len(set(values)) < len(values) or re.search(
+        r"\b(?:then|before|after|first|respectively)\b", phrase
+    )
+    if (are_names or are_joined) and not is_a_sequence and not yes_or_no(items[0]):
         values.sort()
-    return FinalAnswer.of((" or " if are_names and " or " in phrase else ", ").join(values))
+    are_roots = all(number_in_a_phrase(item) for item in items)
+    return FinalAnswer.of((" or " if " or " in phrase and not are_roots else ", ").join(values))

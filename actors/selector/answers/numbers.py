@@ -4,7 +4,7 @@ import re
 
 from turnward.actors.selector.answers.quantities import Quantity, quantities_in
 from turnward.actors.selector.answers.spelling import plain
-from turnward.actors.selector.answers.words import NEGATION, is_small, names_in, stems_in
+from turnward.actors.selector.answers.words import NEGATION, directions_in, is_small, names_in, stems_in
 from turnward.protocol.answers import FinalAnswer
 
 _IN_WORDS = """
@@ -20,17 +20,25 @@ _CHANGED_BY_WHAT_IS_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _CHANGED_BY_WHAT_IS_AFTER = re.compile(
-    r"[A-Za-z_(]|[.:]\d| ?[-+*/^<>√±}!|\\]| ?分之"
+    r"[^ ,.;:)\]?'\u3000-\ud7af]|[.:]\d| ?[-+*/^<>√±}!|\\]| ?分之| (?:in|to|of) \d+\Z"
     r"| (?:or|pi|[ixyzkb]|squared|cubed|factorial|and a half|halves|thirds?|quarters? of|fourths?|fifths?"
-    r"|tenths?|lakhs?|crores?|\w+illion\w*)\b(?!-)"
+    r"|tenths?|e|mil|below zero|and (?:up|above|over|below|under)|\w+illion\w*)\b(?!-)"
     r"| (?:is|was)(?:n't| not| wrong| incorrect)"
 )
 _GIVES_THE_SETTING = re.compile(
     r"\b(?:in|for|after|before|over|per|at|on|each|every|all|the|from|with|by|within|during|first|last|next"
-    r"|these|those|her|his|their|(?<!total )(?<!sum )(?<!cost )(?<!profit )of) \Z",
+    r"|by \w+ing|these|those|her|his|their"
+    r"|(?<!total )(?<!sum )(?<!cost )(?<!profit )of) \Z",
     re.IGNORECASE,
 )
-_HEDGE = re.compile(r"^(?:about|around|approximately|roughly|exactly|equal to|simply|just|≈|~|大?约) ?", re.I)
+_IS_THE_SUBJECT = re.compile(r" is (?!the |our |your |correct|right)")
+"""As in `17 is prime`."""
+_OPENS_WITH_THE_SETTING = re.compile(r"(?:In|After|Before|Since|On|At|For|With) ")
+_HEDGE = re.compile(
+    r"^(?:about|around|approximately|roughly|exactly|equal to|a total of"
+    r"|approx\.?|ca\.|simply|just|≈|~|大?约) ?",
+    re.I,
+)
 _A_VARIABLE = re.compile(r"[a-zA-Z](?: ?\+ ?[a-z])*")
 _A_NAME_FOR_A_VALUE = re.compile(r"[^\W\d]\w{0,30}(?:\([^()]{1,20}\))?|[^\W\d]{2}[^\d=<>+*/^\\-]*")
 _ALGEBRA = re.compile(r"\d[a-cnprtx-z]\b|[-+*/^] ?[a-z]\b(?!')|(?<![\w'])(?<!\d )[a-z] ?[-+*/^]|[<>!]\Z")
@@ -42,15 +50,17 @@ def number_in_a_phrase(phrase: str) -> FinalAnswer | None:
     """A plain phrase that is a number, with at most its unit, its working, or a few words after it."""
     if "=" in phrase:
         return _result_of(phrase)
-    phrase = _HEDGE.sub("", phrase)
+    phrase = _HEDGE.sub("", phrase).partition("≈")[0].strip()
     phrase = re.sub(r"^\d{1,3}(?: \d{3})+(?![\d/])", lambda found: found[0].replace(" ", ""), phrase)
     phrase = re.sub(r"^\(([^(),]+)\)$", r"\1", phrase)
     match list(quantities_in(_NUMBER_WORDS.get(phrase.casefold(), phrase))):
-        case [only] if not only.before and _stands_alone(only) and not NEGATION.search(only.after):
+        case [only] if not only.before and _stands_alone(only):
+            if NEGATION.search(only.after) or _IS_THE_SUBJECT.match(only.after):
+                return None
             counted = _what_it_counts(only)
             shown = " ".join([only.written, *counted])
             rest = stems_in(only.after) if only.unit else frozenset()  # As in `5 km north`.
-            return FinalAnswer(only.value, shown, "number", _detail_of(only), rest)
+            return FinalAnswer(only.value, shown, "number", _detail_of(only), rest, directions_in(only.after))
     return None
 
 
@@ -62,7 +72,7 @@ def _result_of(equation: str) -> FinalAnswer | None:
     has_letters = re.search(r"[^\W\d]", re.sub(r"\\[a-z]+|(?<=\d )x(?= \d)", "", left))
     if has_letters and not (steps or _A_VARIABLE.fullmatch(left) or _A_NAME_FOR_A_VALUE.fullmatch(left)):
         return None
-    answer = number_in_a_phrase(result.partition("≈")[0].strip())
+    answer = number_in_a_phrase(result)
     return answer.about(left.replace(" ", "")) if answer and _A_VARIABLE.fullmatch(left) else answer
 
 
@@ -82,13 +92,18 @@ def number_in_a_sentence(sentence: str) -> FinalAnswer | None:
     leading_up = only.before if _ARITHMETIC.search(working) else working + only.before
     if not _stands_alone(only) or NEGATION.search(leading_up) or _is_part_of_a_name(only):
         return None
-    return FinalAnswer(only.value, only.written, "number", _detail_of(only), names_in(sentence))
+    if not working and (_IS_THE_SUBJECT.match(only.after) or _OPENS_WITH_THE_SETTING.fullmatch(only.before)):
+        return None
+    around = f"{only.before[-24:]} {only.after[:12]}"
+    return FinalAnswer(
+        only.value, only.written, "number", _detail_of(only), names_in(sentence), directions_in(around)
+    )
 
 
 def _only_what_is_stressed(sentence: str) -> str:
     """If just one part in bold has a number, the sentence without its other numbers."""
     stressed = [part for part in re.findall(r"\*\*([^*]+)\*\*", sentence) if re.search(r"\d", part)]
-    if len(stressed) != 1:
+    if len(stressed) != 1 or re.search(r"= ?\W{0,2}\*\*", sentence):
         return sentence
     before, _, after = sentence.partition(f"**{stressed[0]}**")
     of_a_sum = re.compile(r"[\d=+*/]|(?<=\d )-")
@@ -110,10 +125,14 @@ def _is_part_of_a_name(quantity: Quantity) -> bool:
 
 
 def _what_it_counts(quantity: Quantity) -> list[str]:
-    """The words that follow it, up to the first small one."""
+    """The words that follow it, up to the first small one. In Chinese, one character stands for them."""
+    if quantity.unit:
+        return []
+    if measure := re.match(r" ?[个個]?([\u3000-\ud7af])", quantity.after):
+        return [] if re.match(r"[个個\u3000-\u30ff]|[입이]", measure[1]) else [measure[1]]
     counted: list[str] = []
-    for word in re.findall(r"[A-Za-z']+|[^\sA-Za-z'-]", "" if quantity.unit else quantity.after)[:4]:
-        if is_small(word) or not re.match(r"[A-Za-z]", word):
+    for word in re.findall(r"[^\W\d]+|[^\s'-]", quantity.after)[:4]:
+        if is_small(word) or not word.isalpha():
             break
         counted.append(word.casefold())
     return counted

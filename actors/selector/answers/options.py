@@ -19,7 +19,9 @@ _OPTION = re.compile(
     (?: \ (?P<wording>.*) )?""",
     re.VERBOSE,
 )
-_ANOTHER_LETTER = re.compile(r"(?:and |or )?\(?[A-J]\)?(?:,| and| or|\Z)")
+_ANOTHER_LETTER = re.compile(
+    r"^(?:and |or )?\(?[A-J]\)?(?:,| and| or|\Z)|(?:[,;]| and| or) (?:\(?[B-Jb-j]\)|[B-J]\.) |^[A-Z]\. [A-Z]"
+)
 _EXPLAINS = re.compile(r"(?:this|that|it|i|is|because|since|as|which|let|hope|here|the reason)\b", re.I)
 _RULED_OUT = re.compile(
     r"(?:\bnot|n't(?: be)?|\brul\w+ out|\beliminat\w+|\bexclud\w+|\bthan|\binstead of|不是|排除)"
@@ -47,14 +49,14 @@ def option_in_a_phrase(phrase: str) -> FinalAnswer | None:
         return None
     letter = (found["bracketed"] or found["letter"]).lower()
     wording = re.sub(r"^\((.*)\)$", r"\1", found["wording"] or "")
-    if _ANOTHER_LETTER.match(wording) or _FOUND_WRONG.match(f" {wording}"):
+    if _ANOTHER_LETTER.search(wording) or _FOUND_WRONG.match(f" {wording}"):
         return None
     if not wording or _EXPLAINS.match(wording):
         return option(letter)
     said = number_in_a_phrase(wording) or words_in(wording)
-    return FinalAnswer(
-        letter, f"{letter}. {as_words(wording)}", "option", stems_in(wording), wording=said.value
-    )
+    may_be_an_initial = len(wording.split()) <= 2  # Then `E. coli` and `E. faecalis` must not agree.
+    detail = stems_in(wording) if may_be_an_initial else frozenset()
+    return FinalAnswer(letter, f"{letter}. {as_words(wording)}", "option", detail, wording=said.value)
 
 
 def option_in_a_sentence(sentence: str, *, any_letter: bool = False) -> FinalAnswer | None:

@@ -6,16 +6,20 @@ from decimal import Context, Inexact
 from fractions import Fraction
 from typing import NamedTuple
 
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES |= {
-    "trillion": 10**12,
-    "百": 100,
-    "千": 10**3,
-    "万": 10**4,
-    "百万": 10**6,
-    "千万": 10**7,
-    "亿": 10**8,
+_SPELLINGS_OF_SCALES = {
+    12: "dozen",
+    10**2: "hundred 百",
+    10**3: "thousand тысяч тысячи тысяча 千 천",
+    10**4: "万 萬 만",
+    10**5: "lakh lakhs",
+    10**6: "million millions millionen millones млн миллион миллиона миллионов 百万",
+    10**7: "crore crores 千万",
+    10**8: "亿 億 억",
+    10**9: "billion bn milliard milliards milliarden млрд",
+    10**12: "trillion",
 }
+_SCALES = {word: scale for scale, words in _SPELLINGS_OF_SCALES.items() for word in words.split()}
+_SCALES_OF_MONEY = {"k": 10**3, "m": 10**6, "b": 10**9}
 _SPELLINGS_OF_UNITS = """
     dollar $ usd 美元; cent ¢; euro € eur 欧元; pound £ gbp lb; yuan ¥ yen 元 円; rupee ₹
     percent % pct percentage; degree ° deg 度; celsius °c ℃; fahrenheit °f ℉; radian rad
@@ -25,12 +29,13 @@ _SPELLINGS_OF_UNITS = """
     ml milliliter millilitre 毫升; l liter litre 升; gallon gal; ms millisecond; s sec second 秒
     min minute 分钟; h hr hour 小时; day 天; week 周; month 个月; year yr 年 岁
     am a.m; pm p.m; mph; km/h kph kmh; m/s; kb kilobyte; mb megabyte; gb gigabyte; tb terabyte
-    w watt; kw kilowatt; v volt; j joule; kj kilojoule; n newton; hz hertz; bc bce
+    w watt; kw kilowatt; v volt; j joule; kj kilojoule; n newton; a amp ampere; hz hertz; bc bce
 """
 _UNITS = {
     spelling: line.split()[0] for line in re.split(r"[;\n]", _SPELLINGS_OF_UNITS) for spelling in line.split()
 }
-_ALSO_VARIABLES = {"n", "j", "v", "w"}
+_NO_UNITS = {"n", "j", "v", "w", "a", "M", "S", "G", "H"}
+"""In the other case, each is one. `2n` is a product, and `2N` a force."""
 
 _SCALE = "|".join(sorted(_SCALES, key=len, reverse=True))
 _NUMBER = re.compile(
@@ -39,12 +44,13 @@ _NUMBER = re.compile(
     (?P<currency> [$€£¥₹]\ ? )?
     (?P<late_sign> (?<=[$€£¥₹])- )?
     (?: (?:(?P<whole>\d{1,60})\ )? (?P<over>\d{1,60}) \ ?/\ ? (?P<under>\d{1,60}) (?![\d.]\d)
-      | (?P<digits> \d{1,3}(?:,\d{3}){1,60}(?!\d)(?:\.\d{1,60})?
+      | (?P<digits> \d{1,3}(?:,\d\d){0,3}(?:,\d{3}){1,60}(?!\d)(?:\.\d{1,60})?
                   | \d{1,200}(?: \.\d{1,200} | ,\d{1,2}(?![\d,]) )?
                   | \.\d{1,200} )
         (?: (?: e | \ ?[*x]\ ?10\^[{(]? ) (?P<power>[-+]?\d{1,2}) [})]? )?
     ) (?!\d)"""
-    rf"(?P<scales>(?:\ ?(?:{_SCALE})(?![a-z米克])){{0,2}})",
+    rf"(?P<scales>(?:\ ?(?:{_SCALE})(?![a-zа-я米克])){{0,2}})"
+    r"(?(currency)(?P<scale_of_money>[kmb]\b)?)",
     re.VERBOSE | re.IGNORECASE,
 )
 _UNIT = re.compile(
@@ -85,7 +91,7 @@ def quantities_in(text: str) -> Iterator[Quantity]:
 def _unit_at(text: str, position: int) -> tuple[str, int]:
     """The unit that begins there, if any, and where it ends."""
     found = _UNIT.match(text, position)
-    if not found or found["name"] in _ALSO_VARIABLES:  # `2n` is a product, and `2N` a force.
+    if not found or found["name"] in _NO_UNITS:
         return "", position
     unit = _UNITS.get(found["name"].lower())
     if not unit:
@@ -101,6 +107,7 @@ def _value_of(found: re.Match[str]) -> Fraction:
         value = Fraction(_with_a_point(found["digits"])) * Fraction(10) ** int(found["power"] or 0)
     for scale in re.findall(_SCALE, found["scales"].casefold()):
         value *= _SCALES[scale]
+    value *= _SCALES_OF_MONEY.get((found["scale_of_money"] or "").casefold(), 1)
     is_negative = found["late_sign"] or found["sign"] not in (None, "+")
     return -value if is_negative else value
 

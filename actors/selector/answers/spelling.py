@@ -5,16 +5,32 @@ import re
 _NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _PLAIN = str.maketrans(
     _NARROW
-    | {"−": "-", "–": "-", "’": "'", "‘": "'", "×": "*", "·": "*", "÷": "/", "、": ",", "\u202f": " "}
-    | {"²": "^2", "³": "^3", "½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4"}
+    | {
+        "−": "-",
+        "–": "-",
+        "‑": "-",
+        "‐": "-",
+        "‒": "-",
+        "’": "'",
+        "‘": "'",
+        "×": "*",
+        "·": "*",
+        "÷": "/",
+        "、": ",",
+        "\u202f": " ",
+    }
+    | {"½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4"}
     | {"≤": "<=", "≥": ">=", "≠": "!=", "π": "\\pi "}
 )
+_RAISED = re.compile("[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]+")
+_LOWERED = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 _STEPS = [
     (r"\\(?:text\w{0,6}|math(?:rm|bf|it)|mbox|operatorname)\{([^{}]*)\}", r" \1 "),
     (r"\^ ?\{? ?\\circ(?: ?\})?", "°"),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\(?:times|cdot)(?![a-z])", "*"),
     (r"\\approx", "≈"),
+    (r"\\sqrt ?(\d)", r"\\sqrt{\1}"),
     (r"\\leq?(?![a-z])", "<="),
     (r"\\geq?(?![a-z])", ">="),
     (r"\\%", "%"),
@@ -30,6 +46,7 @@ _STEPS = [
     (r"([(\[] ?-?[\d.]+),(?=-?\d)(?!\d{3}\b)", r"\1, "),  # An interval or a point has no decimal comma.
     (r"\s+", " "),
     (r" ?([\^_])\{(\w)\}(?!\w)", r"\1\2"),
+    (r" \^", "^"),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _STEPS]
 _SIMPLE_FRACTION = re.compile(r"(\d ?)?\\frac\{(-?\d+)\}\{(\d+)\}(?= ?(?:$|[a-z]{2}|[%°,.=≈]))")
@@ -38,6 +55,7 @@ _FACTORIAL = re.compile(r"(?<![\d.,])(?:\d|10)!\.?\Z")
 
 def plain(phrase: str) -> str:
     """The phrase on one line, without its decoration or the mark that ends its sentence."""
+    phrase = _RAISED.sub(lambda found: f"^{{{found[0].translate(_LOWERED)}}}", phrase)
     phrase = " ".join(phrase.translate(_PLAIN).split())
     for pattern, replacement in _COMPILED:
         phrase = pattern.sub(replacement, phrase)

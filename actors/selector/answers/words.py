@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from turnward.actors.selector.answers.spelling import as_words, is_a_formula, plain
 from turnward.protocol.answers import FinalAnswer
 
@@ -16,9 +18,23 @@ _SMALL = """
 """
 _SMALL_WORDS = frozenset(_SMALL.split())
 _ENDS_WITH_A_NAME = re.compile(
-    r" (?:is|was|are|were) (?:the )?((?:[A-Z][\w.'-]*(?: of| the)?(?: |\Z)){1,5})\Z"
+    r" (?:is|was|are|were) (?:the )?(true|false|(?:[A-Z][\w.'-]*(?: of| the)?(?: |\Z)){1,5})\Z"
 )
-_ENDS_IN_BOLD = re.compile(r"\w \*\*([^*:]{1,60})\*\*\W*\Z")
+_DIRECTIONS = {
+    "up": r"increas\w+|rise[sn]?|rose|gain\w*|profit|surplus|more|higher|faster|longer|增加|上升",
+    "down": r"decreas\w+|falls?|fell|drop\w*|loss|loses?|lost|deficit|less|fewer|lower|slower|shorter"
+    r"|减少|下降",
+    "earlier": "before|earlier|early|ago|ahead",
+    "later": "after|later|late|behind",
+}
+_ENDS_IN_BOLD = re.compile(r"\w \*\*([^*:\d]{1,60})\*\*(?: in \d{4}| \([^()]*\))?\W*\Z")
+_NAMES_ITS_SUBJECT = re.compile(r"((?:[A-Z]\w+ ){0,2}[A-Z]\w+) (?:is|was) the ")
+_SAYS_OF_ITS_SUBJECT = re.compile(r"(?: is| are| was| were| by| at| on| in|:) ((?:\S+ ){0,2}\S+)\Z")
+_YES_OR_NO = re.compile(
+    r"(yes|no|true|false)(?:\Z|[,.;:!]| - | because\b)"
+    r"(?! ?(?:yes|no|true|false|maybe)(?:\Z|[,;]| and))(?!(?<=\.) \d)",
+    re.IGNORECASE,
+)
 
 
 def is_small(word: str) -> bool:
@@ -29,12 +45,27 @@ def is_small(word: str) -> bool:
 def stems_in(text: str) -> frozenset[str]:
     """Of its words that are not small, without the ending of a plural."""
     words = [word for word in re.findall(r"[^\W_]+(?:'s)?", text.casefold()) if not is_small(word)]
-    return frozenset(re.sub(r"(?<=\w{3})(?:'s|ies|es|s|y|e)\Z", "", word) for word in words)
+    return frozenset(map(_stem, words))
+
+
+def _stem(word: str) -> str:
+    """Other languages have many more endings, so only the start of their words counts."""
+    return re.sub(r"(?<=\w{3})(?:'s|ies|es|s|y|e)\Z", "", word) if word.isascii() else word[:3]
+
+
+def directions_in(text: str) -> frozenset[str]:
+    """A rise of 20% and a fall of 20% are different answers."""
+    return frozenset(
+        name
+        for name, words in _DIRECTIONS.items()
+        if re.search(rf"(?<![a-z])(?:{words})(?![a-z])", text, re.I)
+    )
 
 
 def names_in(sentence: str) -> frozenset[str]:
     """Its capitalised words. `Alice has 3` and `Bob has 3` are different answers."""
-    return stems_in(" ".join(re.findall(r"\b[A-Z][a-z]{2,}\b", sentence)))
+    runs = re.findall(r"\b[A-Z][a-z]{2,}(?: [A-Z][a-z]{2,})*", sentence)
+    return frozenset(filter(None, (" ".join(sorted(stems_in(run))) for run in runs)))
 
 
 def words_in(phrase: str) -> FinalAnswer:
@@ -44,8 +75,16 @@ def words_in(phrase: str) -> FinalAnswer:
     return FinalAnswer.of(as_words(re.sub(r"^(?:[Tt]he|[Aa]n?) (?=\w{2})", "", phrase)))
 
 
+def statement_in(sentence: str) -> FinalAnswer:
+    """A plain sentence as it stands. `The sentiment is positive` also agrees with `positive`."""
+    found = _NAMES_ITS_SUBJECT.match(sentence) or _SAYS_OF_ITS_SUBJECT.search(sentence)
+    if not found or NEGATION.search(sentence) or is_small(found[1]):
+        return words_in(sentence)
+    return replace(words_in(sentence), wording=words_in(found[1]).value)
+
+
 def yes_or_no(phrase: str) -> FinalAnswer | None:
-    found = re.match(r"(yes|no|true|false)(?:\Z|[,.;:!]| - | because\b)", phrase, re.IGNORECASE)
+    found = _YES_OR_NO.match(phrase)
     return FinalAnswer.of(found[1].lower()) if found else None
 
 

@@ -52,6 +52,11 @@ async def test_a_function_that_finds_the_answer_has_a_timeout(autojump_clock):
     assert "`answer_after` took over 500 ms" in verdict.reason
 
 
+async def test_what_a_function_finds_is_the_whole_answer():
+    texts = ["yes, no", "yes, yes", "So the answer is 4. Or 5", "So the answer is 4. Or 6"]
+    assert len((await vote(texts, answer_after=str.strip)).votes) == len(texts)
+
+
 async def test_math_is_refused_without_its_extra_before_anything_is_bought(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     async with scripted("4") as (rt, upstream):
