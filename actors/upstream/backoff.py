@@ -15,7 +15,7 @@ Try = Callable[[], Awaitable[Failure | None]]
 """Makes the request once. It gives a failure that another try could mend, and raises any other."""
 
 MOST_PAUSES = 8
-"""After so many in a row with no success between, a batch takes the limit for a lasting one."""
+"""After so many in a row with no success between, a 429 fails its request."""
 
 
 async def with_retries(ask: Try, job: CompletionJob) -> None:
@@ -54,18 +54,16 @@ class SharedBackOff:
         self._paused_until = -math.inf
         self._pauses = 0
         """In a row, with no success between."""
-        self.is_lasting = False
-        """The limit has outlasted all our pauses, or asks for a longer one than we make."""
 
     async def ask(self, ask: Try, job: CompletionJob) -> Failure | None:
         """Like `ask`, but a 429 is waited out, and does not count against the request's retries."""
+        refusals = 0
         while True:
             async with self._places:
                 while trio.current_time() < self._paused_until:
                     await trio.sleep_until(self._paused_until)
-                if (
-                    self._places.borrowed_tokens > self._places.total_tokens
-                ):  # Fewer may go than when it came.
+                has_fewer_places_now = self._places.borrowed_tokens > self._places.total_tokens
+                if has_fewer_places_now:
                     continue
                 sent_at = trio.current_time()
                 failure = await ask()
@@ -74,13 +72,16 @@ class SharedBackOff:
                 if not (failure and self._is_of_the_limit(failure)):
                     return failure
                 wait = _wait_after(failure, self._pauses, longest=60)
-                self.is_lasting = self._pauses >= MOST_PAUSES or wait > MAX_RETRY_AFTER
-                if self.is_lasting or not job.deadlines.retries or not _is_in_time(wait, job):
+                refusals += 1
+                is_lasting = self._pauses >= MOST_PAUSES or refusals > 2 * MOST_PAUSES
+                if is_lasting or not job.deadlines.retries or not _is_in_time(wait, job):
                     raise TurnwardError.of(failure)
                 self._pause(wait, is_news=sent_at >= self._paused_at)
 
     def _is_of_the_limit(self, failure: Failure) -> bool:
-        """The verifier's breaker opens at 429s too."""
+        """The verifier's breaker opens at 429s too. No wait helps a request that is over the whole limit."""
+        if "too large" in failure.message.lower():
+            return False
         return failure.code == "rate_limited" or (failure.code == "breaker_open" and self._pauses > 0)
 
     def _pause(self, wait: float, *, is_news: bool) -> None:

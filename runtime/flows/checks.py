@@ -23,6 +23,7 @@ from turnward.runtime.processes.turn_taking import alone_in_the_folder, queue_fo
 from turnward.runtime.settings.secrets import without_ours
 
 AT_ONCE = 16
+_OF_A_TIMEOUT = "(check_timeout_ms)."
 _places = one_per_run("checks", lambda: FairLimiter(AT_ONCE))
 
 
@@ -94,7 +95,7 @@ class Examiner:
         async with _places().place_for(self.tenant):
             with trio.move_on_after(self.timeout_ms / 1000):
                 return await check.fault_in(text)
-        return f"it took over {self.timeout_ms} ms (check_timeout_ms)."
+        return f"it took over {self.timeout_ms} ms {_OF_A_TIMEOUT}"
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,10 @@ class Examiners:
     def _environment(self) -> dict[str, str]:
         allowed = self.grant.variables_for_checks(os.environ, self.settings.check_variables)
         return without_ours(allowed, self.settings, self.route or Route())
+
+
+def tells_of_a_timeout(fault: str) -> bool:
+    return _OF_A_TIMEOUT in fault
 
 
 def check_named(name: str, settings: Settings) -> str | CheckSettings:

@@ -53,7 +53,7 @@ class CommandCheck:
         except (OSError, ValueError, TurnwardError) as error:
             raise cannot_run(self.name, str(error)[:FAULT_CHARS]) from None
         printed = done.output.decode(errors="replace")
-        if why := why_it_could_not_run(self.table.command, text, done.status, printed):
+        if why := why_it_could_not_run(self.table, text, done.status, printed):
             raise cannot_run(self.name, why + self._advice(why))
         return f"{printed}\n(exit status {done.status})" if done.status else None
 
@@ -105,6 +105,7 @@ class CommandCheck:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.unlink(missing_ok=True)
             file.write_bytes(data)
+            file.chmod(0o700)  # The command may run it.
 
 
 def _copy_folder(source: Path, copy: Path, scratch: Path) -> None:

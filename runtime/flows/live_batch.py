@@ -49,15 +49,16 @@ class LiveBatch:
                 partial(back_off.ask, partial(self._upstream.ask_each, targets, job), job), job
             )
         except TurnwardError as error:
-            if back_off.is_lasting or _would_fail_every_row(error.failure):
+            if _would_fail_every_row(error.failure):
                 self.work.stop(Stop.of(error.failure.brief()))
             raise
 
 
 def _would_fail_every_row(failure: Failure) -> bool:
-    """A wrong key would, or an empty account. But some servers answer 403 to a prompt that they flag."""
-    is_flagged = failure.status == 403 and re.search("moderat|flagged|policy", failure.message, re.IGNORECASE)
-    return failure.code in ("upstream_unauthorized", "out_of_credit") and not is_flagged
+    """A wrong key would, or an empty account. A 400 or a 403 may be for one row, unless it blames the key."""
+    blames_the_key = re.search(r"api.?key|credential|authenticat", failure.message, re.IGNORECASE)
+    is_a_wrong_key = failure.status == 401 or (failure.status in (400, 403) and blames_the_key)
+    return bool(is_a_wrong_key) or failure.code == "out_of_credit"
 
 
 class BatchRow(NamedTuple):

@@ -177,12 +177,18 @@ class _AskBatch(RowBatch):
             self.say_once(warning)
         was_stopped = self.live.work.stopped and ended.outcome != "completed"
         output = without(msgspec.to_builtins(ended), "type", "turn", "seq")
-        is_done = _answered(ended) and not _failed_its_checks(ended) and not was_stopped
+        is_done = _answered(ended) and not (_failed_its_checks(ended) or _went_ungraded(ended) or was_stopped)
         return Answered({"id": question.id, "line": row.number, **output}, is_done)
 
 
 def _answered(ended: Ended) -> bool:
     return ended.outcome == "completed" or ended.verdict is not None
+
+
+def _went_ungraded(ended: Ended) -> bool:
+    """Such a row is not what was asked for, so `--resume` does it again."""
+    verdict = ended.verdict
+    return bool(verdict and verdict.grading == "none" and verdict.error and verdict.error.code != "no_answer")
 
 
 def _failed_its_checks(ended: Ended) -> bool:

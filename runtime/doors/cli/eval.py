@@ -22,7 +22,8 @@ from turnward.runtime.doors.cli.evaluation.kept import Kept, new_output_file
 from turnward.runtime.doors.cli.evaluation.marking import AnswerKey, expected_in
 from turnward.runtime.doors.cli.evaluation.plot import require_a_plot, save_plot
 from turnward.runtime.doors.cli.evaluation.replay import Comparisons, Played, Way
-from turnward.runtime.doors.cli.evaluation.summary import Evaluation, Troubles, summarise
+from turnward.runtime.doors.cli.evaluation.scorebook import Scorebook
+from turnward.runtime.doors.cli.evaluation.summary import Evaluation
 from turnward.runtime.doors.cli.evaluation.trial import JudgementPrice, Trial
 from turnward.runtime.doors.cli.evaluation.words import account_of, troubles_of
 from turnward.runtime.doors.cli.input import Input
@@ -34,8 +35,6 @@ from turnward.runtime.settings.routing import Routing
 _FLAGS_OF_ASK = ("answer", "answer_after", "criteria", "models")
 _OF_A_ROW = offered(VerifySettings, TO_SELECT).keys() - {"strategy"}
 """The keys of a row's own `verify` that apply. The others are what `eval` varies."""
-MOST_TROUBLE = 0.2
-"""If more than this share of the questions, samples or grades went wrong, no method is advised."""
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
@@ -83,7 +82,8 @@ async def run(shell: Shell) -> int:
     if args.dry_run:
         print(f"At most {batch.spending()}.")
         return status
-    result = batch.result(len(rows))
+    result = batch.scorebook.result(len(rows), batch.live.spent, node.settings.currency)
+    result.output = str(batch.output_path) if batch.output_path else None
     _show(result, batch, as_json=args.json)
     if args.plot and result.questions:
         save_plot(result, Path(args.file).name, Path(args.plot))
@@ -122,8 +122,7 @@ class _EvalBatch(RowBatch):
         own = given_in(args, _FLAGS_OF_ASK) | {"n": args.n, "accept": accept, "refine": False}
         options = verify_settings_with(settings.verify, own)
         self.comparisons = Comparisons(options, args.skip)
-        self._trials: list[dict[Way, Played]] = []
-        self._trouble = Troubles()
+        self.scorebook = Scorebook(self.comparisons)
         self._price = JudgementPrice()
         self._kind_of_examiners = DryExaminers if args.dry_run else Examiners
         self.jobs = max(
@@ -168,7 +167,7 @@ class _EvalBatch(RowBatch):
         async def work() -> None:
             trial = await self._trial(row, question, kept)
             played.update(await trial.run())
-            self._count(trial)
+            self.scorebook.add(trial, played)
 
         stop = await Turn(self.live.work).run(work)
         output = {"id": question.id, "line": row.number, "question": question.messages[-1].text}
@@ -176,13 +175,12 @@ class _EvalBatch(RowBatch):
         paid_for = {} if self.shell.args.dry_run else msgspec.structs.asdict(kept)
         if not played:
             if stop.code == "check_cannot_run":
-                self._trouble.checks_not_run += 1
+                self.scorebook.trouble.checks_not_run += 1
             refusal = self.refused(row, stop.error or Failure("cancelled", "It was stopped."))
             return Answered(
                 output | refusal.output | paid_for | {"partial": bool(kept.samples or kept.unused)}, False
             )
         self.note_trouble(row, None)
-        self._trials.append(played)
         output["answers"] = [sample.answer for sample in kept.samples]
         output["methods"] = {self.comparisons.name_of(way): played[way] for way in self.comparisons.main()}
         return Answered(output | paid_for, True)
@@ -211,48 +209,3 @@ class _EvalBatch(RowBatch):
             price=self._price,
             dry_run=dry_run,
         )
-
-    def _count(self, trial: Trial) -> None:
-        trouble = self._trouble
-        for sample in trial.kept.samples:
-            trouble.samples += 1
-            if sample.cut:
-                trouble.cut_samples += 1
-            elif sample.lost:
-                trouble.lost_samples += 1
-            elif sample.answer is None and trial.key:
-                trouble.without_an_answer += 1
-        if trial.as_ask_would.finder and trial.as_ask_would.finder.doubt:
-            trouble.too_hard_to_compare += 1
-        for ruling in trial.rulings_used.values():
-            trouble.grades += 1
-            if ruling.grading == "none":
-                trouble.failed_grades += 1
-            elif ruling.error:
-                trouble.weak_grades += 1
-            if ruling.error and (ruling.grading == "none" or not trouble.grading_error):
-                trouble.grading_error = ruling.error.message
-
-    def result(self, asked: int) -> Evaluation:
-        comparisons = self.comparisons
-        trouble = self._trouble
-        result = Evaluation(
-            questions=len(self._trials),
-            failed=asked - len(self._trials),
-            methods=summarise(comparisons.main(), self._trials, comparisons),
-            usage=self.live.spent,
-            currency=self.node.settings.currency,
-            over_n=summarise(comparisons.over_n(), self._trials, comparisons),
-            over_accept=summarise(comparisons.over_the_bar(), self._trials, comparisons),
-            trouble=trouble,
-            output=str(self.output_path) if self.output_path else None,
-        )
-        unusable = trouble.cut_samples + trouble.lost_samples + trouble.without_an_answer
-        shares = (
-            (result.failed, asked),
-            (unusable, trouble.samples),
-            (trouble.failed_grades, trouble.grades),
-        )
-        if all(wrong <= MOST_TROUBLE * total for wrong, total in shares):
-            result.advice = result.best_buy().method
-        return result

@@ -36,6 +36,7 @@ TABLES = {
     "titled.csv": 'Questions\nPrompt, and notes;\n\nID;Question ;ANSWER\n;;\n1;"Où est ""2, 2""?";4\n'.encode(
         "utf-8-sig"
     ),
+    "wide-title.csv": f"Problem, answer, set 3\nno;question;answer\n1;{ASKED};4\n".encode(),
     "declared.csv": f"sep=|\r\nquestion|answer\r\n{ASKED}|4\r\n".encode(),
     "unicode.txt": f"My questions\r\nquestion\tanswer\r\n{ASKED}\t4\r\n".encode("utf-16"),
     "unquoted.tsv": f'note\tquestion\tanswer\n"Two" twice\t{ASKED}\t4\n'.encode(),
@@ -108,7 +109,7 @@ async def test_any_cells_come_through_a_table_as_they_were_written(seed):
         "system,question,choices\nBe brief.,Capital?,\"['Rome', 'Paris', 'Oslo']\"\n",
         "system,question,choices\nBe brief.,Capital?,Rome | Paris | Oslo\n",
         "system,question,A,B,C\nBe brief.,Capital?,Rome,Paris,Oslo\n",
-        'system\tmessages\toptions\nBe brief.\t[{"role": "user", "content": "Capital?"}]\tRome|Paris|Oslo\n',
+        'system\tmessages\tchoices\nBe brief.\t[{"role": "user", "content": "Capital?"}]\tRome|Paris|Oslo\n',
     ],
 )
 async def test_a_row_is_asked_whole(table):
@@ -182,7 +183,7 @@ async def test_a_row_is_reused_only_if_all_that_shaped_it_is_the_same(change, is
         "--criteria",
         "rubric.md",
         "--check",
-        "sh check.sh",
+        "cat > answer && sh -e check.sh",
         *SAVED,
     )
     async with commands(upstream := ScriptedUpstream(echo)) as turnward:
@@ -253,7 +254,8 @@ async def test_rows_back_off_together_and_none_fails():
     [
         (server_error("Wrong key.", 401), [], "Wrong key.", 4),
         (server_error("No credit.", 402), [], "No credit.", 4),
-        (Reply(status=429, headers={"retry-after": "0"}), [], "429", 4 * (backoff.MOST_PAUSES + 1)),
+        (Reply(status=429, headers={"retry-after": "0"}), [], "429", 4 * (backoff.MOST_PAUSES + 2)),
+        (server_error("Forbidden.", 403), [], "Forbidden.", 7),
         ("4", ["--check", "pytset"], "could not be run", 7),
     ],
 )
@@ -261,9 +263,12 @@ async def test_what_would_fail_every_row_ends_the_batch(reply, flags, said, most
     async with commands(upstream := ScriptedUpstream(reply)) as turnward:
         done = await turnward("ask", "--jsonl", numbered(100), *ONCE, "--jobs", 4, *flags)
     *_, why, totals = done.err.splitlines()
-    assert (done.status, "ended early" in why, said in why, " rows: " in totals) == (1, True, True, True), (
-        done.err
-    )
+    assert (done.status, "ended early" in why, said in why, "100 rows: " in totals) == (
+        1,
+        True,
+        True,
+        True,
+    ), done.err
     assert len(upstream.requests) <= most
 
 
@@ -292,3 +297,29 @@ async def test_ctrl_c_keeps_the_samples_that_were_finished():
         assert await child.wait() == 130
     [row] = read_rows()
     assert (row["ok"], [sample["text"] for sample in row["samples"]]) == (False, ["4", "4"])
+
+
+@pytest.mark.parametrize(
+    "refusal", [server_error("Request too large.", 429), server_error("Not this one.", 403)]
+)
+async def test_rows_that_are_always_refused_do_not_block_the_others(refusal):
+    upstream = ScriptedUpstream(lambda request: refusal if request.prompt < "Row 3" else "ok")
+    async with commands(upstream) as turnward:
+        for _ in range(2):
+            await turnward("ask", "--jsonl", numbered(6), *ONCE, "--jobs", 1, *SAVED, limits__retries=0)
+    assert [row["ok"] for row in read_rows()] == [False] * 3 + [True] * 3
+
+
+async def test_a_row_that_the_verifier_did_not_grade_is_done_again():
+    async with commands(ScriptedUpstream(echo, verifier="Fine.")) as turnward:
+        done = await turnward("ask", "--jsonl", numbered(1), "-n", 1, *SAVED)
+    assert (done.status, read_rows()[0]["ok"], read_rows()[0]["text"]) == (1, False, "m: Row 0?")
+
+
+async def test_a_prompts_other_fields_are_left_alone():
+    rows = write_rows(
+        {"prompt": '[{"role": "admin"}]', "options": ["fast", "short"], "a": "1", "b": "2", "c": "3"}
+    )
+    async with commands(upstream := ScriptedUpstream()) as turnward:
+        await turnward("ask", "--jsonl", rows, *ONCE)
+    assert upstream.requests[0].prompt == '[{"role": "admin"}]'

@@ -142,6 +142,8 @@ async def test_a_gain_is_real_only_with_enough_questions(questions, said):
             0,
             "No final answer was found in 2 of 2 samples",
         ),
+        ({}, [*NO_JUDGE, "--check", "sleep 9", "--set", "check_timeout_ms=20"], 0, "A check took over"),
+        ({}, [*NO_JUDGE, "--check", "echo ImportError; false"], 0, "Every sample failed a check"),
         ({}, [*NO_JUDGE, "--check", "pytset"], 1, "A check could not run for 1 question"),
     ],
 )
@@ -152,7 +154,7 @@ async def test_a_broken_run_says_so_beside_its_table(upstream, flags, status, sa
         as_json = await turnward("eval", sums(1), "-n", 2, *flags, *SAVED, "--json")
     assert (done.status, f"Warning: {said}" in done.out, "Use " in done.out) == (status, True, False)
     assert (said in as_json.err, as_json.json["advice"], len(bought(model))) == (True, None, 2)
-    assert "judge: " not in done.out
+    assert "judge" not in as_json.accuracies
 
 
 async def test_a_dry_run_counts_what_a_real_one_buys():

@@ -32,8 +32,14 @@ from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.flows.live import Caller
 from turnward.runtime.flows.live_batch import BatchRow, LiveBatch
 
-_OF_THE_SET_UP = ("no_model", "missing_extra", "check_cannot_run")
-"""A few rows in a row that fail so end the batch. One may only have named a route or a check of its own."""
+_MAY_FAIL_EVERY_ROW = (
+    "no_model",
+    "missing_extra",
+    "check_cannot_run",
+    "upstream_unauthorized",
+    "rate_limited",
+)
+"""A few rows in a row that fail so end the batch. One alone may have a route or a check of its own."""
 
 
 def add_batch_flags(parser: ArgumentParser, *, tables: bool = False) -> None:
@@ -101,7 +107,9 @@ class RowBatch(ABC):
         self._saves = True
         self._copies = Counter[str]()
         self._said: set[str] = set()
-        self._set_up_failures = 0
+        self._failures_in_a_row = 0
+        self._failed_before: set[int] = set()
+        self._total: int | None = None
 
     @abstractmethod
     def key_of(self, row: Row) -> tuple[object, object]:
@@ -128,9 +136,12 @@ class RowBatch(ABC):
             return
         if failure:
             warn(f"line {row.number}: {what}{failure.message}")
-        self._set_up_failures = self._set_up_failures + 1 if failure and failure.code in _OF_THE_SET_UP else 0
-        if failure and self._set_up_failures >= HOPELESS:
-            self.live.work.stop(Stop.of(failure))
+        if not (failure and failure.code in _MAY_FAIL_EVERY_ROW):
+            self._failures_in_a_row = 0
+        elif row.number not in self._failed_before:  # Or the same few rows would end every resume.
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= HOPELESS:
+                self.live.work.stop(Stop.of(failure))
 
     def refused(self, row: Row, failure: Failure) -> Answered:
         self.note_trouble(row, failure)
@@ -146,6 +157,7 @@ class RowBatch(ABC):
         args = self.shell.args
         if args.resume and not args.output:
             raise TurnwardError("bad_input", "--resume needs --output FILE.")
+        self._total = rows.total
         self.shell.on_signal = partial(self.live.work.stop, CANCELLED)
         with ExitStack() as stack:
             if self.output_path:
@@ -158,11 +170,13 @@ class RowBatch(ABC):
         return self._status()
 
     def totals(self) -> str:
-        counts = ", ".join(
-            f"{self.rows[how]} {how}" for how in ("done", "reused", "failed", "stopped") if self.rows[how]
-        )
+        rows = self.rows.copy()
+        if self.live.work.stopped and self._total:
+            rows["not begun"] = max(0, self._total - rows.total())
+        kinds = ("done", "reused", "failed", "stopped", "not begun")
+        counts = ", ".join(f"{rows[how]} {how}" for how in kinds if rows[how])
         at_most = "At most " if self.shell.args.dry_run else ""
-        return f"{counted(self.rows.total(), 'row')}: {counts or 'none done'}. {at_most}{self.spending()}."
+        return f"{counted(rows.total(), 'row')}: {counts or 'none done'}. {at_most}{self.spending()}."
 
     def spending(self) -> str:
         left_out = ", without the models that have no price" if self.live.is_partly_priced else ""
@@ -217,6 +231,8 @@ class RowBatch(ABC):
             pending.answered = Answered(earlier.output | line, True)
             self.rows["reused"] += 1
         else:
+            if earlier and not earlier.ok:
+                self._failed_before.add(pending.row.number)
             if self._output and not earlier and self._output.has_other_terms_for(pending.key):
                 self.say_once(
                     "some saved rows were made with another model, server or settings, and are done again."

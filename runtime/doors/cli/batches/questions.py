@@ -14,7 +14,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import Message, Opaque
 from turnward.protocol.settings import Patch
 from turnward.runtime.agent.functions import as_text
-from turnward.runtime.doors.cli.batches.rows import ASKING, TOO_MANY_CELLS, Row
+from turnward.runtime.doors.cli.batches.rows import ANSWERING, ASKING, TOO_MANY_CELLS, Row
 
 LETTERS = "ABCDEFGHIJ"
 HOW_TO_CHOOSE = 'End with "Answer:" and the letter of your choice.'
@@ -37,7 +37,7 @@ class RowQuestion:
         """`rather` is the field to ask, in a row that has both `prompt` and `question`."""
         fields = _fields_of(row)
         messages = _messages_in(fields, [name for name in ("messages", rather, *ASKING) if name in fields])
-        choices = _choices_in(fields)
+        choices = _choices_in(fields) if _has_choices(fields, row) else []
         if choices:
             messages[-1] = _with_choices(messages[-1], choices)
         system = _read(fields, "system", str | None)
@@ -85,7 +85,7 @@ def _messages_in(fields: Opaque, names: Sequence[str]) -> list[Message]:
     if not names:
         raise TurnwardError("bad_input", "The row has no `prompt`, `question` or `messages`.")
     name = names[0]
-    match value := structured(fields[name]):
+    match value := structured(fields[name]) if name in ("messages", "input") else fields[name]:
         case [{"role": _}, *_]:
             messages: list[Message] = _read({name: value}, name, list[Message])
             return messages
@@ -99,6 +99,12 @@ def _messages_in(fields: Opaque, names: Sequence[str]) -> list[Message]:
     if name == "instruction" and "input" in fields:
         parts.append(fields["input"])
     return [Message("user", "\n\n".join(as_text(part).strip() for part in parts).replace("\r\n", "\n"))]
+
+
+def _has_choices(fields: Opaque, row: Row) -> bool:
+    """`options`, `a`, `b` and `c` may be anything, unless the row has an answer or they are capitals."""
+    has_capitals = all(f'"{letter}"'.encode() in row.data for letter in "ABC")
+    return "choices" in fields or has_capitals or not fields.keys().isdisjoint(ANSWERING)
 
 
 def _choices_in(fields: Opaque) -> list[str]:

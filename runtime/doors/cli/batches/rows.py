@@ -58,6 +58,7 @@ class Rows(NamedTuple):
 
 async def rows_of_questions(source: Input, encoding: str | None) -> Rows:
     """The rows of `ask --jsonl` and of `eval`. All but JSON Lines in UTF-8 is read whole."""
+    csv.field_size_limit(MAX_INPUT_BYTES)
     suffix = PurePath(source.name or "").suffix.lower()
     label = source.name or "The input"
     total = source.count_rows()
@@ -108,24 +109,35 @@ class _Header(NamedTuple):
 
 
 def _header_of(lines: list[str], *, is_csv: bool) -> _Header | None:
-    """Of the first lines, the one that names most columns that we know. A title may name one by chance."""
+    """Of the first lines, the one that looks most like a header. A title may name a column by chance."""
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', lines[0], re.IGNORECASE) if lines else None
     usual = ",;\t|" if is_csv else "\t,;|"
-    headers = [
-        _Header(
-            number,
-            delimiter,
-            next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), []),
+
+    def likeness(header: _Header) -> tuple[int, bool, int]:
+        below = csv.reader(
+            (line[:100_000] for line in lines[header.line :][:200]), delimiter=header.delimiter
         )
+        first_row = next(filter(None, below), [])
+        return (
+            len(_KNOWN.intersection(header.columns)),
+            len(first_row) == len(header.names),
+            len(header.columns),
+        )
+
+    headers = [
+        _Header(number, delimiter, _cells_of(line, delimiter))
         for number, line in enumerate(islice(lines, LINES_ABOVE_THE_HEADER + 1), 1)
         for delimiter in (declared[1] if declared else usual)
     ]
     headers = [header for header in headers if not set(header.columns).isdisjoint(ASKING)]
-    return max(headers, key=lambda header: len(_KNOWN.intersection(header.columns)), default=None)
+    return max(headers, key=likeness, default=None)
+
+
+def _cells_of(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _rows_of_a_table(lines: list[str], *, is_csv: bool) -> list[Row]:
-    csv.field_size_limit(MAX_INPUT_BYTES)
     header = _header_of(lines, is_csv=is_csv)
     if not header:
         first = next((line.strip()[:200] for line in lines if line.strip()), "")

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import shlex
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -16,9 +16,8 @@ from turnward.protocol.codec import without
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import CheckSettings, Settings, Target, VerifySettings
 from turnward.runtime.flows.checks import check_named
+from turnward.runtime.flows.launch_faults import files_written_by
 from turnward.runtime.settings.routing import Routing
-
-_WRITE_THEIR_ARGUMENT = ("tee", "cp", "touch", "cat")
 
 
 def digest_of(terms: object) -> str:
@@ -40,7 +39,7 @@ class Terms:
         self._settings = settings
         self._routing = Routing(settings)
         self._changing_url = settings.base_url if is_local else None
-        self._of_a_check = cache(self._read_a_check)
+        self._of_checks = cache(self._read_checks)
 
     def of_a_sample(self, model: str | None) -> object:
         settings = self._settings
@@ -63,7 +62,7 @@ class Terms:
     def of_a_choice(self, options: VerifySettings) -> object:
         """Of choosing among candidates, however they came."""
         judgement = self.of_a_judgement(options) if options.judged else None
-        checks = [self._of_a_check(name) for name in options.checks]
+        checks = self._of_checks(options.checks)
         timeout = self._settings.check_timeout_ms if checks else None
         return _changed(options, "criteria"), judgement, checks, timeout, _changed(self._settings.track)
 
@@ -90,23 +89,25 @@ class Terms:
         }
         return url, target.model, target.api, target.dialect, target.opens_thinking, target.params, headers
 
-    def _read_a_check(self, name: str) -> object:
-        check = check_named(name, self._settings)
-        names = check.copy if isinstance(check, CheckSettings) else _scripts_of(check)
-        return check, [_content_of(file) for name in names for file in _files_in(Path(name).expanduser())]
+    def _read_checks(self, names: tuple[str, ...]) -> list[object]:
+        """Each with the files that it copies or names, but for those that one of them writes."""
+        declared = [check_named(name, self._settings) for name in names]
+        tables = [CheckSettings(command=check) if isinstance(check, str) else check for check in declared]
+        written = {name for table in tables for name in files_written_by(table)}
+        paths = [path for table in tables for path in (*table.copy, *_paths_in(table.command))]
+        files = [file for path in paths for file in _files_in(Path(os.path.expanduser(path)))]
+        return [*declared, *(_content_of(file) for file in files if file.name not in written)]
 
 
-def _scripts_of(command: str) -> list[str]:
-    """The files that a plain command begins by running, as in `./check.sh` or `python check.py`."""
-    with suppress(ValueError):
-        words = shlex.split(command)[:2]
-        return [word for word in words if words[0] not in _WRITE_THEIR_ARGUMENT and os.path.isfile(word)]
-    return []
+def _paths_in(command: str) -> list[str]:
+    """Its words that are files, or folders of tests."""
+    words = re.findall(r"[\w./~-]+", command)
+    return [word for word in words if os.path.isfile(word) or "test" in os.path.basename(word.rstrip("/"))]
 
 
 def _files_in(path: Path) -> Iterator[Path]:
     """Hidden folders and Python's caches change by themselves."""
-    if path.is_file():
+    if os.path.isfile(path):
         yield path
     for folder, inner, names in os.walk(path):
         inner[:] = sorted(name for name in inner if not name.startswith((".", "__pycache__")))

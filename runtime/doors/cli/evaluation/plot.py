@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 from turnward.protocol.errors import TurnwardError
 from turnward.runtime.doors.cli.evaluation.replay import Method
 from turnward.runtime.doors.cli.evaluation.summary import Evaluation, MethodSummary
-from turnward.runtime.doors.cli.evaluation.words import label_of, troubles_of, was_played
+from turnward.runtime.doors.cli.evaluation.words import label_of, troubles_of
 from turnward.runtime.doors.cli.shell import counted, money
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def save_plot(result: Evaluation, name: str, path: Path) -> None:
 def _figure_of(result: Evaluation, name: str) -> "Figure":
     from matplotlib.figure import Figure
 
-    has_bars = any(was_played(row, result) for row in result.over_accept)
+    has_bars = bool(result.over_accept)
     figure = Figure(figsize=(13 if has_bars else 10, 5), layout="constrained")
     spending, by_n, *by_bar = figure.subplots(1, 3 if has_bars else 2, sharey=True)
     _draw_spending(spending, result)
@@ -74,7 +74,7 @@ def _figure_of(result: Evaluation, name: str) -> "Figure":
 
 
 def _draw_spending(axes: "Axes", result: Evaluation) -> None:
-    rows = [row for row in result.methods if was_played(row, result)]
+    rows = result.methods
     for row in rows:
         errors = [[100 * max(0, row.accuracy - row.low)], [100 * max(0, row.high - row.accuracy)]]
         look = _look_of(row, result)._asdict()
@@ -96,7 +96,7 @@ def _draw_spending(axes: "Axes", result: Evaluation) -> None:
 def _draw_curves(
     axes: "Axes", result: Evaluation, points: list[MethodSummary], value_of: Callable[[MethodSummary], float]
 ) -> None:
-    for _, group in groupby((row for row in points if was_played(row, result)), label_of):
+    for _, group in groupby(points, label_of):
         curve = list(group)
         look = _look_of(curve[0], result)._asdict()
         axes.plot([*map(value_of, curve)], [100 * row.accuracy for row in curve], markersize=4, **look)

@@ -29,6 +29,10 @@ class Way(NamedTuple):
     n: int
     bar: float | None = None
 
+    @property
+    def needs_the_verifier(self) -> bool:
+        return self.method == "judge" or bool(self.bar)
+
 
 @dataclass(frozen=True)
 class Comparisons:

@@ -41,10 +41,11 @@ class Troubles(Struct):
     """What went wrong in a run. Each makes its figures say less than they seem to."""
 
     samples: int = 0
-    """Of all these, the next three went wrong."""
+    """Of all these, the next four went wrong."""
     cut_samples: int = 0
     lost_samples: int = 0
     without_an_answer: int = 0
+    checks_timed_out: int = 0
     too_hard_to_compare: int = 0
     """Questions in which Math-Verify ran out of time."""
     grades: int = 0
@@ -54,6 +55,8 @@ class Troubles(Struct):
     checks_not_run: int = 0
     """Questions that were left out for that."""
     grading_error: str | None = None
+    fault_of_all: str | None = None
+    """What a check said of one sample, if every sample failed a check."""
 
     @property
     def nothing_was_graded(self) -> bool:

@@ -104,7 +104,8 @@ class Trial:
             kept.unused = [
                 sample for sample in kept.unused if not any(sample is one for one in samples[model])
             ]
-            purchases += [partial(self._buy, model, terms)] * (self.options.n - len(samples[model]))
+            missing = range(len(samples[model]), self.options.n)
+            purchases += [partial(self._buy, model, terms, place) for place in missing]
         bought: list[tuple[str | None, Sample]] = []
         try:
             await _all_of(purchases, bought)
@@ -114,7 +115,7 @@ class Trial:
             kept.samples = [sample for pool in samples.values() for sample in pool]
         return samples
 
-    async def _buy(self, model: str | None, terms: str) -> tuple[str | None, Sample]:
+    async def _buy(self, model: str | None, terms: str, place: int) -> tuple[str | None, Sample]:
         question = self.question
         began = trio.current_time()
         async with self.runtime.turn(
@@ -131,7 +132,7 @@ class Trial:
         spend.add(ended.usage)
         sample = Sample(
             model=next((target.model for target in self.terms.generator(model)), model),
-            text=f"{ended.text} {turn.name}" if self.dry_run else ended.text,
+            text=f"{ended.text} {model} {place}" if self.dry_run else ended.text,
             cut=ended.finish_reason == "length",
             lost=lost or (None if ended.text.strip() else "empty_candidate"),
             spend=spend,

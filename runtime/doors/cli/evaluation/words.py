@@ -16,6 +16,8 @@ def troubles_of(trouble: Troubles) -> Iterator[str]:
         yield f"A check could not run for {counted(trouble.checks_not_run, 'question')}. No figure has them."
     if trouble.failed_grades:
         yield f"{trouble.failed_grades} of {grades} failed. {trouble.grading_error}"
+    if trouble.nothing_was_graded:
+        yield "The methods that need the verifier are left out."
     if trouble.weak_grades:
         cause = "" if trouble.failed_grades else f" {trouble.grading_error}"
         yield f"{trouble.weak_grades} of {grades} had a fault.{cause}"
@@ -26,6 +28,10 @@ def troubles_of(trouble: Troubles) -> Iterator[str]:
     if trouble.without_an_answer:
         advice = "They count as wrong. Ask for one after `Answer:`, or pass --answer."
         yield f"No final answer was found in {trouble.without_an_answer} of {samples}. {advice}"
+    if trouble.checks_timed_out:
+        yield f"A check took over check_timeout_ms for {trouble.checks_timed_out} of {samples}."
+    elif trouble.fault_of_all:
+        yield f"Every sample failed a check, so it may be broken. {trouble.fault_of_all[:300]}"
     if trouble.too_hard_to_compare:
         yield f"Math-Verify ran out of time in {counted(trouble.too_hard_to_compare, 'question')}."
 
@@ -54,18 +60,11 @@ def _width(result: Evaluation) -> int:
     return max(len(label_of(row)) for row in result.methods) + 1
 
 
-def was_played(row: MethodSummary, result: Evaluation) -> bool:
-    return not (result.trouble.nothing_was_graded and (row.kind == "judge" or row.accept))
-
-
 def _table(result: Evaluation) -> Iterator[str]:
     line = f"{{:{_width(result)}}}" + "{:>9}{:>16}{:>9}{:>9} {:>11}{:>9}"
     cost = f"cost, {result.currency}" if any(row.cost for row in result.methods) else "cost"
     yield line.format("", "accuracy", "95% interval", "samples", "tokens", cost, "seconds")
     for row in result.methods:
-        if not was_played(row, result):
-            yield f"{label_of(row):{_width(result)}} no grade was given"
-            continue
         interval = f"{row.low:.0%} to {row.high:.0%}"
         cost = "-" if row.cost is None else money(row.cost)
         spending = (f"{row.samples:.1f}", f"{row.tokens:.0f}", cost, f"{row.seconds:.1f}")
@@ -76,7 +75,7 @@ def _differences(result: Evaluation) -> Iterator[str]:
     baseline = result.baseline
     against = f"one sample of {baseline.model}" if baseline.model else "one sample"
     for row in result.methods:
-        if row is baseline or row.kind == "best possible" or not was_played(row, result):
+        if row is baseline or row.kind == "best possible":
             continue
         points = 100 * (row.accuracy - baseline.accuracy)
         sure = "a real gain" if points > 0 else "a real loss"
@@ -88,7 +87,6 @@ def _differences(result: Evaluation) -> Iterator[str]:
 def _curves(
     result: Evaluation, points: list[MethodSummary], name: str, value_of: Callable[[MethodSummary], float]
 ) -> Iterator[str]:
-    points = [row for row in points if was_played(row, result)]
     if not points:
         return
     width = _width(result)
