@@ -16,15 +16,15 @@ class FinalAnswer(Struct, frozen=True):
     """Its name in a verdict."""
     form: AnswerForm = "words"
     detail: frozenset[str] = frozenset()
-    """A number's unit or what it counts, or the words of an option."""
-    names: frozenset[str] = frozenset()
-    """Whom or what it is said of."""
+    """What narrows the value, as a unit does. Two are at odds unless one has all that the other has."""
+    subjects: frozenset[str] = frozenset()
+    """Whom it is said of."""
     directions: frozenset[str] = frozenset()
-    """Whether a number is said to be up or down, earlier or later."""
-    wording: str = ""
-    """Another value that it gives: the text after an option's letter, or what a program is said to print."""
+    """Which way a number goes, such as up or north."""
+    also: str = ""
+    """Another value that it gives, as the text after an option's letter does."""
     source: str = ""
-    """The words in which it was given, for Math-Verify."""
+    """The words in which it was given."""
 
     @classmethod
     def of(cls, words: str) -> "FinalAnswer":
@@ -33,10 +33,14 @@ class FinalAnswer(Struct, frozen=True):
     @property
     def essence(self) -> tuple[str, frozenset[str], frozenset[str], frozenset[str]]:
         """Answers that share this differ only in spelling."""
-        return self.value, self.detail, self.names, self.directions
+        return self.value, self.detail, self.subjects, self.directions
 
-    def about(self, *names: str) -> "FinalAnswer":
-        return replace(self, names=self.names.union(names))
+    @property
+    def is_bare(self) -> bool:
+        return not (self.detail or self.subjects or self.directions or self.also)
+
+    def about(self, *subjects: str) -> "FinalAnswer":
+        return replace(self, subjects=self.subjects.union(subjects))
 
     def written_as(self, source: str) -> "FinalAnswer":
         return replace(self, source=source)

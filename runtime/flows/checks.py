@@ -1,9 +1,11 @@
 """Checks: code that says whether a candidate is right, before any judge is paid."""
 
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import trio
@@ -18,9 +20,12 @@ from turnward.protocol.settings import CheckSettings, Route, Settings, VerifySet
 from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.flows.command_checks import FAULT_CHARS, CommandCheck
 from turnward.runtime.flows.finders import AnswerFunction, Finder, MathFinder, PlaceholderFinder
+from turnward.runtime.flows.launch_faults import cannot_fail
 from turnward.runtime.flows.math_processes import MathVerify
 from turnward.runtime.processes.turn_taking import alone_in_the_folder, queue_for
 from turnward.runtime.settings.secrets import without_ours
+
+log = logging.getLogger("turnward")
 
 AT_ONCE = 16
 _OF_A_TIMEOUT = "(check_timeout_ms)."
@@ -34,7 +39,7 @@ class Check(NamedTuple):
     fault_in: Callable[[str], Awaitable[str | None]]
     """None if the text passes. It raises `check_cannot_run` if it could not tell."""
     vouches: bool = True
-    """False if it looks only at the shape."""
+    """False if it looks only at the shape, or cannot fail."""
     plain_command: str | None = None
     """Its command, if that runs in the working folder."""
 
@@ -136,18 +141,31 @@ class Examiners:
     def _named(self, name: str) -> Check:
         """The check of that name. Only the operator's settings hold commands."""
         declared = check_named(name, self.settings)
-        if isinstance(declared, CheckSettings):
-            return Check(name, CommandCheck(name, declared, True, self._environment(), self.row).fault_in)
+        has_own_folder = isinstance(declared, CheckSettings)
+        table = as_a_table(declared)
         environment = self._environment()
-        if not self.grant.tenant or "py" in declared:  # A tenant's check gets no variable that it need not.
-            # Python takes a file of the same size and second for the one that it has compiled.
+        # Python takes a file of the same size and second for the one that it has compiled.
+        # A tenant's check gets no variable that it does not need.
+        if not has_own_folder and (not self.grant.tenant or "py" in table.command):
             environment["PYTHONDONTWRITEBYTECODE"] = "1"
-        command = CommandCheck(name, CheckSettings(command=declared), False, environment, self.row)
-        return Check(name, command.fault_in, plain_command=declared)
+        if last := cannot_fail(table.command):
+            _warn_of_a_pipe(name, last)
+        command = CommandCheck(name, table, has_own_folder, environment, self.row)
+        return Check(name, command.fault_in, not last, None if has_own_folder else table.command)
 
     def _environment(self) -> dict[str, str]:
         allowed = self.grant.variables_for_checks(os.environ, self.settings.check_variables)
         return without_ours(allowed, self.settings, self.route or Route())
+
+
+@lru_cache(maxsize=64)
+def _warn_of_a_pipe(name: str, last: str) -> None:
+    """Once for each check, and not for each turn."""
+    log.warning("the check `%s` ends in `| %s`, so it passes everything and verifies nothing", name, last)
+
+
+def as_a_table(check: str | CheckSettings) -> CheckSettings:
+    return CheckSettings(command=check) if isinstance(check, str) else check
 
 
 def tells_of_a_timeout(fault: str) -> bool:

@@ -20,12 +20,14 @@ _MISSING = re.compile(
     r"""^.*?(?:
         (?<![^\s:]) (?P<program>[^\s:]+):\ (?:(?:command\ )?not\ found|Permission\ denied)
       | env:\ ['‘]?(?P<interpreter>[^\s'’:]+)['’]?:\ No\ such\ file
-      | (?:can't\ open\ file|Cannot\ find\ module|No\ rule\ to\ make\ target)\ '(?P<script>[^']+)'
+      | (?:can't\ open\ file|Cannot\ find\ module)\ '(?P<script>[^']+)'
       | \b\d:\ (?:cannot|Can't)\ open\ (?P<file>[^\s:]+)
+      | error:\ (?P<source>[^\s:]+):\ No\ such\ file
       | can't\ cd\ to\ (?P<folder>\S+)
       | python[\d.]*:\ No\ module\ named\ (?P<module>[\w.]+)
-      | (?:file\ or\ directory\ not\ found|unrecognized\ arguments):\ (?P<argument>\S+)
-      | Missing\ script:\ "(?P<task>[^"]+)"
+      | file\ or\ directory\ not\ found:\ (?P<tests>\S+)
+      | unrecognized\ arguments:\ (?P<option>\S+)
+      | (?:Missing\ script:|No\ rule\ to\ make\ target)\ ["'](?P<task>[^"']+)
     ).*""",
     re.MULTILINE | re.VERBOSE,
 )
@@ -38,7 +40,7 @@ _A_SHELL_READS_ITS_INPUT = re.compile(
 
 def files_written_by(check: CheckSettings) -> set[str]:
     """Their last names, as far as the command shows them."""
-    paths = re.findall(r"""(?:>|\s-o\s|\btee\s)\s*["']?([^\s"';&|<>)]+)""", check.command)
+    paths = re.findall(r"""(?:>|\s-o\s|\btee\s|\b(?:cp|mv) +\S+\s)\s*["']?([^\s"';&|<>)]+)""", check.command)
     return {_last_name(path) for path in [*paths, *filter(None, [check.file])]}
 
 
@@ -53,17 +55,35 @@ def why_it_could_not_run(check: CheckSettings, candidate: str, status: int, prin
         return _as_a_sentence(found[0])
     for found in _MISSING.finditer(printed):
         path = found[found.lastgroup or 0]
-        if _last_name(path) in written or ("/" in path and _BUILDS.search(command)):
-            return None  # It is the candidate, or was to be made from it.
+        if _is_the_candidates_doing(found.lastgroup, path, command, written):
+            return None
         if _names(command, path):
             return _as_a_sentence(found[0])
         if _names(candidate, path):
             return None
-    if (found := _NO_TESTS.search(printed)) and not any("test" in name for name in written):
+    holds_the_tests = any("test" in name or _is_an_argument(name, command) for name in written)
+    if (found := _NO_TESTS.search(printed)) and not holds_the_tests:
         return _as_a_sentence(found[1])
     if status in _NOT_RUN and not _runs_the_candidate_in_a_shell(command, written):
         return _as_a_sentence(printed.strip().rpartition("\n")[2] or f"its exit status was {status}")
     return None
+
+
+def _is_the_candidates_doing(what: str | None, path: str, command: str, written: set[str]) -> bool:
+    """What is missing is the candidate itself, or something that it was to make or to offer."""
+    if _last_name(path) in written:
+        return True
+    if what == "program":
+        return "/" in path and not path.endswith((".sh", ".py")) and bool(_BUILDS.search(command))
+    if what == "file":  # An earlier step may have run the candidate, to write it.
+        return bool(re.search(rf"[;&|].*< *{re.escape(path)}", command))
+    if what == "option":
+        return any(_is_an_argument(name, command) for name in written) and "pytest" not in command
+    return what == "task" and bool({"Makefile", "makefile", "package.json"} & written)
+
+
+def _is_an_argument(name: str, command: str) -> bool:
+    return bool(re.search(rf"[\w.] +(?:\./)?{re.escape(name)}(?![\w.-])", command))
 
 
 def _runs_the_candidate_in_a_shell(command: str, written: set[str]) -> bool:
@@ -81,3 +101,9 @@ def _names(text: str, path: str) -> bool:
 
 def _as_a_sentence(line: str) -> str:
     return re.sub(rf"^{SHELLS_NAME}: (?:(?:line )?\d+: )?", "", line).rstrip(". ") + "."
+
+
+def cannot_fail(command: str) -> str | None:
+    """The program at the end of a pipe, if it has a status of 0 whatever came before it."""
+    found = re.search(r"(?<!\|)\| *(tail|head|tee|cat)\b[^|;&]*\Z", command)
+    return found[1] if found and "pipefail" not in command else None

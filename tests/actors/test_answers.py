@@ -89,6 +89,21 @@ SAME = {
         "He did 15.\nSo he has 41 more questions to answer.",
         "1. 80 / 2 = 40\n2. 40 + 1 = **41**",
     ],
+    "540": ["Answer: 540 meters per week", "Answer: 540 m", "James runs 540 meters a week.", r"\boxed{540}"],
+    "47": [
+        "It would take **47 days**.\n\nThe lake is full on day 48.",
+        "First we add.\nThere are **47 ways**.\nIf the order mattered, there would be 720.",
+        "Answer: 29 miles ≈ 47 days",
+    ],
+    "jane austen": [
+        "It was written by **Jane Austen** and published in 1813.",
+        "**Jane Austen**.\n\nShe wrote 6 novels.",
+        "The author is Jane Austen, who lived in Bath. Many people like the book.",
+    ],
+    "positive": [
+        "**Sentiment:** Positive\n\nIt praises 3 things.",
+        "The review is **positive**. It has 5 stars.",
+    ],
     "151": ["Answer: a+b = 120+31 = 151", "Answer: a+b = 31+120 = 151", "Answer: 151"],
     "5 km": ["The answer is 5 km.", "The answer is 5km.", r"\boxed{5\text{ km}}", "He walks 5 kilometres."],
     "12 cm^2": ["The answer is 12 cm^2.", "Answer: 12 cm²", "The area is 12 square centimeters."],
@@ -106,6 +121,8 @@ SAME = {
         "The answer is B. This is because A is a village.",
         "A is wrong, and C is too far. So I choose B.",
         "答案是：Ｂ。",
+        "The correct answer is **(B)**.\n\n**Explanation:** There are 3 reasons.",
+        "The speed is 3 m/s. This matches option **B**.",
         "Answer: B\n\n**Incorrect answers:**\nA. Rome is in Italy.",
         "The answer is B. The other answers are distractors.",
     ],
@@ -157,7 +174,7 @@ def test_spellings_of_one_answer_vote_together(answer):
         ["The answer is E. coli.", "The answer is E. faecalis.", "The answer is S. aureus."],
         ["The answer is A. Lincoln.", "The answer is A. Johnson."],
         ["The answer is St. Louis.", "The answer is St. Paul."],
-        ["The answer is 5 km.", "The answer is 5 miles.", "The answer is 5.", "The answer is 5 km^2."],
+        ["The answer is 5 km.", "The answer is 5 miles.", "The answer is 5 km^2."],
         ["Answer: $5", "Answer: €5", "Answer: 5 cents"],
         ["Answer: 5 am", "Answer: 5 pm", "Answer: 5:30 pm"],
         ["Answer: 5 km north", "Answer: 5 km south"],
@@ -196,6 +213,8 @@ def test_spellings_of_one_answer_vote_together(answer):
         [r"\boxed{(1, 2)}", r"\boxed{(2, 1)}", r"\boxed{[1, 2)}", r"\boxed{1,2}", r"\boxed{1.2}"],
         ["$[0,1)$", "$(0,1]$", "So $x \\in [0,1]$", "0.1"],
         ["So x^2/4 + y^2/3 = 1", "So x^2/9 + y^2/3 = 1", "1"],
+        ["She earns $18 per day.", "She earns $18 per week."],
+        ["It was signed on 28 June.", "It was signed on 28 July."],
         ["So 17 is prime.", "So 17 is composite."],
         ["The price increased by 20%.", "The price decreased by 20%."],
         [f"The capital is {city}. It was founded in 1913." for city in ("Sydney", "Canberra")],
@@ -323,6 +342,11 @@ def test_a_known_answer_is_compared_as_a_vote_is(expected, text, is_right):
         (f"```python\n{ADD}".replace("\n", "\r\n"), ADD),
         (fenced('if s.startswith("```"):\n    f()'), 'if s.startswith("```"):\n    f()\n'),
         (f"{fenced('import math')}\n{fenced(ADD)}", f"import math\n\n{ADD}"),
+        (
+            f"{fenced('function f() {}', 'js')}\n{fenced('module.exports = {f}', 'js')}",
+            "function f() {}\n\nmodule.exports = {f}\n",
+        ),
+        (f"{fenced('int f() {}', 'c')}\nExample:\n{fenced('int main() {}', 'c')}", "int f() {}\n"),
         (f"~~~\n{ADD}~~~", ADD),
         ("1. Write:\n   ```python\n   def add(a, b):\n       return a + b\n   ```", ADD),
         (
@@ -370,9 +394,14 @@ def test_numbers_agree_exactly_when_they_are_equal(seed):
         assert vote and (one == other) == (vote == other_vote), text
 
 
+def test_a_bare_number_counts_with_the_larger_of_two_that_are_at_odds():
+    texts = ["Answer: 5", "Answer: 5 miles", "Answer: 5 km", "He walks 5 km."]
+    assert cast(texts) == ["5 km", "5 mile", "5 km", "5 km"]
+
+
 def test_the_order_of_the_candidates_changes_no_count():
     texts = ["Answer: 5", "Answer: 5 km", "Answer: 5 miles", "Answer: 5km", "Answer: B) Paris", "Paris"]
-    assert {tuple(sorted(Counter(cast(order)).values())) for order in permutations(texts)} == {(1, 1, 2, 2)}
+    assert {tuple(sorted(Counter(cast(order)).values())) for order in permutations(texts)} == {(1, 2, 3)}
 
 
 @pytest.mark.parametrize("seed", seeds(5))

@@ -1,68 +1,57 @@
 """Which final answers are one and the same."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from turnward.protocol.answers import FinalAnswer
+
+_Camp = list[FinalAnswer]
 
 
 def agree(one: FinalAnswer, other: FinalAnswer) -> bool:
     """`5 km` agrees with `5` and not with `5 miles`. `B) Paris` agrees with `B` and with `Paris`."""
     if one.value == other.value:
         return not are_at_odds(one, other)
-    return one.wording == other.value or other.wording == one.value
+    return one.also == other.value or other.also == one.value
 
 
 def are_at_odds(one: FinalAnswer, other: FinalAnswer) -> bool:
     """Whether both say more than their value, and say different things."""
-    if one.form == "number" and not (one.detail <= other.detail or other.detail <= one.detail):
+    if not (one.detail <= other.detail or other.detail <= one.detail):
         return True
-    pairs = ((one.detail, other.detail), (one.names, other.names), (one.directions, other.directions))
+    pairs = ((one.subjects, other.subjects), (one.directions, other.directions))
     return any(mine and theirs and not mine & theirs for mine, theirs in pairs)
 
 
 def ballots(answers: Sequence[FinalAnswer | None]) -> list[str | None]:
-    """What each answer counts for in a vote. One that agrees with two that disagree counts for neither."""
-    distinct = list(dict.fromkeys(filter(None, answers)))
-    allies = {one: frozenset(other for other in distinct if agree(one, other)) for one in distinct}
-    camps: list[list[FinalAnswer]] = []
-    for answer in distinct:
-        camp = next((camp for camp in camps if _belongs(answer, camp, allies)), None)
-        if camp:
-            camp.append(answer)
+    """What each answer counts for in a vote. One that could count with either of two goes to the larger."""
+    counts = Counter(filter(None, answers))
+    camps: list[_Camp] = []
+    for answer in sorted(counts, key=lambda answer: answer.is_bare):
+        fitting = [camp for camp in camps if _fits(answer, camp)]
+        if fitting:
+            max(fitting, key=lambda camp: sum(map(counts.__getitem__, camp))).append(answer)
         else:
             camps.append([answer])
     names: dict[FinalAnswer, str] = {}
+    values = Counter(camp[0].value for camp in camps)
     for camp in camps:
-        names |= dict.fromkeys(camp, _name_of(camp, taken=set(names.values())))
+        names |= dict.fromkeys(camp, _name_of(camp, values[camp[0].value] > 1, set(names.values())))
     return [names[answer] if answer else None for answer in answers]
 
 
-def _belongs(
-    answer: FinalAnswer, camp: list[FinalAnswer], allies: dict[FinalAnswer, frozenset[FinalAnswer]]
-) -> bool:
-    """It is tied to the camp, and to nothing that is at odds with any of the camp's own allies."""
-    mine = allies[answer]
-    if all(member.essence == answer.essence for member in camp):
-        return True
-    linked = mine.union(*(allies[member] for member in camp))
-    return any(mine & allies[member] for member in camp) and not _has_a_quarrel(linked)
+def _fits(answer: FinalAnswer, camp: _Camp) -> bool:
+    """It agrees with one of them, and with all of its own form. `B) Paris` ties `B` to `Paris`."""
+    is_tied = any(agree(member, answer) for member in camp)
+    return is_tied and all(agree(member, answer) for member in camp if member.form == answer.form)
 
 
-def _has_a_quarrel(answers: frozenset[FinalAnswer]) -> bool:
-    """Two differ in what they say of one value, or two letters have one text."""
-    letters = {answer.value for answer in answers if answer.form == "option"}
-    others = {answer.value for answer in answers if answer.form != "option"}
-    pairs = ((one, other) for one in answers for other in answers if one.value == other.value)
-    return len(letters) > 1 or len(others) > 1 or any(are_at_odds(*pair) for pair in pairs)
-
-
-def _name_of(camp: list[FinalAnswer], taken: set[str]) -> str:
+def _name_of(camp: _Camp, is_contested: bool, taken: set[str]) -> str:
+    """Its plainest spelling, unless another camp has the same value."""
     bare = [answer.shown for answer in camp if answer.shown == answer.value]
-    name = min(bare or [answer.shown for answer in camp], key=len)
+    name = camp[0].shown if is_contested else min(bare or [answer.shown for answer in camp], key=len)
     if name in taken:
-        name = (
-            f"{name} ({', '.join(sorted(camp[0].names | camp[0].directions or camp[0].detail)) or 'alone'})"
-        )
+        name = " ".join(camp[0].source.split())[:200] or name
     while name in taken:
         name += "'"
     return name

@@ -28,6 +28,7 @@ _DEFINITION = re.compile(
     r"|(?:const|let|var)(?= \w{1,80} ?= ?(?:async|function|\(|\w{1,80} ?=>))) (\w+)",
     re.MULTILINE,
 )
+_EXPORTS = re.compile(r"module\.exports\b|export (?:default \w+;?$|\{)")
 _COMMENT = re.compile(r"\s*(?:#|//) ")
 
 
@@ -85,10 +86,15 @@ def code_in(text: str) -> str:
     defining = _latest_definitions(programs) or [
         max(reversed(programs), key=lambda block: len(block.content))
     ]
+    exports = [block for block in programs if block not in defining and _EXPORTS.match(block.content)]
     imports = [block for block in programs if block.end <= defining[0].start and _is_only_imports(block)]
     return "\n".join(
-        block.content for block in [*imports, *defining] if block.language == defining[-1].language
+        block.content for block in [*imports, *defining, *exports] if block.language == defining[-1].language
     )
+
+
+def defines_something(text: str) -> bool:
+    return any(map(_names_in, _programs_in(text)))
 
 
 def all_code_in(text: str) -> str:
@@ -105,7 +111,14 @@ def _programs_in(text: str) -> list[Fenced]:
     blocks = fenced_in(text)
     programs = [block for block in blocks if is_a_program(block)] or blocks
     programs = [block for block in programs if block.language not in _SHELLS] or programs
+    programs = programs[:1] + [block for block in programs[1:] if not _is_an_example(block, text)]
     return [block for block in programs if block.language or _names_in(block)] or programs
+
+
+def _is_an_example(block: Fenced, text: str) -> bool:
+    """It is introduced as one, and defines nothing but `main`."""
+    introduction = text[max(0, block.start - 120) : block.start].strip().rpartition("\n")[2]
+    return bool(re.search(r"(?i)example|usage", introduction)) and _names_in(block) <= {"main"}
 
 
 def _is_only_imports(block: Fenced) -> bool:
@@ -135,7 +148,7 @@ def canonical_code(code: str) -> str:
     code = textwrap.dedent(code)
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if python := ast.unparse(ast.parse(code)):
+        if re.search(r"[(=:]", code) and (python := ast.unparse(ast.parse(code))):  # `ls -a` is Python too.
             return python
     lines = [line.rstrip() for line in code.splitlines() if line.strip()]
     return "\n".join([line for line in lines if not _COMMENT.match(line)] or lines)

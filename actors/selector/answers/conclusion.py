@@ -7,7 +7,7 @@ from turnward.actors.selector.answers.agreement import agree
 from turnward.actors.selector.answers.options import A_LETTER
 from turnward.actors.selector.answers.passages import CONCLUDES, GIVES_UP, MAX_SENTENCE_CHARS, is_a_statement
 from turnward.actors.selector.answers.spelling import is_a_formula, plain
-from turnward.actors.selector.answers.words import name_in_a_sentence, statement_in
+from turnward.actors.selector.answers.words import NEGATION, name_in_a_sentence, statement_in, subjects_of
 from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.settings import AnswerKind
 
@@ -18,6 +18,7 @@ _AN_OPTION = re.compile(r"\W{0,3}([A-Ja-j])[.):]\W{0,2} ")
 _ENDS_AS_NO_SENTENCE_DOES = re.compile(r"[\w*'\"”)\]}$`]\Z")
 _A_VALUE = re.compile(r"([a-z]) ?= ?-?[\d./]+")
 """Two such lines at the end, of two variables, are one answer."""
+_IN_BOLD = re.compile(r"\*\*(?!Step )([^*\s][^*]{0,80}(?<![:：\s])|\w)\*\*(?![:：])")
 _SOUGHT = {"number": re.compile(r"\d"), "choice": A_LETTER}
 
 
@@ -28,16 +29,42 @@ def concluded(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
     if kind == "text":
         said = sentences[-1:] if _ends_with_a_bare_answer(sentences) else sentences
         return kinds.in_full(" ".join(said), kind)
+    if len(sentences) > 1 and re.match(r"If [^*]* would [^*]*\Z", sentences[-1]) and "**" in sentences[-2]:
+        sentences = sentences[:-1]
     sentences = _those_that_may_conclude(sentences)
     if len({found[1] for sentence in sentences[-2:] if (found := _A_VALUE.fullmatch(plain(sentence)))}) == 2:
         return kinds.as_it_stands(", ".join(map(plain, sentences[-2:])), kind)
     if answer := _by_itself(sentences[-1], kind):
         return answer
-    opening = _before_its_reasons(sentences[0], kind)
-    closing = _stated(sentences, kind)
-    if opening and closing and CONCLUDES.match(sentences[-1]) and not agree(opening, closing):
+    opening = _before_its_reasons(sentences[0], kind) or _stressed(sentences[0], kind)
+    closing = _stated(sentences, kind) or _stressed(sentences[-1], kind)
+    if not (opening and closing) or agree(opening, closing):
+        return opening or closing or _named_at_once(sentences[0], kind)
+    is_a_rival = closing.form == opening.form and ("**" in sentences[-1] or "=" in sentences[-1])
+    return None if is_a_rival or CONCLUDES.match(sentences[-1]) else opening
+
+
+def _stressed(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
+    """The last words in bold, unless they are a heading, a label or only what the sentence is about."""
+    sentence = re.sub(r"\*\*(,|,? and|,? or) \*\*", r"\1 ", sentence)  # They are parts of one answer.
+    *_, found = [None, *_IN_BOLD.finditer(sentence)]
+    if not found or NEGATION.search(sentence[: found.start()]) or sentence.endswith((":", "：")):
         return None
-    return opening or closing
+    after = sentence[found.end() :]
+    if answer := kinds.exactly(plain(found[1]), kind):
+        return answer.about(*subjects_of(plain(sentence[: found.start()]) + " ")).written_as(sentence)
+    if (
+        not found.start()
+        and not re.match(r"[.,!]| [-–—(]| (?:is|was|has) the ", after)
+        and not found[1].endswith(".")
+    ):
+        return None
+    return kinds.as_it_stands(plain(found[1]), kind) if len(found[1].split()) <= 2 * FEW_WORDS else None
+
+
+def _named_at_once(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
+    """As in `The capital is Paris, which lies on the Seine.`"""
+    return name_in_a_sentence(re.split(r", (?=[a-z])", sentence)[0]) if kind == "auto" else None
 
 
 def _those_that_may_conclude(sentences: list[str]) -> list[str]:
@@ -74,13 +101,17 @@ def _stated(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
     last = sentences[-1]
     if name := _name_that_the_rest_describes(sentences):
         return name
-    if answer := kinds.stated_in(last, kind):
+    stressed = _stressed(last, kind)
+    answer = kinds.stated_in(last, kind)
+    if stressed and not (answer and agree(answer, stressed)):
+        return stressed
+    if answer:
         return answer
     if not (len(sentences) == 1 or is_a_formula(plain(last)) or _ends_with_a_bare_answer(sentences)):
         return None
     answer = kinds.as_it_stands(plain(last), kind)
     if answer and answer.form == "words" and is_a_statement(last):
-        answer = statement_in(plain(last))
+        answer = statement_in(plain(last).partition(", which ")[0])
     return answer and answer.written_as(last)
 
 

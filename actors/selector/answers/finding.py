@@ -9,6 +9,7 @@ from turnward.actors.selector.answers import kinds
 from turnward.actors.selector.answers.blocks import (
     Fenced,
     canonical_json,
+    defines_something,
     fenced_in,
     is_a_program,
     last_json_in,
@@ -57,6 +58,8 @@ def final_answer(text: str, after: str | None = None, kind: AnswerKind = "auto")
         return answer
     if kind == "auto" and (blocks or _BEGINS_AS_CODE.match(text) or re.search(r'\{\s*"', prose)):
         return _code_or_json_of(text, blocks, prose)
+    if kind == "auto" and (value := canonical_json(prose.rpartition("\n")[2])):
+        return FinalAnswer.of(value)
     return concluded(without_asides(sentences_of(prose)), kind)
 
 
@@ -114,8 +117,8 @@ def _code_or_json_of(text: str, blocks: list[Fenced], prose: str) -> FinalAnswer
     telling = max(programs, key=lambda block: len(block.content)) if programs else blocks[-1]
     answer = kinds.in_a_block(telling, text, "auto")
     result = kinds.stated_in(last_sentence(prose)[:MAX_SENTENCE_CHARS], "number")
-    if answer and answer.form == "code" and result:
-        return replace(answer, detail=frozenset([result.value]), wording=result.value)
+    if answer and answer.form == "code" and result and not defines_something(text):  # It is the working.
+        return replace(answer, detail=frozenset([result.value]), also=result.value)
     return answer
 
 

@@ -16,21 +16,13 @@ from turnward.protocol.settings import AnswerKind
 _Reader = Callable[[str], FinalAnswer | None]
 
 
-def _number_or_name(sentence: str) -> FinalAnswer | None:
-    """A name in bold is what the sentence stresses."""
-    name = name_in_a_sentence(sentence)
-    if name and "**" in sentence and not re.search(r"\*\*\W?\d", sentence):
-        return name
-    return number_in_a_sentence(sentence) or name
-
-
 _OF_A_PHRASE: dict[AnswerKind, list[_Reader]] = {
     "auto": [option_in_a_phrase, number_in_a_phrase, yes_or_no],
     "number": [number_in_a_phrase],
     "choice": [option_in_a_phrase],
 }
 _OF_A_SENTENCE: dict[AnswerKind, list[_Reader]] = {
-    "auto": [option_in_a_sentence, _number_or_name],
+    "auto": [option_in_a_sentence, number_in_a_sentence, name_in_a_sentence],
     "number": [number_in_a_sentence],
     "choice": [partial(option_in_a_sentence, any_letter=True)],
 }

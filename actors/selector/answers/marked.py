@@ -30,6 +30,7 @@ _BRACE = re.compile(r"(?<!\\)[{}]")
 _LABEL = re.compile(
     r"\banswers?\W{0,3}[:：]|\bfinal answer\W{0,5}\n|^[#* ]{0,9}answer[* ]{0,5}\n|答案\W{0,3}[:：]|答[:：]"
     r"|\b(?:(?:correct|right|best) (?:option|choice)|antwort|réponse|respuesta|resposta|ответ)\W{0,3}:"
+    r"|^\W{0,4}(?:sentiment|classification|category|label|verdict|intent|prediction)\W{0,3}:"
     r"|^(?:####|A:) (?=\W?\d\S*\s*\Z)",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -62,7 +63,8 @@ _OF_THE_ANSWER = re.compile(
 """What follows `the answer is` may only describe it."""
 _CORRECTION = re.compile(r"not [^\n]{1,40}?(?:,? but|[,;] it(?:'s| is)) ")
 _LEAD_IN = re.compile(
-    r"^(?:[\s:：_,]|\*(?! \S.*\n\* ))*(?:(?:as follows|the following|therefore|thus|indeed)\b[\s:.,]*)?"
+    r"^(?:[\s:：_,]|(?<=\n)> |\*(?! \S.*\n\* ))*"
+    r"(?:(?:as follows|the following|therefore|thus|indeed)\b[\s:.,]*)?"
 )
 _BEGINS_THE_WORK = re.compile(
     r"(?:let(?:'s| us| me)|to (?:find|solve|determine|answer)|first,|we need|step \d|here)\b", re.IGNORECASE

@@ -4,7 +4,7 @@ import re
 
 from turnward.actors.selector.answers.quantities import Quantity, quantities_in
 from turnward.actors.selector.answers.spelling import plain
-from turnward.actors.selector.answers.words import NEGATION, directions_in, is_small, names_in, stems_in
+from turnward.actors.selector.answers.words import NEGATION, directions_in, is_small, stems_in, subjects_of
 from turnward.protocol.answers import FinalAnswer
 
 _IN_WORDS = """
@@ -39,6 +39,11 @@ _HEDGE = re.compile(
     r"|approx\.?|ca\.|simply|just|≈|~|大?约) ?",
     re.I,
 )
+_PINS_IT_DOWN = re.compile(r"(?:(?<=\d )|(?<= by )|(?<=[ap]m on ))[A-Z][a-z]+(?: [A-Z][a-z]+)*")
+"""A month, a day or an author."""
+_A_RATE = re.compile(r"(?: [a-z]+)?(?:(?: per | an? | each | every | ?/ ?)([a-z]+)| ([a-z]+ly))\b")
+_PERIODS = {"second": "s", "minute": "min", "hour": "h", "hourly": "h", "day": "day", "daily": "day"}
+_PERIODS |= {word: period for period in ("week", "month", "year") for word in (period, f"{period}ly")}
 _A_VARIABLE = re.compile(r"[a-zA-Z](?: ?\+ ?[a-z])*")
 _A_NAME_FOR_A_VALUE = re.compile(r"[^\W\d]\w{0,30}(?:\([^()]{1,20}\))?|[^\W\d]{2}[^\d=<>+*/^\\-]*")
 _ALGEBRA = re.compile(r"\d[a-cnprtx-z]\b|[-+*/^] ?[a-z]\b(?!')|(?<![\w'])(?<!\d )[a-z] ?[-+*/^]|[<>!]\Z")
@@ -50,7 +55,7 @@ def number_in_a_phrase(phrase: str) -> FinalAnswer | None:
     """A plain phrase that is a number, with at most its unit, its working, or a few words after it."""
     if "=" in phrase:
         return _result_of(phrase)
-    phrase = _HEDGE.sub("", phrase).partition("≈")[0].strip()
+    phrase = _exact_side_of(_HEDGE.sub("", phrase))
     phrase = re.sub(r"^\d{1,3}(?: \d{3})+(?![\d/])", lambda found: found[0].replace(" ", ""), phrase)
     phrase = re.sub(r"^\(([^(),]+)\)$", r"\1", phrase)
     match list(quantities_in(_NUMBER_WORDS.get(phrase.casefold(), phrase))):
@@ -59,9 +64,15 @@ def number_in_a_phrase(phrase: str) -> FinalAnswer | None:
                 return None
             counted = _what_it_counts(only)
             shown = " ".join([only.written, *counted])
-            rest = stems_in(only.after) if only.unit else frozenset()  # As in `5 km north`.
-            return FinalAnswer(only.value, shown, "number", _detail_of(only), rest, directions_in(only.after))
+            detail = _units_of(only) | stems_in(" ".join(counted))
+            return FinalAnswer(only.value, shown, "number", detail, directions=directions_in("", only.after))
     return None
+
+
+def _exact_side_of(phrase: str) -> str:
+    """`1/3 ≈ 0.33` is 1/3, but `5 miles ≈ 8 km` and `x ≈ 8` are 8."""
+    left, about, right = phrase.partition("≈")
+    return (left if not about or re.fullmatch(r"[-\d/ ]+", left) else right).strip()
 
 
 def _result_of(equation: str) -> FinalAnswer | None:
@@ -73,13 +84,13 @@ def _result_of(equation: str) -> FinalAnswer | None:
     if has_letters and not (steps or _A_VARIABLE.fullmatch(left) or _A_NAME_FOR_A_VALUE.fullmatch(left)):
         return None
     answer = number_in_a_phrase(result)
-    return answer.about(left.replace(" ", "")) if answer and _A_VARIABLE.fullmatch(left) else answer
+    return answer.about(left) if answer and left in ("x", "y", "z") else answer  # Each may be an axis.
 
 
 def number_in_a_sentence(sentence: str) -> FinalAnswer | None:
     """The one number that a sentence states. Others may only give its setting, as in `$18 in 2 days`."""
     sentence = plain(_only_what_is_stressed(sentence))
-    working, _, result = sentence.rpartition("=")
+    working, _, result = sentence.replace("≈", "=").rpartition("=")
     last_step = working.rpartition("=")[2]
     if _ALGEBRA.search(last_step, max(0, len(last_step) - 24)) or _AN_EARLIER_VALUE.search(sentence):
         return None
@@ -92,12 +103,13 @@ def number_in_a_sentence(sentence: str) -> FinalAnswer | None:
     leading_up = only.before if _ARITHMETIC.search(working) else working + only.before
     if not _stands_alone(only) or NEGATION.search(leading_up) or _is_part_of_a_name(only):
         return None
+    if not working and ", which " in only.before:
+        return None
     if not working and (_IS_THE_SUBJECT.match(only.after) or _OPENS_WITH_THE_SETTING.fullmatch(only.before)):
         return None
-    around = f"{only.before[-24:]} {only.after[:12]}"
-    return FinalAnswer(
-        only.value, only.written, "number", _detail_of(only), names_in(sentence), directions_in(around)
-    )
+    directions = directions_in(only.before, only.after)
+    detail = _units_of(only) | frozenset(_PINS_IT_DOWN.findall(sentence))
+    return FinalAnswer(only.value, only.written, "number", detail, subjects_of(sentence), directions)
 
 
 def _only_what_is_stressed(sentence: str) -> str:
@@ -138,5 +150,11 @@ def _what_it_counts(quantity: Quantity) -> list[str]:
     return counted
 
 
-def _detail_of(quantity: Quantity) -> frozenset[str]:
-    return frozenset([quantity.unit]) if quantity.unit else stems_in(" ".join(_what_it_counts(quantity)))
+def _units_of(quantity: Quantity) -> frozenset[str]:
+    """`mph`, `miles per hour` and `miles an hour` are all the same two."""
+    found = _A_RATE.match(quantity.after)
+    period = _PERIODS.get(found[1] or found[2]) if found else None
+    unit, _, per = quantity.unit.partition("/")
+    if unit in ("celsius", "fahrenheit"):
+        return frozenset([unit, "degree"])
+    return frozenset(filter(None, [unit, f"per {period or per}" if period or per else ""]))

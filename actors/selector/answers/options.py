@@ -56,7 +56,7 @@ def option_in_a_phrase(phrase: str) -> FinalAnswer | None:
     said = number_in_a_phrase(wording) or words_in(wording)
     may_be_an_initial = len(wording.split()) <= 2  # Then `E. coli` and `E. faecalis` must not agree.
     detail = stems_in(wording) if may_be_an_initial else frozenset()
-    return FinalAnswer(letter, f"{letter}. {as_words(wording)}", "option", detail, wording=said.value)
+    return FinalAnswer(letter, f"{letter}. {as_words(wording)}", "option", detail, also=said.value)
 
 
 def option_in_a_sentence(sentence: str, *, any_letter: bool = False) -> FinalAnswer | None:

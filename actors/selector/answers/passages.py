@@ -42,8 +42,9 @@ _REMARK = re.compile(
     r"|notes?\b|confidence|sources?\b|for (?:comparison|reference|context)|by the way|fun fact"
     r"|(?:why the )?(?:other|incorrect|wrong) (?:answers|options|choices)"
     r"|i(?: am|'m) \S+ (?:confident|sure|certain)|(?:this is )?rounded to|验算|检验|注[:：意]"
-    r"|(?:this|that|which|it) (?:matches|confirms|agrees|checks out|satisfies|is (?:correct|consistent)))"
-    r"|\([^()]*\)\W*\Z(?<!\(\w\))|.*[✓✔]",
+    r"|(?:this|that|which|it) (?:matches(?! (?:option|choice|answer))|confirms|agrees|checks out"
+    r"|satisfies|is (?:correct|consistent)))"
+    r"|\((?=[^()]* [^()]* )[^()]*\)\W*\Z|.*[✓✔]",
     re.IGNORECASE,
 )
 _HEADING = re.compile(r"#+ .*|\*\*[^*]{1,60}\*\*:?|[^.]{1,60}[:：]")

@@ -28,7 +28,7 @@ _SPELLINGS_OF_UNITS = """
     mg milligram; g gram 克; kg kilogram kilo 千克 公斤; ounce oz; ton tonne 吨; 斤
     ml milliliter millilitre 毫升; l liter litre 升; gallon gal; ms millisecond; s sec second 秒
     min minute 分钟; h hr hour 小时; day 天; week 周; month 个月; year yr 年 岁
-    am a.m; pm p.m; mph; km/h kph kmh; m/s; kb kilobyte; mb megabyte; gb gigabyte; tb terabyte
+    am a.m; pm p.m; mile/h mph; km/h kph kmh; m/s; kb kilobyte; mb megabyte; gb gigabyte; tb terabyte
     w watt; kw kilowatt; v volt; j joule; kj kilojoule; n newton; a amp ampere; hz hertz; bc bce
 """
 _UNITS = {
@@ -84,7 +84,11 @@ def quantities_in(text: str) -> Iterator[Quantity]:
             continue
         value = _spelt(_value_of(found))
         number = found[0].lstrip("$€£¥₹ ").lower() if found["scales"] else value
-        written = number if unit in ("", "dollar") else f"{number} {unit}".replace(" percent", "%")
+        written = (
+            number
+            if unit in ("", "dollar")
+            else f"{number} {unit}".replace(" percent", "%").replace("mile/h", "mph")
+        )
         yield Quantity(value, unit, written, text[: found.start()], text[position:])
 
 

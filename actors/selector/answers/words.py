@@ -20,16 +20,20 @@ _SMALL_WORDS = frozenset(_SMALL.split())
 _ENDS_WITH_A_NAME = re.compile(
     r" (?:is|was|are|were) (?:the )?(true|false|(?:[A-Z][\w.'-]*(?: of| the)?(?: |\Z)){1,5})\Z"
 )
-_DIRECTIONS = {
-    "up": r"increas\w+|rise[sn]?|rose|gain\w*|profit|surplus|more|higher|faster|longer|增加|上升",
-    "down": r"decreas\w+|falls?|fell|drop\w*|loss|loses?|lost|deficit|less|fewer|lower|slower|shorter"
-    r"|减少|下降",
-    "earlier": "before|earlier|early|ago|ahead",
-    "later": "after|later|late|behind",
+_CHANGES = {
+    "up": r"increas\w+|rises?|rose|gain\w*|profit|surplus|增加|上升",
+    "down": r"decreas\w+|falls?|fell|drop\w*|loss|deficit|减少|下降",
 }
+_DIRECTIONS = {
+    "up": "more|up|higher|above",
+    "down": "less|fewer|down|lower|below",
+    "earlier": "before|earlier|early|ago",
+    "later": "after|later|late",
+} | {point: point for point in ("north", "south", "east", "west")}
 _ENDS_IN_BOLD = re.compile(r"\w \*\*([^*:\d]{1,60})\*\*(?: in \d{4}| \([^()]*\))?\W*\Z")
 _NAMES_ITS_SUBJECT = re.compile(r"((?:[A-Z]\w+ ){0,2}[A-Z]\w+) (?:is|was) the ")
 _SAYS_OF_ITS_SUBJECT = re.compile(r"(?: is| are| was| were| by| at| on| in|:) ((?:\S+ ){0,2}\S+)\Z")
+_A_DEFINITION = re.compile(r"[a-zA-Z]'*(?:\([a-z]\))?=([^=]+)")
 _YES_OR_NO = re.compile(
     r"(yes|no|true|false)(?:\Z|[,.;:!]| - | because\b)"
     r"(?! ?(?:yes|no|true|false|maybe)(?:\Z|[,;]| and))(?!(?<=\.) \d)",
@@ -53,25 +57,28 @@ def _stem(word: str) -> str:
     return re.sub(r"(?<=\w{3})(?:'s|ies|es|s|y|e)\Z", "", word) if word.isascii() else word[:3]
 
 
-def directions_in(text: str) -> frozenset[str]:
-    """A rise of 20% and a fall of 20% are different answers."""
+def directions_in(before: str, after: str) -> frozenset[str]:
+    """Of a number with these words around it. A rise of 20% and a fall of 20% are different answers."""
+    around = f"{before[-24:]} {after[:12]}"
+    changes = {way for way, words in _CHANGES.items() if re.search(f"(?<![a-z])(?:{words})(?![a-z])", around)}
     return frozenset(
-        name
-        for name, words in _DIRECTIONS.items()
-        if re.search(rf"(?<![a-z])(?:{words})(?![a-z])", text, re.I)
+        changes | {way for way, words in _DIRECTIONS.items() if re.fullmatch(f" (?:{words})", after)}
     )
 
 
-def names_in(sentence: str) -> frozenset[str]:
-    """Its capitalised words. `Alice has 3` and `Bob has 3` are different answers."""
-    runs = re.findall(r"\b[A-Z][a-z]{2,}(?: [A-Z][a-z]{2,})*", sentence)
-    return frozenset(filter(None, (" ".join(sorted(stems_in(run))) for run in runs)))
+def subjects_of(sentence: str) -> frozenset[str]:
+    """The name that it begins with. `Alice has 3` and `Bob has 3` are different answers."""
+    found = re.match(r"(?:[A-Z][a-z]+(?:'s)?,? )+", sentence)
+    return stems_in(found[0]) if found else frozenset()
 
 
 def words_in(phrase: str) -> FinalAnswer:
     """A plain phrase as it stands, but for its article."""
-    if is_a_formula(phrase):
-        return FinalAnswer(as_words(phrase), as_words(phrase), "formula")
+    without_units = re.sub(r" (?:square |cubic )?units\Z", "", phrase)
+    if is_a_formula(without_units):
+        phrase = without_units
+        defined = _A_DEFINITION.fullmatch(as_words(phrase))
+        return FinalAnswer(as_words(phrase), as_words(phrase), "formula", also=defined[1] if defined else "")
     return FinalAnswer.of(as_words(re.sub(r"^(?:[Tt]he|[Aa]n?) (?=\w{2})", "", phrase)))
 
 
@@ -80,11 +87,13 @@ def statement_in(sentence: str) -> FinalAnswer:
     found = _NAMES_ITS_SUBJECT.match(sentence) or _SAYS_OF_ITS_SUBJECT.search(sentence)
     if not found or NEGATION.search(sentence) or is_small(found[1]):
         return words_in(sentence)
-    return replace(words_in(sentence), wording=words_in(found[1]).value)
+    return replace(words_in(sentence), also=words_in(found[1]).value)
 
 
 def yes_or_no(phrase: str) -> FinalAnswer | None:
-    found = _YES_OR_NO.match(phrase)
+    if chinese := re.match(r"(是|不是|否)的?(?:\Z|[,。!])", phrase):
+        return FinalAnswer.of("是" if chinese[1] == "是" else "否")
+    found = _YES_OR_NO.match(re.sub(r"^(?:So|Thus|Therefore),? ", "", phrase))
     return FinalAnswer.of(found[1].lower()) if found else None
 
 
@@ -95,4 +104,4 @@ def name_in_a_sentence(sentence: str) -> FinalAnswer | None:
     name = plain(found[1]) if found else ""
     if not name or NEGATION.search(statement):
         return None
-    return words_in(name).about(*names_in(statement.removesuffix(name)))
+    return words_in(name).about(*subjects_of(statement.removesuffix(name)))

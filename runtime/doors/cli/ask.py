@@ -73,7 +73,11 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
     for option in offered(VerifySettings, AS_FLAG).values():
         add_flag(parser, option)
     parser.add_argument(
-        "--check", action="append", default=[], metavar="CMD", help="gets a candidate on stdin; exit 0 passes"
+        "--check",
+        action="append",
+        default=[],
+        metavar="CMD",
+        help="a check's name, or a command that gets a candidate on stdin and passes it with exit 0",
     )
     parser.add_argument("--dry-run", action="store_true", help="count calls and tokens, and call nothing")
     parser.add_argument(
@@ -114,7 +118,7 @@ async def run(shell: Shell) -> int:
     if args.json:
         print_json(ended)
     elif args.dry_run:
-        print(f"At most {spent(ended.usage)}.")
+        print(f"At most {spent(ended.usage, node.settings.currency)}.")
     elif answered:
         print(f"{inert(ended.text)}\n\n{_summary(ended)}" if terminal else ended.text)
     _warn_of_trouble(ended)
@@ -147,7 +151,10 @@ def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
     args = shell.args
     verify = given_in(args, offered(VerifySettings, AS_FLAG)) | own
     if shell.checks:
-        verify["checks"] = [*verify_settings_with(node.settings.verify, verify).checks, *shell.checks]
+        verify["checks"] = [
+            *verify_settings_with(node.settings.verify, verify).checks,
+            *shell.names_of_checks(node.settings),
+        ]
     if not args.dry_run:
         Routing(node.settings).generator(verify_settings_with(node.settings.verify, verify).model_for(0))
     return {

@@ -1,6 +1,6 @@
 """`turnward eval`: which way of choosing among samples to use on some questions, and what it will cost."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import closing
 from pathlib import Path
 
@@ -31,10 +31,21 @@ from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, p
 from turnward.runtime.flows.checks import DryExaminers, Examiners
 from turnward.runtime.settings.overrides import verify_settings_with
 from turnward.runtime.settings.routing import Routing
+from turnward.runtime.settings.sources import is_secret
 
 _FLAGS_OF_ASK = ("answer", "answer_after", "criteria", "models")
 _OF_A_ROW = offered(VerifySettings, TO_SELECT).keys() - {"strategy"}
 """The keys of a row's own `verify` that apply. The others are what `eval` varies."""
+
+
+_SKIPPED = ("vote", "accept", "judge")
+
+
+def _methods(text: str) -> list[str]:
+    methods = [word.strip().lower() for word in text.split(",")]
+    if not set(methods) <= set(_SKIPPED):
+        raise ArgumentTypeError(f"give some of {', '.join(_SKIPPED)}, not {text!r}")
+    return methods
 
 
 def add_arguments(parser: ArgumentParser, name: str) -> None:
@@ -49,8 +60,22 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
     )
     for flag in _FLAGS_OF_ASK:
         add_flag(parser, options_in(VerifySettings)[flag])
-    add("--check", action="append", default=[], metavar="CMD", help="says what is right; $ROW has the row")
-    add("--skip", action="append", default=[], choices=("vote", "accept", "judge"), help="leave a method out")
+    add(
+        "--check",
+        action="append",
+        default=[],
+        metavar="CMD",
+        help="a check's name or a command, to say what is right; $ROW has the row",
+    )
+    add(
+        "--skip",
+        action="extend",
+        default=[],
+        type=_methods,
+        metavar="METHOD",
+        help=f"leave out {', '.join(_SKIPPED)}",
+    )
+    add("--count-from", type=int, choices=(0, 1), help="for answers that give a choice by its place")
     add("--limit", type=int, metavar="COUNT", help="only the first questions")
     add(
         "--plot",
@@ -81,6 +106,8 @@ async def run(shell: Shell) -> int:
         status = await batch.run(Rows.of(rows))
     if args.dry_run:
         print(f"At most {batch.spending()}.")
+        if "judge" not in args.skip:
+            print("That counts the judge's races as placeholders run them. Close ones take more calls.")
         return status
     result = batch.scorebook.result(len(rows), batch.live.spent, node.settings.currency)
     result.output = str(batch.output_path) if batch.output_path else None
@@ -103,12 +130,24 @@ def _show(result: Evaluation, batch: "_EvalBatch", *, as_json: bool) -> None:
         for line in troubles_of(result.trouble):
             warn(line)
         return
-    print(inert("\n".join(account_of(result, batch.comparisons))))
-    if result.output:
+    print(inert("\n".join(account_of(result, batch.comparisons, _flags_to_repeat(batch.shell.args)))))
+    if result.output and (result.questions or result.usage.output_tokens):
         print(
             inert(f"The samples are kept. To read them or play them again: --output {result.output} --resume")
         )
     print(f"This run made {batch.spending()}.")
+
+
+def _flags_to_repeat(args: Namespace) -> list[str]:
+    """Those that `ask` needs too, to do what was measured. A key is not printed."""
+    flags = []
+    for name in ("config", "base_url", "model", "local", "criteria"):
+        if value := getattr(args, name):
+            flags += [f"--{name.replace('_', '-')}", str(value).partition("?")[0]]
+    for pair in args.set:
+        key = pair.partition("=")[0]
+        flags += ["--set", f"{key}=..." if is_secret(key) or "?" in pair else pair]
+    return flags
 
 
 class _EvalBatch(RowBatch):
@@ -168,6 +207,7 @@ class _EvalBatch(RowBatch):
             trial = await self._trial(row, question, kept)
             played.update(await trial.run())
             self.scorebook.add(trial, played)
+            self.note_trouble(row, trial.why_nothing_was_graded, "no grade: ")
 
         stop = await Turn(self.live.work).run(work)
         output = {"id": question.id, "line": row.number, "question": question.messages[-1].text}
@@ -180,7 +220,6 @@ class _EvalBatch(RowBatch):
             return Answered(
                 output | refusal.output | paid_for | {"partial": bool(kept.samples or kept.unused)}, False
             )
-        self.note_trouble(row, None)
         output["answers"] = [sample.answer for sample in kept.samples]
         output["methods"] = {self.comparisons.name_of(way): played[way] for way in self.comparisons.main()}
         return Answered(output | paid_for, True)
@@ -189,9 +228,15 @@ class _EvalBatch(RowBatch):
         dry_run = self.shell.args.dry_run
         own = {key: value for key, value in question.verify.items() if key in _OF_A_ROW}
         options = codec.patched(self.comparisons.options, own)
-        marks = [*self.shell.checks, *map(str.strip, map(str, filter(None, [question.fields.get("check")])))]
+        marks = [
+            *self.shell.names_of_checks(self.node.settings),
+            *map(str.strip, map(str, filter(None, [question.fields.get("check")]))),
+        ]
         if expected_in(question) is None and not marks:
-            raise TurnwardError("bad_input", "The row has no `answer` or `check`, and there is no --check.")
+            has = ", ".join(question.fields)[:200]
+            raise TurnwardError(
+                "bad_input", f"The row has no `answer` or `check`, and there is no --check. It has: {has}."
+            )
         examiners = self._kind_of_examiners(self.node.settings, self.node.math, row=row.data)
         as_ask_would = examiners.of_answers(replace(options, strategy="vote"))
         marker = examiners.of_answers(VerifySettings(checks=tuple(marks)))
@@ -204,7 +249,7 @@ class _EvalBatch(RowBatch):
             terms=self.terms,
             as_ask_would=as_ask_would,
             marker=marker,
-            key=await AnswerKey.of(question, as_ask_would.finder, options.answer),
+            key=await AnswerKey.of(question, as_ask_would.finder, options.answer, self.shell.args.count_from),
             kept=kept,
             price=self._price,
             dry_run=dry_run,

@@ -134,7 +134,7 @@ class Input:
 
 def refuse_an_array(first_line: bytes) -> None:
     if first_line.startswith(b"["):
-        message = "The input is a JSON array, and --jsonl takes one object a line. `jq -c '.[]'` converts it."
+        message = "The input is a JSON array, and a batch takes one object a line. `jq -c '.[]'` converts it."
         raise TurnwardError("bad_input", message)
 
 

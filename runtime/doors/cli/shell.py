@@ -138,6 +138,10 @@ class Shell:
         """The commands given with --check, by the names that they get in the settings."""
         return {f"check {n}": command for n, command in enumerate(getattr(self.args, "check", ()), 1)}
 
+    def names_of_checks(self, settings: Settings) -> list[str]:
+        """For each --check, the check of the settings that it names, or else its own command."""
+        return [typed if typed in settings.checks else name for name, typed in self.checks.items()]
+
     async def watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             task_status.started()

@@ -108,6 +108,7 @@ async def test_any_cells_come_through_a_table_as_they_were_written(seed):
         'system,question,choices\nBe brief.,Capital?,"[""Rome"", ""Paris"", ""Oslo""]"\n',
         "system,question,choices\nBe brief.,Capital?,\"['Rome', 'Paris', 'Oslo']\"\n",
         "system,question,choices\nBe brief.,Capital?,Rome | Paris | Oslo\n",
+        "system,question,Option A,Option B,Option C\nBe brief.,Capital?,Rome,Paris,Oslo\n",
         "system,question,A,B,C\nBe brief.,Capital?,Rome,Paris,Oslo\n",
         'system\tmessages\tchoices\nBe brief.\t[{"role": "user", "content": "Capital?"}]\tRome|Paris|Oslo\n',
     ],
@@ -183,7 +184,7 @@ async def test_a_row_is_reused_only_if_all_that_shaped_it_is_the_same(change, is
         "--criteria",
         "rubric.md",
         "--check",
-        "cat > answer && sh -e check.sh",
+        "cp /dev/stdin answer && sh -e check.sh answer",
         *SAVED,
     )
     async with commands(upstream := ScriptedUpstream(echo)) as turnward:
@@ -256,6 +257,7 @@ async def test_rows_back_off_together_and_none_fails():
         (server_error("No credit.", 402), [], "No credit.", 4),
         (Reply(status=429, headers={"retry-after": "0"}), [], "429", 4 * (backoff.MOST_PAUSES + 2)),
         (server_error("Forbidden.", 403), [], "Forbidden.", 7),
+        (server_error("No such model.", 404), [], "No such model.", 7),
         ("4", ["--check", "pytset"], "could not be run", 7),
     ],
 )

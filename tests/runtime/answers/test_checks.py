@@ -126,6 +126,8 @@ async def test_a_command_that_cannot_be_run_stops_the_drawing_and_fails_no_candi
         "./check.sh",
         "echo testing; ./check.sh",
         "cat < missing.txt",
+        "echo make; ./run_tests.sh",
+        "echo 'cc1: fatal error: main.c: No such file'; false",
         f"{sys.executable} -S missing.py | tail -5",
         "echo no tests ran in 0.01s; exit 5",
         "./not-executable",
@@ -151,6 +153,11 @@ async def test_ways_in_which_a_command_cannot_be_run(command):
         ("sh", "echo 'x"),
         ("cat > s.sh; chmod +x s.sh; ./s.sh", "#!/bin/nothing\n"),
         ("echo cc failed; ./a.out", "int main("),
+        ({"command": "sh s.sh && grep -q 4 < out.txt", "file": "s.sh"}, "true"),
+        (
+            {"command": f"{sys.executable} s.py --n 3", "file": "s.py"},
+            "import argparse; argparse.ArgumentParser().parse_args()",
+        ),
         ({"command": "sh s.sh", "file": "s.sh"}, "exit 127"),
         ({"command": "./s.sh", "file": "s.sh"}, "#!/bin/sh\nx=l; ${x}z"),
         (f"{sys.executable} -S", "import missing"),
@@ -196,5 +203,11 @@ async def test_checks_are_set_as_they_are_typed():
     async with commands(ScriptedUpstream("4")) as turnward:
         done = await turnward("ask", "2 + 2?", "-n", 1, "--json", verify__checks='["a", "b"]', **settings)
         assert (done.status, done.json["verdict"]["passed"]) == (0, [True])
+        assert (await turnward("ask", "2 + 2?", "-n", 1, "--check", "b", **settings)).status == 0
         done = await turnward("ask", "2 + 2?", "-n", 1, "--check", "pytset")
     assert (done.status, "could not be run" in done.err) == (1, True)
+
+
+async def test_a_check_that_cannot_fail_verifies_nothing_and_is_warned_of(caplog):
+    verdict = await checked(["a"], "false | head -3")
+    assert (verdict.passed, verdict.verified, "passes everything" in caplog.text) == ([True], False, True)

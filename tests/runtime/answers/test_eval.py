@@ -33,6 +33,7 @@ def likes_four(text):
     [
         ({"answer": "1/2"}, {r"\boxed{\frac{1}{2}}": True, "It is 0.5.": True, r"\boxed{2}": False}),
         ({"answer": ["NYC", "New York"]}, {"The answer is New York.": True, "nyc": True, "York": False}),
+        ({"answers": {"text": ["4"], "answer_start": [7]}}, {"4": True, "7": False}),
         ({"answer": [1, 2]}, {"[1,2]": True, "1": False}),
         (
             {"answer": "B", "choices": ["Rome", "Paris"]},
@@ -165,3 +166,25 @@ async def test_a_dry_run_counts_what_a_real_one_buys():
         assert upstream.requests == []
         await turnward(*command)
     assert dry.out.startswith(f"At most {len(upstream.requests)} calls")
+
+
+async def test_a_passage_is_asked_too_and_choices_may_be_counted():
+    rows = write_rows(
+        {"context": "In France.", "question": "Capital?", "choices": ["Rome", "Paris"], "answer": 1}
+    )
+    async with commands(upstream := ScriptedUpstream("B")) as turnward:
+        done = await turnward("eval", rows, "-n", 1, "--skip", "judge,accept", "--count-from", 0, "--json")
+    assert (done.accuracies["one"], upstream.requests[0].prompt[:20]) == (1, "In France.\n\nCapital?")
+
+
+async def test_the_advised_command_has_the_settings_that_were_measured_but_no_key():
+    async with commands(ScriptedUpstream("4")) as turnward:
+        done = await turnward("eval", sums(1), "-n", 1, *NO_JUDGE, temperature=0.7, api_key="secret")
+    assert "--model m --set temperature=0.7 --set api_key=..." in done.out
+
+
+async def test_a_small_budget_goes_on_whole_questions():
+    async with commands(ScriptedUpstream(Reply("4", delay=0.01))) as turnward:
+        words = ("eval", sums(20), "-n", 4, *NO_JUDGE, "--json", "--max-cost", 0.13)
+        done = await turnward(*words, prices__output=10_000)
+    assert (done.status, done.json["questions"] >= 3, done.json["usage"]["cost"] < 0.17) == (82, True, True)

@@ -15,7 +15,6 @@ import trio
 
 from turnward.actors.kernel.tasks import background
 from turnward.actors.kernel.turn import CANCELLED
-from turnward.actors.selector.decisions import HOPELESS
 from turnward.protocol.commands import Opening
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Ended
@@ -24,6 +23,7 @@ from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.amounts import cost
 from turnward.runtime.doors.cli.batches.output import Answered, OutputFile
 from turnward.runtime.doors.cli.batches.rows import Row, Rows
+from turnward.runtime.doors.cli.batches.streak import FailureStreak
 from turnward.runtime.doors.cli.batches.terms import Terms, digest_of
 from turnward.runtime.doors.cli.input import id_in
 from turnward.runtime.doors.cli.shell import Shell, counted, print_json, progress_bar, spent, warn
@@ -31,15 +31,6 @@ from turnward.runtime.doors.python.api import TurnHandle
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.flows.live import Caller
 from turnward.runtime.flows.live_batch import BatchRow, LiveBatch
-
-_MAY_FAIL_EVERY_ROW = (
-    "no_model",
-    "missing_extra",
-    "check_cannot_run",
-    "upstream_unauthorized",
-    "rate_limited",
-)
-"""A few rows in a row that fail so end the batch. One alone may have a route or a check of its own."""
 
 
 def add_batch_flags(parser: ArgumentParser, *, tables: bool = False) -> None:
@@ -107,8 +98,9 @@ class RowBatch(ABC):
         self._saves = True
         self._copies = Counter[str]()
         self._said: set[str] = set()
-        self._failures_in_a_row = 0
-        self._failed_before: set[int] = set()
+        self._running = 0
+        self._a_row_has_ended = trio.lowlevel.ParkingLot()
+        self._streak = FailureStreak()
         self._total: int | None = None
 
     @abstractmethod
@@ -134,14 +126,12 @@ class RowBatch(ABC):
         """Call it once for each row, with what went wrong in it if anything did."""
         if self.live.work.stopped:  # That is said once, at the end.
             return
-        if failure:
-            warn(f"line {row.number}: {what}{failure.message}")
-        if not (failure and failure.code in _MAY_FAIL_EVERY_ROW):
-            self._failures_in_a_row = 0
-        elif row.number not in self._failed_before:  # Or the same few rows would end every resume.
-            self._failures_in_a_row += 1
-            if self._failures_in_a_row >= HOPELESS:
-                self.live.work.stop(Stop.of(failure))
+        if not failure:
+            self._streak.note_a_success()
+            return
+        warn(f"line {row.number}: {what}{failure.message}")
+        if self._streak.ends_the_batch(row, failure):
+            self.live.work.stop(Stop.of(failure))
 
     def refused(self, row: Row, failure: Failure) -> Answered:
         self.note_trouble(row, failure)
@@ -175,7 +165,10 @@ class RowBatch(ABC):
             rows["not begun"] = max(0, self._total - rows.total())
         kinds = ("done", "reused", "failed", "stopped", "not begun")
         counts = ", ".join(f"{rows[how]} {how}" for how in kinds if rows[how])
-        at_most = "At most " if self.shell.args.dry_run else ""
+        at_most = ""
+        if self.shell.args.dry_run:
+            at_most = "At most "
+            counts = counts.replace("done", "to do")
         return f"{counted(rows.total(), 'row')}: {counts or 'none done'}. {at_most}{self.spending()}."
 
     def spending(self) -> str:
@@ -189,9 +182,8 @@ class RowBatch(ABC):
         if not stop:
             return 1 if self.rows["failed"] else 0
         going_on = f" To go on, pass --output {self.output_path} --resume." if self.output_path else ""
-        warn(
-            f"the batch ended early. {stop.error.message if stop.error else 'It was interrupted.'}{going_on}"
-        )
+        why = stop.error.message.rstrip(". ") if stop.error else "It was interrupted"
+        warn(f"the batch ended early. {why}.{going_on}")
         if self.shell.signal:
             return 128 + self.shell.signal
         return FAILING_STATUS["over_budget"] if stop.outcome == "over_budget" else 1
@@ -207,24 +199,37 @@ class RowBatch(ABC):
                 self.report(pending.answered)
                 if self._output:
                     keys.append(pending.key)
-                advance()
+                if pending.answered.ok or not self.live.work.stopped:
+                    advance()
         return keys
 
     async def _read(self, rows: Rows, nursery: trio.Nursery, send: trio.MemorySendChannel[_Pending]) -> None:
-        places = trio.Semaphore(self.jobs)
         with send:
             while True:
                 row = None
                 with trio.CancelScope() as scope, self.live.work.linked(scope):
-                    await places.acquire()
+                    while not self._has_room_for_a_row():
+                        await self._a_row_has_ended.park()
                     row = await rows.next()
                 if not row or self.live.work.stopped:
                     return
                 pending = _Pending(row, self._key_in_the_output(row))
-                nursery.start_soon(self._work, pending, places)
+                self._running += 1
+                nursery.start_soon(self._work, pending)
                 await send.send(pending)
 
-    async def _work(self, pending: _Pending, places: trio.Semaphore) -> None:
+    def _has_room_for_a_row(self) -> bool:
+        """Under --max-cost, only as many as it can see through. Or it would be spent on halves of rows."""
+        if not (self._running and self.live.budgets):
+            return self._running < self.jobs
+        budget = self.live.budget
+        finished = self.rows["done"] + self.rows["failed"]
+        if not (finished and self.live.spent.calls):
+            return False
+        needed = (self._running + 1) * budget.used.cost / finished
+        return self._running < self.jobs and needed <= budget.most.cost - budget.used.cost
+
+    async def _work(self, pending: _Pending) -> None:
         earlier = self._output.earlier(pending.key) if self._output else None
         if earlier and self.is_final(earlier):
             line = {"line": pending.row.number} if "line" in earlier.output else {}
@@ -232,7 +237,7 @@ class RowBatch(ABC):
             self.rows["reused"] += 1
         else:
             if earlier and not earlier.ok:
-                self._failed_before.add(pending.row.number)
+                self._streak.failed_before.add(pending.row.number)
             if self._output and not earlier and self._output.has_other_terms_for(pending.key):
                 self.say_once(
                     "some saved rows were made with another model, server or settings, and are done again."
@@ -241,7 +246,8 @@ class RowBatch(ABC):
         if self._output and self._saves:
             await self._output.add(pending.key, pending.answered)
         pending.done.set()
-        places.release()
+        self._running -= 1
+        self._a_row_has_ended.unpark()
 
     async def _answer_or_refuse(self, row: Row, earlier: Answered | None) -> Answered:
         try:

@@ -1,6 +1,7 @@
 """What one row of `ask --jsonl` or of `eval` asks. Any other fields are the file's own business."""
 
 import ast
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -36,8 +37,11 @@ class RowQuestion:
     def of(cls, row: Row, *, rather: str) -> "RowQuestion":
         """`rather` is the field to ask, in a row that has both `prompt` and `question`."""
         fields = _fields_of(row)
-        messages = _messages_in(fields, [name for name in ("messages", rather, *ASKING) if name in fields])
-        choices = _choices_in(fields) if _has_choices(fields, row) else []
+        # A prompt in JSON may have other fields of any name, which must not change what is asked.
+        is_an_exam = row.is_of_a_table or not fields.keys().isdisjoint(ANSWERING)
+        names = [name for name in ("messages", rather, *ASKING) if name in fields]
+        messages = _messages_in(fields, names, is_an_exam)
+        choices = _choices_in(fields) if is_an_exam or "choices" in fields else []
         if choices:
             messages[-1] = _with_choices(messages[-1], choices)
         system = _read(fields, "system", str | None)
@@ -81,11 +85,11 @@ def structured(cell: object) -> object:
     return cell
 
 
-def _messages_in(fields: Opaque, names: Sequence[str]) -> list[Message]:
+def _messages_in(fields: Opaque, names: Sequence[str], is_an_exam: bool) -> list[Message]:
     if not names:
         raise TurnwardError("bad_input", "The row has no `prompt`, `question` or `messages`.")
     name = names[0]
-    match value := structured(fields[name]) if name in ("messages", "input") else fields[name]:
+    match value := structured(fields[name]) if name == "messages" or is_an_exam else fields[name]:
         case [{"role": _}, *_]:
             messages: list[Message] = _read({name: value}, name, list[Message])
             return messages
@@ -95,16 +99,11 @@ def _messages_in(fields: Opaque, names: Sequence[str]) -> list[Message]:
             "bad_input",
             f"The row's `{name}` should be {kinds if name == 'messages' else f'text, or {kinds}'}.",
         )
-    parts = [fields[name]]
+    passages = [fields[other] for other in ("passage", "context") if is_an_exam and other in fields]
+    parts = [*passages, fields[name]]
     if name == "instruction" and "input" in fields:
         parts.append(fields["input"])
     return [Message("user", "\n\n".join(as_text(part).strip() for part in parts).replace("\r\n", "\n"))]
-
-
-def _has_choices(fields: Opaque, row: Row) -> bool:
-    """`options`, `a`, `b` and `c` may be anything, unless the row has an answer or they are capitals."""
-    has_capitals = all(f'"{letter}"'.encode() in row.data for letter in "ABC")
-    return "choices" in fields or has_capitals or not fields.keys().isdisjoint(ANSWERING)
 
 
 def _choices_in(fields: Opaque) -> list[str]:
@@ -112,7 +111,8 @@ def _choices_in(fields: Opaque) -> list[str]:
     choices: list[object] = []
     match value := structured(fields.get("choices", fields.get("options"))):
         case None:
-            choices = [fields[letter] for letter in takewhile(fields.__contains__, LETTERS.lower())]
+            columns = {re.sub(r"^(?:option|choice)[ _]?", "", name): cell for name, cell in fields.items()}
+            choices = [columns[letter] for letter in takewhile(columns.__contains__, LETTERS.lower())]
             is_a_table_of_options = len(choices) > 2 and all(isinstance(one, str) for one in choices)
             return [as_text(one).strip() for one in choices] if is_a_table_of_options else []
         case {"text": [*choices]} | [*choices]:

@@ -16,7 +16,10 @@ from turnward.runtime.doors.cli.input import MAX_INPUT_BYTES, Input, refuse_an_a
 
 ASKING = ("messages", "question", "prompt", "problem", "instruction", "input")
 """A table's header has one of these."""
-ANSWERING = ("answer", "expected", "target", "answers", "ideal")
+ANSWERING = (
+    *("answer", "expected", "target", "answers", "ideal", "answerkey"),
+    *("expected answer", "expected_answer", "correct answer", "correct_answer"),
+)
 _KNOWN = {*ASKING, *ANSWERING, "id", "system", "choices", "check"}
 LINES_ABOVE_THE_HEADER = 50
 TOO_MANY_CELLS = ""
@@ -28,6 +31,7 @@ class Row(NamedTuple):
 
     number: int
     data: bytes
+    is_of_a_table: bool = False
 
 
 class Rows(NamedTuple):
@@ -168,7 +172,7 @@ def _rows_under(header: _Header, lines: list[str], *, has_quotes: bool) -> Itera
             is_the_header_again = [cell.strip().lower() for cell in cells if cell.strip()] == header.columns
             is_empty = "".join(cells).strip() in ("", "```")  # A table may be pasted from a chat.
             if not is_empty and not is_the_header_again:
-                yield Row(number, msgspec.json.encode(_by_name(header.names, cells)))
+                yield Row(number, msgspec.json.encode(_by_name(header.names, cells)), is_of_a_table=True)
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(f"the row at line {number} has a fault in its quotes ({error})") from None

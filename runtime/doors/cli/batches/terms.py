@@ -14,8 +14,8 @@ from msgspec import Struct
 from turnward.criteria import library
 from turnward.protocol.codec import without
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import CheckSettings, Settings, Target, VerifySettings
-from turnward.runtime.flows.checks import check_named
+from turnward.protocol.settings import Settings, Target, VerifySettings
+from turnward.runtime.flows.checks import as_a_table, check_named
 from turnward.runtime.flows.launch_faults import files_written_by
 from turnward.runtime.settings.routing import Routing
 
@@ -92,17 +92,19 @@ class Terms:
     def _read_checks(self, names: tuple[str, ...]) -> list[object]:
         """Each with the files that it copies or names, but for those that one of them writes."""
         declared = [check_named(name, self._settings) for name in names]
-        tables = [CheckSettings(command=check) if isinstance(check, str) else check for check in declared]
+        tables = [*map(as_a_table, declared)]
         written = {name for table in tables for name in files_written_by(table)}
         paths = [path for table in tables for path in (*table.copy, *_paths_in(table.command))]
         files = [file for path in paths for file in _files_in(Path(os.path.expanduser(path)))]
         return [*declared, *(_content_of(file) for file in files if file.name not in written)]
 
 
-def _paths_in(command: str) -> list[str]:
-    """Its words that are files, or folders of tests."""
-    words = re.findall(r"[\w./~-]+", command)
-    return [word for word in words if os.path.isfile(word) or "test" in os.path.basename(word.rstrip("/"))]
+def _paths_in(command: str) -> Iterator[str]:
+    """For each program in it, the script that it runs, and its tests. Its other files may be its output."""
+    for step in re.split(r"[;&|\n]+", command):
+        words = re.findall(r"[\w./~-]+", step)
+        yield from [word for word in words if os.path.isfile(word)][:1]
+        yield from (word for word in words[1:] if "test" in os.path.basename(word.rstrip("/")))
 
 
 def _files_in(path: Path) -> Iterator[Path]:

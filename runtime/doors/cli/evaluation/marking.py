@@ -21,15 +21,17 @@ class AnswerKey:
     wrong: list[FinalAnswer]
 
     @classmethod
-    async def of(cls, question: RowQuestion, finder: Finder, kind: AnswerKind) -> "AnswerKey | None":
-        """None if the row has no answer."""
+    async def of(
+        cls, question: RowQuestion, finder: Finder, kind: AnswerKind, first_place: int | None
+    ) -> "AnswerKey | None":
+        """None if the row has no answer. `first_place` is the number of its first choice, if it is known."""
         expected = expected_in(question)
         if expected is None:
             return None
         right = _accepted(expected, kind)
         wrong = []
         if question.choices:
-            place = _place_among(question.choices, expected)
+            place = _place_among(question.choices, expected, first_place)
             options = [[letter, choice] for letter, choice in zip(LETTERS, question.choices, strict=False)]
             right = options.pop(place)
             wrong = [text for option in options for text in option if text not in right]
@@ -67,15 +69,19 @@ async def _readings(texts: list[str], finder: Finder) -> list[FinalAnswer]:
 def _accepted(expected: object, kind: AnswerKind) -> list[str]:
     """A list is of accepted answers, unless it is the answer itself, as one of only numbers is."""
     value = structured(expected)
+    if isinstance(value, dict) and "answer_start" in value:  # SQuAD's spans of a passage.
+        return [as_text(text) for text in value.get("text") or [""]]
     if not isinstance(value, list) or kind == "json":
         return [as_text(expected)]
     are_alternatives = kind == "number" or any(isinstance(item, str) for item in value)
     return [as_text(item) for item in (*(value if are_alternatives else ()), expected)]
 
 
-def _place_among(choices: list[str], expected: object) -> int:
+def _place_among(choices: list[str], expected: object, first_place: int | None) -> int:
     """Of the right choice, which a row gives by its letter or its text. A number could count from 0 or 1."""
     text = as_text(expected).strip()
+    if first_place is not None and text.isdecimal() and 0 <= int(text[:9]) - first_place < len(choices):
+        return int(text) - first_place
     by_text = [place for place, choice in enumerate(choices) if choice.casefold() == text.casefold()]
     letter = re.fullmatch(r"\(?([A-J])(?:[.)](?: .*)?)?", text, re.IGNORECASE | re.DOTALL)
     by_letter = LETTERS.index(letter[1].upper()) if letter else len(choices)
@@ -85,4 +91,6 @@ def _place_among(choices: list[str], expected: object) -> int:
     if by_text and not may_be_a_place:
         return by_text[0]
     why = "could be a place, counted from 0 or from 1" if text.isdecimal() else "is none of its choices"
-    raise TurnwardError("bad_input", f"The row's answer, {text[:80]!r}, {why}. Give the choice's letter.")
+    raise TurnwardError(
+        "bad_input", f"The row's answer, {text[:80]!r}, {why}. Give its letter, or pass --count-from."
+    )

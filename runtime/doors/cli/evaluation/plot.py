@@ -33,6 +33,8 @@ class _Look(NamedTuple):
     color: str
     marker: str
     linestyle: str
+    alpha: float = 0.7
+    """Points may lie on each other."""
 
 
 def _look_of(row: MethodSummary, result: Evaluation) -> _Look:

@@ -87,14 +87,31 @@ class Evaluation(Struct, kw_only=True):
     def is_priced(self) -> bool:
         return all(row.cost is not None for row in self.methods) and any(row.cost for row in self.methods)
 
+    @property
+    def usable(self) -> list[MethodSummary]:
+        return [row for row in self.methods if row.kind != "best possible"]
+
+    def most_accurate(self) -> MethodSummary:
+        return max(self.usable, key=lambda row: row.accuracy)
+
+    def cheaper_than(self, advised: MethodSummary) -> MethodSummary | None:
+        """The most accurate of those that cost less, and show no real loss against one sample."""
+        baseline = self.baseline
+        no_worse = [
+            row for row in self.usable if row.p_value >= SIGNIFICANT or row.accuracy > baseline.accuracy
+        ]
+        cheaper = [row for row in no_worse if self.is_priced and self.price_of(row) < self.price_of(advised)]
+        return max(
+            (row for row in cheaper if row is not baseline), key=lambda row: row.accuracy, default=None
+        )
+
     def price_of(self, row: MethodSummary) -> float:
         """In money if every method has a cost, and otherwise in tokens."""
         return (row.cost or 0) if self.is_priced else row.tokens
 
     def best_buy(self) -> MethodSummary:
         """The most accurate of the real gains. With none, the cheapest that did as well as one sample."""
-        usable = [row for row in self.methods if row.kind != "best possible"]
-        as_good = [row for row in usable if row.accuracy >= self.baseline.accuracy]
+        as_good = [row for row in self.usable if row.accuracy >= self.baseline.accuracy]
         if gains := [row for row in as_good if row.p_value < SIGNIFICANT]:
             return max(gains, key=lambda row: (row.accuracy, -self.price_of(row)))
         if not self.is_priced:  # One model's tokens are not another's.

@@ -78,6 +78,11 @@ class Trial:
     dry_run: bool
     rulings_used: dict[str, Ruling] = field(default_factory=dict)
 
+    @property
+    def why_nothing_was_graded(self) -> Failure | None:
+        rulings = list(self.rulings_used.values())
+        return rulings[0].error if rulings and all(one.grading == "none" for one in rulings) else None
+
     async def run(self) -> dict[Way, Played]:
         comparisons = self.comparisons
         samples = await self._samples()

@@ -36,7 +36,8 @@ def troubles_of(trouble: Troubles) -> Iterator[str]:
         yield f"Math-Verify ran out of time in {counted(trouble.too_hard_to_compare, 'question')}."
 
 
-def account_of(result: Evaluation, comparisons: Comparisons) -> Iterator[str]:
+def account_of(result: Evaluation, comparisons: Comparisons, settings: list[str]) -> Iterator[str]:
+    """`settings` are the flags that `ask` needs beside those of the method."""
     yield f"{result.questions} of {result.questions + result.failed} questions. Spending is for one question."
     yield from (f"Warning: {line}" for line in troubles_of(result.trouble))
     if not result.questions:
@@ -49,7 +50,7 @@ def account_of(result: Evaluation, comparisons: Comparisons) -> Iterator[str]:
         yield from _curves(result, result.over_n, "n", lambda row: row.n)
     yield from _curves(result, result.over_accept, "--accept", lambda row: row.accept or 0)
     yield ""
-    yield _advice(result, comparisons)
+    yield from _advice(result, comparisons, settings)
 
 
 def label_of(row: MethodSummary) -> str:
@@ -96,25 +97,36 @@ def _curves(
         yield f"{label:{width}}" + "".join(f"{f'{row.accuracy:.0%} {row.samples:4.1f}':>11}" for row in curve)
 
 
-def _advice(result: Evaluation, comparisons: Comparisons) -> str:
+def _advice(result: Evaluation, comparisons: Comparisons, settings: list[str]) -> Iterator[str]:
     if not result.advice:
-        return "No method is advised, since too much of this run went wrong."
+        yield "No method is advised, since too much of this run went wrong or was not done."
+        return
     row = result.best_buy()
-    price = f"{1_000 * row.tokens:,.0f} tokens"
-    if result.is_priced:
-        price = f"{money(1_000 * result.price_of(row))} {result.currency}"
     why = "It is the most accurate of those with a real gain."
     if row.p_value >= SIGNIFICANT:
         why = f"No method shows a real gain on {counted(result.questions, 'question')}."
     if row is not result.baseline and row.p_value >= SIGNIFICANT:
         why += " This one did as well for less."
-    label = label_of(row).replace("one", "one sample", 1) if row.kind == "one" else label_of(row)
-    return (
-        f"Use {label}: turnward ask {_flags_of(row, comparisons)}\n{why} 1,000 questions would take {price}."
-    )
+    yield f"Use {_in_words(row)}: turnward ask {shlex.join([*_flags_of(row, comparisons), *settings])}"
+    yield f"{why} 1,000 questions would take {_price_of_many(row, result)}."
+    if cheaper := result.cheaper_than(row):
+        price = _price_of_many(cheaper, result)
+        yield f"For less, {_in_words(cheaper)} had {cheaper.accuracy:.1%}, at {price}."
+    if (best := result.most_accurate()).accuracy > row.accuracy:
+        yield f"More questions would show whether {_in_words(best)}, with {best.accuracy:.1%}, is better."
 
 
-def _flags_of(row: MethodSummary, comparisons: Comparisons) -> str:
+def _in_words(row: MethodSummary) -> str:
+    return label_of(row).replace("one", "one sample", 1) if row.kind == "one" else label_of(row)
+
+
+def _price_of_many(row: MethodSummary, result: Evaluation) -> str:
+    if result.is_priced:
+        return f"{money(1_000 * result.price_of(row))} {result.currency}"
+    return f"{1_000 * row.tokens:,.0f} tokens"
+
+
+def _flags_of(row: MethodSummary, comparisons: Comparisons) -> list[str]:
     options = comparisons.options
     flags = ["-n", str(row.n)]
     if row.kind == "vote":
@@ -125,4 +137,4 @@ def _flags_of(row: MethodSummary, comparisons: Comparisons) -> str:
         flags += ["--accept", f"{row.accept or 0:g}"]
     if models := options.models if row.kind == "cascade" else [*filter(None, [row.model])]:
         flags += ["--models", ",".join(models)]
-    return shlex.join(flags)
+    return flags
