@@ -161,7 +161,7 @@ class Examiners:
 @lru_cache(maxsize=64)
 def _warn_of_a_pipe(name: str, last: str) -> None:
     """Once for each check, and not for each turn."""
-    log.warning("the check `%s` ends in `| %s`, so it passes everything and verifies nothing", name, last)
+    log.warning("the check `%s` ends in `| %s`, which hides a failure, so it verifies nothing", name, last)
 
 
 def as_a_table(check: str | CheckSettings) -> CheckSettings:

@@ -20,7 +20,7 @@ _MISSING = re.compile(
     r"""^.*?(?:
         (?<![^\s:]) (?P<program>[^\s:]+):\ (?:(?:command\ )?not\ found|Permission\ denied)
       | env:\ ['‘]?(?P<interpreter>[^\s'’:]+)['’]?:\ No\ such\ file
-      | (?:can't\ open\ file|Cannot\ find\ module)\ '(?P<script>[^']+)'
+      | (?:can't\ open\ file|Cannot\ find\ module|cp:\ cannot\ stat)\ '(?P<script>[^']+)'
       | \b\d:\ (?:cannot|Can't)\ open\ (?P<file>[^\s:]+)
       | error:\ (?P<source>[^\s:]+):\ No\ such\ file
       | can't\ cd\ to\ (?P<folder>\S+)
@@ -61,7 +61,7 @@ def why_it_could_not_run(check: CheckSettings, candidate: str, status: int, prin
             return _as_a_sentence(found[0])
         if _names(candidate, path):
             return None
-    holds_the_tests = any("test" in name or _is_an_argument(name, command) for name in written)
+    holds_the_tests = any("test" in name for name in written) or _is_given_one_of(written, "pytest", command)
     if (found := _NO_TESTS.search(printed)) and not holds_the_tests:
         return _as_a_sentence(found[1])
     if status in _NOT_RUN and not _runs_the_candidate_in_a_shell(command, written):
@@ -71,19 +71,20 @@ def why_it_could_not_run(check: CheckSettings, candidate: str, status: int, prin
 
 def _is_the_candidates_doing(what: str | None, path: str, command: str, written: set[str]) -> bool:
     """What is missing is the candidate itself, or something that it was to make or to offer."""
-    if _last_name(path) in written:
+    if _last_name(path) in written and not re.search(rf"\bcp +{re.escape(path)} ", command):
         return True
     if what == "program":
         return "/" in path and not path.endswith((".sh", ".py")) and bool(_BUILDS.search(command))
     if what == "file":  # An earlier step may have run the candidate, to write it.
-        return bool(re.search(rf"[;&|].*< *{re.escape(path)}", command))
+        return bool(re.search(r"out|result|actual", path) and re.search(r"[;&|].*<", command))
     if what == "option":
-        return any(_is_an_argument(name, command) for name in written) and "pytest" not in command
+        return _is_given_one_of(written, path, command) and "pytest" not in command
     return what == "task" and bool({"Makefile", "makefile", "package.json"} & written)
 
 
-def _is_an_argument(name: str, command: str) -> bool:
-    return bool(re.search(rf"[\w.] +(?:\./)?{re.escape(name)}(?![\w.-])", command))
+def _is_given_one_of(files: set[str], word: str, command: str) -> bool:
+    """Whether the step of the command that has this word also names one of the files."""
+    return any(word in step and _names(step, name) for step in re.split(r"[;&|]", command) for name in files)
 
 
 def _runs_the_candidate_in_a_shell(command: str, written: set[str]) -> bool:
@@ -105,5 +106,5 @@ def _as_a_sentence(line: str) -> str:
 
 def cannot_fail(command: str) -> str | None:
     """The program at the end of a pipe, if it has a status of 0 whatever came before it."""
-    found = re.search(r"(?<!\|)\| *(tail|head|tee|cat)\b[^|;&]*\Z", command)
+    found = re.search(r"(?<!\|)\| *(tail|head|tee|cat)\b(?:[^|;&)`\n]|>&)*\Z", command)
     return found[1] if found and "pipefail" not in command else None

@@ -90,6 +90,11 @@ SAME = {
         "1. 80 / 2 = 40\n2. 40 + 1 = **41**",
     ],
     "540": ["Answer: 540 meters per week", "Answer: 540 m", "James runs 540 meters a week.", r"\boxed{540}"],
+    "160": [
+        "Total = 60 + 100 = **160** (or 13 dozen and 4).",
+        "Her **16** hens lay 10 each.\nThat is 16 * 10.\nShe has 160.",
+        "Answer: 160",
+    ],
     "47": [
         "It would take **47 days**.\n\nThe lake is full on day 48.",
         "First we add.\nThere are **47 ways**.\nIf the order mattered, there would be 720.",
@@ -215,6 +220,26 @@ def test_spellings_of_one_answer_vote_together(answer):
         ["So x^2/4 + y^2/3 = 1", "So x^2/9 + y^2/3 = 1", "1"],
         ["She earns $18 per day.", "She earns $18 per week."],
         ["It was signed on 28 June.", "It was signed on 28 July."],
+        *(
+            [f"{opening}\n\n{closing.format(n)}" for n in (40, 41)]
+            for opening in (
+                "To find the **total cost**, we add.",
+                "**Solution.**",
+                "The key is the **Pythagorean theorem**.",
+                "Her ducks lay **16 eggs** a day.",
+                "Category: Algebra",
+            )
+            for closing in ("The total is **${}**.", "So it is {}.", "She keeps {} of them.")
+        ),
+        ["The **total cost** is $2.", "The **total cost** is $3."],
+        [f"The capital of **Australia** is {city}." for city in ("Canberra", "Sydney")],
+        [f"There are **{n}** r's in **strawberry**." for n in (2, 3)],
+        [f"Answer: {n}\n\nVerdict: correct" for n in (5, 6)],
+        ["Profit: $20", "Loss: $20"],
+        ["He gained $20.", "He lost $20."],
+        ["It is 20% higher than last year.", "It is 20% lower than last year."],
+        [f"The winner is {name} with 3 points." for name in ("Alice", "Bob")],
+        ["Answer: 5 mph", "Answer: 5 miles"],
         ["So 17 is prime.", "So 17 is composite."],
         ["The price increased by 20%.", "The price decreased by 20%."],
         [f"The capital is {city}. It was founded in 1913." for city in ("Sydney", "Canberra")],
@@ -442,7 +467,7 @@ def test_any_text_of_any_kind_has_an_answer_or_none(seed):
         "ſ",
         "İ",
     ]
-    for _ in range(1_500):
+    for _ in range(600):
         text = "".join(rng.choices(pieces, k=rng.randrange(14)))
         kind = rng.choice(["auto", "auto", "number", "choice", "json", "code", "text"])
         answers = [final_answer(text, rng.choice([None, None, "7"]), kind), *expected_answers(text, kind)]

@@ -128,3 +128,10 @@ async def test_verify_answer_takes_a_number_for_accept_and_keeps_a_paid_answer_a
         late = await client.call_tool("verify_answer", {"question": "Why?", "n": 2, "deadline_ms": 1_500})
     assert accepted.structured_content["stopped"] == "accepted"
     assert (late.structured_content["best"], late.structured_content["stopped"]) == ("Mercury", "interrupted")
+
+
+@pytest.mark.slow
+async def test_verify_answer_marks_an_answer_that_was_cut():
+    async with connected(ScriptedUpstream(Reply("The answer i", finish_reason="length"))) as client:
+        result = await client.call_tool("verify_answer", {"question": "2 + 2?", "n": 1})
+    assert (result.structured_content["truncated"], result.structured_content["verified"]) == ([0], False)

@@ -1,13 +1,16 @@
-"""The answer of prose that marks none: one that stands by itself, or that its last sentence states."""
+"""The answer of prose that marks none: one that it opens with, or that its last sentence states."""
 
 import re
+from itertools import takewhile
+
+from msgspec.structs import replace
 
 from turnward.actors.selector.answers import kinds
-from turnward.actors.selector.answers.agreement import agree
+from turnward.actors.selector.answers.agreement import agree, are_at_odds
 from turnward.actors.selector.answers.options import A_LETTER
 from turnward.actors.selector.answers.passages import CONCLUDES, GIVES_UP, MAX_SENTENCE_CHARS, is_a_statement
 from turnward.actors.selector.answers.spelling import is_a_formula, plain
-from turnward.actors.selector.answers.words import NEGATION, name_in_a_sentence, statement_in, subjects_of
+from turnward.actors.selector.answers.words import NEGATION, name_in_a_sentence, statement_in, yes_or_no
 from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.settings import AnswerKind
 
@@ -18,7 +21,20 @@ _AN_OPTION = re.compile(r"\W{0,3}([A-Ja-j])[.):]\W{0,2} ")
 _ENDS_AS_NO_SENTENCE_DOES = re.compile(r"[\w*'\"”)\]}$`]\Z")
 _A_VALUE = re.compile(r"([a-z]) ?= ?-?[\d./]+")
 """Two such lines at the end, of two variables, are one answer."""
-_IN_BOLD = re.compile(r"\*\*(?!Step )([^*\s][^*]{0,80}(?<![:：\s])|\w)\*\*(?![:：])")
+_A_NUMBER_IN_BOLD = re.compile(r"\*\*[^*\d]{0,12}\d[^*]*\*\*")
+_SAID_IN_BOLD = re.compile(
+    r"(?:\b(?:is|was|are|were|be|by|as|called)(?: the)? |[是为]|^[^\d*]* (?:at|on|in) (?=\*\*[^*]*\*\*\W*\Z))"
+    r"\*\*([^*：]{1,80}(?<!:))\*\*"
+)
+_OPENS_IN_BOLD = re.compile(r"\*\*([^*:：]{1,80})\*\*(?:\W*\Z|,| [-–—(]| (?:is|was|has) the )")
+_A_CLASS = re.compile(r"\W{0,4}(?:sentiment|classification|category|label|verdict|intent)\W{0,3}:(.+)", re.I)
+_A_HEADING = re.compile(
+    r"\W*(?:solution|answer|step|let|explanation|approach|analysis|problem|given|proof|overview|summary|sure)",
+    re.IGNORECASE,
+)
+_GOES_ON_ABOUT_IT = re.compile(
+    r"(?:It|Its|He|His|She|Her) (?!(?:is|was|makes|takes|costs|comes to|keeps) \W?\d)"
+)
 _SOUGHT = {"number": re.compile(r"\d"), "choice": A_LETTER}
 
 
@@ -32,39 +48,34 @@ def concluded(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
     if len(sentences) > 1 and re.match(r"If [^*]* would [^*]*\Z", sentences[-1]) and "**" in sentences[-2]:
         sentences = sentences[:-1]
     sentences = _those_that_may_conclude(sentences)
-    if len({found[1] for sentence in sentences[-2:] if (found := _A_VALUE.fullmatch(plain(sentence)))}) == 2:
+    if len({found[1] for last in sentences[-2:] if (found := _A_VALUE.fullmatch(plain(last)))}) == 2:
         return kinds.as_it_stands(", ".join(map(plain, sentences[-2:])), kind)
     if answer := _by_itself(sentences[-1], kind):
         return answer
-    opening = _before_its_reasons(sentences[0], kind) or _stressed(sentences[0], kind)
-    closing = _stated(sentences, kind) or _stressed(sentences[-1], kind)
+    closing = _closing(sentences, kind)
+    if certain := _bare_opening(sentences[0], kind):
+        is_contradicted = closing and CONCLUDES.match(sentences[-1]) and not agree(certain, closing)
+        return None if is_contradicted else certain
+    opening = _likely_opening(sentences, kind)
     if not (opening and closing) or agree(opening, closing):
-        return opening or closing or _named_at_once(sentences[0], kind)
-    is_a_rival = closing.form == opening.form and ("**" in sentences[-1] or "=" in sentences[-1])
-    return None if is_a_rival or CONCLUDES.match(sentences[-1]) else opening
+        return closing or opening
+    return _one_of(opening, closing, sentences, kind)
 
 
-def _stressed(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
-    """The last words in bold, unless they are a heading, a label or only what the sentence is about."""
-    sentence = re.sub(r"\*\*(,|,? and|,? or) \*\*", r"\1 ", sentence)  # They are parts of one answer.
-    *_, found = [None, *_IN_BOLD.finditer(sentence)]
-    if not found or NEGATION.search(sentence[: found.start()]) or sentence.endswith((":", "：")):
-        return None
-    after = sentence[found.end() :]
-    if answer := kinds.exactly(plain(found[1]), kind):
-        return answer.about(*subjects_of(plain(sentence[: found.start()]) + " ")).written_as(sentence)
-    if (
-        not found.start()
-        and not re.match(r"[.,!]| [-–—(]| (?:is|was|has) the ", after)
-        and not found[1].endswith(".")
-    ):
-        return None
-    return kinds.as_it_stands(plain(found[1]), kind) if len(found[1].split()) <= 2 * FEW_WORDS else None
+def _one_of(
+    opening: FinalAnswer, closing: FinalAnswer, sentences: list[str], kind: AnswerKind
+) -> FinalAnswer:
+    """The opening may only name the topic, and the closing may be an afterthought.
 
-
-def _named_at_once(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
-    """As in `The capital is Paris, which lies on the Seine.`"""
-    return name_in_a_sentence(re.split(r", (?=[a-z])", sentence)[0]) if kind == "auto" else None
+    In doubt the likelier is the answer, and is at odds with a reply that differs in the other.
+    """
+    last = sentences[-1]
+    if CONCLUDES.match(last) or "=" in last or _stressed(last, kind):
+        return closing
+    has_working = any(re.search(r"\d", between) for between in sentences[1:-1])
+    is_only_a_premise = opening.form == "number" and (has_working or are_at_odds(opening, closing))
+    likelier, other = (closing, opening) if is_only_a_premise else (opening, closing)
+    return replace(likelier, detail=likelier.detail | {f"beside {other.value}"})
 
 
 def _those_that_may_conclude(sentences: list[str]) -> list[str]:
@@ -72,7 +83,8 @@ def _those_that_may_conclude(sentences: list[str]) -> list[str]:
     lists_options = len({found[1] for sentence in sentences if (found := _AN_OPTION.match(sentence))}) > 1
     kept = []
     for sentence in sentences:
-        if len(sentence) > MAX_SENTENCE_CHARS or (lists_options and _AN_OPTION.match(sentence)):
+        is_one_of_them = lists_options and _AN_OPTION.match(sentence)
+        if len(sentence) > MAX_SENTENCE_CHARS or is_one_of_them:
             kept.append("")
         elif len(sentences) > 1 and (item := _AN_ITEM.match(sentence)):
             kept.append(sentence[item.end() :] if _A_RESULT.search(sentence) else "")
@@ -87,40 +99,69 @@ def _by_itself(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
     return None if is_prose else answer
 
 
-def _before_its_reasons(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
-    """A sum at the start is only the first step."""
+def _bare_opening(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
+    """A letter, a yes, a no or a number before its reasons. A sum there is only the first step."""
     answer = _by_itself(sentence, kind)
     is_working = answer and answer.form == "number" and ("=" in sentence or len(sentence.split()) > 2)
+    stated = None if answer else kinds.stated_in(sentence, kind)
+    if stated and stated.form == "option" and re.search(r"\b(?:correct|right|best)\b", sentence):
+        return stated
     return None if is_working else answer
 
 
-def _stated(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
+def _likely_opening(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
+    """What the first sentence stresses or names, as in `The capital is Paris, which lies on the Seine.`"""
+    first = sentences[0]
+    if answer := _stressed(first, kind):
+        return answer
+    found = _A_CLASS.match(first) or _OPENS_IN_BOLD.match(first)
+    if found and not _A_HEADING.match(found[1]) and not any("=" in sentence for sentence in sentences):
+        return kinds.stated_in(found[1], kind) or kinds.as_it_stands(plain(found[1]), kind)
+    if kind != "auto" or re.search(r", (?:but|while|whereas|and)\b", first):
+        return None
+    return name_in_a_sentence(re.split(r", (?=[a-z])", first)[0])
+
+
+def _stressed(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
+    """What a sentence says in bold. Words in bold count only as its predicate, since a topic is bold too."""
+    sentence = re.sub(r"\*\*(,|,? and|,? or) \*\*", r"\1 ", sentence)  # They are parts of one answer.
+    if _A_NUMBER_IN_BOLD.search(sentence) and (answer := kinds.stated_in(sentence, kind)):
+        return answer
+    said = [
+        found for found in _SAID_IN_BOLD.finditer(sentence) if not NEGATION.search(sentence, 0, found.start())
+    ]
+    if len(said) != 1 or sentence.endswith((":", "：")):
+        return None
+    return kinds.as_it_stands(plain(said[0][1]), kind)
+
+
+def _closing(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
     if kind in _SOUGHT:  # It is known what to look for, so a last sentence without one is passed over.
         holding = [sentence for sentence in sentences if _SOUGHT[kind].search(sentence)]
         return kinds.stated_in(holding[-1], kind) if holding else None
     last = sentences[-1]
-    if name := _name_that_the_rest_describes(sentences):
-        return name
-    stressed = _stressed(last, kind)
-    answer = kinds.stated_in(last, kind)
-    if stressed and not (answer and agree(answer, stressed)):
-        return stressed
-    if answer:
+    if (
+        answer := _name_that_the_rest_describes(sentences)
+        or _stressed(last, kind)
+        or kinds.stated_in(last, kind)
+    ):
         return answer
     if not (len(sentences) == 1 or is_a_formula(plain(last)) or _ends_with_a_bare_answer(sentences)):
         return None
     answer = kinds.as_it_stands(plain(last), kind)
-    if answer and answer.form == "words" and is_a_statement(last):
-        answer = statement_in(plain(last).partition(", which ")[0])
+    if answer and answer.form == "words" and is_a_statement(last) and not yes_or_no(plain(last)):
+        answer = statement_in(plain(last))
     return answer and answer.written_as(last)
 
 
 def _name_that_the_rest_describes(sentences: list[str]) -> FinalAnswer | None:
     """As in `The capital is Canberra. It was founded in 1913.`"""
-    for sentence in reversed(sentences):
-        if not re.match(r"(?:It|Its|He|His|She|Her)\b", sentence):
-            return name_in_a_sentence(sentence) if sentence is not sentences[-1] else None
-    return None
+    rest = list(takewhile(_GOES_ON_ABOUT_IT.match, reversed(sentences)))
+    if not 0 < len(rest) < len(sentences) or any("**" in sentence or "=" in sentence for sentence in rest):
+        return None
+    naming = sentences[-len(rest) - 1]
+    name = _stressed(naming, "auto") or name_in_a_sentence(naming)
+    return name if name and name.form == "words" else None
 
 
 def _ends_with_a_bare_answer(sentences: list[str]) -> bool:

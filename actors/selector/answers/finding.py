@@ -58,7 +58,8 @@ def final_answer(text: str, after: str | None = None, kind: AnswerKind = "auto")
         return answer
     if kind == "auto" and (blocks or _BEGINS_AS_CODE.match(text) or re.search(r'\{\s*"', prose)):
         return _code_or_json_of(text, blocks, prose)
-    if kind == "auto" and (value := canonical_json(prose.rpartition("\n")[2])):
+    introduction, _, last_line = prose.rpartition("\n")
+    if kind == "auto" and introduction.rstrip().endswith(":") and (value := canonical_json(last_line)):
         return FinalAnswer.of(value)
     return concluded(without_asides(sentences_of(prose)), kind)
 

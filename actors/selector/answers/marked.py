@@ -30,7 +30,6 @@ _BRACE = re.compile(r"(?<!\\)[{}]")
 _LABEL = re.compile(
     r"\banswers?\W{0,3}[:：]|\bfinal answer\W{0,5}\n|^[#* ]{0,9}answer[* ]{0,5}\n|答案\W{0,3}[:：]|答[:：]"
     r"|\b(?:(?:correct|right|best) (?:option|choice)|antwort|réponse|respuesta|resposta|ответ)\W{0,3}:"
-    r"|^\W{0,4}(?:sentiment|classification|category|label|verdict|intent|prediction)\W{0,3}:"
     r"|^(?:####|A:) (?=\W?\d\S*\s*\Z)",
     re.IGNORECASE | re.MULTILINE,
 )

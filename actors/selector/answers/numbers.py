@@ -39,8 +39,8 @@ _HEDGE = re.compile(
     r"|approx\.?|ca\.|simply|just|≈|~|大?约) ?",
     re.I,
 )
-_PINS_IT_DOWN = re.compile(r"(?:(?<=\d )|(?<= by )|(?<=[ap]m on ))[A-Z][a-z]+(?: [A-Z][a-z]+)*")
-"""A month, a day or an author."""
+_PINS_IT_DOWN = re.compile(r"(?:(?<=\d )|(?<= by )|(?<= is )|(?<=[ap]m on ))[A-Z][a-z]+(?: [A-Z][a-z]+)*")
+"""A month, a day, an author or a winner."""
 _A_RATE = re.compile(r"(?: [a-z]+)?(?:(?: per | an? | each | every | ?/ ?)([a-z]+)| ([a-z]+ly))\b")
 _PERIODS = {"second": "s", "minute": "min", "hour": "h", "hourly": "h", "day": "day", "daily": "day"}
 _PERIODS |= {word: period for period in ("week", "month", "year") for word in (period, f"{period}ly")}
@@ -63,16 +63,19 @@ def number_in_a_phrase(phrase: str) -> FinalAnswer | None:
             if NEGATION.search(only.after) or _IS_THE_SUBJECT.match(only.after):
                 return None
             counted = _what_it_counts(only)
-            shown = " ".join([only.written, *counted])
+            directions = directions_in("", only.after)
+            shown = (
+                f"{only.written}{only.after.lower()}" if directions else " ".join([only.written, *counted])
+            )
             detail = _units_of(only) | stems_in(" ".join(counted))
-            return FinalAnswer(only.value, shown, "number", detail, directions=directions_in("", only.after))
+            return FinalAnswer(only.value, shown, "number", detail, directions=directions)
     return None
 
 
 def _exact_side_of(phrase: str) -> str:
     """`1/3 ≈ 0.33` is 1/3, but `5 miles ≈ 8 km` and `x ≈ 8` are 8."""
     left, about, right = phrase.partition("≈")
-    return (left if not about or re.fullmatch(r"[-\d/ ]+", left) else right).strip()
+    return (left if not about or re.fullmatch(r"[-\d/.,%$ ]+", left) else right).strip()
 
 
 def _result_of(equation: str) -> FinalAnswer | None:
@@ -90,6 +93,8 @@ def _result_of(equation: str) -> FinalAnswer | None:
 def number_in_a_sentence(sentence: str) -> FinalAnswer | None:
     """The one number that a sentence states. Others may only give its setting, as in `$18 in 2 days`."""
     sentence = plain(_only_what_is_stressed(sentence))
+    sentence = re.sub(r"(\d[^()]*) \([^()]*\)\Z", r"\1", sentence)  # What follows in brackets only explains.
+    sentence = re.sub(r"(= ?[-\d/]+) ?≈ ?[-\d.]+", r"\1", sentence)
     working, _, result = sentence.replace("≈", "=").rpartition("=")
     last_step = working.rpartition("=")[2]
     if _ALGEBRA.search(last_step, max(0, len(last_step) - 24)) or _AN_EARLIER_VALUE.search(sentence):
@@ -151,10 +156,11 @@ def _what_it_counts(quantity: Quantity) -> list[str]:
 
 
 def _units_of(quantity: Quantity) -> frozenset[str]:
-    """`mph`, `miles per hour` and `miles an hour` are all the same two."""
+    """Its unit, and its period if it is a rate. A speed is a unit of its own."""
     found = _A_RATE.match(quantity.after)
     period = _PERIODS.get(found[1] or found[2]) if found else None
-    unit, _, per = quantity.unit.partition("/")
-    if unit in ("celsius", "fahrenheit"):
-        return frozenset([unit, "degree"])
-    return frozenset(filter(None, [unit, f"per {period or per}" if period or per else ""]))
+    if quantity.unit in ("celsius", "fahrenheit"):
+        return frozenset([quantity.unit, "degree"])
+    if (speed := f"{quantity.unit}/{period}") in ("mile/h", "km/h", "m/s"):
+        return frozenset([speed])
+    return frozenset(filter(None, [quantity.unit, period and f"per {period}"]))

@@ -20,22 +20,18 @@ _SMALL_WORDS = frozenset(_SMALL.split())
 _ENDS_WITH_A_NAME = re.compile(
     r" (?:is|was|are|were) (?:the )?(true|false|(?:[A-Z][\w.'-]*(?: of| the)?(?: |\Z)){1,5})\Z"
 )
-_CHANGES = {
-    "up": r"increas\w+|rises?|rose|gain\w*|profit|surplus|增加|上升",
-    "down": r"decreas\w+|falls?|fell|drop\w*|loss|deficit|减少|下降",
-}
 _DIRECTIONS = {
-    "up": "more|up|higher|above",
-    "down": "less|fewer|down|lower|below",
-    "earlier": "before|earlier|early|ago",
-    "later": "after|later|late",
+    "up": r"increas\w+|rises?|rose|gain\w*|profit|surplus|more|higher|faster|longer|ahead|up\Z|增加|上升",
+    "down": r"decreas\w+|falls?|fell|drop\w*|loss|loses?|lost|deficit|less|fewer|lower|slower|shorter|behind"
+    r"|down\Z|减少|下降",
+    "earlier": r"earlier|early|ago|before\Z",
+    "later": r"later|late|after\Z",
 } | {point: point for point in ("north", "south", "east", "west")}
-_ENDS_IN_BOLD = re.compile(r"\w \*\*([^*:\d]{1,60})\*\*(?: in \d{4}| \([^()]*\))?\W*\Z")
 _NAMES_ITS_SUBJECT = re.compile(r"((?:[A-Z]\w+ ){0,2}[A-Z]\w+) (?:is|was) the ")
 _SAYS_OF_ITS_SUBJECT = re.compile(r"(?: is| are| was| were| by| at| on| in|:) ((?:\S+ ){0,2}\S+)\Z")
 _A_DEFINITION = re.compile(r"[a-zA-Z]'*(?:\([a-z]\))?=([^=]+)")
 _YES_OR_NO = re.compile(
-    r"(yes|no|true|false)(?:\Z|[,.;:!]| - | because\b)"
+    r"(yes|no|true|false)(?:\Z|[,.;:!]| [-—] | because\b)"
     r"(?! ?(?:yes|no|true|false|maybe)(?:\Z|[,;]| and))(?!(?<=\.) \d)",
     re.IGNORECASE,
 )
@@ -59,11 +55,9 @@ def _stem(word: str) -> str:
 
 def directions_in(before: str, after: str) -> frozenset[str]:
     """Of a number with these words around it. A rise of 20% and a fall of 20% are different answers."""
-    around = f"{before[-24:]} {after[:12]}"
-    changes = {way for way, words in _CHANGES.items() if re.search(f"(?<![a-z])(?:{words})(?![a-z])", around)}
-    return frozenset(
-        changes | {way for way, words in _DIRECTIONS.items() if re.fullmatch(f" (?:{words})", after)}
-    )
+    around = f"{before[-24:]} {' '.join(after.split()[:3])}".lower()
+    ways = (way for way, words in _DIRECTIONS.items() if re.search(f"(?<![a-z])(?:{words})(?![a-z])", around))
+    return frozenset(ways)
 
 
 def subjects_of(sentence: str) -> frozenset[str]:
@@ -84,7 +78,9 @@ def words_in(phrase: str) -> FinalAnswer:
 
 def statement_in(sentence: str) -> FinalAnswer:
     """A plain sentence as it stands. `The sentiment is positive` also agrees with `positive`."""
-    found = _NAMES_ITS_SUBJECT.match(sentence) or _SAYS_OF_ITS_SUBJECT.search(sentence)
+    found = _NAMES_ITS_SUBJECT.match(sentence) or _SAYS_OF_ITS_SUBJECT.search(
+        sentence.partition(", which ")[0]
+    )
     if not found or NEGATION.search(sentence) or is_small(found[1]):
         return words_in(sentence)
     return replace(words_in(sentence), also=words_in(found[1]).value)
@@ -98,9 +94,9 @@ def yes_or_no(phrase: str) -> FinalAnswer | None:
 
 
 def name_in_a_sentence(sentence: str) -> FinalAnswer | None:
-    """What a statement ends by naming: `The capital is Paris`, or `It is **blue**`."""
+    """What a statement ends by naming, as in `The capital is Paris`."""
     statement = plain(sentence)
-    found = _ENDS_IN_BOLD.search(sentence) or _ENDS_WITH_A_NAME.search(statement)
+    found = _ENDS_WITH_A_NAME.search(statement)
     name = plain(found[1]) if found else ""
     if not name or NEGATION.search(statement):
         return None

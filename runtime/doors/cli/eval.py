@@ -139,14 +139,17 @@ def _show(result: Evaluation, batch: "_EvalBatch", *, as_json: bool) -> None:
 
 
 def _flags_to_repeat(args: Namespace) -> list[str]:
-    """Those that `ask` needs too, to do what was measured. A key is not printed."""
-    flags = []
-    for name in ("config", "base_url", "model", "local", "criteria"):
+    """Those that `ask` needs too, to do what was measured. What may hold a key is not printed."""
+    flags = ["--base-url", args.base_url.partition("?")[0]] if args.base_url else []
+    for name in ("config", "model", "local", "criteria"):
         if value := getattr(args, name):
-            flags += [f"--{name.replace('_', '-')}", str(value).partition("?")[0]]
+            flags += [f"--{name}", str(value)]
     for pair in args.set:
-        key = pair.partition("=")[0]
-        flags += ["--set", f"{key}=..." if is_secret(key) or "?" in pair else pair]
+        key, _, value = pair.partition("=")
+        may_hold_a_key = (
+            is_secret(key) or value.startswith("{") or (key.endswith("base_url") and "?" in value)
+        )
+        flags += ["--set", f"{key}=..." if may_hold_a_key else pair]
     return flags
 
 

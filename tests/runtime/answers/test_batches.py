@@ -184,7 +184,7 @@ async def test_a_row_is_reused_only_if_all_that_shaped_it_is_the_same(change, is
         "--criteria",
         "rubric.md",
         "--check",
-        "cp /dev/stdin answer && sh -e check.sh answer",
+        "cp /dev/stdin answer && /bin/sh -e check.sh answer",
         *SAVED,
     )
     async with commands(upstream := ScriptedUpstream(echo)) as turnward:
@@ -325,3 +325,12 @@ async def test_a_prompts_other_fields_are_left_alone():
     async with commands(upstream := ScriptedUpstream()) as turnward:
         await turnward("ask", "--jsonl", rows, *ONCE)
     assert upstream.requests[0].prompt == '[{"role": "admin"}]'
+
+
+async def test_a_few_rows_that_the_server_refuses_do_not_end_a_batch():
+    def model(request):
+        return server_error("Not this.") if request.prompt < "Row 4" else Reply("ok", delay=0.02)
+
+    async with commands(ScriptedUpstream(model)) as turnward:
+        done = await turnward("ask", "--jsonl", numbered(10), *ONCE)
+    assert "10 rows: 6 done, 4 failed." in done.err

@@ -126,6 +126,8 @@ async def test_a_command_that_cannot_be_run_stops_the_drawing_and_fails_no_candi
         "./check.sh",
         "echo testing; ./check.sh",
         "cat < missing.txt",
+        "echo > s.sh; sh s.sh < input.txt",
+        "cp tests/check.sh check.sh; sh check.sh",
         "echo make; ./run_tests.sh",
         "echo 'cc1: fatal error: main.c: No such file'; false",
         f"{sys.executable} -S missing.py | tail -5",
@@ -209,5 +211,6 @@ async def test_checks_are_set_as_they_are_typed():
 
 
 async def test_a_check_that_cannot_fail_verifies_nothing_and_is_warned_of(caplog):
-    verdict = await checked(["a"], "false | head -3")
-    assert (verdict.passed, verdict.verified, "passes everything" in caplog.text) == ([True], False, True)
+    assert (await checked(["a"], 'test "$(cat | head -1)" = a')).verified
+    verdict = await checked(["a"], "false | head -3 2>&1")
+    assert (verdict.passed, verdict.verified, "hides a failure" in caplog.text) == ([True], False, True)

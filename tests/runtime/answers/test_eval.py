@@ -93,6 +93,7 @@ async def test_it_plays_the_checks_that_ask_would():
     )
 
 
+@pytest.mark.slow
 async def test_it_compares_a_cascade_with_the_strong_model_alone_and_draws_it():
     def model(request):
         is_hard = request.prompt.startswith("0")
@@ -178,8 +179,10 @@ async def test_a_passage_is_asked_too_and_choices_may_be_counted():
 
 
 async def test_the_advised_command_has_the_settings_that_were_measured_but_no_key():
+    settings = {"temperature": 0.7, "api_key": "secret", "verifier": '{"api_key": "secret"}'}
     async with commands(ScriptedUpstream("4")) as turnward:
-        done = await turnward("eval", sums(1), "-n", 1, *NO_JUDGE, temperature=0.7, api_key="secret")
+        done = await turnward("eval", sums(1), "-n", 1, *NO_JUDGE, **settings)
+    assert "secret" not in done.out
     assert "--model m --set temperature=0.7 --set api_key=..." in done.out
 
 

@@ -74,12 +74,17 @@ class RowRuntime(Runtime):
                 self._row.batch.note(turn.ended.usage)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Pending:
     row: Row
     key: str
+    earlier: Answered | None
     done: trio.Event = field(default_factory=trio.Event)
     answered: Answered | None = None
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.earlier and self.earlier.ok)
 
 
 class RowBatch(ABC):
@@ -98,7 +103,10 @@ class RowBatch(ABC):
         self._saves = True
         self._copies = Counter[str]()
         self._said: set[str] = set()
-        self._running = 0
+        self._running: set[_Pending] = set()
+        self._new_rows_ended = 0
+        self._last_straw: int | None = None
+        """The line whose failure ended the batch."""
         self._a_row_has_ended = trio.lowlevel.ParkingLot()
         self._streak = FailureStreak()
         self._total: int | None = None
@@ -131,6 +139,7 @@ class RowBatch(ABC):
             return
         warn(f"line {row.number}: {what}{failure.message}")
         if self._streak.ends_the_batch(row, failure):
+            self._last_straw = row.number
             self.live.work.stop(Stop.of(failure))
 
     def refused(self, row: Row, failure: Failure) -> Answered:
@@ -205,48 +214,50 @@ class RowBatch(ABC):
 
     async def _read(self, rows: Rows, nursery: trio.Nursery, send: trio.MemorySendChannel[_Pending]) -> None:
         with send:
-            while True:
-                row = None
-                with trio.CancelScope() as scope, self.live.work.linked(scope):
-                    while not self._has_room_for_a_row():
-                        await self._a_row_has_ended.park()
-                    row = await rows.next()
-                if not row or self.live.work.stopped:
-                    return
-                pending = _Pending(row, self._key_in_the_output(row))
-                self._running += 1
+            while pending := await self._next_row_with_room(rows):
+                self._running.add(pending)
                 nursery.start_soon(self._work, pending)
                 await send.send(pending)
 
-    def _has_room_for_a_row(self) -> bool:
-        """Under --max-cost, only as many as it can see through. Or it would be spent on halves of rows."""
-        if not (self._running and self.live.budgets):
-            return self._running < self.jobs
+    async def _next_row_with_room(self, rows: Rows) -> _Pending | None:
+        """None at the end of the input, and once the batch has been stopped."""
+        with trio.CancelScope() as scope, self.live.work.linked(scope):
+            if row := await rows.next():
+                key = self._key_in_the_output(row)
+                pending = _Pending(row, key, self._output.earlier(key) if self._output else None)
+                while len(self._running) >= self.jobs or (pending.is_new and not self._can_pay_for_another()):
+                    await self._a_row_has_ended.park()
+                return None if self.live.work.stopped else pending
+        return None
+
+    def _can_pay_for_another(self) -> bool:
+        """Under --max-cost, only as many rows run as it should finish. Or it would go on halves of rows."""
+        buying = len([pending for pending in self._running if pending.is_new])
+        if not (buying and self.live.budgets):
+            return True
         budget = self.live.budget
-        finished = self.rows["done"] + self.rows["failed"]
-        if not (finished and self.live.spent.calls):
+        if not (self._new_rows_ended and self.live.spent.calls):
             return False
-        needed = (self._running + 1) * budget.used.cost / finished
-        return self._running < self.jobs and needed <= budget.most.cost - budget.used.cost
+        return (buying + 1) * budget.used.cost / self._new_rows_ended <= budget.most.cost - budget.used.cost
 
     async def _work(self, pending: _Pending) -> None:
-        earlier = self._output.earlier(pending.key) if self._output else None
+        earlier = pending.earlier
         if earlier and self.is_final(earlier):
             line = {"line": pending.row.number} if "line" in earlier.output else {}
             pending.answered = Answered(earlier.output | line, True)
             self.rows["reused"] += 1
         else:
-            if earlier and not earlier.ok:
+            if earlier and not (earlier.ok or earlier.output.get("unfinished")):
                 self._streak.failed_before.add(pending.row.number)
             if self._output and not earlier and self._output.has_other_terms_for(pending.key):
-                self.say_once(
-                    "some saved rows were made with another model, server or settings, and are done again."
-                )
+                self.say_once("some saved rows were made with other settings or files, and are done again.")
             pending.answered = await self._answer_or_refuse(pending.row, earlier)
         if self._output and self._saves:
             await self._output.add(pending.key, pending.answered)
         pending.done.set()
-        self._running -= 1
+        if pending.is_new:
+            self._new_rows_ended += 1
+        self._running.remove(pending)
         self._a_row_has_ended.unpark()
 
     async def _answer_or_refuse(self, row: Row, earlier: Answered | None) -> Answered:
@@ -254,9 +265,11 @@ class RowBatch(ABC):
             answered = await self.answer(row, earlier)
         except TurnwardError as error:
             answered = self.refused(row, error.failure)
-        unfinished = "stopped" if self.live.work.stopped else "failed"
-        self.rows["done" if answered.ok else unfinished] += 1
-        return answered
+        if answered.ok or not self.live.work.stopped or row.number == self._last_straw:
+            self.rows["done" if answered.ok else "failed"] += 1
+            return answered
+        self.rows["stopped"] += 1
+        return Answered(answered.output | {"unfinished": True}, False)
 
     def _key_in_the_output(self, row: Row) -> str:
         """Rows are known by their content, so lines may be added or moved."""

@@ -100,10 +100,10 @@ class Terms:
 
 
 def _paths_in(command: str) -> Iterator[str]:
-    """For each program in it, the script that it runs, and its tests. Its other files may be its output."""
+    """Its words that are files, and the arguments that are folders of tests."""
     for step in re.split(r"[;&|\n]+", command):
         words = re.findall(r"[\w./~-]+", step)
-        yield from [word for word in words if os.path.isfile(word)][:1]
+        yield from filter(os.path.isfile, words)
         yield from (word for word in words[1:] if "test" in os.path.basename(word.rstrip("/")))
 
 

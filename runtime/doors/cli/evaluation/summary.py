@@ -96,14 +96,12 @@ class Evaluation(Struct, kw_only=True):
 
     def cheaper_than(self, advised: MethodSummary) -> MethodSummary | None:
         """The most accurate of those that cost less, and show no real loss against one sample."""
-        baseline = self.baseline
-        no_worse = [
-            row for row in self.usable if row.p_value >= SIGNIFICANT or row.accuracy > baseline.accuracy
-        ]
-        cheaper = [row for row in no_worse if self.is_priced and self.price_of(row) < self.price_of(advised)]
-        return max(
-            (row for row in cheaper if row is not baseline), key=lambda row: row.accuracy, default=None
-        )
+        cheaper = [row for row in self.usable if self.price_of(row) < self.price_of(advised)]
+        no_worse = [row for row in cheaper if row is not self.baseline and not self._is_a_real_loss(row)]
+        return max(no_worse, key=lambda row: row.accuracy, default=None) if self.is_priced else None
+
+    def _is_a_real_loss(self, row: MethodSummary) -> bool:
+        return row.p_value < SIGNIFICANT and row.accuracy < self.baseline.accuracy
 
     def price_of(self, row: MethodSummary) -> float:
         """In money if every method has a cost, and otherwise in tokens."""
