@@ -119,9 +119,7 @@ def drawn(answers, scores, options):
             grade = SimpleNamespace(score=scores[i], over_budget=False, error=None) if options.bar else None
             entrants.append(Entrant(body=ByRef(answers[i]), answer=FinalAnswer.of(answers[i]), grade=grade))
     best = (
-        max(entrants, key=lambda entrant: entrant.score).answer
-        if options.bar
-        else next(iter(votes(entrants)))
+        max(entrants, key=lambda entrant: entrant.score).text if options.bar else next(iter(votes(entrants)))
     )
     return best, len(entrants) * (1 + CRITERIA * bool(options.bar))
 
