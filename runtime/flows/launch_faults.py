@@ -106,5 +106,7 @@ def _as_a_sentence(line: str) -> str:
 
 def cannot_fail(command: str) -> str | None:
     """The program at the end of a pipe, if it has a status of 0 whatever came before it."""
+    command = command.strip("; \n")
+    command = command.removesuffix(")") if command.startswith("(") else command
     found = re.search(r"(?<!\|)\| *(tail|head|tee|cat)\b(?:[^|;&)`\n]|>&)*\Z", command)
     return found[1] if found and "pipefail" not in command else None

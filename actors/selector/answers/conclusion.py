@@ -10,7 +10,13 @@ from turnward.actors.selector.answers.agreement import agree, are_at_odds
 from turnward.actors.selector.answers.options import A_LETTER
 from turnward.actors.selector.answers.passages import CONCLUDES, GIVES_UP, MAX_SENTENCE_CHARS, is_a_statement
 from turnward.actors.selector.answers.spelling import is_a_formula, plain
-from turnward.actors.selector.answers.words import NEGATION, name_in_a_sentence, statement_in, yes_or_no
+from turnward.actors.selector.answers.words import (
+    NEGATION,
+    name_in_a_sentence,
+    statement_in,
+    words_in,
+    yes_or_no,
+)
 from turnward.protocol.answers import FinalAnswer
 from turnward.protocol.settings import AnswerKind
 
@@ -27,7 +33,9 @@ _SAID_IN_BOLD = re.compile(
     r"\*\*([^*：]{1,80}(?<!:))\*\*"
 )
 _OPENS_IN_BOLD = re.compile(r"\*\*([^*:：]{1,80})\*\*(?:\W*\Z|,| [-–—(]| (?:is|was|has) the )")
-_A_CLASS = re.compile(r"\W{0,4}(?:sentiment|classification|category|label|verdict|intent)\W{0,3}:(.+)", re.I)
+_A_CLASS = re.compile(
+    r"\W{0,4}(?:sentiment|classification|category|label|verdict|intent|prediction)\W{0,3}:(.+)", re.IGNORECASE
+)
 _A_HEADING = re.compile(
     r"\W*(?:solution|answer|step|let|explanation|approach|analysis|problem|given|proof|overview|summary|sure)",
     re.IGNORECASE,
@@ -50,9 +58,10 @@ def concluded(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
     sentences = _those_that_may_conclude(sentences)
     if len({found[1] for last in sentences[-2:] if (found := _A_VALUE.fullmatch(plain(last)))}) == 2:
         return kinds.as_it_stands(", ".join(map(plain, sentences[-2:])), kind)
-    if answer := _by_itself(sentences[-1], kind):
-        return answer
-    closing = _closing(sentences, kind)
+    at_the_end = _by_itself(sentences[-1], kind)
+    if at_the_end and not _class_in(sentences):
+        return at_the_end
+    closing = at_the_end or _closing(sentences, kind)
     if certain := _bare_opening(sentences[0], kind):
         is_contradicted = closing and CONCLUDES.match(sentences[-1]) and not agree(certain, closing)
         return None if is_contradicted else certain
@@ -70,11 +79,18 @@ def _one_of(
     In doubt the likelier is the answer, and is at odds with a reply that differs in the other.
     """
     last = sentences[-1]
-    if CONCLUDES.match(last) or "=" in last or _stressed(last, kind):
+    if CONCLUDES.match(last):
         return closing
+    is_stressed = "=" in last or _stressed(last, kind)
     has_working = any(re.search(r"\d", between) for between in sentences[1:-1])
     is_only_a_premise = opening.form == "number" and (has_working or are_at_odds(opening, closing))
-    likelier, other = (closing, opening) if is_only_a_premise else (opening, closing)
+    is_an_afterthought = re.match(r"(?:It|Its|This)\b", last) or _class_in(sentences)
+    if is_only_a_premise or (is_stressed and not is_an_afterthought):
+        return _beside(closing, opening)
+    return _beside(opening, closing)
+
+
+def _beside(likelier: FinalAnswer, other: FinalAnswer) -> FinalAnswer:
     return replace(likelier, detail=likelier.detail | {f"beside {other.value}"})
 
 
@@ -112,9 +128,11 @@ def _bare_opening(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
 def _likely_opening(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
     """What the first sentence stresses or names, as in `The capital is Paris, which lies on the Seine.`"""
     first = sentences[0]
+    if label := _class_in(sentences):
+        return kinds.as_it_stands(plain(label), kind)
     if answer := _stressed(first, kind):
         return answer
-    found = _A_CLASS.match(first) or _OPENS_IN_BOLD.match(first)
+    found = _OPENS_IN_BOLD.match(first)
     if found and not _A_HEADING.match(found[1]) and not any("=" in sentence for sentence in sentences):
         return kinds.stated_in(found[1], kind) or kinds.as_it_stands(plain(found[1]), kind)
     if kind != "auto" or re.search(r", (?:but|while|whereas|and)\b", first):
@@ -122,17 +140,22 @@ def _likely_opening(sentences: list[str], kind: AnswerKind) -> FinalAnswer | Non
     return name_in_a_sentence(re.split(r", (?=[a-z])", first)[0])
 
 
+def _class_in(sentences: list[str]) -> str | None:
+    """What follows a label such as `Sentiment:`, near the start."""
+    return next((found[1] for sentence in sentences[:3] if (found := _A_CLASS.match(sentence))), None)
+
+
 def _stressed(sentence: str, kind: AnswerKind) -> FinalAnswer | None:
     """What a sentence says in bold. Words in bold count only as its predicate, since a topic is bold too."""
     sentence = re.sub(r"\*\*(,|,? and|,? or) \*\*", r"\1 ", sentence)  # They are parts of one answer.
-    if _A_NUMBER_IN_BOLD.search(sentence) and (answer := kinds.stated_in(sentence, kind)):
-        return answer
-    said = [
-        found for found in _SAID_IN_BOLD.finditer(sentence) if not NEGATION.search(sentence, 0, found.start())
-    ]
-    if len(said) != 1 or sentence.endswith((":", "：")):
-        return None
-    return kinds.as_it_stands(plain(said[0][1]), kind)
+    stated = kinds.stated_in(sentence, kind) if _A_NUMBER_IN_BOLD.search(sentence) else None
+    said = list(_SAID_IN_BOLD.finditer(sentence))
+    if len(said) != 1 or NEGATION.search(sentence, 0, said[0].start(1)) or sentence.endswith((":", "：")):
+        return stated
+    predicate = kinds.as_it_stands(plain(said[0][1]), kind)
+    if predicate and stated and not re.search(r"\d", predicate.value):
+        return _beside(predicate, stated)
+    return stated or predicate
 
 
 def _closing(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
@@ -151,6 +174,8 @@ def _closing(sentences: list[str], kind: AnswerKind) -> FinalAnswer | None:
     answer = kinds.as_it_stands(plain(last), kind)
     if answer and answer.form == "words" and is_a_statement(last) and not yes_or_no(plain(last)):
         answer = statement_in(plain(last))
+        if len(in_bold := re.findall(r"\*\*([^*]+)\*\*", last)) == 1 and not NEGATION.search(last):
+            answer = replace(answer, also=answer.also or words_in(plain(in_bold[0])).value)
     return answer and answer.written_as(last)
 
 

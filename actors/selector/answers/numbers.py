@@ -93,7 +93,9 @@ def _result_of(equation: str) -> FinalAnswer | None:
 def number_in_a_sentence(sentence: str) -> FinalAnswer | None:
     """The one number that a sentence states. Others may only give its setting, as in `$18 in 2 days`."""
     sentence = plain(_only_what_is_stressed(sentence))
-    sentence = re.sub(r"(\d[^()]*) \([^()]*\)\Z", r"\1", sentence)  # What follows in brackets only explains.
+    sentence = re.sub(
+        r"(\d[^()]*) \((?=[^()]*\d)[^()]*\)\Z", r"\1", sentence
+    )  # What follows in brackets only explains.
     sentence = re.sub(r"(= ?[-\d/]+) ?≈ ?[-\d.]+", r"\1", sentence)
     working, _, result = sentence.replace("≈", "=").rpartition("=")
     last_step = working.rpartition("=")[2]

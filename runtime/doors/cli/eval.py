@@ -1,6 +1,7 @@
 """`turnward eval`: which way of choosing among samples to use on some questions, and what it will cost."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from turnward.runtime.doors.cli.batches.batch import RowBatch, add_batch_flags
 from turnward.runtime.doors.cli.batches.output import Answered
 from turnward.runtime.doors.cli.batches.questions import RowQuestion
 from turnward.runtime.doors.cli.batches.rows import Row, Rows, rows_of_questions
+from turnward.runtime.doors.cli.batches.terms import digest_of
 from turnward.runtime.doors.cli.evaluation.kept import Kept, new_output_file
 from turnward.runtime.doors.cli.evaluation.marking import AnswerKey, expected_in
 from turnward.runtime.doors.cli.evaluation.plot import require_a_plot, save_plot
@@ -198,11 +200,25 @@ class _EvalBatch(RowBatch):
     def is_final(self, earlier: Answered) -> bool:
         return False
 
+    def is_paid_for(self, earlier: Answered) -> bool:
+        try:
+            kept = codec.validated(earlier.output, Kept)
+        except TurnwardError:  # It has been edited. The row will fail, and say why.
+            return False
+        counts = Counter(sample.terms for sample in [*kept.samples, *kept.unused])
+        terms = [digest_of(self.terms.of_a_sample(model)) for model in self.comparisons.models]
+        return earlier.ok and all(counts[one] >= self.comparisons.options.n for one in terms)
+
     def report(self, answered: Answered) -> None:
         """Only the whole is printed."""
 
     async def answer(self, row: Row, earlier: Answered | None) -> Answered:
-        kept = codec.validated(earlier.output, Kept) if earlier else Kept()
+        saved = earlier.output if earlier else {}
+        try:
+            kept = codec.validated(saved, Kept)
+        except TurnwardError as error:  # What is in it was paid for, so it stays to be mended.
+            refusal = self.refused(row, Failure("bad_input", f"Its saved row cannot be read. {error}"))
+            return Answered(saved | refusal.output | {"partial": True}, False)
         question = RowQuestion.of(row, rather="question")
         played: dict[Way, Played] = {}
 
@@ -231,10 +247,9 @@ class _EvalBatch(RowBatch):
         dry_run = self.shell.args.dry_run
         own = {key: value for key, value in question.verify.items() if key in _OF_A_ROW}
         options = codec.patched(self.comparisons.options, own)
-        marks = [
-            *self.shell.names_of_checks(self.node.settings),
-            *map(str.strip, map(str, filter(None, [question.fields.get("check")]))),
-        ]
+        marks = self.shell.names_of_checks(self.node.settings)
+        if "check" in question.fields:
+            marks.append(str(question.fields["check"]).strip())
         if expected_in(question) is None and not marks:
             has = ", ".join(question.fields)[:200]
             raise TurnwardError(

@@ -258,6 +258,7 @@ async def test_rows_back_off_together_and_none_fails():
         (Reply(status=429, headers={"retry-after": "0"}), [], "429", 4 * (backoff.MOST_PAUSES + 2)),
         (server_error("Forbidden.", 403), [], "Forbidden.", 7),
         (server_error("No such model.", 404), [], "No such model.", 7),
+        (server_error("Invalid model name.", 400), [], "Invalid model", 7),
         ("4", ["--check", "pytset"], "could not be run", 7),
     ],
 )

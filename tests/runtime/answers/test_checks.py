@@ -212,5 +212,5 @@ async def test_checks_are_set_as_they_are_typed():
 
 async def test_a_check_that_cannot_fail_verifies_nothing_and_is_warned_of(caplog):
     assert (await checked(["a"], 'test "$(cat | head -1)" = a')).verified
-    verdict = await checked(["a"], "false | head -3 2>&1")
+    verdict = await checked(["a"], "(false | head -3 2>&1)\n")
     assert (verdict.passed, verdict.verified, "hides a failure" in caplog.text) == ([True], False, True)

@@ -125,6 +125,7 @@ async def test_a_gain_is_real_only_with_enough_questions(questions, said):
         done = await turnward("eval", sums(questions), "-n", 3, *NO_JUDGE)
     assert f"vote: +33.3 points against one sample, {said}" in done.out
     assert re.search(r"\nvote +67%  1.0 ", done.out)  # At n = 1 it is one sample, whichever came first.
+    assert ("at temperature 0 may do as well" in done.out) == (said == "a real gain")
     assert ("Use vote: turnward ask -n 3 --strategy vote" in done.out) == (said == "a real gain")
 
 
@@ -186,8 +187,21 @@ async def test_the_advised_command_has_the_settings_that_were_measured_but_no_ke
     assert "--model m --set temperature=0.7 --set api_key=..." in done.out
 
 
-async def test_a_small_budget_goes_on_whole_questions():
+@pytest.mark.parametrize("has_begun", [False, True])
+async def test_a_small_budget_goes_on_whole_questions(has_begun):
+    command = ("eval", sums(20), *NO_JUDGE, "--json", *SAVED)
     async with commands(ScriptedUpstream(Reply("4", delay=0.01))) as turnward:
-        words = ("eval", sums(20), "-n", 4, *NO_JUDGE, "--json", "--max-cost", 0.13)
-        done = await turnward(*words, prices__output=10_000)
+        if has_begun:
+            await turnward(*command, "-n", 1)
+        done = await turnward(*command, "-n", 4, "--max-cost", 0.13, prices__output=10_000)
     assert (done.status, done.json["questions"] >= 3, done.json["usage"]["cost"] < 0.17) == (82, True, True)
+
+
+async def test_a_saved_row_that_was_edited_badly_keeps_its_samples():
+    command = ("eval", sums(1), "-n", 1, *NO_JUDGE, *SAVED)
+    async with commands(upstream := ScriptedUpstream("So 4.")) as turnward:
+        await turnward(*command)
+        Path("out").write_text(Path("out").read_text().replace('"cut":false', '"cut":"no"'))
+        done = await turnward(*command)
+    assert (done.status, "saved row cannot be read" in done.err, len(upstream.requests)) == (1, True, 1)
+    assert read_rows()[0]["samples"][0]["text"] == "So 4."

@@ -79,12 +79,10 @@ class _Pending:
     row: Row
     key: str
     earlier: Answered | None
+    is_new: bool
+    """Something must be bought for it."""
     done: trio.Event = field(default_factory=trio.Event)
     answered: Answered | None = None
-
-    @property
-    def is_new(self) -> bool:
-        return not (self.earlier and self.earlier.ok)
 
 
 class RowBatch(ABC):
@@ -121,6 +119,10 @@ class RowBatch(ABC):
 
     def is_final(self, earlier: Answered) -> bool:
         """Whether a saved row stands as it is."""
+        return earlier.ok
+
+    def is_paid_for(self, earlier: Answered) -> bool:
+        """Whether a saved row has all that this run needs."""
         return earlier.ok
 
     def report(self, answered: Answered) -> None:
@@ -224,7 +226,8 @@ class RowBatch(ABC):
         with trio.CancelScope() as scope, self.live.work.linked(scope):
             if row := await rows.next():
                 key = self._key_in_the_output(row)
-                pending = _Pending(row, key, self._output.earlier(key) if self._output else None)
+                earlier = self._output.earlier(key) if self._output else None
+                pending = _Pending(row, key, earlier, is_new=not (earlier and self.is_paid_for(earlier)))
                 while len(self._running) >= self.jobs or (pending.is_new and not self._can_pay_for_another()):
                     await self._a_row_has_ended.park()
                 return None if self.live.work.stopped else pending

@@ -19,6 +19,9 @@ from turnward.runtime.flows.checks import as_a_table, check_named
 from turnward.runtime.flows.launch_faults import files_written_by
 from turnward.runtime.settings.routing import Routing
 
+_A_REPORT = re.compile(r"\.log\Z|(?:report|result|junit|coverage)[^/]*\.(?:xml|json|html|txt)\Z")
+"""A check writes such a file, and does not read it."""
+
 
 def digest_of(terms: object) -> str:
     return hashlib.sha256(msgspec.json.encode(terms, order="deterministic")).hexdigest()[:16]
@@ -102,7 +105,7 @@ class Terms:
 def _paths_in(command: str) -> Iterator[str]:
     """Its words that are files, and the arguments that are folders of tests."""
     for step in re.split(r"[;&|\n]+", command):
-        words = re.findall(r"[\w./~-]+", step)
+        words = [word for word in re.findall(r"[\w./~-]+", step) if not _A_REPORT.search(word)]
         yield from filter(os.path.isfile, words)
         yield from (word for word in words[1:] if "test" in os.path.basename(word.rstrip("/")))
 

@@ -109,6 +109,8 @@ def _advice(result: Evaluation, comparisons: Comparisons, settings: list[str]) -
         why += " This one did as well for less."
     yield f"Use {_in_words(row)}: turnward ask {shlex.join([*_flags_of(row, comparisons), *settings])}"
     yield f"{why} 1,000 questions would take {_price_of_many(row, result)}."
+    if row.n > 1:
+        yield "One sample at temperature 0 may do as well. To see, run this with -n 1 --set temperature=0."
     if cheaper := result.cheaper_than(row):
         price = _price_of_many(cheaper, result)
         yield f"For less, {_in_words(cheaper)} had {cheaper.accuracy:.1%}, at {price}."
