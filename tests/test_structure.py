@@ -93,8 +93,8 @@ def test_only_large_bodies_and_the_draft_go_to_an_actor_by_reference():
     ("words", "unwanted"),
     [
         (["--version"], {"trio", "msgspec"}),
-        (["scan", "/dev/null"], {"httpx", "rich", "starlette"}),
-        (["criteria"], {"httpx", "rich", "starlette"}),
+        (["scan", "/dev/null"], {"httpx", "rich", "starlette", "wcwidth"}),
+        (["criteria"], {"httpx", "rich", "starlette", "wcwidth"}),
         (["ask", "Why?", "--dry-run"], {"starlette", "turnward.runtime.testing"}),
     ],
 )

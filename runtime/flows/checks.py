@@ -136,7 +136,7 @@ class Examiners:
         timeout_ms = self.settings.check_timeout_ms
         if options.answer == "math":
             return MathFinder(options, self.own_finder, timeout_ms, self.math, self.grant.tenant)
-        return Finder(options, self.own_finder, timeout_ms)
+        return Finder(options, self.own_finder, timeout_ms, self.grant.tenant)
 
     def _named(self, name: str) -> Check:
         """The check of that name. Only the operator's settings hold commands."""
@@ -148,10 +148,11 @@ class Examiners:
         # A tenant's check gets no variable that it does not need.
         if not has_own_folder and (not self.grant.tenant or "py" in table.command):
             environment["PYTHONDONTWRITEBYTECODE"] = "1"
-        if last := cannot_fail(table.command):
-            _warn_of_a_pipe(name, last)
+        if hider := cannot_fail(table.command):
+            _warn_of_a_pipe(name, hider)
         command = CommandCheck(name, table, has_own_folder, environment, self.row)
-        return Check(name, command.fault_in, not last, None if has_own_folder else table.command)
+        plain_command = None if has_own_folder else table.command
+        return Check(name, command.fault_in, vouches=not hider, plain_command=plain_command)
 
     def _environment(self) -> dict[str, str]:
         allowed = self.grant.variables_for_checks(os.environ, self.settings.check_variables)
@@ -185,5 +186,5 @@ class DryExaminers(Examiners):
 
     def _examiner(self, options: VerifySettings) -> Examiner:
         real = super()._examiner(options)
-        finder = PlaceholderFinder(options, None, real.timeout_ms) if real.finder else None
+        finder = PlaceholderFinder(options, None, real.timeout_ms, None) if real.finder else None
         return Examiner([], real.timeout_ms, finder, placeholders=bool(real.checks or options.bar))

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 import trio
 from msgspec.structs import replace
 
+from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
 from turnward.actors.selector.answers import agree, expected_answers, final_answer
 from turnward.actors.selector.answers.agreement import are_at_odds
@@ -21,25 +22,28 @@ AnswerFunction = Callable[[str], Awaitable[str | None]]
 
 _TOO_HARD = f"Math-Verify could not read or compare an answer in {MOST_SECONDS:g} s."
 _GIVEN_UP_AFTER = 2
-_reading = one_per_run("readers of answers", trio.StrictFIFOLock)
-"""A text can take 50 ms to read, so other tasks get a turn between two."""
+_reading = one_per_run("readers of answers", lambda: FairLimiter(1))
+"""A text can take 50 ms to read. So other tasks get a turn between two, and tenants take turns."""
 _IN_DELIMITERS = re.compile(r"\$[^$]+\$|\\\(.+\\\)|\\\[.+\\\]|\\boxed", re.DOTALL)
 
 
 class Finder:
     """Finds and compares answers by the rules of `selector/answers`."""
 
-    def __init__(self, options: VerifySettings, function: AnswerFunction | None, timeout_ms: int) -> None:
+    def __init__(
+        self, options: VerifySettings, function: AnswerFunction | None, timeout_ms: int, tenant: str | None
+    ) -> None:
         self.doubt = ""
         """Why some answer was not found or not compared, if it was for lack of time."""
         self._kind = options.answer
         self._after = options.answer_after
         self._function = function
         self._timeout_ms = timeout_ms
+        self._tenant = tenant
 
     async def find(self, text: str) -> FinalAnswer | None:
         if not self._function:
-            async with _reading():
+            async with _reading().place_for(self._tenant):
                 await trio.lowlevel.checkpoint()
                 return final_answer(text, self._after, self._kind)
         with trio.move_on_after(self._timeout_ms / 1000):
@@ -74,10 +78,9 @@ class MathFinder(Finder):
         math: MathVerify,
         tenant: str | None,
     ) -> None:
-        super().__init__(options, function, timeout_ms)
+        super().__init__(options, function, timeout_ms, tenant)
         math.require_installed()
         self._math = math
-        self._tenant = tenant
         self._distinct: list[FinalAnswer] = []
         self._too_hard = Counter[str]()
         self._one_by_one = trio.StrictFIFOLock()
@@ -124,11 +127,9 @@ class MathFinder(Finder):
         has_signs = re.search(r"[\d\\^=<>+]", source) and not _has_prose(source)
         if not (answer.form == "formula" or (answer.form == "words" and has_signs)):
             return answer.written_as("")
-        return (
-            answer
-            if _IN_DELIMITERS.search(source)
-            else answer.written_as(f"$\\boxed{{{source.strip('*.$ ')}}}$")
-        )
+        if _IN_DELIMITERS.search(source):
+            return answer
+        return answer.written_as(f"$\\boxed{{{source.strip('*.$ ')}}}$")
 
     async def _gives(self, expected: FinalAnswer, answer: FinalAnswer) -> bool:
         if expected.value == answer.value or agree(expected, answer):

@@ -44,10 +44,9 @@ class LiveBatch:
 
     async def complete(self, targets: list[Target], job: CompletionJob) -> None:
         back_off = self._back_offs[targets[0].base_url, targets[0].model]
+        ask_the_servers = partial(self._upstream.ask_each, targets, job)
         try:
-            await with_retries(
-                partial(back_off.ask, partial(self._upstream.ask_each, targets, job), job), job
-            )
+            await with_retries(partial(back_off.ask, ask_the_servers, job), job)
         except TurnwardError as error:
             if _would_fail_every_row(error.failure):
                 self.work.stop(Stop.of(error.failure.brief()))

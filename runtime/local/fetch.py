@@ -13,8 +13,7 @@ import huggingface_hub as hub
 import numpy as np
 import platformdirs
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
+from tqdm import tqdm
 
 FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 
@@ -78,7 +77,7 @@ def _tensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
         header.pop("__metadata__", None)
-        for name, entry in track(header.items(), "Converting", console=Console(stderr=True)):
+        for name, entry in tqdm(header.items(), "Converting", disable=None):
             if entry["dtype"] != "BF16":
                 raise ValueError(f"{name} is {entry['dtype']}, and only BF16 weights can be converted")
             start, end = entry["data_offsets"]

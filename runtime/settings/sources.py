@@ -171,7 +171,7 @@ class Loaded(NamedTuple):
 
 
 def default_home() -> Path:
-    """The folder that platformdirs gives. That package would take the core install over its 40 MB."""
+    """The folder that platformdirs gives, without that package in the core install."""
     chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
     usual = "~/Library/Application Support" if sys.platform == "darwin" else "~/.local/state"
     return (chosen if chosen.is_absolute() else Path(os.path.expanduser(usual))) / "turnward"

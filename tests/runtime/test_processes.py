@@ -190,3 +190,20 @@ async def test_a_process_that_cannot_be_killed_is_logged(check, monkeypatch, cap
     async with scripted(checks={"c": f"{command} &"}) as (rt, _):
         assert (await rt.verify("Why?", 1, checks=["c"])).passed == [True]
     assert running() and "could not be killed" in caplog.text
+
+
+async def test_one_tenants_slow_plain_command_holds_up_no_other_command_of_another(check):
+    command, running = check
+
+    async def begun():
+        return len(running()) == 1
+
+    async with (
+        gateway(ScriptedUpstream(), token=MASTER, checks={"slow": command, "quick": "true"}) as door,
+        tenant(door, "ann", checks=["slow"]) as ann,
+        turnward.connect(door.url, token=await mint(door, "bo", checks=["quick"])) as bo,
+    ):
+        await ann.send("select", problem="?", candidates=[*map(str, range(40))], checks=["slow"])
+        await eventually(begun)
+        assert (await bo.select("Which?", ["a"], checks=["quick"])).passed == [True]
+        assert await begun()

@@ -24,6 +24,7 @@ from turnward.runtime.doors.cli.batches.output import Answered
 from turnward.runtime.doors.cli.batches.questions import RowQuestion
 from turnward.runtime.doors.cli.batches.rows import Row, rows_of_questions
 from turnward.runtime.doors.cli.input import Input
+from turnward.runtime.doors.cli.live_lines import live_lines
 from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, spent, warn
 from turnward.runtime.doors.python.api import TurnHandle
 from turnward.runtime.doors.python.embedded import Runtime
@@ -128,11 +129,10 @@ async def run(shell: Shell) -> int:
 
 
 async def _show_live(turn: TurnHandle) -> None:
-    from turnward.runtime.doors.cli.view import (
-        LiveView,  # Rich is slow to import, and only a terminal needs it.
-    )
+    from turnward.runtime.doors.cli.view import LiveView  # It is slow to import.
 
-    with LiveView() as view:
+    view = LiveView()
+    with live_lines(sys.stdout, view.draw, stay=True):
         async for event in turn:
             view.show(event)
 
@@ -166,13 +166,13 @@ def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
 
 class _AskBatch(RowBatch):
     def key_of(self, row: Row) -> tuple[object, object]:
-        own = _options(self.shell, self.node, RowQuestion.of(row, rather="prompt").verify)["verify"]
+        own = _options(self.shell, self.node, RowQuestion.of(row, preferred="prompt").verify)["verify"]
         options = verify_settings_with(self.node.settings.verify, dict(own) if isinstance(own, dict) else {})
         samples = [self.terms.of_a_sample(model) for model in options.models or [None]]
         return row.data, (samples, self.terms.of_a_choice(options), self.shell.args.preset)
 
     async def answer(self, row: Row, earlier: Answered | None) -> Answered:
-        question = RowQuestion.of(row, rather="prompt")
+        question = RowQuestion.of(row, preferred="prompt")
         options = _options(self.shell, self.node, question.verify)
         options["system"] = question.system
         async with self.runtime_for(row).turn(question.messages, **options) as turn:

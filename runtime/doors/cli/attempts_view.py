@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import TextIO
 
 import trio
@@ -11,6 +12,7 @@ import trio
 from turnward.actors.kernel.tasks import background
 from turnward.protocol.runs import RunRecord
 from turnward.runtime.doors.cli.attempt_words import line_of_an_attempt
+from turnward.runtime.doors.cli.live_lines import can_redraw, clipped_to, live_lines
 from turnward.runtime.doors.cli.shell import inert, warn
 
 REFRESH_SECONDS = 0.25
@@ -19,8 +21,8 @@ REFRESH_SECONDS = 0.25
 @asynccontextmanager
 async def showing_attempts(record: RunRecord, say: Callable[[str], None]) -> AsyncIterator[None]:
     """In a terminal each has a live line. A log gets a line when one changes its state."""
-    if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-        with _live_lines(record):
+    if can_redraw(sys.stderr):
+        with live_lines(sys.stderr, partial(_draw, record), stay=False):
             yield
         return
     async with background() as nursery:
@@ -28,33 +30,9 @@ async def showing_attempts(record: RunRecord, say: Callable[[str], None]) -> Asy
         yield
 
 
-@contextmanager
-def _live_lines(record: RunRecord) -> Iterator[None]:
-    """They are drawn by a thread, so a terminal that is not read holds up no attempt."""
-    from rich.console import Console  # It is slow to import.
-    from rich.live import Live
-    from rich.text import Text
-
-    console = Console(stderr=True)
-
-    def draw() -> Text:
-        lines = lines_that_fit(record, max(console.height - 2, 1))
-        shown = [inert(" ".join(line.split())) for line in lines or ["Preparing the first attempt."]]
-        return Text("\n".join(shown), no_wrap=True, overflow="ellipsis")
-
-    live = Live(
-        console=console,
-        get_renderable=draw,
-        refresh_per_second=1 / REFRESH_SECONDS,
-        transient=True,
-        redirect_stdout=False,
-    )
-    live.start()
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # The terminal has been closed.
-            live.stop()
+def _draw(record: RunRecord, size: os.terminal_size) -> list[str]:
+    lines = lines_that_fit(record, max(size.lines - 2, 1)) or ["Preparing the first attempt."]
+    return [clipped_to(size.columns, inert(" ".join(line.split()))) for line in lines]
 
 
 def lines_that_fit(record: RunRecord, most: int) -> list[str]:

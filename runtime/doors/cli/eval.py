@@ -194,7 +194,7 @@ class _EvalBatch(RowBatch):
             warn("no cascade is played, since it needs `accept` or checks to say when to move on.")
 
     def key_of(self, row: Row) -> tuple[object, object]:
-        question = RowQuestion.of(row, rather="question")
+        question = RowQuestion.of(row, preferred="question")
         return (question.system, question.messages), None
 
     def is_final(self, earlier: Answered) -> bool:
@@ -219,7 +219,7 @@ class _EvalBatch(RowBatch):
         except TurnwardError as error:  # What is in it was paid for, so it stays to be mended.
             refusal = self.refused(row, Failure("bad_input", f"Its saved row cannot be read. {error}"))
             return Answered(saved | refusal.output | {"partial": True}, False)
-        question = RowQuestion.of(row, rather="question")
+        question = RowQuestion.of(row, preferred="question")
         played: dict[Way, Played] = {}
 
         async def work() -> None:

@@ -19,8 +19,9 @@ from turnward.protocol.events import Hit
 from turnward.protocol.formats.recordings import recorded
 from turnward.protocol.message import Opaque
 from turnward.runtime.doors.cli.input import Input, refused_line
+from turnward.runtime.doors.cli.progress import progress_bar
 from turnward.runtime.doors.cli.scanning import Scanned, Scanner
-from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, progress_bar, warn
+from turnward.runtime.doors.cli.shell import Shell, add_settings_flags, inert, print_json, warn
 
 _QUICK_BYTES = 4 * 2**20
 """A lone file that is smaller gets no progress bar."""

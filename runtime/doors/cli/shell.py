@@ -7,12 +7,11 @@ import re
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from decimal import Decimal
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import msgspec
 import trio
@@ -24,33 +23,6 @@ from turnward.protocol.settings import Patch, Settings
 from turnward.runtime.local.model import DEFAULT_MODEL, SMALL_MODEL_DEFAULTS, local_model
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.sources import default_home, flatten, from_text, nested
-
-
-class Advance(Protocol):
-    """Moves a progress bar on."""
-
-    def __call__(self, advance: int = 1) -> None: ...
-
-
-@contextmanager
-def progress_bar(what: str, total: int | None = None, *, of_bytes: bool = False) -> Iterator[Advance]:
-    """A bar on standard error, if that is a terminal. Yields what to call as things are done."""
-    if not sys.stderr.isatty():
-        yield lambda advance=1: None
-        return
-    from rich import progress  # It is slow to import.
-    from rich.console import Console
-
-    columns = (
-        *progress.Progress.get_default_columns()[:2],
-        progress.DownloadColumn() if of_bytes else progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(
-        *columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()
-    ) as bar:
-        yield partial(bar.advance, bar.add_task(what, total=total))
-
 
 if TYPE_CHECKING:
     from turnward.runtime.core.node import Node

@@ -1,12 +1,9 @@
 """Draws a turn in the terminal as it happens."""
 
+import os
 from dataclasses import dataclass
-from typing import Self
 
-from rich.console import Console, ConsoleOptions, RenderResult
-from rich.live import Live
-from rich.panel import Panel
-from rich.text import Text
+import wcwidth
 
 from turnward.protocol.events import (
     CandidateEnded,
@@ -19,6 +16,7 @@ from turnward.protocol.events import (
     ToolReturned,
     TurnEvent,
 )
+from turnward.runtime.doors.cli.live_lines import clipped_to, styled
 from turnward.runtime.doors.cli.shell import inert
 
 _TAIL = 2_000
@@ -37,14 +35,6 @@ class LiveView:
 
     def __init__(self) -> None:
         self._cards: dict[int | None, _Card] = {}
-        self._live = Live(self, refresh_per_second=10)
-
-    def __enter__(self) -> Self:
-        self._live.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._live.stop()
 
     def show(self, event: TurnEvent) -> None:
         match event:
@@ -87,12 +77,25 @@ class LiveView:
             if score is not None:
                 self._mark(index, f"score {score:.2f}", "blue")
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+    def draw(self, size: os.terminal_size) -> list[str]:
         cards = sorted(self._cards.copy().items(), key=lambda item: -1 if item[0] is None else item[0])
-        rows = max(1, min(6, (console.height - 1) // max(1, len(cards)) - 2))
-        for index, card in cards:
-            text = Text(inert(card.text).strip(), style="" if card.stream == "answer" else "dim italic")
-            tail = Text("\n").join(list(text.wrap(console, options.max_width - 4))[-rows:])
-            author = "agent" if index is None else f"candidate {index}"
-            title = Text(inert(f"{author}: {card.status}"))
-            yield Panel(tail, title=title, title_align="left", border_style=card.colour)
+        rows = max(1, min(6, (size.lines - 1) // max(1, len(cards)) - 2))
+        width = max(size.columns - 4, 4)
+        return [line for index, card in cards for line in _panel(index, card, width, rows)]
+
+
+def _panel(index: int | None, card: _Card, width: int, rows: int) -> list[str]:
+    """`width` and `rows` are those of its text."""
+    author = "agent" if index is None else f"candidate {index}"
+    title = clipped_to(width - 2, inert(f"{author}: {card.status}"))
+    side = styled("│", card.colour)
+    lines = [styled(f"╭─ {title} {'─' * (width - 1 - wcwidth.width(title))}╮", card.colour)]
+    for line in _last_lines(card.text, width, rows):
+        padded = wcwidth.ljust(line, width)
+        lines.append(f"{side} {padded if card.stream == 'answer' else styled(padded, 'faint')} {side}")
+    return [*lines, styled(f"╰{'─' * (width + 2)}╯", card.colour)]
+
+
+def _last_lines(text: str, width: int, rows: int) -> list[str]:
+    paragraphs = inert(text).strip().split("\n")[-rows:]
+    return [line for paragraph in paragraphs for line in wcwidth.wrap(paragraph, width) or [""]][-rows:]

@@ -26,7 +26,8 @@ from turnward.runtime.doors.cli.batches.rows import Row, Rows
 from turnward.runtime.doors.cli.batches.streak import FailureStreak
 from turnward.runtime.doors.cli.batches.terms import Terms, digest_of
 from turnward.runtime.doors.cli.input import id_in
-from turnward.runtime.doors.cli.shell import Shell, counted, print_json, progress_bar, spent, warn
+from turnward.runtime.doors.cli.progress import progress_bar
+from turnward.runtime.doors.cli.shell import Shell, counted, print_json, spent, warn
 from turnward.runtime.doors.python.api import TurnHandle
 from turnward.runtime.doors.python.embedded import Runtime
 from turnward.runtime.flows.live import Caller
@@ -103,7 +104,7 @@ class RowBatch(ABC):
         self._said: set[str] = set()
         self._running: set[_Pending] = set()
         self._new_rows_ended = 0
-        self._last_straw: int | None = None
+        self._ended_at_line: int | None = None
         """The line whose failure ended the batch."""
         self._a_row_has_ended = trio.lowlevel.ParkingLot()
         self._streak = FailureStreak()
@@ -141,7 +142,7 @@ class RowBatch(ABC):
             return
         warn(f"line {row.number}: {what}{failure.message}")
         if self._streak.ends_the_batch(row, failure):
-            self._last_straw = row.number
+            self._ended_at_line = row.number
             self.live.work.stop(Stop.of(failure))
 
     def refused(self, row: Row, failure: Failure) -> Answered:
@@ -268,7 +269,7 @@ class RowBatch(ABC):
             answered = await self.answer(row, earlier)
         except TurnwardError as error:
             answered = self.refused(row, error.failure)
-        if answered.ok or not self.live.work.stopped or row.number == self._last_straw:
+        if answered.ok or not self.live.work.stopped or row.number == self._ended_at_line:
             self.rows["done" if answered.ok else "failed"] += 1
             return answered
         self.rows["stopped"] += 1

@@ -34,12 +34,12 @@ class RowQuestion:
     verify: Patch
 
     @classmethod
-    def of(cls, row: Row, *, rather: str) -> "RowQuestion":
-        """`rather` is the field to ask, in a row that has both `prompt` and `question`."""
+    def of(cls, row: Row, *, preferred: str) -> "RowQuestion":
+        """`preferred` is the field to ask, in a row that has both `prompt` and `question`."""
         fields = _fields_of(row)
         # A prompt in JSON may have other fields of any name, which must not change what is asked.
         is_an_exam = row.is_of_a_table or not fields.keys().isdisjoint(ANSWERING)
-        names = [name for name in ("messages", rather, *ASKING) if name in fields]
+        names = [name for name in ("messages", preferred, *ASKING) if name in fields]
         messages = _messages_in(fields, names, is_an_exam)
         choices = _choices_in(fields) if is_an_exam or "choices" in fields else []
         if choices:
@@ -59,9 +59,8 @@ def _fields_of(row: Row) -> Opaque:
     if isinstance(fields.get(TOO_MANY_CELLS), list):
         raise TurnwardError("bad_input", "The row has more cells than the header. Quote any comma.")
     filled = {name: cell for name, cell in fields.items() if cell not in (None, []) and str(cell).strip()}
-    return {name.strip().lower(): cell for name, cell in filled.items()} | {
-        name: cell for name, cell in filled.items() if name.islower()
-    }
+    in_any_case = {name.strip().lower(): cell for name, cell in filled.items()}
+    return in_any_case | {name: cell for name, cell in filled.items() if name.islower()}  # `id` before `ID`.
 
 
 def _read(fields: Opaque, name: str, kind: Any) -> Any:
@@ -77,10 +76,9 @@ def structured(cell: object) -> object:
         return cell
     with suppress(TurnwardError):
         return codec.decode(cell, Any)
+    is_numpys = "' '" in cell  # Its list has no commas, so Python would join the items.
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if (
-            len(cell) < _LONGEST_LITERAL and "' '" not in cell
-        ):  # NumPy's list has no commas, and would be joined.
+        if len(cell) < _LONGEST_LITERAL and not is_numpys:
             return ast.literal_eval(cell.strip())
     return cell
 
@@ -93,12 +91,11 @@ def _messages_in(fields: Opaque, names: Sequence[str], is_an_exam: bool) -> list
         case [{"role": _}, *_]:
             messages: list[Message] = _read({name: value}, name, list[Message])
             return messages
-    if name == "messages" or isinstance(fields[name], list | dict):
-        kinds = "a list of messages with `role` and `content`"
-        raise TurnwardError(
-            "bad_input",
-            f"The row's `{name}` should be {kinds if name == 'messages' else f'text, or {kinds}'}.",
-        )
+    a_conversation = "a list of messages with `role` and `content`"
+    if name == "messages":
+        raise TurnwardError("bad_input", f"The row's `messages` should be {a_conversation}.")
+    if isinstance(fields[name], list | dict):
+        raise TurnwardError("bad_input", f"The row's `{name}` should be text, or {a_conversation}.")
     passages = [fields[other] for other in ("passage", "context") if is_an_exam and other in fields]
     parts = [*passages, fields[name]]
     if name == "instruction" and "input" in fields:
