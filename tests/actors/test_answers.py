@@ -241,6 +241,14 @@ def test_spellings_of_one_answer_vote_together(answer):
         [f"Here it is.\n\nLabel: {label}\nScore = 0.9" for label in ("spam", "ham")],
         [f"The tallest is **{name}**, at **8,849 meters**." for name in ("Everest", "Denali")],
         [f"So the change is 4% ({way})." for way in ("increase", "decrease")],
+        [
+            f"Water boils at 100 degrees. This process is known as **{word}**."
+            for word in ("boiling", "melting")
+        ],
+        [
+            f"Plants absorb **{gas}**. This process is called **photosynthesis**."
+            for gas in ("oxygen", "argon")
+        ],
         ["Profit: $20", "Loss: $20"],
         ["He gained $20.", "He lost $20."],
         ["It is 20% higher than last year.", "It is 20% lower than last year."],
@@ -355,6 +363,7 @@ def test_a_kind_says_what_to_look_for(kind, text, answer):
         ("A", "The correct answers are A) Mercury and D) Mars.", False),
         ("green", "Mixing blue and yellow gives **green**.", True),
         ("Jane Austen", "It was written by **Jane Austen** and first published in **1813**.", True),
+        ("60", "Each box holds **12** eggs. This means five boxes hold **60** eggs.", True),
         ("12 m", "The answer is 12 cm.", False),
         ("3", r"\boxed{10^3}", False),
         ("4", "The answer is 3/4.", False),

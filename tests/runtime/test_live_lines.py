@@ -15,10 +15,15 @@ from turnward.runtime.doors.cli.view import LiveView
 
 
 def left_on_the_screen(written):
-    lines = []
-    for place, part in enumerate(re.split(r"\r\x1b\[(\d+)A\x1b\[J", written)):
-        lines = lines[: -int(part)] if place % 2 else lines + part.splitlines()
-    return lines
+    lines = [""]
+    for part in re.split(r"(\r\x1b\[2K|\x1b\[1A|\r\n)", re.sub(r"\x1b\[\?7[lh]", "", written)):
+        if part == "\r\n":
+            lines.append("")
+        elif part == "\x1b[1A":
+            lines.pop()
+        else:
+            lines[-1] = "" if part == "\r\x1b[2K" else lines[-1] + part
+    return lines[:-1]
 
 
 @pytest.mark.parametrize(("stay", "left"), [(True, ["a warning", "after"]), (False, ["a warning"])])

@@ -43,6 +43,7 @@ _A_HEADING = re.compile(
 _GOES_ON_ABOUT_IT = re.compile(
     r"(?:It|Its|He|His|She|Her) (?!(?:is|was|makes|takes|costs|comes to|keeps) \W?\d)"
 )
+_AN_AFTERTHOUGHT = re.compile(r"(?:It|Its|This) (?!means|gives|makes|leaves|comes to)")
 _SOUGHT = {"number": re.compile(r"\d"), "choice": A_LETTER}
 
 
@@ -84,7 +85,7 @@ def _one_of(
     is_stressed = "=" in last or _stressed(last, kind)
     has_working = any(re.search(r"\d", between) for between in sentences[1:-1])
     is_only_a_premise = opening.form == "number" and (has_working or are_at_odds(opening, closing))
-    is_an_afterthought = re.match(r"(?:It|Its|This)\b", last) or _class_in(sentences)
+    is_an_afterthought = _AN_AFTERTHOUGHT.match(last) or _class_in(sentences)
     if is_only_a_premise or (is_stressed and not is_an_afterthought):
         return _beside(closing, opening)
     return _beside(opening, closing)
@@ -132,7 +133,8 @@ def _likely_opening(sentences: list[str], kind: AnswerKind) -> FinalAnswer | Non
         return kinds.as_it_stands(plain(label), kind)
     if answer := _stressed(first, kind):
         return answer
-    found = _OPENS_IN_BOLD.match(first)
+    is_then_named = re.match(r"This \w+ is (?:called|known as)", sentences[-1])
+    found = _OPENS_IN_BOLD.match(first) or (re.search(r"\*\*([^*]+)\*\*", first) if is_then_named else None)
     if found and not _A_HEADING.match(found[1]) and not any("=" in sentence for sentence in sentences):
         return kinds.stated_in(found[1], kind) or kinds.as_it_stands(plain(found[1]), kind)
     if kind != "auto" or re.search(r", (?:but|while|whereas|and)\b", first):

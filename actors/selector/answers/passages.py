@@ -39,7 +39,6 @@ _COURTESY = re.compile(
 """These are courtesies only in a sentence that has no number."""
 _REMARK = re.compile(
     r"\W{0,8}(?:(?:to |let(?: me|'s| us) |we can )?(?:double[- ]|sanity |quick )?(?:check\b|checking|verif)"
-    r"|this \w+ is (?:called|known as)"
     r"|notes?\b|confidence|sources?\b|for (?:comparison|reference|context)|by the way|fun fact"
     r"|(?:why the )?(?:other|incorrect|wrong) (?:answers|options|choices)"
     r"|i(?: am|'m) \S+ (?:confident|sure|certain)|(?:this is )?rounded to|验算|检验|注[:：意]"

@@ -21,10 +21,10 @@ _ENDS_WITH_A_NAME = re.compile(
     r" (?:is|was|are|were) (?:the )?(true|false|(?:[A-Z][\w.'-]*(?: of| the)?(?: |\Z)){1,5})\Z"
 )
 _DIRECTIONS = {
-    "up": r"increas\w+|rises?|rose|gain\w*|profit|surplus|more|higher|faster|longer|ahead|above"
-    r"|up\Z|增加|上升",
+    "up": r"increas\w+|rises?|rose|gain\w*|profit|surplus|more|higher|faster|longer|ahead"
+    r"|(?:up|above(?: zero)?)\Z|增加|上升",
     "down": r"decreas\w+|falls?|fell|drop\w*|loss|loses?|lost|deficit|less|fewer|lower|slower|shorter|behind"
-    r"|below|down\Z|减少|下降",
+    r"|(?:down|below(?: zero)?)\Z|减少|下降",
     "earlier": r"earlier|early|ago|before\Z",
     "later": r"later|late|after\Z",
 } | {point: point for point in ("north", "south", "east", "west")}

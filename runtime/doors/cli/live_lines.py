@@ -6,6 +6,7 @@ rich does this too, but it requires pygments, and the two are a third of what th
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
@@ -20,6 +21,12 @@ _STYLES = {
     "cyan": "36",
     "faint": "2;3",
 }
+_SUSPENDED_SECONDS = 1.0
+"""A pause this long is taken for Ctrl-Z, after which the shell has written below the lines."""
+_ERASE_THE_LINE = "\r\x1b[2K"
+_UP = "\x1b[1A"
+_UNWRAPPED = "\x1b[?7l{}\x1b[?7h"
+"""Terminals differ on the width of some characters, and a line that wrapped would not be erased."""
 _USUAL_SIZE = os.terminal_size((80, 25))
 
 Draw = Callable[[os.terminal_size], list[str]]
@@ -31,7 +38,8 @@ def can_redraw(stream: TextIO | None) -> bool:
 
 
 def styled(text: str, style: str) -> str:
-    return text if os.environ.get("NO_COLOR") else f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return text if is_plain else f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
 
 
 def clipped_to(columns: int, text: str) -> str:
@@ -44,15 +52,18 @@ def clipped_to(columns: int, text: str) -> str:
 
 @contextmanager
 def live_lines(stream: TextIO, draw: Draw, *, stay: bool) -> Iterator[None]:
-    """A thread draws them, so a terminal that is not read holds up nothing. With `stay`, the last remain."""
+    """A thread draws them, so a stopped terminal holds up only other output. With `stay`, the last remain."""
     region = _Region(stream, draw)
     done = threading.Event()
 
     def keep_drawing() -> None:
         with suppress(OSError):  # The terminal has been closed.
-            region.refresh()
-            while not done.wait(REFRESH_SECONDS):
+            while not done.is_set():
                 region.refresh()
+                began = time.monotonic()
+                done.wait(REFRESH_SECONDS)
+                if time.monotonic() - began > _SUSPENDED_SECONDS:
+                    region.abandon()
 
     drawer = threading.Thread(target=keep_drawing, daemon=True)
     try:
@@ -72,7 +83,7 @@ def live_lines(stream: TextIO, draw: Draw, *, stay: bool) -> Iterator[None]:
 
 
 class _Region:
-    """The cursor rests at the start of the line below it."""
+    """The cursor rests at the end of its last line, so a bar erases no line of another program."""
 
     def __init__(self, stream: TextIO, draw: Draw) -> None:
         self._stream = stream
@@ -83,10 +94,20 @@ class _Region:
     def refresh(self) -> None:
         """Lines that have scrolled off cannot be drawn again, so only as many as fit are shown."""
         size = self._size()
-        self._show(self._draw(size)[: max(size.lines - 1, 1)])
+        lines = self._draw(size)
+        if len(lines) > size.lines > 1:
+            lines = [*lines[: size.lines - 1], f"{len(lines) - size.lines + 1} more lines are not shown."]
+        self._show(lines[: size.lines])
+
+    def abandon(self) -> None:
+        """Leave what is on the screen as it is, and begin again below."""
+        with self._lock:
+            self._shown = []
 
     def finish(self, *, stay: bool) -> None:
-        self._show(self._draw(self._size()) if stay else [])
+        self._show([])
+        if stay:
+            self._write("".join(f"{line}\n" for line in self._draw(self._size())))
 
     def write_above(self, stream: TextIO, lines: str) -> None:
         """The region comes back at the next refresh."""
@@ -99,10 +120,14 @@ class _Region:
         with self._lock:
             if lines == self._shown:
                 return
-            erasing = f"\r\x1b[{len(self._shown)}A\x1b[J" if self._shown else ""
+            erasing = _UP.join([_ERASE_THE_LINE] * len(self._shown))
             self._shown = lines
-            self._stream.write(erasing + "".join(f"{line}\n" for line in lines))
-            self._stream.flush()
+            self._write(erasing + (_UNWRAPPED.format("\n".join(lines)) if lines else ""))
+
+    def _write(self, text: str) -> None:
+        """A character that the terminal's encoding lacks becomes one mark, and not a longer escape."""
+        self._stream.write(text.encode(self._stream.encoding, "replace").decode(self._stream.encoding))
+        self._stream.flush()
 
     def _size(self) -> os.terminal_size:
         """COLUMNS and LINES overrule the terminal, which may not know its size."""

@@ -32,7 +32,7 @@ class ProgressBar:
             return [clipped_to(size.columns, f"{self._what} {figures}")]
         width = min(BAR_COLUMNS, max(size.columns - len(self._what) - len(figures) - 2, 0))
         filled = min(width, width * self._done // self._total)
-        return [clipped_to(size.columns, f"{self._what} {'█' * filled}{'·' * (width - filled)} {figures}")]
+        return [clipped_to(size.columns, f"{self._what} {'#' * filled}{'-' * (width - filled)} {figures}")]
 
     def _count(self) -> str:
         amounts = [self._done] if self._total is None else [self._done, self._total]

@@ -8,7 +8,7 @@ import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,6 +39,15 @@ class _InertLines(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         return inert(super().format(record))
+
+
+class _ToStandardError(logging.Handler):
+    """It looks the stream up for each line, since a live view stands in for it at times."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            if sys.stderr:
+                print(self.format(record), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
@@ -170,7 +179,7 @@ def run_command(args: Namespace) -> int:
     """Run the parsed command under Trio, and give its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    to_the_terminal = logging.StreamHandler()
+    to_the_terminal = _ToStandardError()
     to_the_terminal.setFormatter(_InertLines("turnward: %(message)s"))
     logging.basicConfig(handlers=[to_the_terminal])
     try:

@@ -19,7 +19,7 @@ from turnward.runtime.flows.checks import as_a_table, check_named
 from turnward.runtime.flows.launch_faults import files_written_by
 from turnward.runtime.settings.routing import Routing
 
-_A_REPORT = re.compile(r"\.log\Z|(?:report|result|junit|coverage)[^/]*\.(?:xml|json|html|txt)\Z")
+_A_REPORT = re.compile(r"--(?:junit|report|log|html|cov-report)[\w-]*[= ]\S+")
 """A check writes such a file, and does not read it."""
 
 
@@ -105,7 +105,7 @@ class Terms:
 def _paths_in(command: str) -> Iterator[str]:
     """Its words that are files, and the arguments that are folders of tests."""
     for step in re.split(r"[;&|\n]+", command):
-        words = [word for word in re.findall(r"[\w./~-]+", step) if not _A_REPORT.search(word)]
+        words = re.findall(r"[\w./~-]+", _A_REPORT.sub("", step))
         yield from filter(os.path.isfile, words)
         yield from (word for word in words[1:] if "test" in os.path.basename(word.rstrip("/")))
 
