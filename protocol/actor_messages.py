@@ -111,6 +111,12 @@ class Monitor(Ask[None]):
     watched: bool
 
 
+class Forget(Ask[None]):
+    """To StreamGuard: drop the readings, the steps and the choices of this tenant's sessions."""
+
+    tenant: str
+
+
 class ListSessions(Ask[list[SessionState]]):
     """To StreamGuard: the `most` sessions that were last active, and those in `also`."""
 

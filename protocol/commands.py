@@ -28,6 +28,7 @@ from turnward.protocol.settings import (
 )
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
+TenantName = Annotated[str, Meta(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+\Z")]
 GuardPatch = Annotated[Patch, Meta(description="Keys of GuardSettings")]
 VerifyPatch = Annotated[Patch, Meta(description="Keys of VerifySettings")]
 Candidate = str | list[Opaque] | Opaque
@@ -47,6 +48,8 @@ class Addressed(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=
     """The turn's name, which the client chooses. Python's calls make one up."""
     session: Name | None = None
     """The session that the turn is in. By default it is the connection's own."""
+    tenant: TenantName | None = None
+    """The tenant that the operator acts for. The turn is in that tenant's sessions, and under its quota."""
 
 
 class Opening(Addressed, kw_only=True):
@@ -95,8 +98,8 @@ class Start(Generating, tag="start", kw_only=True):
     """The user's next message in the session, whose history the turn reads and adds to."""
     system: str | None = None
     """The system prompt."""
-    preset: Literal["deep_verifier"] | None = None
-    """`deep_verifier` is an agent that has all the built-in tools, and verifies its own work."""
+    preset: Name | None = None
+    """One of the operator's `presets`, or `deep_verifier`. It gives the options that the turn leaves out."""
     tools: Annotated[
         list[Opaque], Meta(max_length=128, description="ToolSpec, bare or as OpenAI wraps it")
     ] = []
@@ -107,6 +110,8 @@ class Start(Generating, tag="start", kw_only=True):
     """The tools whose calls wait for approval."""
     output: Annotated[Opaque, Meta(description="A JSON Schema that the answer must fit")] | None = None
     """The shape that the answer must have, as a JSON Schema."""
+    check_output: bool = False
+    """Send each answer that fits `output` to the client in a `check_needed`, for checks of its own."""
     track: Annotated[Patch, Meta(description="Keys of TrackSettings")] | bool | None = None
     """Keys of the settings under `track`, or whether the stop-loss watches the turn."""
     params: Annotated[Opaque, Meta(description="More fields for each request, such as top_p")] = {}
@@ -229,6 +234,14 @@ class ToolResult(Addressed, tag="tool_result", kw_only=True):
     """Fail the turn, in place of telling the model."""
 
 
+class ClaimCall(Addressed, tag="claim", kw_only=True):
+    """Ask to be the only one who runs a `tool_call`. A `tool_claimed` says who was first."""
+
+    id: str
+    claimant: Name
+    """A name that the client makes up for itself."""
+
+
 class Approval(Addressed, tag="approval", kw_only=True):
     """The answer to an `approval_needed`."""
 
@@ -256,8 +269,15 @@ class Ping(Struct, tag_field="type", tag="ping", forbid_unknown_fields=True):
     """For a browser, which cannot see the WebSocket's own pings."""
 
 
+class Authorize(Struct, tag_field="type", tag="authorize", forbid_unknown_fields=True, omit_defaults=True):
+    """Ask what the connection's token allows, after putting `token` in its place if one is given."""
+
+    token: str | None = None
+
+
 def kind_of_command(command: Addressed) -> str:
     return str(command.__struct_config__.tag)
 
 
-Command = Start | Select | Compare | Track | Criteria | Step | ToolResult | Approval | Resume | Cancel
+ToARunningTurn = Step | ToolResult | ClaimCall | Approval | Cancel
+Command = Start | Select | Compare | Track | Criteria | Resume | ToARunningTurn

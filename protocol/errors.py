@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from turnward.protocol.plain import PlainData
+
 Outcome = Literal["completed", "cancelled", "guarded", "no_progress", "timed_out", "over_budget", "failed"]
 Blame = Literal["caller", "operator", "server", "model", "turnward"]
 Retry = Literal["automatic", "now", "later", "never"]
@@ -78,7 +80,7 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class Failure(Struct, frozen=True, omit_defaults=True):
+class Failure(Struct, PlainData, frozen=True, omit_defaults=True):
     """Why something failed.
 
     `code` is for programs and `message` for people. The rest is what a server answered.

@@ -7,15 +7,18 @@ from msgspec import Struct
 from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Failure, Outcome
 from turnward.protocol.message import Message, ToolCall
+from turnward.protocol.plain import PlainData
 from turnward.protocol.results import Advice, Comparison, CriteriaListing, Curve, OutputT, Usage, Verdict
 
 
-class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
-    """The base of a turn's events. `turn`, `seq` and `session` are filled in on delivery."""
+class Event(Struct, PlainData, kw_only=True, omit_defaults=True, tag_field="type"):
+    """The base of a turn's events. Its fields are filled in on delivery."""
 
     turn: str = ""
     seq: int = -1
     session: str | None = None
+    tenant: str | None = None
+    """Over a connection, the one that the command named."""
 
 
 class StreamEvent(Event, kw_only=True):
@@ -103,12 +106,31 @@ class ToolCalled(ToolEvent, tag="tool_call", kw_only=True):
 
     arguments: str
     client: bool
+    answered: bool = False
+    """It no longer waits, as may be when a resume replays it. Do not run it."""
+    traceparent: str | None = None
+    """The call's span, if the turn is traced."""
+
+
+class ToolClaimed(ToolEvent, tag="tool_claimed", kw_only=True):
+    """`claimant` was the first to claim this call, and nobody else may run it."""
+
+    claimant: str
 
 
 class ApprovalNeeded(ToolEvent, tag="approval_needed", kw_only=True):
     """A call waits for an `approval` with this `id`."""
 
     arguments: str
+    answered: bool = False
+    """It no longer waits, as may be when a resume replays it. Do not ask anyone."""
+
+
+class CheckNeeded(Event, tag="check_needed", kw_only=True):
+    """Under `check_output`, an answer waits for a `tool_result` with this `id`. An `error` turns it down."""
+
+    id: str
+    text: str
 
 
 class ToolReturned(ToolEvent, tag="tool_result", kw_only=True):
@@ -155,6 +177,17 @@ class Error(Struct, tag_field="type", tag="error", omit_defaults=True):
     turn: str | None = None
     session: str | None = None
     retry_after: float | None = None
+    tenant: str | None = None
+
+
+class Authorized(Struct, tag_field="type", tag="authorized", omit_defaults=True):
+    """The answer to an `authorize`: what the connection's token is bound to, and how long it lasts."""
+
+    session: str | None = None
+    preset: str | None = None
+    expires_in_s: float | None = None
+    error: Failure | None = None
+    """Why the new token was refused. The connection keeps the one that it had."""
 
 
 class Pong(Struct, tag_field="type", tag="pong"):
@@ -171,7 +204,9 @@ MidTurnEvent = (
     | Progress
     | ToolCalled
     | ApprovalNeeded
+    | ToolClaimed
     | ToolReturned
+    | CheckNeeded
 )
 TurnEvent = MidTurnEvent | Ended
 """Any event of a turn."""

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
+from turnward.protocol.plain import PlainData
+
 # JSON that someone else defines (a schema, a content part, a vendor's field). It is only carried.
 Opaque = dict[str, Any]
 
@@ -11,14 +13,14 @@ Opaque = dict[str, Any]
 MAX_MESSAGES = 20_000
 
 
-class Function(Struct):
+class Function(Struct, PlainData):
     """The name of the tool that a model called, and its arguments as JSON text."""
 
     name: str
     arguments: str
 
 
-class ToolCall(Struct, tag_field="type", tag="function", omit_defaults=True):
+class ToolCall(Struct, PlainData, tag_field="type", tag="function", omit_defaults=True):
     """One call that a model made. `extra_content` is what its vendor wants sent back with it."""
 
     id: str
@@ -26,7 +28,7 @@ class ToolCall(Struct, tag_field="type", tag="function", omit_defaults=True):
     extra_content: Opaque | None = None
 
 
-class Message(Struct, omit_defaults=True):
+class Message(Struct, PlainData, omit_defaults=True):
     """One message of a conversation, in the shape of OpenAI's Chat Completions."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -7,13 +7,14 @@ from msgspec import UNSET, Struct, UnsetType
 from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Failure, Outcome
 from turnward.protocol.message import Message
+from turnward.protocol.plain import PlainData
 from turnward.protocol.results import Spend, Usage
 from turnward.protocol.tenancy import SessionKey, TurnKey
 
 SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool", "approval", "hit"]
 
 
-class HitRecord(Struct, kw_only=True):
+class HitRecord(Struct, PlainData, kw_only=True):
     """A hit of the guard, as it is kept until someone acknowledges and clears it."""
 
     id: str
@@ -120,7 +121,7 @@ class Span(Struct, omit_defaults=True):
     """Spans that there was no room for."""
 
 
-class Notice(Struct, omit_defaults=True):
+class Notice(Struct, PlainData, omit_defaults=True):
     """Something that has already happened, for observers."""
 
     kind: Literal["started", "ended", "hit", "reading", "changed", "restarted"]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from turnward.protocol.errors import Failure, Outcome
+from turnward.protocol.plain import PlainData
 from turnward.protocol.settings import Prices
 
 OutputT = TypeVar("OutputT", default=Any)
@@ -16,7 +17,7 @@ StopReason = Literal["all_drawn", "accepted", "agreed", "over_budget", "failing"
 Advice = Literal["continue", "done", "stop"]
 
 
-class Spend(Struct):
+class Spend(Struct, PlainData):
     """The requests and tokens of some work, and what they cost."""
 
     calls: int = 0
@@ -61,7 +62,7 @@ class Usage(Spend):
     verifier: Spend = field(default_factory=Spend)
 
 
-class Criterion(Struct, frozen=True):
+class Criterion(Struct, PlainData, frozen=True):
     """One thing that candidates are judged on."""
 
     id: str
@@ -69,14 +70,14 @@ class Criterion(Struct, frozen=True):
     description: str
 
 
-class Rubric(Struct, frozen=True):
+class Rubric(Struct, PlainData, frozen=True):
     """The criteria that the verifier judges by, and a `note` of facts that go with them."""
 
     criteria: list[Criterion]
     note: str = ""
 
 
-class Dropped(Struct):
+class Dropped(Struct, PlainData):
     """A candidate that looped, failed or was stopped, and so could not win."""
 
     candidate: int
@@ -84,7 +85,7 @@ class Dropped(Struct):
     error: Failure | None
 
 
-class Graded(Struct, kw_only=True):
+class Graded(Struct, PlainData, kw_only=True):
     """How far a result can be trusted, and what it cost."""
 
     grading: Grading
@@ -185,7 +186,7 @@ class Curve(Graded, kw_only=True):
     advice: Advice
 
 
-class CriteriaListing(Struct):
+class CriteriaListing(Struct, PlainData):
     """The names of the rubrics that ship with turnward, and the one that was asked for."""
 
     available: list[str]

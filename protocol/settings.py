@@ -354,6 +354,14 @@ class Quota(Section, frozen=True, kw_only=True):
     """What its turns may cost in a period. A model with no price is refused."""
     period_s: Count = 86_400
     """The length of a period in seconds, from its first turn."""
+    sessions: Count | None = None
+    """How many histories it may have, by default 100,000. Past it, its own oldest go."""
+    history_bytes: Count | None = None
+    """The size of all its histories, by default `limits.history_bytes`. Past it, its own oldest go."""
+
+    @property
+    def limits_turns(self) -> bool:
+        return (self.turns, self.tokens, self.cost) != (None, None, None)
 
 
 class Limits(Section, frozen=True, kw_only=True):
@@ -382,7 +390,9 @@ class Limits(Section, frozen=True, kw_only=True):
     history_chars: Count = 400_000
     """The length of one session's history. Past it, the oldest exchanges go, whole."""
     history_bytes: Count = 256 * 2**20
-    """All the histories in memory. The least recently used goes, of the tenant that has most."""
+    """All the histories in memory. A tenant with over a 32nd of it makes room from its own."""
+    history_file_bytes: Count = 8 * 2**20
+    """The images and files in one session's history. Past it, the oldest become a mark such as `[image]`."""
     depth: Annotated[int, Meta(ge=0, le=8)] = 2
     """How deep sub-agents may nest. Deeper ones fail as `too_deep`."""
     hits: Count = 1_000
@@ -508,7 +518,7 @@ class Settings(Route, frozen=True, kw_only=True):
     allowed_hosts: tuple[str, ...] = ()
     """Names that are accepted in `Host`, beside loopback's. Beyond loopback, an empty list accepts any."""
     allowed_origins: tuple[str, ...] = ()
-    """Pages that may open the WebSocket, beside the gateway's own."""
+    """Pages that may open the WebSocket and call the HTTP API, beside the gateway's own."""
     guard: Annotated[GuardSettings, AT_RUN_TIME] = field(default_factory=GuardSettings)
     verifier: VerifierSettings = field(default_factory=VerifierSettings)
     verify: Annotated[VerifySettings, AT_RUN_TIME] = field(default_factory=VerifySettings)
@@ -516,6 +526,8 @@ class Settings(Route, frozen=True, kw_only=True):
     proxy: ProxySettings = field(default_factory=ProxySettings)
     routes: dict[Annotated[str, Meta(min_length=1, max_length=200)], Route] = {}
     """Further servers and models, by the names that `model` may give."""
+    presets: dict[str, Patch] = {}
+    """Tables of a turn's options, by the names that `preset` may give."""
     quota: Quota = field(default_factory=Quota)
     limits: Limits = field(default_factory=Limits)
 

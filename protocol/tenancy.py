@@ -1,5 +1,7 @@
 """Whose a session is, and every rule of what a tenant may do. Doors and flows only ask a `Grant`."""
 
+import math
+import re
 import time
 from collections.abc import Iterable, Mapping
 from typing import Annotated, NamedTuple
@@ -7,10 +9,14 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from turnward.protocol import codec
+from turnward.protocol.commands import Addressed, Name, Opening, Start, Step, TenantName, kind_of_command
 from turnward.protocol.conversation import Original
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.formats.base import field_of
-from turnward.protocol.settings import FormatName, Quota
+from turnward.protocol.message import Message
+from turnward.protocol.options import options_in
+from turnward.protocol.plain import PlainData
+from turnward.protocol.settings import FormatName, Patch, Quota, Settings
 
 MAX_TTL_SECONDS = 30 * 86_400
 CHECK_VARIABLES = ("PATH", "HOME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
@@ -22,7 +28,10 @@ _STORED_BY_THE_SERVER = ("previous_response_id", "conversation", "thread", "inpu
 _OTHER_MODELS = ("model", "models", "fallbacks")
 """Fields with which a router such as OpenRouter or LiteLLM is told to use another model."""
 
-TenantName = Annotated[str, Meta(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+\Z")]
+_OF_A_VISITOR = ("type", "message", "turn", "session", "replaces", "detach")
+"""All that a token which is bound to a preset may give to `start`."""
+_USERS_PARTS = ("text", "image_url", "input_audio", "file")
+_VISITORS_ROUTES = re.compile(r"GET /v1/turns|POST /api/cancel|GET /api/sessions/.+/messages", re.DOTALL)
 
 
 class SessionKey(NamedTuple):
@@ -37,6 +46,11 @@ class SessionKey(NamedTuple):
         if self.tenant or _BETWEEN in self.name:
             return f"{self.tenant or ''}{_BETWEEN}{self.name}"
         return self.name
+
+    @staticmethod
+    def prefix_of(tenant: str) -> str:
+        """What all of a tenant's sessions, and no others, are stored under."""
+        return f"{tenant}{_BETWEEN}"
 
     @classmethod
     def from_stored(cls, stored: str) -> "SessionKey":
@@ -71,12 +85,19 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     quota: Quota | None = None
     issued: float = 0
     expires: float = 0
+    preset: str | None = None
+    """The one assistant that it may talk to."""
+    is_delegated: bool = False
+    """The operator acts for the tenant, so there is no token to expire or to be revoked."""
 
     def session_of(self, named: str | None, default: str = "") -> SessionKey:
         """The session that this caller means. A token that is bound to one may name no other."""
         if self.session and named not in (None, self.session):
             raise TurnwardError("forbidden", "This token is bound to another session.")
         return SessionKey(self.tenant, self.session or named or default)
+
+    def quota_under(self, settings: Settings) -> Quota:
+        return self.quota or settings.quota
 
     def covers(self, tenant: str | None, session: str) -> bool:
         """Whether this caller may see what belongs to that session."""
@@ -86,9 +107,44 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """The grant with which this caller acts for a tenant. The operator may act for any."""
         if self.tenant and tenant not in (None, self.tenant):
             raise TurnwardError("forbidden", "This token is another tenant's.")
-        if self.tenant or not tenant:
+        if self.tenant or tenant is None:
             return self
-        return Grant(tenant=codec.validated({"tenant": tenant}, NamedTenant).tenant)
+        return Grant(tenant=tenant_named(tenant), issued=math.inf, expires=math.inf, is_delegated=True)
+
+    def require_same_holder(self, renewed: "Grant") -> None:
+        """A connection's turns stay with it when its token is renewed, so they must stay within reach."""
+        if (renewed.tenant, renewed.session, renewed.preset) != (self.tenant, self.session, self.preset):
+            message = "The new token is for another tenant, session or preset. Open a new connection for it."
+            raise TurnwardError("forbidden", message)
+
+    def require_command(self, command: Addressed) -> None:
+        """Hold a token that is bound to a preset to talking with that assistant."""
+        if not self.preset:
+            return
+        if isinstance(command, Start):
+            defaults = options_in(Start)
+            self.require_fields(name for name in defaults if getattr(command, name) != defaults[name].default)
+            if isinstance(command.message, Message) and not _is_only_a_users(command.message):
+                raise self._beyond_its_preset(f"send a `message` with more than {', '.join(_USERS_PARTS)}")
+        elif isinstance(command, Opening | Step):
+            raise self._beyond_its_preset(f"send `{kind_of_command(command)}`")
+
+    def require_fields(self, of_a_start: Iterable[str]) -> None:
+        for name in of_a_start:
+            if self.preset and name not in _OF_A_VISITOR:
+                raise self._beyond_its_preset(f"give `{name}`")
+
+    def require_http_route(self, method: str, path: str) -> None:
+        if self.preset and not _VISITORS_ROUTES.fullmatch(f"{method} {path}"):
+            raise self._beyond_its_preset("use this route")
+
+    def require_turn_of(self, preset: str | None) -> None:
+        """Its tenant may have other turns, which the operator started. Their calls are not its to answer."""
+        if self.preset not in (None, preset):
+            raise self._beyond_its_preset("reach a turn that was started without it")
+
+    def _beyond_its_preset(self, what: str) -> TurnwardError:
+        return TurnwardError("forbidden", f"This token is bound to a preset, so it cannot {what}.")
 
     def require_operator(self) -> None:
         if self.tenant:
@@ -109,7 +165,7 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def require_checks(self, names: Iterable[str]) -> None:
         """Refuse a check that the token does not list. A check runs with the gateway's own rights."""
         for name in names:
-            if self.tenant and name not in self.checks:
+            if self.tenant and not self.is_delegated and name not in self.checks:
                 listed = ", ".join(self.checks) or "none"
                 message = f"This token may not ask for the check {name!r}. Its `checks` are: {listed}."
                 message += " A turn that sets `checks` to [] runs none."
@@ -153,6 +209,45 @@ class NamedTenant(Struct, forbid_unknown_fields=True):
     """A request that is about one tenant."""
 
     tenant: TenantName
+
+
+def tenant_named(name: object) -> str:
+    """The name, if a tenant can have it."""
+    return codec.validated({"tenant": name}, NamedTenant).tenant
+
+
+class TokenRequest(NamedTenant):
+    """What the operator asks for a tenant's token to allow."""
+
+    ttl_s: Annotated[float, Meta(gt=0, le=MAX_TTL_SECONDS)] = 900
+    session: Name | None = None
+    preset: Name | None = None
+    routes: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=32)] | None = None
+    checks: Annotated[tuple[Name, ...], Meta(max_length=32)] | None = None
+    quota: Patch | None = None
+
+
+class Totals(Struct, PlainData):
+    """A sum of turns and what they spent."""
+
+    turns: int = 0
+    tokens: int = 0
+    cost: float = 0
+
+
+class TenantUsage(Struct, PlainData):
+    """What a tenant's ended turns have spent, in this period of its quota and in all, and how many run."""
+
+    period_ends: float
+    period: Totals
+    total: Totals
+    running: int
+
+
+def _is_only_a_users(message: Message) -> bool:
+    parts = message.content if isinstance(message.content, list) else []
+    has_only_content = message == Message("user", message.content)
+    return has_only_content and all(part.get("type") in _USERS_PARTS for part in parts)
 
 
 def _forbidden_field(name: str) -> TurnwardError:

@@ -91,7 +91,10 @@ def _of_commands() -> Iterable[str]:
         return without(_fields(command), *opening, *left_out)
 
     yield _class(
-        "_Asking", "What `turn` and `verify` share.", own(commands.Start, "output", "verify"), "_Opening"
+        "_Asking",
+        "What `turn` and `verify` share.",
+        own(commands.Start, "output", "verify"),
+        "_Opening",
     )
     yield _class(
         "TurnOptions", "The options of `turn`.", {"verify": own(commands.Start)["verify"]}, "_Asking"

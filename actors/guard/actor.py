@@ -20,6 +20,7 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import (
     Arm,
     Follow,
+    Forget,
     ListSessions,
     Monitor,
     Reconsider,
@@ -86,7 +87,7 @@ def raise_hit(
         raise TurnwardError("guarded", f"The {stream} began to loop ({hit.rule}).")
 
 
-Accepts = Arm | Follow | Replied | Reconsider | Report | Monitor | ListSessions
+Accepts = Arm | Follow | Replied | Reconsider | Report | Monitor | Forget | ListSessions
 
 
 Armed = WeakKeyDictionary[Draft, tuple[SessionKey, Patch]]
@@ -129,6 +130,8 @@ class StreamGuard:
             case Monitor(session, watched):
                 self._choose(session, watched)
                 self._rearm()
+            case Forget(tenant):
+                self._forget(tenant)
             case ListSessions(most, also):
                 chosen = map(SessionKey.from_stored, self._ledger.rows("monitor"))
                 known = chain(reversed(list(self._readings)), chosen)
@@ -173,6 +176,14 @@ class StreamGuard:
         chosen = self._ledger.rows("monitor")
         if len(chosen) > self._settings().limits.sessions:
             self._ledger.delete("monitor", next(iter(chosen)))
+
+    def _forget(self, tenant: str) -> None:
+        self._memory.forget(tenant)
+        for session in [session for session in self._readings if session.tenant == tenant]:
+            del self._readings[session]
+        for stored in list(self._ledger.rows("monitor")):
+            if SessionKey.from_stored(stored).tenant == tenant:
+                self._ledger.delete("monitor", stored)
 
     def _note(self, session: SessionKey, readings: dict[Stream, Reading]) -> None:
         self._readings[session] = self._readings.pop(session, {}) | readings  # Popped, to list it last.

@@ -1,7 +1,7 @@
 """A limiter and a cache for many owners, in which none can take everything from the others."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
 
@@ -133,8 +133,27 @@ class FairCache(Generic[K, V]):
         for owned in self._owned.values():
             yield from owned.items()
 
+    def of(self, owner: Hashable) -> Mapping[K, V]:
+        """What one owner holds. The least recently used comes first."""
+        return self._owned.get(owner, {})
+
+    def forget(self, owner: Hashable) -> None:
+        for key in list(self.of(owner)):
+            self.discard(key)
+
     def _evict(self, holding: Callable[[Hashable], int], most: float) -> None:
+        self.discard(next(iter(self._owned[self._giving_way(holding, most)])))
+
+    def _giving_way(self, holding: Callable[[Hashable], int], most: float) -> Hashable:
         owner = max(self._owned, key=holding)
-        if holding(owner) <= most * SMALL_SHARE:
-            owner = next(iter(self._owned))
-        self.discard(next(iter(self._owned[owner])))
+        return owner if holding(owner) > most * SMALL_SHARE else next(iter(self._owned))
+
+
+class OwnFirstCache(FairCache[K, V]):
+    """For what cannot be made again. An owner with more than a small share makes room from its own."""
+
+    def _giving_way(self, holding: Callable[[Hashable], int], most: float) -> Hashable:
+        writer = next(reversed(self._owned))
+        if len(self._owned[writer]) > 1 and holding(writer) > most * SMALL_SHARE:
+            return writer
+        return super()._giving_way(holding, most)

@@ -17,6 +17,8 @@ from turnward.protocol.runs import PriceSource
 
 Purpose = Literal["generator", "verifier"]
 Measure = Literal["calls", "tokens", "cost"]
+PriceProspect = Literal["known", "possible", "unlikely", "none"]
+"""Whether a model has a price, or its server may yet report what a request has cost."""
 MEASURES: tuple[Measure, ...] = ("calls", "tokens", "cost")
 MOST_AWAITING_A_PRICE = 3
 """Replies that were cut before their server could report a cost. One more, and the model has no price."""
@@ -141,8 +143,22 @@ class Budget(ABC):
         if measure := self.passed_by(more):
             raise self.refuse(self.refusal(measure))
 
+    def left(self, measure: Measure) -> float:
+        return self.most[measure] - self.used[measure]
+
+    def add(self, more: Amount) -> None:
+        self.used += more
+
     def settle(self, claimed: Amount, bill: Bill) -> None:
-        self.used += Amount.of(bill.spend) - claimed
+        self.add(Amount.of(bill.spend) - claimed)
+
+    async def prepare_for(self, more: Amount) -> None:  # noqa: B027 - Few budgets have anything to do.
+        """Before a claim, a budget that other processes share catches up with them."""
+
+    def require_a_price(self, model: str, prospect: PriceProspect) -> None:
+        """A model with no price is never counted as free. One whose server may report a cost is tried."""
+        if prospect == "none" and self.most.cost < math.inf:
+            raise self.refuse(no_price(model))
 
 
 class TurnBudget(Budget):
@@ -182,10 +198,16 @@ class Claim:
         self._budgets = budgets
         self._held = NOTHING
 
+    async def grow_to(self, needed: Amount) -> None:
+        """`raise_to`, with what other processes have spent taken into account. It seldom has to wait."""
+        more = self._beyond_what_is_held(needed)
+        for budget in self._budgets:
+            await budget.prepare_for(more)
+        self.raise_to(needed)
+
     def raise_to(self, needed: Amount) -> None:
         """Hold at least this much, or raise if some budget has no room for it."""
-        held = self._held
-        more = Amount(*(max(needed[measure] - held[measure], 0) for measure in MEASURES))
+        more = self._beyond_what_is_held(needed)
         if more == NOTHING:
             return
         for budget in self._budgets:
@@ -194,14 +216,17 @@ class Claim:
 
     def set_aside(self, tokens: int) -> None:
         """Hold more tokens, as far as the budgets go."""
-        room = (budget.most.tokens - budget.used.tokens for budget in self._budgets)
+        room = (budget.left("tokens") for budget in self._budgets)
         self._hold(Amount(tokens=max(0, min([tokens, *room]))))
 
     def settle(self, bill: Bill) -> None:
         for budget in self._budgets:
             budget.settle(self._held, bill)
 
+    def _beyond_what_is_held(self, needed: Amount) -> Amount:
+        return Amount(*(max(needed[measure] - self._held[measure], 0) for measure in MEASURES))
+
     def _hold(self, more: Amount) -> None:
         self._held += more
         for budget in self._budgets:
-            budget.used += more
+            budget.add(more)

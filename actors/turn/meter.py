@@ -8,7 +8,15 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
-from turnward.actors.turn.budget import Amount, Bill, Budget, Claim, Purpose, TurnBudget, no_price
+from turnward.actors.turn.budget import (
+    Amount,
+    Bill,
+    Budget,
+    Claim,
+    PriceProspect,
+    Purpose,
+    TurnBudget,
+)
 from turnward.protocol.codec import packed
 from turnward.protocol.conversation import AnyBlock, Aside, Entry, ModelRequest, Thought, ToolOutput
 from turnward.protocol.formats import FORMATS, entries_of
@@ -97,11 +105,9 @@ class Meter:
         claim.raise_to(needed)
         return claim
 
-    def refuse_unpriced(self, model: str) -> None:
-        """Raise if the turn's cost is limited, since a model with no price is never counted as free."""
+    def require_a_price(self, model: str, prospect: PriceProspect) -> None:
         for budget in self.budgets:
-            if budget.most.cost < math.inf:
-                raise budget.refuse(no_price(model))
+            budget.require_a_price(model, prospect)
 
     def allow_another_call(self) -> None:
         """Give the turn back a call that was refused for how we asked. It stays in `usage`."""

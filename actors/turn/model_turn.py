@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -28,17 +28,26 @@ MAX_SPANS = 1_000
 MAX_HITS = 100
 
 
+Tracer = Callable[[Span], str | None]
+"""Gives the `traceparent` of a span that is still open, if its turn is traced."""
+
+
 class Timeline:
     """A place in the tree of a turn's spans."""
 
-    def __init__(self, span: Span, spans: list[Span]) -> None:
+    def __init__(self, span: Span, spans: list[Span], tracer: Tracer) -> None:
         self.span = span
         self.spans = spans
+        self._tracer = tracer
 
     @classmethod
-    def begin(cls, name: str) -> "Timeline":
+    def begin(cls, name: str, tracer: Tracer = lambda span: None) -> "Timeline":
         root = Span("turn", name, time.time(), 0)
-        return cls(root, [root])
+        return cls(root, [root], tracer)
+
+    def traceparent(self) -> str | None:
+        """What lets a tool's own spans go inside this one. If it had no room, they go inside the turn's."""
+        return self._tracer(self.span if self.span.id < MAX_SPANS else self.spans[0])
 
     def open(self, kind: SpanKind, name: str) -> "Timeline":
         span = Span(kind, name, time.time(), len(self.spans), self.span.id)
@@ -47,7 +56,7 @@ class Timeline:
             self.spans.append(span)
         else:
             root.unlisted += 1
-        return Timeline(span, self.spans)
+        return Timeline(span, self.spans, self._tracer)
 
     def close(self, error: str | None = None) -> None:
         self.span.end = time.time()

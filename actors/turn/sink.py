@@ -8,7 +8,15 @@ from typing import Literal, Protocol
 import trio
 
 from turnward.protocol.draft import Draft
-from turnward.protocol.events import ApprovalNeeded, Delta, Ended, ToolCalled, ToolReturned, TurnEvent
+from turnward.protocol.events import (
+    ApprovalNeeded,
+    CheckNeeded,
+    Delta,
+    Ended,
+    ToolCalled,
+    ToolReturned,
+    TurnEvent,
+)
 from turnward.protocol.formats.base import Frame
 from turnward.protocol.settings import Limits
 
@@ -132,6 +140,7 @@ def _weight(event: TurnEvent) -> int:
             | ToolCalled(arguments=text)
             | ApprovalNeeded(arguments=text)
             | ToolReturned(content=text)
+            | CheckNeeded(text=text)
         ):
             return _EVENT_WEIGHT + len(text)
     return _EVENT_WEIGHT

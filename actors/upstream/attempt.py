@@ -83,7 +83,7 @@ class Attempt:
         await trio.lowlevel.checkpoint_if_cancelled()
         if job.deadlines.timeout_ms:  # From the first attempt. Our own queue does not count.
             job.deadline = min(job.deadline, trio.current_time() + job.deadlines.timeout_ms / 1000)
-        self._claim = self._admit()
+        self._claim = await self._admit()
         accepted = False
         refused = False
         try:
@@ -137,13 +137,13 @@ class Attempt:
         meter = self._job.meter
         meter.settle(self._bill_of_nothing(), meter.admit(Amount(calls=1)))
 
-    def _admit(self) -> Claim:
+    async def _admit(self) -> Claim:
         """Claim the prompt from the budgets, or raise if it does not fit."""
         job = self._job
-        if self._tariff.has_no_price(self._target):
-            job.meter.refuse_unpriced(self._target.model)
+        job.meter.require_a_price(self._target.model, self._tariff.prospect(self._target))
         self._expect(self._tariff.expected_prompt(self._prompt_tokens))
-        claim = job.meter.admit(self._rate.for_request(self._prompt_tokens, 0))
+        claim = Claim(job.meter.budgets)
+        await claim.grow_to(self._rate.for_request(self._prompt_tokens, 0))
         if job.purpose == "verifier":  # Or many at once would spend it all on prompts, and then be cut.
             claim.set_aside(min(job.request.max_output_tokens or JUDGEMENT_TOKENS, JUDGEMENT_TOKENS))
         return claim
@@ -222,7 +222,7 @@ class Attempt:
             frames = reader.feed(data)
             crowded = self._hand_on(frames)
             if job.meter.budgets and not reply.finish:  # A finished reply is paid for, so it is kept.
-                self._claim_the_output()
+                await self._claim_the_output()
             if crowded:
                 scope.deadline = job.deadline  # A slow owner is not an idle model.
                 await job.listener.room()
@@ -251,12 +251,12 @@ class Attempt:
         waited_ms = 1000 * (now - self._calling_since)
         return waited_ms + self._silence_ms < self._job.deadlines.call_timeout_ms
 
-    def _claim_the_output(self) -> None:
+    async def _claim_the_output(self) -> None:
         """Raises, and so cuts the reply, once it no longer fits."""
         told = self._reader.opening_spend
         if told and told is not self._prompt:
             self._expect(told)
-        self._claim.raise_to(self._rate.for_request(self._prompt.input_tokens, self._output_tokens))
+        await self._claim.grow_to(self._rate.for_request(self._prompt.input_tokens, self._output_tokens))
 
     def _hand_on(self, frames: list[Frame]) -> bool:
         """Count the frames and give them to the listener. True if it asks for a pause."""

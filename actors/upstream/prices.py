@@ -12,8 +12,17 @@ from typing import NamedTuple, Protocol
 import trio
 from msgspec.structs import replace
 
-from turnward.actors.turn.budget import MOST_AWAITING_A_PRICE, Amount, Bill, CostReport, Purpose, weight_of
+from turnward.actors.turn.budget import (
+    MOST_AWAITING_A_PRICE,
+    Amount,
+    Bill,
+    CostReport,
+    PriceProspect,
+    Purpose,
+    weight_of,
+)
 from turnward.protocol.formats.charges import Charges
+from turnward.protocol.formats.chat.dialects import DIALECTS, dialect_of
 from turnward.protocol.results import Spend
 from turnward.protocol.runs import PriceSource
 from turnward.protocol.settings import Settings, Target
@@ -54,6 +63,8 @@ class _SharedReport:
     """The latest report to any caller. It is only for one who has had none."""
 
     report: CostReport | None = None
+    is_unlikely: bool = False
+    """The operator gives prices for other models on its server, which therefore seems to report none."""
 
 
 class Pricing:
@@ -63,6 +74,9 @@ class Pricing:
         self._has_a_warning_to_give = settings.prices is not None
         """Whether the operator has yet to be told that `prices` are for one model."""
         self._in_dollars = settings.currency.upper() == DOLLARS
+        routes = [settings, settings.verifier, *settings.routes.values()]
+        self._priced_by_hand = {route.base_url or settings.base_url for route in routes if route.prices}
+        """Servers for some of whose models the operator has given prices."""
         has_a_table = self._in_dollars and settings.price_table and find_spec("genai_prices")
         self._table = import_module(f"{__package__}.price_table") if has_a_table else None
 
@@ -72,7 +86,11 @@ class Pricing:
             self._has_a_warning_to_give = False
             log.warning("`prices` are for `model` alone, and do not apply to the other models that are asked")
         listed = self._table.list_price_of(target.base_url, target.model) if self._table else None
-        return partial(Tariff, listed, _SharedReport(), takes_reports=self._in_dollars)
+        is_priced_by_hand = target.base_url in self._priced_by_hand
+        shared = _SharedReport(
+            is_unlikely=is_priced_by_hand and dialect_of(target) is not DIALECTS["openrouter"]
+        )
+        return partial(Tariff, listed, shared, takes_reports=self._in_dollars)
 
 
 class Tariff:
@@ -93,10 +111,12 @@ class Tariff:
     def _report(self) -> CostReport | None:
         return self._own_report or self._shared.report
 
-    def has_no_price(self, target: Target) -> bool:
+    def prospect(self, target: Target) -> PriceProspect:
         if target.prices or self._listed or self._report:
-            return False
-        return trio.current_time() < self._reports_none_until
+            return "known"
+        if trio.current_time() < self._reports_none_until:
+            return "none"
+        return "unlikely" if self._shared.is_unlikely else "possible"
 
     def rate(self, target: Target, prompt: Spend, charges: Charges = _NO_CHARGES) -> Rate:
         """For a request with this prompt. It is 0 until a server that reports costs has reported one."""
@@ -122,7 +142,7 @@ class Tariff:
         if not spend.estimated:
             self._note_the_prompt(spend)
         priced = self._priced(target, spend, charges)
-        price_may_come = not (priced.source or self.has_no_price(target))
+        price_may_come = not priced.source and self.prospect(target) != "none"
         return Bill(purpose, target.model, priced.spend, priced.source, price_may_come)
 
     def _note_a_report(self, cost: float, weight: float) -> None:

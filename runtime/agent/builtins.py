@@ -40,8 +40,8 @@ from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.subagents import SubagentFor
 from turnward.runtime.flows import Conclusion, Flow
 from turnward.runtime.flows.answer import Answer, VerifyTerms
+from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.judging import JudgingFlow, ListingFlow
-from turnward.runtime.flows.live import Inbox
 from turnward.runtime.flows.verification import Verification
 from turnward.runtime.settings.overrides import verify_settings_with
 
@@ -151,16 +151,9 @@ def spec_of(name: BuiltinName) -> ToolSpec:
     return ToolSpec(name, tool.description, schema)
 
 
-DEEP_VERIFIER = """\
-You are a careful agent who does not trust a first answer, least of all your own.
-
-- For a question whose answer matters and can be wrong, call verify_answer before you reply.
-- Before you use or hand over an important result, state what would make it right, and score it against \
-those criteria with verifier_select or verifier_compare. verifier_criteria lists ready-made ones.
-- On a long task, call verifier_track every few steps. If it advises stopping, change your approach or \
-say that you are stuck.
-- A score under 0.8, or no score, is not verification. Revise, or tell the user what is in doubt.
-- Do not spend verification on small talk or on trivial steps."""
+def arguments_of(name: BuiltinName, text: str) -> Arguments:
+    arguments: Arguments = codec.decode(text.strip() or "{}", BUILTINS[name].arguments)
+    return arguments
 
 
 class BuiltinFlow:
@@ -175,7 +168,7 @@ class BuiltinFlow:
         self._turn: ModelTurn | None = None
 
     async def run(self, turn: ModelTurn) -> Conclusion:
-        given = codec.decode(self._arguments.strip() or "{}", BUILTINS[self._name].arguments)
+        given = arguments_of(self._name, self._arguments)
         self._turn = turn
         self._inner = self._flow(given, turn)
         return self._as_result(await self._inner.run(turn), turn)

@@ -1,28 +1,38 @@
 """The flow of a `start` command: its tools, its conversation, and the shape of its answer."""
 
+import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import takewhile
 
 from msgspec.structs import replace
 
+from turnward.actors.kernel.tasks import worst_leaf
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Start
-from turnward.protocol.conversation import UNANSWERED, AnyBlock, Completion, Entry, Thought, is_bound
+from turnward.protocol.conversation import UNANSWERED, AnyBlock, Completion, Entry, Thought, is_bound, unbound
 from turnward.protocol.errors import Stop, TurnwardError
+from turnward.protocol.exchanges import shortened
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import BuiltinName, Settings
-from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, BuiltinFlow, spec_of
+from turnward.runtime.agent.builtins import BuiltinFlow, arguments_of, spec_of
 from turnward.runtime.agent.functions import FunctionTool
-from turnward.runtime.agent.loop import Agent, Tool, Toolbox
+from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.model_context import ModelContext
 from turnward.runtime.agent.output import Output
+from turnward.runtime.agent.schemas import SchemaChecker
 from turnward.runtime.agent.subagents import Subagents
+from turnward.runtime.agent.toolbox import BegunCall, Tool, Toolbox
 from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.answer import Answer, terms_of
 from turnward.runtime.flows.generation import Generation
-from turnward.runtime.flows.live import Inbox
+from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.verification import Verification
+
+Earlier = Callable[[], Awaitable[list[list[Entry]]]]
+"""Gives the exchanges of the session's history, oldest first."""
+KEPT_OF_A_LONG_TEXT = 2_000
 
 
 class AgentFlow:
@@ -35,49 +45,57 @@ class AgentFlow:
         command: Start,
         subagents: Subagents,
         inbox: Inbox,
-        earlier: Callable[[], Awaitable[list[Entry]]],
+        earlier: Earlier,
         output: Output | None,
     ) -> None:
-        """`earlier` gives the session's history."""
         self._command = command
         self._subagents = subagents
         self._earlier = earlier
         self._output = output
         self._retries = generation.settings.output_retries
-        toolbox = Toolbox(self._tools(generation.settings), generation.settings, inbox)
-        self._agent = Agent(generation, verification, toolbox, output.schema if output else None)
-        prompts = (DEEP_VERIFIER if command.preset else None, command.system)
-        self._entries = [Entry.of("system", text) for text in prompts if text]
-        """The conversation. The request holds this very list, so it sees whatever is added."""
-        self._added_from: int | None = None
+        checker = SchemaChecker(verification.trusted, generation.routing.grant.tenant)
+        self._toolbox = Toolbox(self._tools(generation.settings, checker), generation.settings, inbox)
+        self._agent = Agent(generation, verification, self._toolbox, output.schema if output else None)
+        self._context = ModelContext(command.system)
+        entries = self._context.entries
         terms = terms_of(command, verification)
-        subagent = subagents(self._agent, 0, self._entries) if terms else None
-        request = self._agent.request(self._entries)
+        subagent = subagents(self._agent, 0, entries) if terms else None
+        request = self._agent.request(entries)
         self._answer = Answer(generation, verification, request, terms, agent=self._agent, subagent=subagent)
 
     async def run(self, turn: ModelTurn) -> Conclusion:
-        if self._command.messages:
-            self._entries += map(entry_of, self._command.messages)
-        else:
-            self._entries += await self._earlier()
-        self._added_from = len(self._entries)
         message = self._command.message
         if isinstance(message, str):
             message = Message("user", message)
-        if message is not None:
-            self._entries.append(entry_of(message))
+        if message is None:
+            self._context.begin_with(map(entry_of, self._command.messages or ()))
+        else:
+            self._context.go_on_from(await self._earlier(), entry_of(message))
         if self._output:
             conclusion = await self._shaped(turn, self._output)
         else:
-            conclusion = await self._answer.run(turn)
-        return self._with_exchange(conclusion)
+            conclusion = await self._answered(turn)
+        return self._with_exchange(conclusion, conclusion.text)
+
+    async def _answered(self, turn: ModelTurn) -> Conclusion:
+        """If the model's context is too small, ask again with less history. No tool runs again for that."""
+        while True:
+            try:
+                return await self._answer.run(turn)
+            except (TurnwardError, ExceptionGroup) as raised:
+                error = worst_leaf(raised)
+                overflowed = isinstance(error, TurnwardError) and error.code == "context_overflow"
+                if not overflowed or not self._context.forget_the_oldest():
+                    raise
+            turn.meter.allow_another_call()
+            self._answer.begin_again(turn)
 
     async def _shaped(self, turn: ModelTurn, output: Output) -> Conclusion:
         """Among candidates the shape is a check. A lone answer is asked for again, with its fault."""
         await output.require_a_schema()
         tried = 0
         while True:
-            conclusion = await self._answer.run(turn)
+            conclusion = await self._answered(turn)
             try:
                 return replace(conclusion, output=await output.value_of(conclusion.text))
             except TurnwardError as error:
@@ -90,37 +108,67 @@ class AgentFlow:
 
     def so_far(self, stop: Stop) -> Conclusion:
         saved = self._answer.so_far(stop)
-        if stop.outcome == "failed" or (stop.outcome == "timed_out" and not saved.text):
+        came_to_nothing = stop.outcome == "failed" or (stop.outcome == "timed_out" and not saved.text)
+        if came_to_nothing and not self._toolbox.begun:
             return saved  # It adds nothing, so that the same message can be sent again.
-        return self._with_exchange(saved)
+        conclusion = self._with_exchange(saved, "" if stop.code == "bad_output" else saved.text)
+        if stop.code == "context_overflow":  # As it is, the next turn would have to forget it.
+            conclusion.exchange = shortened(conclusion.exchange, KEPT_OF_A_LONG_TEXT)
+        if conclusion.forgotten and (stop.code == "context_overflow" or not saved.text):
+            conclusion.forgotten = 0  # Nothing shows that it helped, so the history stays whole.
+            conclusion.exchange = unbound(conclusion.exchange)
+        return conclusion
 
-    def _tools(self, settings: Settings) -> list[Tool]:
+    def _tools(self, settings: Settings, checker: SchemaChecker) -> list[Tool]:
         """Those that the owner runs, the caller's functions, and the built-in ones."""
         command = self._command
-        builtins = BUILTINS if command.preset else dict.fromkeys(settings.builtin_tools)
-        tools = [Tool(spec, None) for spec in command.tool_specs()]
+        tools = [
+            Tool(spec, partial(checker.require_arguments, spec.parameters)) for spec in command.tool_specs()
+        ]
         tools += [_own(FunctionTool(function)) for function in self._subagents.functions]
-        tools += [Tool(spec_of(name), partial(self._invoke, name), builtin=True) for name in builtins]
+        tools += [self._builtin(name) for name in dict.fromkeys(settings.builtin_tools)]
         if unknown := set(command.approve) - {tool.spec.name for tool in tools}:
             raise TurnwardError(
                 "bad_tool", f"`approve` names {min(unknown)!r}, which is not a tool of this turn."
             )
         return [tool._replace(needs_approval=tool.spec.name in command.approve) for tool in tools]
 
-    def _with_exchange(self, conclusion: Conclusion) -> Conclusion:
-        if self._added_from is None:
+    def _with_exchange(self, conclusion: Conclusion, said: str) -> Conclusion:
+        added = self._context.added
+        if added is None:
             return conclusion
         hit = conclusion.hit
         reply = conclusion.reply
-        said = conclusion.text[: hit.start] if hit and hit.stream == "answer" else conclusion.text
+        if hit and hit.stream == "answer":
+            said = said[: hit.start]
         answer = Entry.of("assistant", said or UNANSWERED)
-        if reply and reply.whole and self._agent.toolbox.tools:  # Only then is reasoning sent back.
+        if reply and reply.whole and self._toolbox.tools:  # Only then is reasoning sent back.
             answer.blocks[:0] = _thoughts_to_keep(reply)
             answer.asides = reply.asides if any(map(is_bound, answer.blocks)) else []
-        return replace(conclusion, exchange=[*self._entries[self._added_from :], answer])
+        exchange = [*added, answer]
+        if of_subagents := [begun for begun in self._toolbox.begun if begun.by_a_subagent]:
+            exchange = [*added, *_as_a_step(of_subagents), *unbound([answer])]
+        return replace(conclusion, exchange=exchange, forgotten=self._context.forgotten)
 
-    async def _invoke(self, name: BuiltinName, turn: ModelTurn, arguments: str) -> str:
-        return await BuiltinFlow(self._agent, self._subagents, name, arguments).as_tool(turn)
+    def _builtin(self, name: BuiltinName) -> Tool:
+        async def require_arguments(arguments: str) -> None:
+            arguments_of(name, arguments)
+
+        async def run(turn: ModelTurn, arguments: str) -> str:
+            return await BuiltinFlow(self._agent, self._subagents, name, arguments).as_tool(turn)
+
+        return Tool(spec_of(name), require_arguments, run, builtin=True)
+
+
+def _as_a_step(calls: list[BegunCall]) -> list[Entry]:
+    """Sub-agents' calls, as if the agent had made them. Their own conversations are not kept."""
+    step = Entry("assistant", [])
+    results = Entry("user", [])
+    for begun in calls:
+        call_id = f"call_{uuid.uuid4().hex[:16]}"  # Sub-agents may each have used the same one.
+        step.blocks.append(replace(begun.call, id=call_id))
+        results.blocks.append(replace(begun.output, call_id=call_id))
+    return [step, results]
 
 
 def _thoughts_to_keep(reply: Completion) -> list[AnyBlock]:
@@ -131,4 +179,10 @@ def _thoughts_to_keep(reply: Completion) -> list[AnyBlock]:
 
 
 def _own(function: FunctionTool) -> Tool:
-    return Tool(function.spec, lambda turn, arguments: function.call(arguments))
+    async def require_arguments(arguments: str) -> None:
+        function.read(arguments)
+
+    async def run(turn: ModelTurn, arguments: str) -> str:
+        return await function.call(arguments, turn.timeline.traceparent())
+
+    return Tool(function.spec, require_arguments, run)

@@ -18,6 +18,8 @@ from turnward.protocol import codec
 from turnward.protocol.codec import drop_none, without
 from turnward.protocol.errors import TurnwardError, encodable
 from turnward.protocol.message import Opaque, ToolSpec
+from turnward.protocol.plain import plain
+from turnward.runtime.agent.spans import inside_span
 from turnward.runtime.flows.checks import Check
 from turnward.runtime.flows.command_checks import cannot_run
 
@@ -108,12 +110,7 @@ def as_text(result: object) -> str:
     """What a user's function returned, as text that can be encoded. Anything but a string becomes JSON."""
     if isinstance(result, str):
         return encodable(result)
-    plain = msgspec.to_builtins(result, str_keys=True, enc_hook=_plain)
-    return as_text(json.dumps(plain, ensure_ascii=False, separators=(",", ":")))
-
-
-def _plain(value: Any) -> object:
-    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+    return as_text(json.dumps(plain(result), ensure_ascii=False, separators=(",", ":")))
 
 
 @contextmanager
@@ -170,11 +167,14 @@ class FunctionTool:
             raise TurnwardError("bad_tool", f"{function!r} cannot be a tool: {error}") from None
         self.spec = codec.validated(spec, ToolSpec, "bad_tool")
 
-    async def call(self, arguments: str) -> str:
-        given = self._shape.decode(arguments.strip() or "{}")
-        return as_text(
-            await call_user_function(self.function, **{name: getattr(given, name) for name in self._names})
-        )
+    def read(self, arguments: str) -> dict[str, Any]:
+        """The model's arguments as the function takes them. Raises if they do not fit."""
+        record = self._shape.decode(arguments.strip() or "{}")
+        return {name: getattr(record, name) for name in self._names}
+
+    async def call(self, arguments: str, traceparent: str | None) -> str:
+        with inside_span(traceparent):
+            return as_text(await call_user_function(self.function, **self.read(arguments)))
 
 
 async def call_user_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

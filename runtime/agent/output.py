@@ -1,28 +1,27 @@
 """An answer that must be JSON of a given shape."""
 
-import fcntl
-import os
 import re
 from typing import Any
 
-import anyio.to_process
 import msgspec
 import trio
 
-from turnward.actors.kernel.shares import FairLimiter
-from turnward.actors.kernel.tasks import one_per_run
+from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol import codec
 from turnward.protocol.codec import require_shallow
+from turnward.protocol.commands import ToolResult
 from turnward.protocol.conversation import Aside, Schema
 from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import CheckNeeded
 from turnward.protocol.message import Opaque
 from turnward.runtime.agent.functions import Shape, as_text, shape_of
+from turnward.runtime.agent.schemas import SchemaChecker
+from turnward.runtime.flows.inbox import Inbox
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL | re.IGNORECASE)
 MAX_SCHEMA_BYTES = 256 * 2**10
-CHECK_SECONDS = 20
-
-_processes = one_per_run("schema processes", lambda: FairLimiter(os.cpu_count() or 1))
+OWNER_SECONDS = 10
+"""How long an answer waits for its owner's check. A detached turn may have no owner."""
 
 
 def unfenced(text: str) -> str:
@@ -40,25 +39,27 @@ def output_shape(kind: Any) -> Shape:
 class Output:
     """The shape that a turn's answer must have."""
 
-    def __init__(self, schema: Opaque, kind: Any, trusted: bool, tenant: str | None) -> None:
-        """`kind` is the Python type that the schema was made from, if any."""
+    def __init__(
+        self, schema: Opaque, kind: Any, checker: SchemaChecker, owners_check: "OwnersCheck | None"
+    ) -> None:
+        """`kind` is the Python type that the schema was made from, if that is in this process."""
         require_shallow(schema, "output")
         if len(codec.packed(schema, msgspec.json.encode)) > MAX_SCHEMA_BYTES:
             raise TurnwardError("too_large", f"`output` is over {MAX_SCHEMA_BYTES} bytes.")
         self.schema = Schema(schema)
-        self._trusted = trusted
-        self._tenant = tenant
+        self._checker = checker
+        self._owners_check = owners_check
         self._shape = None if kind is None else output_shape(kind)
 
     async def require_a_schema(self) -> None:
-        if not self._shape and (fault := await self._fault(None)):
+        if not self._shape and (fault := await self._checker.fault_of(self.schema.schema or {})):
             raise TurnwardError("bad_message", f"`output` is not a JSON Schema: {fault}")
 
     async def value_of(self, text: str) -> Any:
         """The value that an answer's text holds. Raises `bad_output` if it does not fit."""
         try:
             value = self._shape.decode(unfenced(text)) if self._shape else codec.decode(unfenced(text), Any)
-            fault = None if self._shape else await self._fault([value])
+            fault = None if self._shape else await self._fault_in_the_json(text, value)
         except TurnwardError as error:
             fault = str(error)
         if fault:
@@ -76,50 +77,36 @@ class Output:
         again = f"{error}\nAnswer again, with only JSON that fits this schema:\n{as_text(self.schema.schema)}"
         return Aside(again, after=text or "[No answer.]")
 
-    async def _fault(self, value: list[Any] | None) -> str | None:
-        """What is wrong with the one item in `value`, or with the schema itself.
-
-        A stranger's pattern can take for ever to match, and only a process can be stopped in one.
-        """
-        if self._trusted:
-            return _schema_fault(self.schema.schema or {}, value)
-        require_shallow(value, "the answer")
-        async with _processes().place_for(self._tenant):
-            with trio.move_on_after(CHECK_SECONDS):
-                return await anyio.to_process.run_sync(
-                    _fault_in_a_child,
-                    self.schema.schema or {},
-                    value,
-                    cancellable=True,
-                    limiter=anyio.CapacityLimiter(1),  # We hold a place already.
-                )
-        return f"checking it took over {CHECK_SECONDS} s."
+    async def _fault_in_the_json(self, text: str, value: object) -> str | None:
+        fault = await self._checker.fault_in(self.schema.schema or {}, value)
+        if fault or not self._owners_check:
+            return fault
+        return await self._owners_check.fault_in(text)
 
 
-def _fault_in_a_child(schema: Opaque, value: list[Any] | None) -> str | None:
-    """If turnward is killed meanwhile, our standard input closes, and the signal for that ends us."""
-    flags = fcntl.fcntl(0, fcntl.F_GETFL)
-    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(0, fcntl.F_SETFL, flags | os.O_ASYNC)
-    try:
-        return _schema_fault(schema, value)
-    finally:
-        fcntl.fcntl(0, fcntl.F_SETFL, flags)
+class OwnersCheck:
+    """Asks the turn's owner about each answer, since a type in its language may demand more than a schema."""
 
+    def __init__(self, turn: ModelTurn, inbox: Inbox) -> None:
+        self._turn = turn
+        self._inbox = inbox
+        self._passed: set[str] = set()
 
-def _schema_fault(schema: Opaque, value: list[Any] | None) -> str | None:
-    """What is wrong with the one item in `value`, or with the schema itself."""
-    import jsonschema  # It is slow to import.
-    import referencing
+    async def fault_in(self, text: str) -> str | None:
+        if text in self._passed:  # It was checked as a candidate, and has won.
+            return None
+        result = await self._ask(text)
+        if result is None:
+            self._turn.meter.warn(
+                "The client did not check the answer, so it is known only to fit the schema."
+            )
+        elif result.error or result.fatal:
+            return as_text(result.content) or "the client turned it down."
+        self._passed.add(text)
+        return None
 
-    try:
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        if value is None:
-            kind.check_schema(schema)
-        else:
-            kind(schema, registry=referencing.Registry()).validate(value[0])  # This one fetches no `$ref`.
-    except (jsonschema.SchemaError, jsonschema.ValidationError) as error:
-        return f"{error.message} - at `{error.json_path}`"
-    except (referencing.exceptions.Unresolvable, RecursionError, TypeError, AttributeError) as error:
-        return f"the schema cannot be followed: {error}"
-    return None
+    async def _ask(self, text: str) -> ToolResult | None:
+        with self._inbox.expecting("output") as name, trio.move_on_after(OWNER_SECONDS):
+            self._turn.sink.put(CheckNeeded(id=name, text=text))
+            return await self._inbox.result(name)
+        return None

@@ -255,16 +255,25 @@ class BrokerVault:
 
     async def values(self) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
-        cursor = 0
-        pattern = re.sub(r"\W", r"\\\g<0>", self._prefix) + "*"
-        while True:
+        for keys in await self._keys_beginning(""):
             async with self._broker.call() as redis:
-                cursor, keys = await redis.scan(cursor, match=pattern, count=1_000)
-                values = await redis.mget(keys) if keys else ()
+                values = await redis.mget(keys)
             pairs = zip(keys, values, strict=True)
             found |= {key.decode().removeprefix(self._prefix): value for key, value in pairs if value}
-            if not cursor:
-                return found
+        return found
 
     async def sweep(self) -> None:
         await self.get("")  # The broker itself removes what has expired.
+
+    async def _keys_beginning(self, start: str) -> list[list[bytes]]:
+        """The broker's own keys for ours that begin so, in batches."""
+        batches = []
+        cursor = 0
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", self._prefix + start) + "*"
+        while True:
+            async with self._broker.call() as redis:
+                cursor, keys = await redis.scan(cursor, match=pattern, count=1_000)
+            if keys:
+                batches.append(list(keys))
+            if not cursor:
+                return batches

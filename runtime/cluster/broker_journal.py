@@ -52,6 +52,10 @@ class BrokerJournal:
     async def spans(self, number: int) -> bytes | None:
         return await self._broker.run(lambda redis: redis.get(f"{self._spans}{number}"))
 
+    async def remove(self, numbers: Sequence[int]) -> None:
+        if keys := [f"{prefix}{number}" for number in numbers for prefix in (self._records, self._spans)]:
+            await self._broker.run(lambda redis: redis.delete(keys))
+
     async def minutes_from(self, start: int) -> dict[MinuteKey, bytes]:
         async def read(redis: Redis) -> dict[MinuteKey, bytes]:
             found = {}

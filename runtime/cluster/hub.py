@@ -12,6 +12,7 @@ from turnward.protocol.settings import Settings
 from turnward.runtime.cluster.cluster import Left, Receive, new_node
 from turnward.runtime.cluster.local import (
     Alive,
+    Erase,
     Get,
     Hello,
     Joined,
@@ -22,9 +23,10 @@ from turnward.runtime.cluster.local import (
     Ready,
     Result,
     Swap,
+    Trim,
 )
 from turnward.runtime.state import StoreError
-from turnward.runtime.state.vault import Vault
+from turnward.runtime.state.vault import HistoryVault, Room
 
 BEAT_SECONDS = 1.0
 MISSED_BEATS = 10
@@ -39,7 +41,7 @@ class FrozenWorker(Exception):
 class Hub:
     """The first process's end. It passes letters between its workers, and keeps their vaults in memory."""
 
-    def __init__(self, settings: Settings, vaults: Mapping[str, Vault]) -> None:
+    def __init__(self, settings: Settings, vaults: Mapping[str, HistoryVault]) -> None:
         self._settings = settings
         self._vaults = vaults
         self._family = uuid.uuid4().hex[:12]
@@ -96,6 +98,11 @@ class Hub:
         try:
             if isinstance(call, Swap):
                 return Result(call.id, swapped=await vault.swap(call.key, call.old, call.new, 0))
+            if isinstance(call, Trim):
+                return Result(call.id, dropped=await vault.trim(call.key, call.room))
+            if isinstance(call, Erase):
+                await vault.erase(call.key)
+                return Result(call.id)
             return Result(call.id, await vault.get(call.key))
         except TurnwardError as error:
             return Result(call.id, error=error.failure)
@@ -198,6 +205,12 @@ class HubVault:
 
     async def swap(self, key: str, old: bytes | None, new: bytes | None, ttl: float) -> bool:
         return (await self._hub.call(Swap(0, self._name, key, old, new))).swapped
+
+    async def trim(self, key: str, room: Room) -> int:
+        return (await self._hub.call(Trim(0, self._name, key, room))).dropped
+
+    async def erase(self, tenant: str) -> None:
+        await self._hub.call(Erase(0, self._name, tenant))
 
     async def sweep(self) -> None:
         await self.get("")

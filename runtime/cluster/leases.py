@@ -13,9 +13,9 @@ from turnward.actors.turn.sink import Outlet
 from turnward.protocol.codec import packed
 from turnward.protocol.commands import Addressed
 from turnward.protocol.errors import Failure, Stop, TurnwardError
-from turnward.protocol.events import Ended, Error, TurnEvent
+from turnward.protocol.events import ApprovalNeeded, Ended, Error, ToolCalled, TurnEvent
 from turnward.protocol.settings import Limits
-from turnward.protocol.tenancy import SessionKey, TurnKey
+from turnward.protocol.tenancy import Grant, SessionKey, TurnKey
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.flows.states import TurnState
 
@@ -95,6 +95,11 @@ class _Kept:
         self._sent: deque[tuple[int, TurnEvent]] = deque()
         self._size = 0
         self._limit = limit
+        live.inbox.on_approval_needed = self.wait_for_approvals
+
+    def wait_for_approvals(self) -> None:
+        """A person may take longer than the grace, so it lasts for as long as a call can be approved."""
+        self.expiry.deadline = max(self.expiry.deadline, self.live.inbox.approval_deadline)
 
     @property
     def oldest(self) -> int:
@@ -114,7 +119,14 @@ class _Kept:
         while self._size > self._limit and self.oldest <= after:
             self._size -= self._sent.popleft()[0]
         newest_first = islice(reversed(self._sent), max(0, self.last - after))
-        return [event for _, event in newest_first][::-1]
+        return [self._as_it_stands(event) for _, event in newest_first][::-1]
+
+    def _as_it_stands(self, event: TurnEvent) -> TurnEvent:
+        """A later owner must not ask again for an approval that was given, or run a call a second time."""
+        match event:
+            case ApprovalNeeded() | ToolCalled(client=True) if self.live.inbox.is_answered(event):
+                return replace(event, answered=True)
+        return event
 
 
 class DetachedLease:
@@ -152,6 +164,7 @@ class DetachedLease:
             kept.holder = None
             kept.outlet.on_ready = lambda: None
             kept.expiry.deadline = trio.current_time() + self._grace
+            kept.wait_for_approvals()
 
 
 class DetachedTurns:
@@ -174,19 +187,20 @@ class DetachedTurns:
         self._nursery.start_soon(self._expire, key, kept)
         return DetachedLease(kept, -1, notify, self._limits.detach_ms / 1000)
 
-    def forget(self, session: SessionKey) -> None:
-        """Drop a session's turns that have ended, so that their text cannot be resumed."""
+    def forget(self, is_wanted: Callable[[SessionKey], bool]) -> None:
+        """Drop some sessions' turns that have ended, so that their text cannot be resumed."""
         for key, kept in list(self.turns.items()):
-            if key.session == session and kept.live.ended:
+            if is_wanted(key.session) and kept.live.ended:
                 self.turns.pop(key).expiry.cancel()
 
-    def resume(self, key: TurnKey, after: int, notify: Notify) -> Lease:
-        return self.hold(key, after, notify)
+    def resume(self, key: TurnKey, after: int, grant: Grant, notify: Notify) -> Lease:
+        return self.hold(key, after, grant, notify)
 
-    def hold(self, key: TurnKey, after: int, notify: Notify) -> DetachedLease:
+    def hold(self, key: TurnKey, after: int, grant: Grant, notify: Notify) -> DetachedLease:
         kept = self.turns.get(key)
         if kept is None:
             raise TurnwardError("cannot_resume", NO_SUCH_TURN)
+        grant.require_turn_of(kept.live.preset)
         if after > kept.last or (after == kept.last and kept.outlet.drained):
             raise TurnwardError(
                 "cannot_resume", f"Nothing follows seq {after}. The last sent was {kept.last}."

@@ -24,6 +24,7 @@ from turnward.actors.kernel.tasks import background
 from turnward.protocol.errors import Failure
 from turnward.protocol.settings import Settings
 from turnward.runtime.cluster.cluster import Left, Receive, family_of
+from turnward.runtime.state.vault import Room
 
 log = logging.getLogger("turnward")
 
@@ -92,16 +93,27 @@ class Swap(Get):
     new: bytes | None
 
 
+class Trim(Get):
+    """A worker holds a tenant to its room in such a vault."""
+
+    room: Room
+
+
+class Erase(Get):
+    """A worker removes the values of the tenant that `key` names."""
+
+
 class Result(_Note):
-    """The hub answers a `Get` or a `Swap`."""
+    """The hub answers a call to one of its vaults."""
 
     id: int
     value: bytes | None = None
     swapped: bool = False
+    dropped: int = 0
     error: Failure | None = None
 
 
-Note = Hello | Joined | Greeting | Ready | Alive | Members | Letter | Get | Swap | Result
+Note = Hello | Joined | Greeting | Ready | Alive | Members | Letter | Get | Swap | Trim | Erase | Result
 
 
 class LocalConnection:

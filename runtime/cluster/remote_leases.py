@@ -15,12 +15,12 @@ import msgspec
 import trio
 
 from turnward.protocol.codec import Ask
-from turnward.protocol.commands import Addressed, Approval, Cancel, Step, ToolResult
+from turnward.protocol.commands import Addressed, ToARunningTurn
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.events import Ended, Error, TurnEvent
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits
-from turnward.protocol.tenancy import TurnKey
+from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.cluster.cluster import Cluster, Connected
 from turnward.runtime.cluster.leases import (
     NO_SUCH_TURN,
@@ -54,6 +54,8 @@ class Pull(_Mail):
     node: str
     key: TurnKey
     after: int
+    grant: Grant = OPERATOR
+    """The client's."""
 
 
 class Events(_Mail):
@@ -68,7 +70,8 @@ class Deliver(_Mail):
     """Passes on a client's command."""
 
     key: TurnKey
-    command: Cancel | Step | ToolResult | Approval
+    command: ToARunningTurn
+    grant: Grant = OPERATOR
 
 
 class Release(_Mail):
@@ -141,13 +144,16 @@ _LOST = Failure("node_lost", "The node that ran this turn has gone. Its text and
 class RemoteLease:
     """A connection's hold on a detached turn that runs in another process. It pulls the events from there."""
 
-    def __init__(self, cluster: Cluster, key: TurnKey, after: int, notify: Notify, grace: float) -> None:
+    def __init__(
+        self, cluster: Cluster, key: TurnKey, after: int, grant: Grant, notify: Notify, grace: float
+    ) -> None:
         self.id = uuid.uuid4().hex
         self.finished = False
         self._cluster = cluster
         self._key = key
         self._after = after
         self._notify = notify
+        self._grant = grant
         self._grace = grace
         self._node: str | None = None
         self._unread: list[TurnEvent | Error] = []
@@ -165,10 +171,10 @@ class RemoteLease:
         return events
 
     def deliver(self, command: Addressed) -> None:
-        assert isinstance(command, Cancel | Step | ToolResult | Approval)
+        assert isinstance(command, ToARunningTurn)
         if len(self._unsent) >= MAX_UNSENT:
             raise TurnwardError("busy", f"{MAX_UNSENT} commands are waiting for the turn's node.")
-        self._unsent.append(Deliver(self.id, self._key, command))
+        self._unsent.append(Deliver(self.id, self._key, command, self._grant))
         self._news.set()
 
     def release(self) -> None:
@@ -224,7 +230,7 @@ class RemoteLease:
                     await self._news.wait()
                     self._heard_at = trio.current_time()
                     continue
-                pull = Pull(self.id, self._cluster.node, self._key, self._after)
+                pull = Pull(self.id, self._cluster.node, self._key, self._after, self._grant)
                 await self._cluster.send(node, pull)
             except StoreError as error:
                 self._heard_at = trio.current_time()
@@ -287,12 +293,12 @@ class ClusterTurns(DetachedTurns):
         cluster.hear(Connected, lambda connected: self._directory.changed(*self.turns))
         nursery.start_soon(self._directory.run)
 
-    def resume(self, key: TurnKey, after: int, notify: Notify) -> Lease:
+    def resume(self, key: TurnKey, after: int, grant: Grant, notify: Notify) -> Lease:
         if key in self.turns:
-            return self.hold(key, after, notify)
+            return self.hold(key, after, grant, notify)
         if len(self._borrowed) >= (most := self._limits.turns):
             raise TurnwardError("busy", f"{most} turns of other nodes are resumed here (limits.turns).")
-        lease = RemoteLease(self._cluster, key, after, notify, self._limits.detach_ms / 1000)
+        lease = RemoteLease(self._cluster, key, after, grant, notify, self._limits.detach_ms / 1000)
         self._borrowed[lease.id] = lease
         self._nursery.start_soon(self._borrow, lease)
         return lease
@@ -317,6 +323,7 @@ class ClusterTurns(DetachedTurns):
                 self._nursery.start_soon(self._lend, mail, self._loans[mail.lease])
             case Deliver(key=key) if key in self.turns:
                 try:
+                    mail.grant.require_turn_of(self.turns[key].live.preset)
                     self.turns[key].live.deliver(mail.command)
                 except TurnwardError as error:
                     if loan and len(loan.errors) < MAX_UNSENT_ERRORS:
@@ -329,7 +336,7 @@ class ClusterTurns(DetachedTurns):
         lease = None
         try:
             with loan.scope:
-                lease = self.hold(first.key, first.after, lambda lease: loan.news.set())
+                lease = self.hold(first.key, first.after, first.grant, lambda lease: loan.news.set())
                 while True:
                     loan.scope.deadline = trio.current_time() + 2 * LOST_SECONDS
                     await self._answer(loan, lease)

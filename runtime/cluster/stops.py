@@ -76,6 +76,11 @@ class Cancels:
         if keep is not None:
             self._cut_history(key, keep, cancel.time)
 
+    def forget(self, tenant: str) -> None:
+        for row, cancel in list(self._ledger.rows("cancels").items()):
+            if cancel.key.session.tenant == tenant:
+                self._ledger.delete("cancels", row)
+
     def _require_allowance(self, tenant: str | None, bound_to: str | None) -> None:
         now = trio.current_time()
         if now >= self._window_ends:

@@ -96,6 +96,12 @@ class TurnRecord(Struct, kw_only=True, omit_defaults=True):
         )
 
 
+class _Owner(Struct):
+    """Enough of a record to say whose it is."""
+
+    tenant: str | None
+
+
 class Summary(Struct):
     """What one process has done lately."""
 
@@ -216,6 +222,23 @@ class Activity:
         with self._health.watching():
             spans = await self._journal.spans(number)
             return replace(record, spans=_unpacked(spans)) if spans else None
+
+    async def forget(self, tenant: str) -> None:
+        """Drop this process's own copies of a tenant's records."""
+        async with self._writing, self._reading:
+            unstored = self._unstored.items()
+            self._unstored = {
+                id: turn for id, turn in unstored if _decode_record(turn.record).tenant != tenant
+            }
+            self._stored = {number: one for number, one in self._stored.items() if one.tenant != tenant}
+
+    async def erase(self, tenant: str) -> None:
+        """Remove a tenant's records from the journal."""
+        if not self._journal:
+            return
+        with self._health.watching():
+            records = self._readable((await self._journal.turns_after(0)).records, _Owner)
+            await self._journal.remove([number for number, one in records.items() if one.tenant == tenant])
 
     async def _ask_for_turns(self, only: str | None) -> list[TurnRecord]:
         lists = (await self._cluster.ask_all(_ListTurns(only))).values

@@ -15,8 +15,10 @@ from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.actors.selector import actor as selector
 from turnward.actors.turn.model_turn import ModelTurn
+from turnward.protocol.actor_messages import Clear, Forget
 from turnward.protocol.records import HitRecord, Notice
 from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import Grant
 
 MAILBOX = 256
 QUICK_JOBS = 256
@@ -48,6 +50,7 @@ class Actors:
         new_guard = partial(guard.StreamGuard, settings, ledger, guard.Armed(), memory, announce)
         new_generator = partial(generator.Generator, self.guard, self.alarm, limits.reply_chars)
         judgements = grader.Judgements(lambda key: key[0], limits.cached_judgements)
+        self._judgements = judgements
         budget = ByteBudget(limits.judgement_bytes)
         new_grader = partial(grader.Grader, judgements, budget, limits.reply_chars)
         self.children: list[Child[Any]] = [
@@ -58,3 +61,9 @@ class Actors:
             Child(self.selector, selector.Accepts, partial(selector.Selector, self.grader), limits.turns),
             Child(self.tracker, tracker.Accepts, partial(tracker.Tracker, self.grader), limits.turns),
         ]
+
+    async def forget(self, tenant: str) -> None:
+        """Drop all that the actors keep of a tenant: its judgements, its hits, and its sessions' steps."""
+        self._judgements.forget(tenant)
+        await self.alarm.ask(Clear(None, Grant(tenant=tenant)), None)
+        await self.guard.ask(Forget(tenant), None)

@@ -8,7 +8,7 @@ import trio
 from msgspec import field
 
 from turnward.protocol.codec import Ask, packed, require_shallow
-from turnward.protocol.commands import Forward, Opening, Start
+from turnward.protocol.commands import Assessing, Forward, Opening, Start
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.message import Message
 from turnward.protocol.settings import Limits
@@ -72,6 +72,9 @@ class Admission:
         if self.closed:
             raise TurnwardError("shutdown", "The runtime is shutting down, and takes no new turns.")
         self._revocations.require_current(grant)
+        grant.require_command(command)
+        if grant.is_delegated and adds_to_history(command) and not command.session:
+            raise TurnwardError("bad_message", "With `tenant`, `message` needs a `session`.")
         if isinstance(command, Start):
             grant.require_params(command.params)
             _require_storable(command.message)
@@ -96,18 +99,21 @@ class Admission:
             await self._cluster.ask_others(
                 _Newcomer(live.key, command.replaces, live.began, HOST, adds_to_history(command))
             )
-        if tenant := live.grant.tenant:
-            spends = not live.turn.upstream.is_dry_run
-            budget = await self._accounts.enter(tenant, live.id, live.quota, spends=spends)
-            if spends and budget.is_limited:
-                live.turn.meter.budgets.append(budget)
+        if live.account is None:
+            return
+        spends = not live.turn.upstream.is_dry_run
+        budget = await self._accounts.enter(live.account, live.id, live.quota, live.turn.stop, spends=spends)
+        if spends and budget.is_limited:
+            if isinstance(command, Assessing) and command.engine == "official":
+                raise TurnwardError("unsupported", "`engine: official` cannot be held to a quota.")
+            live.turn.meter.budgets.append(budget)
 
     def leave(self, live: LiveTurn) -> trio.Event | None:
         """Give up the turn's place in its quota. The event is set when its usage has been stored."""
-        if not live.grant.tenant:
+        if live.account is None:
             return None
         counts = live.life.was_admitted and not live.turn.upstream.is_dry_run
-        return self._accounts.leave(live.grant.tenant, live.id, live.quota, live.billed if counts else None)
+        return self._accounts.leave(live.account, live.id, live.quota, live.billed if counts else None)
 
     async def _make_way_for(self, new: _Newcomer) -> None:
         """Of two that start together each hears of the other, and the one that began later gives way."""

@@ -16,9 +16,10 @@ from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
+from turnward.protocol.settings import Quota
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.flows.live import LiveTurn
-from turnward.runtime.state.history import Histories, StoredExchange
+from turnward.runtime.state.history import Histories, NewExchange, StoredExchange
 
 log = logging.getLogger("turnward")
 
@@ -39,7 +40,7 @@ class Addition:
     """What came of adding an exchange, once its turn is `stored`."""
 
     failure: Failure | None = None
-    kept: bool = True
+    warnings: Sequence[str] = ()
 
 
 class Conversations:
@@ -56,14 +57,14 @@ class Conversations:
 
     async def entries(self, session: SessionKey) -> list[Entry]:
         await self.settled(session)
-        entries, _ = await self._histories.read(session)
-        return entries
+        exchanges, _ = await self._histories.read(session)
+        return [entry for exchange in exchanges for entry in exchange]
 
-    async def entries_before(self, live: LiveTurn) -> list[Entry]:
+    async def exchanges_before(self, live: LiveTurn) -> list[list[Entry]]:
         """The history that a turn follows. Its exchange is added only if nothing newer has come since."""
         await self.settled(live.key.session)
-        entries, live.follows = await self._histories.read(live.key.session)
-        return entries
+        exchanges, live.follows = await self._histories.read(live.key.session)
+        return exchanges
 
     async def require_quiet(self, session: SessionKey) -> None:
         """Return when no turn of this process will write to the session, or refuse."""
@@ -74,10 +75,10 @@ class Conversations:
             await writer.life.wait_for_the_end()
         await self.settled(session)
 
-    async def replace(self, session: SessionKey, messages: Sequence[Message]) -> None:
+    async def replace(self, session: SessionKey, messages: Sequence[Message], quota: Quota) -> None:
         _require_results(messages)
         await self.require_quiet(session)
-        await self._histories.replace(session, [entry_of(message) for message in messages])
+        await self._histories.replace(session, [entry_of(message) for message in messages], quota)
 
     async def silence(self, session: SessionKey) -> None:
         """Stop the turn that would add to the session."""
@@ -86,13 +87,17 @@ class Conversations:
 
     async def erase(self, session: SessionKey) -> None:
         await self.settled(session)
-        await self._histories.replace(session, [])
+        await self._histories.erase(session)
+
+    async def settled_for(self, tenant: str) -> None:
+        for session in [session for session in self._unwritten if session.tenant == tenant]:
+            await self.settled(session)
 
     def forget(self, session: SessionKey) -> None:
-        self._after_the_rest(session, partial(self._histories.replace, session, []))
+        self._after_the_rest(session, partial(self._histories.erase, session))
 
     def cut(self, key: TurnKey, keep: int, asked_at: float | None = None) -> None:
-        """Shorten a turn's answer in the history.
+        """Shorten what a turn said in the history.
 
         It does not wait, but whoever reads the history next does.
         """
@@ -100,14 +105,15 @@ class Conversations:
             raise TurnwardError("busy", f"{MAX_PENDING} changes to histories are waiting.")
         self._after_the_rest(key.session, partial(self._histories.cut, *key, keep, asked_at or time.time()))
 
-    def add(self, live: LiveTurn, exchange: list[Entry]) -> Addition:
+    def add(self, live: LiveTurn, exchange: list[Entry], forgotten: int) -> Addition:
         """Add a turn's exchange. It does not wait, and the write goes on even if the turn ends first."""
         addition = Addition()
 
         async def append() -> None:
             try:
                 stored = StoredExchange(exchange, live.key.name, live.began)
-                addition.kept = await self._histories.append(live.key.session, stored, live.follows)
+                new = NewExchange(stored, live.follows, forgotten)
+                addition.warnings = await self._histories.append(live.key.session, new, live.quota)
             except Exception as raised:
                 addition.failure = failure_from(raised)
                 raise

@@ -12,6 +12,7 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import Failure, Stop
 from turnward.protocol.events import Ended, Started
+from turnward.protocol.exchanges import as_heard
 from turnward.protocol.records import Notice
 from turnward.protocol.results import Graded
 from turnward.protocol.tenancy import TurnKey
@@ -22,7 +23,6 @@ from turnward.runtime.flows import Conclusion, Flow
 from turnward.runtime.flows.live import STOPPED_STORE_SECONDS, LiveTurn
 from turnward.runtime.flows.states import TurnState
 from turnward.runtime.state.accounts import OVERDUE_SECONDS
-from turnward.runtime.state.history import as_heard
 
 log = logging.getLogger("turnward")
 
@@ -96,7 +96,7 @@ class Engine:
             conclusion.exchange = _exchange_of(live, conclusion)
             ended = live.conclude(stop, conclusion)
             if adds_to_history(live.command) and conclusion.exchange:
-                addition = self._conversations.add(live, conclusion.exchange)
+                addition = self._conversations.add(live, conclusion.exchange, conclusion.forgotten)
             if addition or usage_written is not None:
                 await _wait_for_the_store(live, ended, addition, usage_written)
         except Exception as raised:
@@ -149,8 +149,8 @@ async def _wait_for_the_store(
     elif failure := addition.failure:
         ended.outcome = "failed"
         ended.error = Failure(failure.code, f"The exchange is not in the history. {failure.message}")
-    elif not addition.kept:
-        ended.warnings.append("The exchange is over limits.history_chars, and was not kept.")
+    else:
+        ended.warnings += addition.warnings
 
 
 def _notice(kind: Literal["started", "ended"], live: LiveTurn, detail: str | None = None) -> Notice:

@@ -34,6 +34,8 @@ from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
 from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.core.storage import Storage, places_for
+from turnward.runtime.core.tenants import Tenants
+from turnward.runtime.core.tokens import Tokens
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.flows.live_run import LiveRun
 from turnward.runtime.flows.math_processes import MathVerify
@@ -113,8 +115,12 @@ class _Wiring:
 
         admission = Admission(live, limits, conversations, revocations, storage.accounts, cluster)
         math = MathVerify(nursery)
-        planner = Planner(overrides.settings, actors, upstream, conversations, providers, math)
+        planner = Planner(overrides.settings, actors, upstream, conversations, providers, math, observers)
         engine = Engine(nursery, live, admission, conversations, observers)
+        tokens = Tokens(settings)
+        tenants = Tenants(
+            tokens, revocations, live, detached, cancels, conversations, actors, activity, storage, cluster
+        )
         self.node = Node(
             Turns(
                 live,
@@ -127,11 +133,12 @@ class _Wiring:
                 cancels,
                 conversations,
                 upstream.pacer,
+                cluster,
             ),
             Sessions(conversations, detached, actors, peers, cluster, storage.flush),
             Admin(
                 observers,
-                revocations,
+                tenants,
                 cluster,
                 activity,
                 notifier,
@@ -156,7 +163,7 @@ class _Wiring:
         await self._nursery.start(self._supervise)
         await self.node.admin.cluster.start()
         await self._storage.start()
-        await self._nursery.start(self.node.admin.revocations.catch_up)
+        await self._nursery.start(self.node.admin.tenants.revocations.catch_up)
         if self._storage.store:
             self._nursery.start_soon(self._peers.keep_announcing)
         self._nursery.start_soon(self.node.admin.activity.keep_writing)

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 
 from turnward.actors.kernel.bus import Bus
-from turnward.protocol.records import Notice, TurnSummary
+from turnward.protocol.records import Notice, Span, TurnSummary
+from turnward.runtime.flows.live import LiveTurn
 
 log = logging.getLogger("turnward")
 
@@ -18,9 +19,18 @@ class Observers:
     def __init__(self) -> None:
         self.bus = Bus(Notice)
         self._observers: list[Observer] = [_log]
+        self.tracer: Callable[[LiveTurn, Span], str | None] = lambda live, span: None
 
     def add(self, observer: Observer) -> None:
         self._observers.append(observer)
+
+    def traceparent_of(self, live: LiveTurn, span: Span) -> str | None:
+        """The `traceparent` of a span of a running turn, if turns are traced."""
+        try:
+            return self.tracer(live, span)
+        except Exception:
+            log.exception("an observer failed")
+            return None
 
     def announce(self, notice: Notice, summary: TurnSummary | None = None) -> None:
         self.bus.publish(notice)

@@ -1,5 +1,6 @@
 """From a command to its turn and its flow. A dry run gets its stand-ins here, and runs the same flow."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -26,16 +27,20 @@ from turnward.protocol.commands import (
     kind_of_command,
 )
 from turnward.protocol.conversation import ModelRequest
+from turnward.protocol.presets import checks_of, over_preset, preset_named
 from turnward.protocol.settings import Route, Settings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.agent.builtins import BuiltinFlow
 from turnward.runtime.agent.flow import AgentFlow
 from turnward.runtime.agent.functions import found_by, function_check
-from turnward.runtime.agent.loop import Agent, Toolbox
-from turnward.runtime.agent.output import Output
+from turnward.runtime.agent.loop import Agent
+from turnward.runtime.agent.output import Output, OwnersCheck
+from turnward.runtime.agent.schemas import SchemaChecker
 from turnward.runtime.agent.subagents import Provider, Subagents, no_subagent
+from turnward.runtime.agent.toolbox import Toolbox
 from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.conversations import Conversations
+from turnward.runtime.core.observers import Observers
 from turnward.runtime.flows import Flow
 from turnward.runtime.flows.answer import ProxyFlow
 from turnward.runtime.flows.checks import Check, DryExaminers, Examiners
@@ -67,11 +72,13 @@ class Planner:
     conversations: Conversations
     providers: Mapping[str, Provider]
     math: MathVerify
+    observers: Observers
 
     def plan(
         self, command: Opening, session: SessionKey, caller: Caller, sink: Sink
     ) -> tuple[LiveTurn, Flow]:
         """The turn and its flow. Raises for a command that cannot be carried out, before its turn starts."""
+        command, caller = self._with_its_preset(command, caller)
         part = caller.run_part
         batch = caller.batch_row.batch if caller.batch_row else None
         whole = part or batch
@@ -88,12 +95,26 @@ class Planner:
             Context(caller.grant, session, command.turn, run=part.run.id if part else None),
             sink,
             meter,
-            Timeline.begin(kind_of_command(command)),
+            Timeline.begin(kind_of_command(command), lambda span: self.observers.traceparent_of(live, span)),
             parts.upstream,
             whole.work if whole else None,
         )
-        live = LiveTurn(command, settings_for(self.settings(), command, caller.route, caller.grant), turn)
+        settings = settings_for(self.settings(), command, caller.route, caller.grant)
+        live: LiveTurn = LiveTurn(command, settings, turn, caller.grant.tenant or caller.account)
         return live, self._flow(live, caller, parts)
+
+    def _with_its_preset(self, command: Opening, caller: Caller) -> tuple[Opening, Caller]:
+        """A token that is bound to a preset needs no `checks` for those that the operator put in it."""
+        grant = caller.grant
+        if not (isinstance(command, Start) and (name := grant.preset or command.preset)):
+            return command, caller
+        preset = preset_named(name, self.settings())
+        if grant.preset:
+            caller = dataclasses.replace(
+                caller, grant=replace(grant, checks=grant.checks + checks_of(preset))
+            )
+        functions = [getattr(function, "__name__", "") for function in caller.tools]
+        return over_preset(replace(command, preset=name), preset, functions), caller
 
     def _priced_model(self, own: Route | None) -> str | None:
         """A caller's own route that has prices stands in for the top level's."""
@@ -110,7 +131,9 @@ class Planner:
         checks = [function_check(function) for function in caller.checks]
         output = None
         if isinstance(command, Start) and command.output is not None:
-            output = Output(command.output, caller.output_type, caller.trusted, caller.grant.tenant)
+            checker = SchemaChecker(caller.trusted, caller.grant.tenant)
+            owners_check = OwnersCheck(live.turn, live.inbox) if command.check_output else None
+            output = Output(command.output, caller.output_type, checker, owners_check)
             checks.insert(0, Check("output", output.fault_in, vouches=False))
         if command.dry_run:
             output = None  # A placeholder has no shape.
@@ -140,7 +163,7 @@ class Planner:
         match command:
             case Start():
                 subagents = Subagents(parts.providers, caller.tools)
-                earlier = partial(self.conversations.entries_before, live)
+                earlier = partial(self.conversations.exchanges_before, live)
                 return AgentFlow(generation, verification, command, subagents, live.inbox, earlier, output)
             case Forward():
                 request = ModelRequest(original=command.original)

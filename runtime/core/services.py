@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from turnward.actors.turn.sink import Outlet, Sink
 from turnward.actors.upstream.client import Upstream
@@ -17,15 +18,16 @@ from turnward.protocol.actor_messages import Acknowledge, Clear, ListHits, Monit
 from turnward.protocol.codec import Ask
 from turnward.protocol.commands import Addressed, Cancel, Opening
 from turnward.protocol.errors import Failure, Stop, TurnwardError
+from turnward.protocol.events import ToolCalled
 from turnward.protocol.formats.chat.history import messages_of
 from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice, SessionState
-from turnward.protocol.settings import Patch, Settings
+from turnward.protocol.settings import Patch, Quota, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Answers, Cluster
 from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.cluster.presence import SHOWN_SESSIONS, PeerSessions
-from turnward.runtime.cluster.stops import Cancels, Revocations
+from turnward.runtime.cluster.stops import Cancels
 from turnward.runtime.core.activity import Activity
 from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.admission import Admission
@@ -35,11 +37,16 @@ from turnward.runtime.core.notifier import Notifier
 from turnward.runtime.core.observers import Observers
 from turnward.runtime.core.plan import Planner
 from turnward.runtime.core.storage import Storage
+from turnward.runtime.core.tenants import Tenants
 from turnward.runtime.flows.live import Caller, LiveTurn
 from turnward.runtime.flows.live_run import LiveRun, RunPart
 from turnward.runtime.settings.overrides import Overrides
 from turnward.runtime.settings.secrets import KnownSecrets
-from turnward.runtime.state.accounts import Account
+
+
+class _Claim(Ask[ToolCalled | None]):
+    key: TurnKey
+    call_id: str
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,10 @@ class Turns:
     _cancels: Cancels
     _conversations: Conversations
     _pacer: Pacer
+    _cluster: Cluster
+
+    def __post_init__(self) -> None:
+        self._cluster.answer(_Claim, self._claim_here)
 
     @property
     def draining(self) -> bool:
@@ -95,6 +106,22 @@ class Turns:
     def cancel(self, key: TurnKey, keep: int | None, grant: Grant) -> None:
         """Stop a turn, wherever it runs."""
         self._cancels.cancel(key, keep, grant)
+
+    async def claim(self, key: TurnKey, call_id: str) -> ToolCalled:
+        """Take a waiting call, wherever its turn runs, for one who does not hold that turn."""
+        asked = _Claim(key, call_id)
+        if key in self.live:
+            calls = [await self._claim_here(asked)]
+        else:
+            calls = (await self._cluster.ask_others(asked)).values
+        if not (call := next(filter(None, calls), None)):
+            message = "No such call waits to be run: it is unknown, not approved, claimed already, or over."
+            raise TurnwardError("not_found", message)
+        return replace(call, turn=key.name, session=key.session.name, tenant=key.session.tenant)
+
+    async def _claim_here(self, asked: _Claim) -> ToolCalled | None:
+        live = self.live.get(asked.key)
+        return live.claim(asked.call_id, "operator") if live else None
 
     def stop_all(self, reason: Stop) -> None:
         for live in self.live.values():
@@ -153,10 +180,10 @@ class Sessions:
     async def messages(self, session: SessionKey) -> list[Message]:
         return messages_of(await self._conversations.entries(session))
 
-    async def replace(self, session: SessionKey, messages: Sequence[Message]) -> None:
+    async def replace(self, session: SessionKey, messages: Sequence[Message], quota: Quota) -> None:
         """Replace a history. It is refused while a turn is adding to it, in any process."""
         theirs = await self._cluster.ask_others(_RequireQuiet(session))
-        await self._conversations.replace(session, messages)
+        await self._conversations.replace(session, messages, quota)
         if not messages:  # Nothing is left to show a silent process's turn that it has been overtaken.
             _require_gone_everywhere(theirs)
 
@@ -189,7 +216,7 @@ class Sessions:
 
     async def _erase(self, session: SessionKey) -> None:
         await self._conversations.silence(session)
-        self._detached.forget(session)
+        self._detached.forget(lambda other: other == session)
         await self._clear_hits_of(session)
         await self._conversations.erase(session)
 
@@ -208,7 +235,7 @@ class Admin:
     """What a door may do for the operator: change settings, manage tenants, and see how the runtime is."""
 
     observers: Observers
-    revocations: Revocations
+    tenants: Tenants
     cluster: Cluster
     activity: Activity
     notifier: Notifier
@@ -229,9 +256,6 @@ class Admin:
         """Change settings for every turn from now on. If any part is invalid, nothing changes."""
         self._overrides.change(patch)
         self.observers.announce(Notice("changed"))
-
-    async def usage(self, tenant: str | None) -> dict[str, Account]:
-        return await self._storage.accounts.read(tenant)
 
     async def flush(self) -> None:
         await self._storage.flush()

@@ -21,7 +21,7 @@ from turnward.runtime.state.history import Histories
 from turnward.runtime.state.journal import SqliteJournal, TurnJournal
 from turnward.runtime.state.sqlite import SqliteBackend, SqliteVault
 from turnward.runtime.state.store import Backend, Store
-from turnward.runtime.state.vault import ListedVault, MemoryVault, Vault
+from turnward.runtime.state.vault import HistoryVault, ListedVault, MemoryVault, Vault
 
 SWEEP_SECONDS = 5.0
 RETRY_SECONDS = 0.5
@@ -38,7 +38,7 @@ class Places(NamedTuple):
     """Where this process keeps each thing."""
 
     backend: Backend | None
-    histories: Vault
+    histories: HistoryVault
     accounts: ListedVault
     aliases: Vault
     journal: TurnJournal | None
@@ -76,6 +76,7 @@ def _on_this_machine(settings: Settings, node: str, hub: HubClient | None) -> Pl
 def _in_the_broker(url: str, prefix: str, node: str) -> Places:
     try:
         from turnward.runtime.cluster.broker import Broker, BrokerBackend, BrokerVault
+        from turnward.runtime.cluster.broker_histories import BrokerHistories
         from turnward.runtime.cluster.broker_journal import BrokerJournal
     except ModuleNotFoundError as error:
         raise TurnwardError("missing_extra", f"A broker needs the extra `cluster`: {error}.") from None
@@ -83,7 +84,7 @@ def _in_the_broker(url: str, prefix: str, node: str) -> Places:
     vault = partial(BrokerVault, broker)
     return Places(
         backend=BrokerBackend(broker),
-        histories=vault("history"),
+        histories=BrokerHistories(broker),
         accounts=vault("tenant"),
         aliases=vault("response"),
         journal=BrokerJournal(broker),
@@ -111,6 +112,7 @@ class Storage:
         if places.journal:
             self._vaults[self.journal_health] = places.journal
         self.histories = Histories(places.histories, history_health, settings)
+        self.shares_histories = settings.history == "stored"
         self.accounts = Accounts(nursery, places.accounts, tenants_health)
         self.aliases = Aliases(places.aliases, aliases_health)
         self.store = None
@@ -130,6 +132,12 @@ class Storage:
     async def flush(self) -> None:
         if self.store:
             await self.store.flush()
+
+    async def require_flushed(self) -> None:
+        """Raise unless the store has every change to the ledger."""
+        await self.flush()
+        if self.store and self.store.health.error:
+            raise StoreError(str(self.store.health.error))
 
     def problems(self) -> list[str]:
         notice = self.store.backend.notice if self.store else None

@@ -1,6 +1,7 @@
 """The built-in tools, the `deep_verifier` prompt and the rubrics, for any MCP client."""
 
 import uuid
+from functools import partial
 from importlib.metadata import version
 from itertools import count
 from typing import Any
@@ -18,10 +19,11 @@ from turnward.protocol.commands import Invoke
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import Opaque
 from turnward.protocol.options import TO_MCP, offered
+from turnward.protocol.presets import preset_named
 from turnward.protocol.results import Usage
 from turnward.protocol.settings import Limits
 from turnward.protocol.tenancy import SessionKey, TurnKey
-from turnward.runtime.agent.builtins import BUILTINS, DEEP_VERIFIER, spec_of
+from turnward.runtime.agent.builtins import BUILTINS, spec_of
 from turnward.runtime.agent.functions import as_text, error_text, schema_of
 from turnward.runtime.core.services import Turns
 from turnward.runtime.doors.python.api import required
@@ -100,10 +102,13 @@ async def _list_prompts(context: McpContext, params: object) -> types.ListPrompt
     return types.ListPromptsResult(prompts=[_PROMPT])
 
 
-async def _get_prompt(context: McpContext, params: types.GetPromptRequestParams) -> types.GetPromptResult:
+async def _get_prompt(
+    turns: Turns, context: McpContext, params: types.GetPromptRequestParams
+) -> types.GetPromptResult:
     if params.name != _PROMPT.name:
         raise MCPError(types.INVALID_PARAMS, f"The only prompt is {_PROMPT.name}.")
-    message = types.PromptMessage(role="user", content=types.TextContent(text=DEEP_VERIFIER))
+    text = preset_named(_PROMPT.name, turns.settings()).system or ""
+    message = types.PromptMessage(role="user", content=types.TextContent(text=text))
     return types.GetPromptResult(description=_PROMPT.description, messages=[message])
 
 
@@ -131,7 +136,7 @@ def server_of(turns: Turns) -> Server[Any]:
         on_list_tools=tools.list,
         on_call_tool=tools.call,
         on_list_prompts=_list_prompts,
-        on_get_prompt=_get_prompt,
+        on_get_prompt=partial(_get_prompt, turns),
         on_list_resources=_list_resources,
         on_read_resource=_read_resource,
     )

@@ -22,6 +22,8 @@ class Conclusion(Struct, kw_only=True):
     output: Any = None
     exchange: list[Entry] = []
     """What it adds to the conversation."""
+    forgotten: int = 0
+    """How many of the history's oldest exchanges no longer fit the model's context."""
 
     @classmethod
     def of(cls, draft: Draft) -> "Conclusion":

@@ -151,7 +151,15 @@ class Answer:
         """Discard the answer, so that the next `run` writes another."""
         for stream in ("answer", "reasoning"):
             turn.emit(Discard(stream=stream, keep=0, step=self._draft.step))
-        self._draft = Draft(options=CandidateOptions(feedback=[feedback]))
+        self._draft = Draft(step=self._draft.step, options=CandidateOptions(feedback=[feedback]))
+
+    def begin_again(self, turn: ModelTurn) -> None:
+        """After a failure, have the next `run` write this step anew. The steps before it stand."""
+        draft = self._draft
+        for stream in {block.stream for block in draft.reply().blocks if block.stream and block.text}:
+            turn.emit(Discard(stream=stream, keep=0, candidate=draft.candidate, step=draft.step))
+        draft.begin_step(draft.step)
+        self._best_of = None
 
     def unverified(self, reply: Completion, cause: Failure) -> Conclusion:
         """End with a reply that should have been verified, and a verdict that says why it was not."""

@@ -27,7 +27,7 @@ from turnward.protocol.results import (
 from turnward.protocol.settings import MAX_STEPS, VerifySettings
 from turnward.runtime.flows import Conclusion, official
 from turnward.runtime.flows.checks import Examiner
-from turnward.runtime.flows.live import Inbox
+from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.verification import Selection, Verification
 from turnward.runtime.settings.overrides import options_of
 

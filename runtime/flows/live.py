@@ -1,24 +1,32 @@
-"""A turn that has been launched, as its door holds it, and what its owner sends it while it runs."""
+"""A turn that has been launched, as its door holds it."""
 
 import dataclasses
 import socket
 import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 from msgspec.structs import replace
 
 from turnward.actors.kernel.turn import CANCELLED
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.commands import Addressed, Approval, Cancel, Opening, Start, Step, ToolResult, Track
+from turnward.protocol.commands import (
+    Addressed,
+    Approval,
+    Cancel,
+    ClaimCall,
+    Opening,
+    Start,
+    Step,
+    ToolResult,
+    Track,
+)
 from turnward.protocol.conversation import Completion
 from turnward.protocol.errors import Stop, TurnwardError
-from turnward.protocol.events import Ended
+from turnward.protocol.events import Ended, ToolCalled, ToolClaimed
 from turnward.protocol.formats.chat.history import messages_of, tool_call_of
 from turnward.protocol.message import Message
 from turnward.protocol.records import TurnSummary
@@ -26,60 +34,12 @@ from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded
 from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
 from turnward.runtime.flows import Conclusion, Flow
+from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.live_batch import BatchRow
 from turnward.runtime.flows.live_run import RunPart
 from turnward.runtime.flows.states import Lifecycle
 from turnward.runtime.flows.verification import Verification
 from turnward.runtime.state.history import HistoryEnd
-
-T = TypeVar("T", ToolResult, Approval)
-
-MAX_WAITING_STEPS = 64
-
-
-class Inbox:
-    """What a turn's owner sends it while it runs: steps, tools' results and approvals."""
-
-    def __init__(self) -> None:
-        self._steps: deque[Step] = deque()
-        self._results: dict[str, dict[type, ToolResult | Approval]] = {}
-        self._used: set[str] = set()
-        self._arrival = trio.lowlevel.ParkingLot()
-
-    def add_step(self, step: Step) -> None:
-        if len(self._steps) >= MAX_WAITING_STEPS:
-            raise TurnwardError("busy", f"{MAX_WAITING_STEPS} steps are waiting to be scored.")
-        self._steps.append(step)
-        self._arrival.unpark_all()
-
-    def add_result(self, result: ToolResult | Approval) -> None:
-        """Take the answer to a call. One that comes too late, or again, is harmless."""
-        if result.id in self._results:
-            self._results[result.id].setdefault(type(result), result)
-            self._arrival.unpark_all()
-
-    async def next_step(self) -> Step:
-        while not self._steps:
-            await self._arrival.park()
-        return self._steps.popleft()
-
-    @contextmanager
-    def expecting(self, call_id: str) -> Iterator[str]:
-        """Await answers under an id that no other call of this turn has had. Some servers repeat theirs."""
-        if call_id in self._used:
-            call_id = f"{call_id}+{len(self._used)}"
-        self._used.add(call_id)
-        self._results[call_id] = {}
-        try:
-            yield call_id
-        finally:
-            del self._results[call_id]
-
-    async def answer(self, call_id: str, kind: type[T]) -> T:
-        while not isinstance(result := self._results[call_id].get(kind), kind):
-            await self._arrival.park()
-        return result
-
 
 STOPPED_STORE_SECONDS = 0.25
 """How long the `ended` of a stopped turn waits for the store. The writes then go on without it."""
@@ -94,6 +54,8 @@ class Caller:
 
     trusted: bool = False
     grant: Grant = OPERATOR
+    account: str | None = None
+    """The account whose quota the turn is under, if it has no tenant."""
     route: Route | None = None
     output_type: Any = None
     tools: Sequence[Callable[..., Any]] = ()
@@ -121,6 +83,8 @@ class LiveTurn:
     command: Opening
     settings: Settings
     turn: ModelTurn
+    account: str | None = None
+    """The account whose quota it is under."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     keep: int | None = None
     """How much of the answer its owner took in."""
@@ -152,7 +116,11 @@ class LiveTurn:
 
     @property
     def quota(self) -> Quota:
-        return self.grant.quota or self.settings.quota
+        return self.grant.quota_under(self.settings)
+
+    @property
+    def preset(self) -> str | None:
+        return self.command.preset if isinstance(self.command, Start) else None
 
     def deliver(self, command: Addressed) -> None:
         """Take a command for the running turn, without waiting."""
@@ -162,11 +130,23 @@ class LiveTurn:
                     self.keep = command.keep
                 self.stop(CANCELLED)
             case ToolResult() | Approval():
-                self.inbox.add_result(command)
+                self.inbox.add_answer(command)
+            case ClaimCall():
+                self.claim(command.id, command.claimant)
             case Step() if isinstance(self.command, Track) and self.command.online:
                 self.inbox.add_step(command)
             case Step():
                 raise TurnwardError("bad_message", "Only an online `track` takes steps.")
+
+    def claim(self, call_id: str, claimant: str) -> ToolCalled | None:
+        """Give a waiting call to the first who asks to run it, and tell the owner who that was."""
+        call = None if self.turn.stopped else self.inbox.claim(call_id)
+        if call:
+            claimed = ToolClaimed(
+                id=call.id, name=call.name, candidate=call.candidate, step=call.step, claimant=claimant
+            )
+            self.turn.sink.put(claimed)
+        return call
 
     def began_by(self, moment: float, host: str) -> bool:
         """Whether it had begun at `moment`, by the clock of `host`. In doubt it had, so no stop is missed."""
@@ -220,9 +200,12 @@ class LiveTurn:
     def _conversation(self) -> list[Message] | None:
         if not self.ended:
             return None
-        given = self.command.messages if isinstance(self.command, Start) else None
+        asked = []
+        if isinstance(command := self.command, Start):
+            asked = [Message("system", command.system)] if command.system else []
+            asked += command.messages or ()
         answer = Message("assistant", self.ended.text, tool_calls=self.ended.tool_calls or None)
-        return [*(given or ()), *self.ended.messages[:-1], answer]
+        return [*asked, *self.ended.messages[:-1], answer]
 
     def conclude(self, stop: Stop, conclusion: Conclusion) -> Ended:
         """Write its `ended`, which the engine sends once the store has had its chance."""
@@ -237,6 +220,10 @@ class LiveTurn:
             messages=messages_of(conclusion.exchange),
             output=conclusion.output,
         )
+        if count := conclusion.forgotten:
+            ended.warnings.append(
+                f"The conversation outgrew the model's context, so {count} of its oldest exchanges went."
+            )
         if hit := conclusion.hit:
             ended.hit = replace(hit, turn="", seq=-1, session=None)
             ended.loop_start = hit.start if hit.stream == "answer" else None

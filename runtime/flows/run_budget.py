@@ -37,7 +37,7 @@ class RunBudget(Budget):
 
     def refusal(self, measure: Measure) -> Failure:
         message = f"The run reached {_FLAGS[measure]} ({self.most[measure]:.12g})."
-        left = self.most[measure] - self.used[measure]
+        left = self.left(measure)
         if left > self.most[measure] / 100:
             message += f" Only {round(left, 6):.12g} was left, and the next request needed more."
         return Failure("over_budget", message)

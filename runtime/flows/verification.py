@@ -9,6 +9,7 @@ from turnward.criteria import library
 from turnward.protocol.actor_messages import Case, Choose, Consider, Deadlines, Decision, Entrant
 from turnward.protocol.codec import ByRef
 from turnward.protocol.errors import Failure
+from turnward.protocol.presets import is_a_presets_rubric
 from turnward.protocol.results import Rubric, Verdict
 from turnward.protocol.settings import CriteriaSpec, Settings, VerifySettings
 from turnward.runtime.flows.checks import Examiners
@@ -33,7 +34,7 @@ class Verification:
         """The named rubric, or the operator's default, which may be a path even if the caller's may not."""
         if named is None:
             return library.load(self.settings.verify.criteria, paths=True)
-        return library.load(named, paths=self.trusted)
+        return library.load(named, paths=self.trusted or is_a_presets_rubric(named, self.settings))
 
     def rubric_for_runs(self, named: CriteriaSpec | None) -> Rubric:
         """Runs of an agent have a rubric of their own, unless the operator has changed the default."""

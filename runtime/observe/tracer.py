@@ -2,34 +2,26 @@
 
 import logging
 import os
-import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
 from turnward.actors.upstream.pool import Transport
-from turnward.protocol.records import Notice, TurnSummary
+from turnward.protocol.records import Notice, Span, TurnSummary
 from turnward.protocol.settings import Settings
+from turnward.runtime.agent.spans import is_traced
 from turnward.runtime.agent.subagents import Provider
 from turnward.runtime.cluster.hub import HubClient
 from turnward.runtime.core.node import Node, open_node
+from turnward.runtime.flows.live import LiveTurn
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
+    from turnward.runtime.observe.tracing import TurnTrace
+
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-
-
-def current_traceparent() -> str | None:
-    """The `traceparent` of the span that the calling code is in."""
-    if "opentelemetry.trace" not in sys.modules:
-        return None
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    carrier: dict[str, str] = {}
-    TraceContextTextMapPropagator().inject(carrier)
-    return carrier.get("traceparent")
 
 
 @asynccontextmanager
@@ -42,15 +34,28 @@ async def open_traced_node(
     """A node whose turns are traced, through the host's provider even if that is set up later."""
     own = _own_provider() if _is_wanted() else None
 
-    def note(notice: Notice, summary: TurnSummary | None) -> None:
-        if summary and "opentelemetry.trace" in sys.modules:
+    traces: dict[str, TurnTrace] = {}
+    """Of the running turns that have called a tool."""
+
+    def trace_of(turn: str) -> "TurnTrace | None":
+        if turn not in traces and is_traced():
             from turnward.runtime.observe import tracing
 
             if provider := tracing.hosts_provider() or own:
-                tracing.export(provider, summary)
+                traces[turn] = tracing.TurnTrace(provider)
+        return traces.get(turn)
+
+    def traceparent_of(live: LiveTurn, span: Span) -> str | None:
+        trace = trace_of(live.id)
+        return trace.traceparent_of(live.summary(), span) if trace else None
+
+    def note(notice: Notice, summary: TurnSummary | None) -> None:
+        if summary and trace_of(summary.id):
+            traces.pop(summary.id).finish(summary)
 
     async with open_node(settings, transport, providers, hub) as node:
         node.admin.observers.add(note)
+        node.admin.observers.tracer = traceparent_of
         yield node
 
 

@@ -1,4 +1,4 @@
-"""Each ended turn as an OpenTelemetry trace, by the GenAI conventions. It is imported only if wanted."""
+"""Each turn as an OpenTelemetry trace, by the GenAI conventions. It is imported only if wanted."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,29 +37,57 @@ def hosts_provider() -> "trace.TracerProvider | None":
     return None if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else provider
 
 
-def export(provider: "trace.TracerProvider", summary: TurnSummary) -> None:
-    tracer = provider.get_tracer("turnward")
-    spans = summary.spans
-    caller = TraceContextTextMapPropagator().extract({"traceparent": summary.traceparent or ""}, Context())
-    made: dict[int | None, trace.Span] = {}
-    for span in spans:
-        if span.kind == "hit":
-            facts = {"turnward.rule": span.name, **_facts(span)}
-            made[span.parent].add_event("turnward.hit", facts, _nanos(span.start))
-            continue
-        made[span.id] = tracer.start_span(
+class TurnTrace:
+    """One turn's spans. They are made when it ends, but for those that a tool's own spans go inside."""
+
+    def __init__(self, provider: "trace.TracerProvider") -> None:
+        self._tracer = provider.get_tracer("turnward")
+        self._begun: dict[int, trace.Span] = {}
+
+    def traceparent_of(self, summary: TurnSummary, span: Span) -> str | None:
+        carrier: dict[str, str] = {}
+        inside = trace.set_span_in_context(self._begin(summary, span), Context())
+        TraceContextTextMapPropagator().inject(carrier, inside)
+        return carrier.get("traceparent")
+
+    def finish(self, summary: TurnSummary) -> None:
+        spans = summary.spans
+        for span in spans:
+            if span.kind == "hit":
+                facts = {"turnward.rule": span.name, **_facts(span)}
+                self._begun[span.parent or 0].add_event("turnward.hit", facts, _nanos(span.start))
+                continue
+            if span.id in self._begun:
+                self._begun[span.id].set_attributes(_all_attributes(summary, span))
+            made = self._begin(summary, span)
+            if span.error and span.error not in _NOT_ERRORS:
+                made.set_attribute("error.type", span.error)
+                made.set_status(trace.StatusCode.ERROR, span.error)
+        for span in reversed(spans):
+            if span.id in self._begun:
+                self._begun[span.id].end(_nanos(span.end or spans[0].end or span.start))
+
+    def _begin(self, summary: TurnSummary, span: Span) -> trace.Span:
+        """Start it, and the spans that it is inside, unless that has been done."""
+        if span.id in self._begun:
+            return self._begun[span.id]
+        if span.parent is None:
+            carrier = {"traceparent": summary.traceparent or ""}
+            parent = TraceContextTextMapPropagator().extract(carrier, Context())
+        else:
+            parent = trace.set_span_in_context(self._begin(summary, summary.spans[span.parent]), Context())
+        self._begun[span.id] = self._tracer.start_span(
             f"{_OPERATIONS.get(span.kind, span.kind)} {'turnward' if span.kind == 'turn' else span.name}",
-            caller if span.parent is None else trace.set_span_in_context(made[span.parent]),
+            parent,
             trace.SpanKind.CLIENT if span.kind == "attempt" else trace.SpanKind.INTERNAL,
-            _attributes(span) | (_of_the_turn(summary) if span.kind == "turn" else {}),
+            _all_attributes(summary, span),
             start_time=_nanos(span.start),
         )
-        if span.error and span.error not in _NOT_ERRORS:
-            made[span.id].set_attribute("error.type", span.error)
-            made[span.id].set_status(trace.StatusCode.ERROR, span.error)
-    for span in reversed(spans):
-        if span.id in made:
-            made[span.id].end(_nanos(span.end or spans[0].end or span.start))
+        return self._begun[span.id]
+
+
+def _all_attributes(summary: TurnSummary, span: Span) -> Opaque:
+    return _attributes(span) | (_of_the_turn(summary) if span.kind == "turn" else {})
 
 
 def _attributes(span: Span) -> Opaque:

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple, get_args, get_origin
 import dotenv
 import msgspec
 
+from turnward.protocol import presets
 from turnward.protocol.codec import as_meant, merged, validated
+from turnward.protocol.commands import SECTIONS
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.options import AT_RUN_TIME, Offer, options_in
 from turnward.protocol.settings import SECRETS, CheckSettings, Patch, Prices, Route, Settings, ShellCommand
@@ -25,23 +27,38 @@ log = logging.getLogger("turnward")
 _ROUTE_KEYS = "|".join(sorted(Route.__struct_fields__, key=len, reverse=True))
 _IN_A_ROUTE = re.compile(rf"routes\.(.+?)\.({_ROUTE_KEYS})(?:\.(.+))?")
 _IN_A_ROUTES_VARIABLE = re.compile(rf"routes_(.+?)_(?:({_ROUTE_KEYS})|(params|prices)_(.+))")
+_PRESET_KEYS = {name: name for name in presets.OPTIONS} | {
+    f"{name}_{key}": f"{name}.{key}" for name, section in SECTIONS.items() for key in options_in(section)
+}
+"""By their spelling in a variable."""
+_IN_A_PRESETS_VARIABLE = re.compile(rf"presets_(.+?)_({'|'.join(_PRESET_KEYS)}|(?:params|tags)_.+)")
 _A_CHECK = ShellCommand | CheckSettings
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def flatten(values: Mapping[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Settings by dotted key.
-
-    A map of criteria, and whatever is inside `params`, is a value and not a section.
-    """
+    """Settings by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        is_value = key == "criteria" or path[-1:] == ("params",) or (path == ("routes",) and not value)
-        if isinstance(value, Mapping) and not is_value:
+        if isinstance(value, Mapping) and not _is_a_value(path, key, value):
             flat |= flatten(value, (*path, key))
         else:
             flat[".".join((*path, key))] = value
     return flat
+
+
+def _is_a_value(path: tuple[str, ...], key: str, keys: Mapping[str, Any]) -> bool:
+    """Whether a map is one value, and not a section. Its keys are then someone else's, and may hold dots."""
+    match path:
+        case ("routes",):
+            return not keys
+        case ("presets",):
+            if "." in key:
+                raise TurnwardError("bad_setting", f"A preset's name cannot hold a dot, as {key!r} does.")
+            return not keys
+        case ("presets", _) if key in ("output", "tags") or not keys:
+            return True
+    return key == "criteria" or path[-1:] == ("params",)
 
 
 def nested(flat: Mapping[str, Any]) -> Patch:
@@ -88,6 +105,8 @@ def key_of_variable(name: str) -> str | None:
     words = name.lower().removeprefix("turnward_")
     if found := _IN_A_ROUTES_VARIABLE.fullmatch(words):
         return ".".join(["routes", *filter(None, found.groups())])
+    if found := _IN_A_PRESETS_VARIABLE.fullmatch(words):
+        return f"presets.{found[1]}.{_PRESET_KEYS.get(found[2], found[2].replace('_', '.', 1))}"
     for key in all_keys():
         spelt = key.replace(".", "_")
         if words == spelt:
@@ -108,6 +127,8 @@ def from_text(key: str, text: str) -> Any:
         if kind is Any:
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(text)
+        if key.endswith(".system") and kind == str | None:  # A prompt may open with a bracket.
+            return text
         if kind is ShellCommand and not re.match(r'\{\s*"', text):  # `[ -s file ]` is a command, and no list.
             return msgspec.convert(text, kind)
         if text.startswith(("[", "{")) and (not is_secret(key) or key.endswith("headers")):
@@ -123,7 +144,15 @@ def from_text(key: str, text: str) -> Any:
 
 def _kind_of(key: str) -> Any:
     kind: Any = Settings
-    for part in _path(key):
+    path = _path(key)
+    match path:
+        case ["presets", _, section, _, *_] if section in SECTIONS:
+            path = path[2:]  # A section has the same keys there as at the top level.
+        case ["presets", _, "params" | "output" | "tags", _, *_]:
+            return Any
+        case ["presets", _, option] if option in presets.OPTIONS:
+            return presets.OPTIONS[option].type
+    for part in path:
         if kind == Prices | None:
             kind = Prices
         if kind == _A_CHECK:
@@ -237,7 +266,9 @@ def load(
     if _VERIFIERS_URL not in os.environ:  # Then that layer has it from `.env`, if at all.
         names.append("RESEARCH_VERIFIER_*")
     of_the_folder = [key for key, source in sources.items() if source in names]
-    return Loaded(validated(nested(flat), Settings, "bad_setting"), sources, of_the_folder, withheld, ignored)
+    settings = validated(nested(flat), Settings, "bad_setting")
+    presets.require_sound_presets(settings)
+    return Loaded(settings, sources, of_the_folder, withheld, ignored)
 
 
 def dotenv_as_written(folder: Path = Path()) -> dict[str, str]:

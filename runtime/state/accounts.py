@@ -10,20 +10,24 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 import trio
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from turnward.actors.turn.budget import MEASURES, Amount, Budget, Measure
+from turnward.actors.turn.budget import NOTHING, Amount, Budget
 from turnward.protocol import codec
-from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.results import Spend
 from turnward.protocol.settings import Quota
+from turnward.protocol.tenancy import TenantUsage, Totals
 from turnward.runtime.state import StoreError, StoreHealth
+from turnward.runtime.state.quota_budget import QuotaBudget, TenantTally, quota_exceeded
 from turnward.runtime.state.vault import ListedVault, update
 
 RENEW_SECONDS = 5.0
@@ -35,21 +39,19 @@ RETRY_SECONDS = 0.5
 OVERDUE_SECONDS = 1.0
 FLUSH_SECONDS = 6.0
 MAX_WRITERS = 256
+NO_TENANT = ""
+"""The account of an embedded runtime's turns that name no tenant."""
 
 log = logging.getLogger("turnward")
 
 
-class Totals(Struct):
-    """A sum of turns and what they spent."""
+class _UnderWay(Struct):
+    """What the running turns of one process have claimed."""
 
-    turns: int = 0
-    tokens: int = 0
-    cost: float = 0
-
-    def add(self, spend: Spend) -> None:
-        self.turns += 1
-        self.tokens += spend.input_tokens + spend.output_tokens
-        self.cost += spend.cost or 0
+    tokens: float
+    cost: float
+    ends: float
+    """It stops counting then, as their slots do, unless the process renews it."""
 
 
 class Account(Struct):
@@ -62,25 +64,8 @@ class Account(Struct):
     """When each turn's slot in the quota runs out."""
     billed: dict[str, int] = {}
     """By process, the number of its last bill. The one that wrote longest ago comes first."""
-
-
-class QuotaBudget(Budget):
-    """A tenant's period. A request goes out while any of it is left, and a reply is never cut for it."""
-
-    def __init__(self, quota: Quota, account: Account) -> None:
-        used = Amount(0, account.period.tokens, account.period.cost)
-        super().__init__(Amount.at_most(None, quota.tokens, quota.cost), used)
-        self._period_ends = account.period_ends
-
-    def passed_by(self, more: Amount) -> Measure | None:
-        used_up = (measure for measure in MEASURES if self.used[measure] >= self.most[measure])
-        return next(used_up, None) if more.calls else None
-
-    def refusal(self, measure: Measure) -> Failure:
-        why = f"has used its {measure} for this period (quota.{measure} is {self.most[measure]:g})"
-        failure = _refusal(why, max(self._period_ends - time.time(), 1))
-        # A turn that has begun to spend ends as at its own budget, with what it has paid for.
-        return replace(failure, code="over_budget") if self.used.calls else failure
+    under_way: dict[str, _UnderWay] = {}
+    """By process."""
 
 
 class _Bill(NamedTuple):
@@ -99,7 +84,10 @@ class Accounts:
         self._health = health
         self._name = uuid.uuid4().hex[:12]
         self._numbers = count(1)
-        self._running: dict[str, set[str]] = {}
+        self._running: dict[str, dict[str, QuotaBudget]] = {}
+        """By tenant and slot."""
+        self._tallies: WeakValueDictionary[str, TenantTally] = WeakValueDictionary()
+        """Each is held by the budgets of its tenant's turns."""
         self._bills: dict[str, list[_Bill]] = {}
         """Bounded by the turns that were running, since no turn starts while its account is unwritable."""
         self._next_write: dict[str, trio.Event] = {}
@@ -112,25 +100,28 @@ class Accounts:
             return None
         return f"The usage of {sum(map(len, self._bills.values()))} turns is waiting to be written."
 
-    async def enter(self, tenant: str, turn: str, quota: Quota, *, spends: bool) -> Budget:
+    async def enter(
+        self, tenant: str, turn: str, quota: Quota, stop: Callable[[Stop], None], *, spends: bool
+    ) -> Budget:
         """Count a turn as running, or raise if the tenant is at its quota. Call `leave` either way.
 
-        Returns the tenant's budget, as it stands for this turn.
+        Returns the budget that its requests are to claim from.
         """
         slot = f"{self._name}:{turn}"
-        budget = QuotaBudget(quota, Account())
+        tally = self._tallies.setdefault(tenant, TenantTally())
+        budget = QuotaBudget(quota, tally, partial(self._record, tenant), stop)
 
         def admit(account: Account) -> None:
-            nonlocal budget
             account.running.pop(slot, None)  # It is there if another process made us try again.
             if spends:
                 _begin_period(account, quota)
-            budget = QuotaBudget(quota, account)
-            budget.require_room(Amount(calls=1))
+            tally.period_ends = account.period_ends
+            budget.require_some_left()
             if len(account.running) >= (quota.turns or math.inf):
-                raise TurnwardError.of(_refusal(f"has {len(account.running)} turns running (quota.turns)", 1))
+                why = f"has {len(account.running)} turns running (quota.turns)"
+                raise TurnwardError.of(quota_exceeded(why, 1))
             account.running[slot] = time.time() + SLOT_SECONDS
-            self._running.setdefault(tenant, set()).add(slot)
+            self._running.setdefault(tenant, {})[slot] = budget
 
         await self._write(tenant, admit)
         return budget
@@ -140,19 +131,39 @@ class Accounts:
         slot = f"{self._name}:{turn}"
         if slot not in self._running.get(tenant, ()):
             return None
-        self._running[tenant].remove(slot)
+        budget = self._running[tenant].pop(slot)
         if not self._running[tenant]:
             del self._running[tenant]
+        tally = self._tallies[tenant]
+        tally.here -= budget.used
         if spend:
+            tally.settled += Amount.of(spend)
             bill = _Bill(next(self._numbers), quota, spend, trio.current_time())
             self._bills.setdefault(tenant, []).append(bill)
         return self._write_soon(tenant)
 
-    async def read(self, tenant: str | None = None) -> dict[str, Account]:
-        """One tenant's account, or everyone's, with what we have yet to write."""
+    async def usage(self, tenant: str | None = None) -> dict[str, TenantUsage]:
+        """One tenant's, or everyone's, with what we have yet to write."""
         with self._health.watching():
             values = {tenant: await self._vault.get(tenant)} if tenant else await self._vault.values()
-            return {name: self._with_ours(name, value) for name, value in values.items()}
+            accounts = {name: self._with_ours(name, value) for name, value in values.items()}
+        return {
+            name: TenantUsage(account.period_ends, account.period, account.total, len(account.running))
+            for name, account in accounts.items()
+        }
+
+    async def settled(self, tenant: str) -> None:
+        """Until the vault has our bills for a tenant."""
+        if tenant not in self._being_written:
+            return
+        with trio.move_on_after(FLUSH_SECONDS):
+            await self._write_soon(tenant).wait()
+            return
+        raise StoreError("The tenant's account cannot be written.")
+
+    async def erase(self, tenant: str) -> None:
+        with self._health.watching():
+            await update(self._vault, tenant, lambda old: None, KEEP_SECONDS)
 
     async def keep_renewing(self) -> None:
         while True:
@@ -172,7 +183,7 @@ class Accounts:
         for tenant, bills in self._bills.items():
             lost = Totals()
             for bill in bills:
-                lost.add(bill.spend)
+                _add(lost, bill.spend)
             log.error("usage could not be stored", extra={"tenant": tenant, **asdict(lost)})
 
     def _write_soon(self, tenant: str) -> trio.Event:
@@ -193,19 +204,37 @@ class Accounts:
                     await trio.sleep(RETRY_SECONDS)
         self._being_written.remove(tenant)
 
-    async def _write(self, tenant: str, change: Callable[[Account], None] = lambda account: None) -> None:
-        """Every write takes along our slots and our bills."""
+    async def _record(self, tenant: str, more: Callable[[], Amount]) -> None:
+        await self._write(tenant, about_to_claim=more)
+
+    async def _write(
+        self,
+        tenant: str,
+        change: Callable[[Account], None] = lambda account: None,
+        about_to_claim: Callable[[], Amount] = lambda: NOTHING,
+    ) -> None:
+        """Every write takes along our slots, our bills and our claims, and brings the tally up to date."""
+        tally = self._tallies.setdefault(tenant, TenantTally())
         last_bill = 0
+        recorded = NOTHING
 
         def changed(value: bytes | None) -> bytes:
-            nonlocal last_bill
+            nonlocal last_bill, recorded
             account = self._with_ours(tenant, value)
             last_bill = account.billed.get(self._name, 0)
+            account.under_way.pop(self._name, None)
+            _bring_up_to_date(tally, account)
             change(account)
+            more = about_to_claim()
+            recorded = tally.unrecorded + more
+            if tenant in self._running and (claimed := tally.here + more).tokens:
+                ends = time.time() + SLOT_SECONDS
+                account.under_way[self._name] = _UnderWay(claimed.tokens, claimed.cost, ends)
             return msgspec.json.encode(account)
 
         with self._health.watching():
             await update(self._vault, tenant, changed, KEEP_SECONDS)
+        tally.unrecorded -= recorded
         if unwritten := [bill for bill in self._bills.pop(tenant, ()) if bill.number > last_bill]:
             self._bills[tenant] = unwritten
 
@@ -216,8 +245,8 @@ class Accounts:
         for bill in self._bills.get(tenant, ()):
             if bill.number > account.billed.get(self._name, 0):
                 _begin_period(account, bill.quota)
-                account.period.add(bill.spend)
-                account.total.add(bill.spend)
+                _add(account.period, bill.spend)
+                _add(account.total, bill.spend)
                 account.billed.pop(self._name, None)
                 account.billed[self._name] = bill.number
         if len(account.billed) > MAX_WRITERS:
@@ -232,6 +261,7 @@ def _current(value: bytes | None) -> Account:
         raise StoreError("A tenant's account is damaged.", damaged=True) from None
     now = time.time()
     account.running = {slot: ends for slot, ends in account.running.items() if ends > now}
+    account.under_way = {name: claimed for name, claimed in account.under_way.items() if claimed.ends > now}
     if account.period_ends <= now:
         account.period = Totals()
     return account
@@ -242,6 +272,13 @@ def _begin_period(account: Account, quota: Quota) -> None:
         account.period_ends = time.time() + quota.period_s
 
 
-def _refusal(why: str, wait: float) -> Failure:
-    message = f"This tenant {why}. Try again in {math.ceil(wait)} s."
-    return Failure("quota_exceeded", message, retry_after=math.ceil(wait))
+def _bring_up_to_date(tally: TenantTally, account: Account) -> None:
+    tally.period_ends = account.period_ends
+    tally.settled = Amount(0, account.period.tokens, account.period.cost)
+    tally.elsewhere = sum((Amount(0, one.tokens, one.cost) for one in account.under_way.values()), NOTHING)
+
+
+def _add(totals: Totals, spend: Spend) -> None:
+    totals.turns += 1
+    totals.tokens += spend.input_tokens + spend.output_tokens
+    totals.cost += spend.cost or 0

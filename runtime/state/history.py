@@ -3,21 +3,28 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from turnward.protocol.codec import packed
-from turnward.protocol.conversation import UNANSWERED, Entry, unbound
+from turnward.protocol.conversation import Entry, unbound
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import Settings
+from turnward.protocol.exchanges import as_heard, bytes_of, files_in, shortened, size_of, without_files
+from turnward.protocol.settings import Quota, Settings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.state import StoreError, StoreHealth
-from turnward.runtime.state.vault import Vault, update
+from turnward.runtime.state.vault import HistoryVault, Room, update
 
 log = logging.getLogger("turnward")
+
+MOST_SESSIONS = 100_000
+"""Of a tenant whose quota does not say."""
+LEAST_OF_A_TEXT = 64
 
 
 class StoredExchange(Struct):
@@ -32,48 +39,60 @@ HistoryEnd = tuple[str | None, float] | None
 """Tells the last exchange of a history from any other. None is an empty history."""
 
 
+class NewExchange(NamedTuple):
+    """A turn's exchange, and the history that the turn saw."""
+
+    exchange: StoredExchange
+    follows: HistoryEnd
+    forgotten: int
+    """How many of that history's oldest exchanges no longer fit the model's context."""
+
+
 class Histories:
     """Reads and changes histories in a vault.
 
     Only whole exchanges are dropped, so no tool's output is orphaned.
     """
 
-    def __init__(self, vault: Vault, health: StoreHealth, settings: Settings) -> None:
+    def __init__(self, vault: HistoryVault, health: StoreHealth, settings: Settings) -> None:
         self._health = health
         self._vault = vault
+        self._limits = settings.limits
         self._most = settings.limits.history_chars
         self._ttl = settings.history_ttl_s
 
-    async def read(self, session: SessionKey) -> tuple[list[Entry], HistoryEnd]:
+    async def read(self, session: SessionKey) -> tuple[list[list[Entry]], HistoryEnd]:
         with self._health.watching():
             exchanges = _decoded(await self._vault.get(session.stored))
-        return [entry for kept in exchanges for entry in kept.entries], _end_of(exchanges)
+        return [kept.entries for kept in exchanges], _end_of(exchanges)
 
-    async def append(self, session: SessionKey, exchange: StoredExchange, follows: HistoryEnd) -> bool:
-        """Add an exchange, and drop the oldest that no longer fit. False if it alone is too large to keep."""
-        if _size(exchange) > self._most:  # Keep the question and the answer, if the steps between do not fit.
-            exchange.entries = [exchange.entries[0], Entry.of("assistant", exchange.entries[-1].text)]
+    async def append(self, session: SessionKey, new: NewExchange, quota: Quota) -> list[str]:
+        """Add an exchange, and drop the oldest that no longer fit. Returns what its owner should be told."""
+        exchange = new.exchange
+        warnings = self._make_it_fit(exchange)
         if _size(exchange) > self._most:
             log.warning("an exchange over limits.history_chars was not kept", extra={"session": session.name})
-            return False
+            return ["The exchange is over limits.history_chars, and was not kept."]
 
         def appended(kept: list[StoredExchange]) -> list[StoredExchange]:
-            was_overtaken = kept and _end_of(kept) != follows and kept[-1].began > exchange.began
-            if was_overtaken:  # The others went on while this process did not answer.
+            is_unchanged = _end_of(kept) == new.follows
+            if kept and not is_unchanged and kept[-1].began > exchange.began:
+                # The others went on while this process did not answer.
                 raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
-            sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
+            wanted = kept[new.forgotten :] if is_unchanged else kept
+            sizes = accumulate(map(_size, [exchange, *reversed(wanted)]))
             fitting = len([size for size in sizes if size <= self._most])
             if fitting > len(kept):
-                return [*kept, exchange]
-            return _unbound([*kept, exchange][-fitting:])
+                return self._with_few_files([*kept, exchange])
+            return self._with_few_files(_unbound([*kept, exchange][-fitting:]))
 
         await self._change(session, appended)
-        return True
+        return warnings + await self._make_room_for(session, quota)
 
     async def cut(self, session: SessionKey, turn: str, keep: int, asked_at: float) -> None:
-        """Shorten the answer of the last turn of that name that had begun by then."""
+        """Shorten what was said in the last turn of that name that had begun by then."""
 
-        def shortened(kept: list[StoredExchange]) -> list[StoredExchange]:
+        def as_far_as_heard(kept: list[StoredExchange]) -> list[StoredExchange]:
             named = [place for place, one in enumerate(kept) if one.turn == turn and one.began <= asked_at]
             if not named:
                 return kept
@@ -84,9 +103,9 @@ class Histories:
             kept[place].entries = heard
             return kept[: place + 1] + _unbound(kept[place + 1 :])
 
-        await self._change(session, shortened)
+        await self._change(session, as_far_as_heard)
 
-    async def replace(self, session: SessionKey, entries: list[Entry]) -> None:
+    async def replace(self, session: SessionKey, entries: list[Entry], quota: Quota) -> None:
         exchanges: list[StoredExchange] = []
         for entry in entries:
             if not exchanges or (entry.role == "user" and not entry.outputs):
@@ -96,22 +115,67 @@ class Histories:
             raise TurnwardError(
                 "too_large", f"A history holds {self._most} characters (limits.history_chars)."
             )
+        if sum(map(bytes_of, files_in(entries))) > (most := self._limits.history_file_bytes):
+            raise TurnwardError(
+                "too_large", f"A history holds {most} bytes of files (limits.history_file_bytes)."
+            )
         with self._health.watching():
             await update(self._vault, session.stored, lambda old: _encoded(exchanges), self._ttl)
+        await self._make_room_for(session, quota)
+
+    async def erase(self, session: SessionKey) -> None:
+        with self._health.watching():
+            await update(self._vault, session.stored, lambda old: None, self._ttl)
+
+    async def erase_tenant(self, tenant: str) -> None:
+        with self._health.watching():
+            await self._vault.erase(tenant)
+
+    def _make_it_fit(self, exchange: StoredExchange) -> list[str]:
+        """Shorten an exchange that is too large alone. Its calls stay, or they could be made again."""
+        whole = exchange.entries
+        warnings = []
+        if sum(map(bytes_of, files_in(whole))) > self._limits.history_file_bytes:
+            warnings.append("The message's files are over limits.history_file_bytes, so not all were kept.")
+        if _size(exchange) <= self._most:
+            return warnings
+        has_calls = any(entry.calls for entry in whole)
+        chars = self._most
+        exchange.entries = shortened(whole, chars)
+        while has_calls and _size(exchange) > self._most / 2 and chars > LEAST_OF_A_TEXT:
+            chars //= 2
+            exchange.entries = shortened(whole, chars)
+        return [*warnings, "The exchange is over limits.history_chars, so the history has it shortened."]
+
+    def _with_few_files(self, exchanges: list[StoredExchange]) -> list[StoredExchange]:
+        """The newest files that fit stay, and the others become marks."""
+        newest_first = [file for exchange in exchanges for file in files_in(exchange.entries)][::-1]
+        totals = accumulate(map(bytes_of, newest_first))
+        fitting = len([total for total in totals if total <= self._limits.history_file_bytes])
+        if not (going := newest_first[fitting:]):
+            return exchanges
+        return _unbound([replace(one, entries=without_files(one.entries, going)) for one in exchanges])
+
+    async def _make_room_for(self, session: SessionKey, quota: Quota) -> list[str]:
+        """Hold a tenant to its quota, at the cost of its own oldest histories."""
+        if not session.tenant:
+            return []
+        room = Room(quota.sessions or MOST_SESSIONS, quota.history_bytes or self._limits.history_bytes)
+        dropped = 0
+        with suppress(StoreError), self._health.watching():  # The change is made, and the next will trim.
+            dropped = await self._vault.trim(session.stored, room)
+        if not dropped:
+            return []
+        log.warning(
+            "a tenant's oldest histories were dropped", extra={"tenant": session.tenant, "count": dropped}
+        )
+        return [f"This tenant's histories are at its quota, so the oldest {dropped} of them went."]
 
     async def _change(
         self, session: SessionKey, change: Callable[[list[StoredExchange]], list[StoredExchange]]
     ) -> None:
         with self._health.watching():
             await update(self._vault, session.stored, lambda old: _encoded(change(_decoded(old))), self._ttl)
-
-
-def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
-    """The exchange, with only the first `keep` characters of its answer."""
-    answer = exchange[-1].text
-    if keep >= len(answer) or answer == UNANSWERED:
-        return exchange
-    return [*exchange[:-1], Entry.of("assistant", answer[:keep] or UNANSWERED)]
 
 
 def _unbound(exchanges: list[StoredExchange]) -> list[StoredExchange]:
@@ -134,4 +198,4 @@ def _encoded(exchanges: list[StoredExchange]) -> bytes | None:
 
 
 def _size(exchange: StoredExchange) -> int:
-    return len(packed(exchange.entries, msgspec.json.encode).decode())
+    return size_of(exchange.entries)

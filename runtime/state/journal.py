@@ -57,6 +57,8 @@ class TurnJournal(Protocol):
 
     async def spans(self, number: int) -> bytes | None: ...
 
+    async def remove(self, numbers: Sequence[int]) -> None: ...
+
     async def minutes_from(self, start: int) -> dict[MinuteKey, bytes]: ...
 
     async def sweep(self) -> None:
@@ -93,6 +95,10 @@ class SqliteJournal:
         query = "SELECT spans FROM turns WHERE number = ?"
         row = await self._file.run(lambda db: db.execute(query, [number]).fetchone())
         return bytes(row[0]) if row else None
+
+    async def remove(self, numbers: Sequence[int]) -> None:
+        rows = [[number] for number in numbers]
+        await self._file.run(lambda db: db.executemany("DELETE FROM turns WHERE number = ?", rows).rowcount)
 
     async def minutes_from(self, start: int) -> dict[MinuteKey, bytes]:
         query = "SELECT start, node, totals FROM minutes WHERE start >= ? AND expires > ?"

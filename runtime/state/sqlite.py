@@ -15,8 +15,10 @@ from typing import TypeVar
 import trio
 
 from turnward.actors.ledger import Table
+from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.state import StoreError
 from turnward.runtime.state.store import Changes, Snapshot
+from turnward.runtime.state.vault import Room, beyond
 
 log = logging.getLogger("turnward")
 
@@ -39,6 +41,7 @@ _VAULT = """
 CREATE TABLE IF NOT EXISTS vault (key TEXT PRIMARY KEY, expires REAL NOT NULL, value BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS by_expiry ON vault (expires);
 """
+_OF_A_TENANT = "FROM vault WHERE key >= ? AND key < ?"
 
 
 class SqliteFile:
@@ -182,6 +185,24 @@ class SqliteVault:
         query = "SELECT key, value FROM vault WHERE expires > ?"
         return await self._run(lambda db: dict(db.execute(query, [time.time()])))
 
+    async def trim(self, key: str, room: Room) -> int:
+        tenants = _range_of(SessionKey.from_stored(key).tenant or "")
+
+        def trim(db: sqlite3.Connection) -> int:
+            [(values, size)] = db.execute(f"SELECT count(*), total(length(value)) {_OF_A_TENANT}", tenants)
+            if values <= room.values and size <= room.size:
+                return 0
+            db.execute("BEGIN IMMEDIATE")
+            held = db.execute(f"SELECT key, length(value) {_OF_A_TENANT} ORDER BY rowid", tenants)
+            going = beyond(room, key, held)
+            db.executemany("DELETE FROM vault WHERE key = ?", [[other] for other in going])
+            return len(going)
+
+        return await self._run(trim)
+
+    async def erase(self, tenant: str) -> None:
+        await self._run(lambda db: db.execute(f"DELETE {_OF_A_TENANT}", _range_of(tenant)).rowcount)
+
     async def sweep(self) -> None:
         def sweep(db: sqlite3.Connection) -> None:
             db.execute("BEGIN EXCLUSIVE")  # As a write needs, even if nothing has expired.
@@ -200,6 +221,12 @@ class SqliteVault:
             if error.damaged:
                 self._damaged = True
             raise
+
+
+def _range_of(tenant: str) -> tuple[str, str]:
+    """The first key that a tenant can have, and the first after all of them."""
+    prefix = SessionKey.prefix_of(tenant)
+    return prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)
 
 
 def _value(db: sqlite3.Connection, key: str) -> bytes | None:

@@ -17,6 +17,7 @@ from turnward.protocol.errors import (
 from turnward.protocol.events import (
     ApprovalNeeded,
     CandidateEnded,
+    CheckNeeded,
     Delta,
     Discard,
     Ended,
@@ -25,6 +26,7 @@ from turnward.protocol.events import (
     Scores,
     Started,
     ToolCalled,
+    ToolClaimed,
     ToolReturned,
     TurnEvent,
 )
@@ -45,10 +47,10 @@ from turnward.protocol.results import (
     Verdict,
 )
 from turnward.protocol.settings import Prices, Route
+from turnward.protocol.tenancy import TenantUsage, Totals
 from turnward.runtime.agent.subagents import Provider, Subtask
 from turnward.runtime.doors.python.api import TurnHandle
 from turnward.runtime.doors.python.client import Client, connect
-from turnward.runtime.doors.python.connecting import TokenSource
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.options import (
     BestOfOptions,
@@ -71,6 +73,7 @@ from turnward.runtime.doors.python.options import (
     VerifierOptions,
     VerifyOptions,
 )
+from turnward.runtime.doors.python.renewal import TokenSource
 from turnward.runtime.doors.python.standalone import Guard
 from turnward.runtime.doors.python.wrappers import (
     AsyncioClient,
@@ -93,6 +96,7 @@ __all__ = [
     "Blame",
     "CallerError",
     "CandidateEnded",
+    "CheckNeeded",
     "CheckOptions",
     "Client",
     "CompareOptions",
@@ -145,10 +149,13 @@ __all__ = [
     "SyncClient",
     "SyncRuntime",
     "SyncTurn",
+    "TenantUsage",
     "TokenSource",
     "ToolCall",
     "ToolCalled",
+    "ToolClaimed",
     "ToolReturned",
+    "Totals",
     "TrackOptions",
     "TrackingOptions",
     "TurnEvent",

@@ -79,7 +79,7 @@ async def test_deepseek_gets_reasoning_back_for_every_reply_even_a_stopped_one()
 
 async def test_a_refused_or_oversized_exchange_is_left_out_and_the_rest_stays(caplog):
     refusal = Reply("maximum context length", status=400)
-    async with scripted("ok", refusal, "ok", limits={"history_chars": 1_000}) as (rt, upstream):
+    async with scripted("ok", refusal, refusal, "ok", limits={"history_chars": 1_000}) as (rt, upstream):
         await say(rt, "first", "refused", "long " * 300, "last")
     assert sent(upstream) == ["first", "ok", "last"]
     assert "history_chars" in caplog.text

@@ -58,6 +58,8 @@ SAMPLES = {
     "guard": {"repeats": 9},
     "verify": {"n": 2},
     "track": {"patience": 9},
+    "presets": {"brief": {"system": "Be brief."}},
+    "preset": "deep_verifier",
 }
 """For the options that take more than their type says."""
 NEEDS = {"verifier.base_url": {"verifier.model": "judge"}, "approve": {"tools": SAMPLES["tools"]}}

@@ -110,7 +110,7 @@ async def test_a_tenant_cannot_get_round_a_cost_quota_by_naming_another_model():
         for model in ("large", "large", "small"):
             await bob.start(model=model)
             errors.append(((await bob.last()).get("error") or {}).get("code"))
-    assert (errors, len(upstream.requests)) == ([None, "no_price", None], 2)
+    assert (errors, len(upstream.requests)) == (["no_price", "no_price", None], 1)
 
 
 async def test_a_turn_sends_no_more_once_its_tenants_quota_is_used():

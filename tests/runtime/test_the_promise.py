@@ -197,9 +197,9 @@ async def test_faults_in_an_ending_or_the_store_leave_one_ended_and_hurt_no_othe
         assert (tasks(), upstream.open, node.admin.problems()) == (before, 0, [])
         assert len(await node.sessions.messages(SessionKey("innocent", "s"))) == 8
         for tenant, ended in endings.items():
-            account = (await node.admin.usage(tenant))[tenant]
+            account = (await node.admin.tenants.usage(tenant))[tenant]
             spent = sum(one.usage.input_tokens + one.usage.output_tokens for one in ended)
-            assert (account.total.tokens, account.running) == (spent, {})
+            assert (account.total.tokens, account.running) == (spent, 0)
     assert [(ended.outcome, ended.warnings) for ended in endings["innocent"]] == [("completed", [])] * 4
 
 

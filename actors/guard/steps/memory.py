@@ -114,6 +114,9 @@ class Memory:
         self._followed[draft] = _Followed(trail, history, session.tenant)
         return trail
 
+    def forget(self, tenant: str) -> None:
+        self._histories.forget(tenant)
+
     def note_reply(self, request: ModelRequest, draft: Draft) -> None:
         """A reply with calls was to no side request. A reply that its server keeps will not come back."""
         if not (followed := self._followed.pop(draft, None)):

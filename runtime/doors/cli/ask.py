@@ -9,9 +9,11 @@ from typing import cast
 import msgspec
 
 from turnward.protocol.codec import without
+from turnward.protocol.commands import Start
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.options import AS_FLAG, Option, description_of, given_in, offered
+from turnward.protocol.presets import preset_named
 from turnward.protocol.settings import Patch, VerifySettings
 from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batches.batch import (
@@ -85,7 +87,9 @@ def add_arguments(parser: ArgumentParser, name: str) -> None:
         "--jsonl", action="store_true", help='a batch: one {"id","prompt"} or {"messages"} a line, or a table'
     )
     add_batch_flags(parser, tables=True)
-    parser.add_argument("--preset", choices=["deep_verifier"], help="run an agent that verifies its own work")
+    parser.add_argument(
+        "--preset", metavar="NAME", help="one of `presets`, or deep_verifier, which verifies its own work"
+    )
     parser.add_argument("--json", action="store_true", help="print the whole `ended` message")
     add_settings_flags(parser)
     parser.set_defaults(run=run)
@@ -155,13 +159,22 @@ def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
             *verify_settings_with(node.settings.verify, verify).checks,
             *shell.names_of_checks(node.settings),
         ]
+    preset = preset_named(args.preset, node.settings) if args.preset else None
     if not args.dry_run:
-        Routing(node.settings).generator(verify_settings_with(node.settings.verify, verify).model_for(0))
+        model = verify_settings_with(node.settings.verify, verify).model_for(0)
+        Routing(node.settings).generator(model or (preset.model if preset else None))
     return {
-        "verify": cast(BestOfOptions, verify) or not args.preset,
+        "verify": cast(BestOfOptions, verify) or not preset or _is_verified(preset),
         "preset": args.preset,
         "dry_run": args.dry_run,
     }
+
+
+def _is_verified(preset: Start) -> bool:
+    """With a preset, only its own options make the answer the best of several."""
+    if preset.verify is None:
+        return bool(given_in(preset, ["auto_verify"]).get("auto_verify"))
+    return preset.verify is not False
 
 
 class _AskBatch(RowBatch):
@@ -169,7 +182,9 @@ class _AskBatch(RowBatch):
         own = _options(self.shell, self.node, RowQuestion.of(row, preferred="prompt").verify)["verify"]
         options = verify_settings_with(self.node.settings.verify, dict(own) if isinstance(own, dict) else {})
         samples = [self.terms.of_a_sample(model) for model in options.models or [None]]
-        return row.data, (samples, self.terms.of_a_choice(options), self.shell.args.preset)
+        name = self.shell.args.preset
+        preset = (name, self.node.settings.presets[name]) if name in self.node.settings.presets else name
+        return row.data, (samples, self.terms.of_a_choice(options), preset)
 
     async def answer(self, row: Row, earlier: Answered | None) -> Answered:
         question = RowQuestion.of(row, preferred="prompt")

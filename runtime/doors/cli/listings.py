@@ -6,8 +6,8 @@ import msgspec
 
 from turnward.criteria import library
 from turnward.criteria.library import parse_markdown
-from turnward.protocol.commands import Command, Ping
-from turnward.protocol.events import Error, Pong, TurnEvent
+from turnward.protocol.commands import Authorize, Command, Ping
+from turnward.protocol.events import Authorized, Error, Pong, TurnEvent
 from turnward.protocol.message import ToolSpec
 from turnward.protocol.settings import GuardSettings, TrackSettings, VerifySettings
 from turnward.runtime.doors.cli.shell import Shell, inert, print_json
@@ -45,7 +45,9 @@ def _list_rubrics(*, as_json: bool) -> None:
 
 
 async def show_schema(shell: Shell) -> int:
-    kinds = [Command | Ping, TurnEvent | Error | Pong, GuardSettings, VerifySettings, TrackSettings, ToolSpec]
+    sent = Command | Ping | Authorize
+    received = TurnEvent | Error | Pong | Authorized
+    kinds = [sent, received, GuardSettings, VerifySettings, TrackSettings, ToolSpec]
     (command, event, *_), definitions = msgspec.json.schema_components(kinds)
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

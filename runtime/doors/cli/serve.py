@@ -189,7 +189,7 @@ async def _work(host: str, to_the_hub: int, listening: list[int]) -> None:
             settings = await nursery.start(hear)
             async with (
                 open_traced_node(settings, hub=hub) as node,
-                gateway_on(node, listeners, Access(settings, host, node.admin.revocations)) as gateway,
+                gateway_on(node, listeners, Access(settings, host, node.admin.tenants)) as gateway,
                 tuned_heap(),
             ):
                 hub.report_ready()

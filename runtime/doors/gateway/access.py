@@ -3,75 +3,18 @@
 import hashlib
 import hmac
 import ipaddress
-import math
-import time
-from functools import cached_property
 from importlib.resources import files
-from typing import Annotated
 from urllib.parse import unquote, urlsplit
 
-import jwt
-import msgspec
-from msgspec import Meta, Struct
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import cookie_parser
 
-from turnward.protocol import codec
-from turnward.protocol.codec import patched
-from turnward.protocol.commands import Name
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.settings import Patch, Quota, Settings
-from turnward.protocol.tenancy import MAX_TTL_SECONDS, OPERATOR, Grant, TenantName
-from turnward.runtime.cluster.stops import Revocations
+from turnward.protocol.settings import Settings
+from turnward.protocol.tenancy import OPERATOR, Grant
+from turnward.runtime.core.tenants import Tenants
+from turnward.runtime.core.tokens import Tokens
 from turnward.runtime.doors.gateway.http import Refusal
-
-
-class TokenRequest(Struct, forbid_unknown_fields=True):
-    """What the operator asks for a tenant's token to allow."""
-
-    tenant: TenantName
-    ttl_s: Annotated[float, Meta(gt=0, le=MAX_TTL_SECONDS)] = 900
-    session: Name | None = None
-    routes: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=32)] | None = None
-    checks: Annotated[tuple[Name, ...], Meta(max_length=32)] | None = None
-    quota: Patch | None = None
-
-
-class Tokens:
-    """Signs and reads tenants' tokens. Any node that has the master token can check one."""
-
-    def __init__(self, master: str, quota: Quota) -> None:
-        self._master = master
-        self._quota = quota
-
-    @cached_property
-    def _key(self) -> bytes:
-        """The signing key. It is slow to derive, or a tenant could test guesses at the master token."""
-        return hashlib.scrypt(self._master.encode(), salt=b"turnward tenant tokens", n=2**14, r=8, p=1)
-
-    def mint(self, asked: TokenRequest) -> tuple[str, Grant]:
-        grant = Grant(
-            tenant=asked.tenant,
-            session=asked.session,
-            routes=asked.routes,
-            checks=asked.checks or (),
-            quota=patched(self._quota, asked.quota) if asked.quota else None,
-            issued=time.time(),
-            expires=time.time() + asked.ttl_s,
-        )
-        claims = {"sub": asked.tenant, "exp": math.ceil(grant.expires), "grant": msgspec.to_builtins(grant)}
-        return jwt.encode(claims, self._key, "HS256"), grant
-
-    def read(self, token: str) -> Grant | None:
-        """The grant in a token, which may have expired. None if the token is not one of ours."""
-        if token.count(".") != 2 or not token.isascii():
-            return None
-        try:
-            claims = jwt.decode(token, self._key, ["HS256"], {"verify_exp": False, "require": ["grant"]})
-        except jwt.InvalidTokenError:
-            return None
-        return codec.validated(claims["grant"], Grant)
-
 
 COOKIE = "turnward"
 TOKEN_SUBPROTOCOL = "turnward.token."
@@ -90,13 +33,13 @@ def is_loopback(host: str | None) -> bool:
 class Access:
     """Decides who gets in, from the headers of each request."""
 
-    def __init__(self, settings: Settings, host: str, revocations: Revocations | None = None) -> None:
-        """With no `revocations`, it lets no tenant in."""
+    def __init__(self, settings: Settings, host: str, tenants: Tenants | None = None) -> None:
+        """With no `tenants`, it lets no tenant in."""
         self._token = settings.token
-        self._revocations = revocations
-        self.tokens = Tokens(settings.token, settings.quota) if settings.token else None
+        self._revocations = tenants.revocations if tenants else None
+        self._tokens = tenants.tokens if tenants else Tokens(settings)
         self._hosts = {name.lower() for name in settings.allowed_hosts}
-        self._origins = {origin.lower().rstrip("/") for origin in settings.allowed_origins}
+        self.origins = {origin.lower().rstrip("/") for origin in settings.allowed_origins}
         self._loopback = is_loopback(host)
         if not self._loopback and not self._token:
             raise TurnwardError("no_token", f"To listen on {host}, beyond loopback, set TURNWARD_TOKEN.")
@@ -117,32 +60,40 @@ class Access:
         if path in PUBLIC and "upgrade" not in headers:
             return NOBODY
         self._check_place(headers.get("host", "").lower(), headers.get("origin"))
+        if self._is_a_preflight(method, headers):
+            return NOBODY
         if method == "POST" and path in ("/login", "/logout"):
             return NOBODY
         offered = _offered(headers)
-        tenants = {token: grant for token in offered if self.tokens and (grant := self.tokens.read(token))}
+        tenants = {token: grant for token in offered if (grant := self._tokens.read(token))}
         for name in ("authorization", "x-api-key"):
             if any(token in headers.get(name, "") for token in filter(None, [self._token, *tenants])):
                 del headers[name]
         if tenants:  # A tenant's token wins over the cookie of an operator's browser.
             grant = next(iter(tenants.values()))
-            self._require_current(grant, only_stops=path == "/api/cancel")
+            self._require_allowed(grant, method, path)
             return grant
         cookie = cookie_parser(headers.get("cookie", "")).get(COOKIE, "")
         if not (any(map(self.accepts, offered)) or _same(cookie, self.cookie)):
             raise self.refusal(page=path == "/")
         return OPERATOR
 
-    def _require_current(self, grant: Grant, *, only_stops: bool) -> None:
+    def _is_a_preflight(self, method: str, headers: Headers) -> bool:
+        """A browser sends it with no token. The middleware for CORS answers it, and no route sees it."""
+        asks = method == "OPTIONS" and "access-control-request-method" in headers and "upgrade" not in headers
+        return asks and headers.get("origin") in self.origins
+
+    def _require_allowed(self, grant: Grant, method: str, path: str) -> None:
         """A stop is let through even while the store cannot be read."""
         if not self._revocations:
             raise self.refusal(page=False)
         try:
-            if only_stops:
+            if path == "/api/cancel":
                 self._revocations.require_unrevoked(grant)
                 grant.require_unexpired()
             else:
                 self._revocations.require_current(grant)
+            grant.require_http_route(method, path)
         except TurnwardError as error:
             raise Refusal(error.code, str(error)) from None
 
@@ -159,7 +110,7 @@ class Access:
             raise Refusal("bad_request", "The Host or Origin header is malformed.") from None
         if (self._loopback or self._hosts) and not is_loopback(name) and not {name, host} & self._hosts:
             raise Refusal("foreign_host", "This Host is not in the setting allowed_hosts.")
-        if origin is not None and source.netloc != host and origin.lower() not in self._origins:
+        if origin is not None and source.netloc != host and origin.lower() not in self.origins:
             raise Refusal("foreign_origin", "This Origin is not in the setting allowed_origins.")
 
 

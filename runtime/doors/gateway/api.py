@@ -16,9 +16,9 @@ from turnward.protocol import codec
 from turnward.protocol.commands import Name
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import MAX_MESSAGES, Message
-from turnward.protocol.tenancy import Grant, NamedTenant, TurnKey
+from turnward.protocol.tenancy import Grant, NamedTenant, TokenRequest, TurnKey, tenant_named
 from turnward.runtime.core.services import Admin, Sessions, Turns
-from turnward.runtime.doors.gateway.access import COOKIE, Access, TokenRequest
+from turnward.runtime.doors.gateway.access import COOKIE, Access
 from turnward.runtime.doors.gateway.monitor_api import MonitorApi
 from turnward.runtime.doors.web import (
     Deferred,
@@ -30,7 +30,6 @@ from turnward.runtime.doors.web import (
 )
 from turnward.runtime.observe.metrics import Metrics
 from turnward.runtime.settings import sources
-from turnward.runtime.state.accounts import Account
 
 
 class _Which(Struct, forbid_unknown_fields=True):
@@ -43,13 +42,19 @@ class _Turn(Struct, forbid_unknown_fields=True):
     keep: Annotated[int, Meta(ge=0, le=2**53)] | None = None
 
 
+class _Call(Struct, forbid_unknown_fields=True):
+    session: Name
+    turn: Name
+    id: str
+
+
 class _Messages(Struct, forbid_unknown_fields=True):
     messages: Annotated[list[Message], Meta(max_length=MAX_MESSAGES)]
 
 
 def acting_as(request: Request) -> Grant:
     """The grant that a request acts with. The operator may act for a tenant, with `?tenant=`."""
-    return grant_of(request).acting_for(request.query_params.get("tenant"))
+    return grant_of(request).acting_for(request.query_params.get("tenant") or None)
 
 
 async def saved(admin: Admin, request: Request, **result: object) -> Response:
@@ -61,16 +66,18 @@ async def saved(admin: Admin, request: Request, **result: object) -> Response:
 class TenantsApi:
     """The routes for tokens, usage, histories, hits and cancels."""
 
-    def __init__(self, turns: Turns, sessions: Sessions, admin: Admin, access: Access) -> None:
+    def __init__(self, turns: Turns, sessions: Sessions, admin: Admin) -> None:
         self._turns = turns
         self._sessions = sessions
         self._admin = admin
-        self._access = access
+        self._tenants = admin.tenants
 
     def routes(self) -> list[routing.Route]:
         return [
             routing.Route("/api/tokens", operators(self.mint), methods=["POST"]),
             routing.Route("/api/tokens/revoke", operators(self.revoke), methods=["POST"]),
+            routing.Route("/api/tenants/{tenant:path}", operators(self.erase), methods=["DELETE"]),
+            routing.Route("/api/calls/claim", operators(self.claim), methods=["POST"]),
             routing.Route("/api/usage", self.usage),
             routing.Route(
                 "/api/sessions/{session:path}/messages", self.messages, methods=["GET", "PUT", "DELETE"]
@@ -82,26 +89,32 @@ class TenantsApi:
         ]
 
     async def mint(self, request: Request) -> Response:
-        if not self._access.tokens:
-            raise TurnwardError(
-                "bad_setting", "Tenants need a master token to sign with. Set TURNWARD_TOKEN."
-            )
-        token, grant = self._access.tokens.mint(await body_of(request, TokenRequest))
+        token, grant = self._tenants.tokens.mint(await body_of(request, TokenRequest))
         return json_response({"token": token, "expires": grant.expires})
 
     async def revoke(self, request: Request) -> Response:
-        await self._admin.revocations.revoke((await body_of(request, NamedTenant)).tenant)
+        await self._tenants.revocations.revoke((await body_of(request, NamedTenant)).tenant)
         return await saved(self._admin, request)
 
+    async def erase(self, request: Request) -> Response:
+        await self._tenants.erase(tenant_named(request.path_params["tenant"]))
+        return await saved(self._admin, request)
+
+    async def claim(self, request: Request) -> Response:
+        call = await body_of(request, _Call)
+        key = TurnKey(acting_as(request).session_of(call.session), call.turn)
+        return json_response(await self._turns.claim(key, call.id))
+
     async def usage(self, request: Request) -> Response:
-        accounts = await self._admin.usage(acting_as(request).tenant)
-        return json_response({"tenants": {name: _shown(account) for name, account in accounts.items()}})
+        return json_response({"tenants": await self._tenants.usage(acting_as(request).tenant)})
 
     async def messages(self, request: Request) -> Response:
         named = codec.validated({"session": request.path_params["session"], "turn": "-"}, _Turn).session
-        session = acting_as(request).session_of(named)
+        grant = acting_as(request)
+        session = grant.session_of(named)
         if request.method == "PUT":
-            await self._sessions.replace(session, (await body_of(request, _Messages)).messages)
+            messages = (await body_of(request, _Messages)).messages
+            await self._sessions.replace(session, messages, grant.quota_under(self._admin.settings()))
         elif request.method == "DELETE":
             await self._sessions.delete(session)
         return json_response({"messages": await self._sessions.messages(session)})
@@ -125,15 +138,6 @@ class TenantsApi:
         grant = acting_as(request)
         self._turns.cancel(TurnKey(grant.session_of(which.session), which.turn), which.keep, grant)
         return await saved(self._admin, request)
-
-
-def _shown(account: Account) -> dict[str, object]:
-    return {
-        "period_ends": account.period_ends,
-        "period": account.period,
-        "total": account.total,
-        "running": len(account.running),
-    }
 
 
 _TYPES = {
@@ -262,7 +266,7 @@ def api_routes(turns: Turns, sessions: Sessions, admin: Admin, access: Access) -
     api = _Api(turns, sessions, admin)
     return [
         Route("/api/health", api.health),
-        *TenantsApi(turns, sessions, admin, access).routes(),
+        *TenantsApi(turns, sessions, admin).routes(),
         Route("/api/state", operators(api.state)),
         Route("/api/config", operators(api.config), methods=["GET", "POST", "PATCH"]),
         Route("/api/monitor", operators(api.monitor), methods=["POST"]),

@@ -9,7 +9,7 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from urllib.parse import unquote
 
 import h11
@@ -38,6 +38,16 @@ class Refusal(TurnwardError):
         super().__init__(code, message)
         self.status = status or self.failure.consequences.status
         self.page = page
+
+
+class Doorkeeper(Protocol):
+    """Decides who gets in."""
+
+    origins: set[str]
+    """Of the pages elsewhere that may read our responses."""
+
+    def check(self, method: str, path: str, headers: MutableHeaders) -> Grant:
+        """The caller's grant. It raises a Refusal to turn a request away."""
 
 
 class _LargeBody(NamedTuple):
@@ -118,19 +128,20 @@ class HttpConnection:
         stream: trio.SocketStream,
         limits: Limits,
         bodies: Bodies,
-        check: Callable[[str, str, MutableHeaders], Grant],
+        access: Doorkeeper,
         app: ASGIApp,
         upgrade: Callable[[trio.SocketStream, str, bytes, Grant], Awaitable[None]],
     ) -> None:
-        """`check` and `upgrade` raise a Refusal to turn a request away."""
+        """`upgrade` raises a Refusal to turn a request away."""
         self._stream = stream
         self._limits = limits
         self._bodies = bodies
-        self._check = check
+        self._access = access
         self._app = app
         self._upgrade = upgrade
         self._http = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
         self._method = ""
+        self._origin = ""
 
     async def serve(self) -> None:
         try:
@@ -152,6 +163,8 @@ class HttpConnection:
         headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
         if wait := refusal.failure.wait:
             headers.append((b"retry-after", b"%d" % wait))
+        if self._origin in self._access.origins:  # So that its page can read why.
+            headers.append((b"access-control-allow-origin", self._origin.encode("latin-1")))
         if refusal.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         with suppress(h11.LocalProtocolError):  # The response had already begun.
@@ -176,7 +189,8 @@ class HttpConnection:
         self._method = request.method.decode()
         path = unquote(raw_path.decode("latin-1"))
         headers = MutableHeaders(raw=list(request.headers))
-        grant = self._check(self._method, path, headers)
+        self._origin = headers.get("origin", "")
+        grant = self._access.check(self._method, path, headers)
         if headers.get("upgrade", "").lower() == "websocket":
             await self._upgrade(self._stream, path, bytes(head), grant)
             return False

@@ -9,7 +9,9 @@ from functools import partial
 
 import h11
 import trio
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute
+from starlette.types import ASGIApp
 from trio_websocket import ConnectionClosed, wrap_server_stream
 from wsproto.utilities import ProtocolError
 
@@ -54,7 +56,7 @@ class Gateway:
         self._access = access
         self._limits = node.settings.limits
         self._turns = node.turns
-        self._new_connection = partial(Connection, node.turns, node.sessions, node.admin.revocations)
+        self._new_connection = partial(Connection, node.turns, node.sessions, node.admin.tenants)
         self._proxy = Proxy(node.turns, node.aliases)
         side = SideRoutes(node.upstream, node.admin.settings, node.aliases)
         if routes:
@@ -62,6 +64,11 @@ class Gateway:
         else:
             api = api_routes(node.turns, node.sessions, node.admin, access)
             self._app = application([*proxy_paths(self._proxy, side), *api])
+        self._open_to_pages: ASGIApp = self._app
+        if access.origins:  # Without credentials, so that such a page cannot use an operator's login.
+            self._open_to_pages = CORSMiddleware(
+                self._app, list(access.origins), ["*"], ["*"], expose_headers=["retry-after"]
+            )
         self._open = 0
         self._bodies = Bodies(self._limits, proxy_root="/" if routes else "/v1/")
         self._descriptors = trio.Semaphore(self._limits.connections + BEING_REFUSED)
@@ -107,7 +114,7 @@ class Gateway:
 
     async def _accept(self, stream: trio.SocketStream) -> None:
         door = HttpConnection(
-            stream, self._limits, self._bodies, self._access.check, self._app, self._websocket
+            stream, self._limits, self._bodies, self._access, self._open_to_pages, self._websocket
         )
         self._open += 1
         try:
@@ -161,7 +168,7 @@ class Gateway:
 async def open_gateway(node: Node, host: str, port: int) -> AsyncIterator[Gateway]:
     with ExitStack() as stack:
         listeners = [stack.enter_context(sock) for sock in await listen(host, port)]
-        access = Access(node.settings, host, node.admin.revocations)
+        access = Access(node.settings, host, node.admin.tenants)
         async with gateway_on(node, listeners, access) as gateway:
             yield gateway
 

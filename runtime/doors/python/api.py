@@ -1,5 +1,6 @@
 """The calls and the turn that the embedded runtime and the network client share."""
 
+import logging
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from turnward.protocol.commands import (
     Compare,
     Criteria,
     Opening,
+    Resume,
     Select,
     Start,
     Step,
@@ -22,15 +24,26 @@ from turnward.protocol.commands import (
     Track,
 )
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.events import ApprovalNeeded, Ended, MidTurnEvent, Progress, ToolCalled, TurnEvent
-from turnward.protocol.message import Message
+from turnward.protocol.events import (
+    ApprovalNeeded,
+    CheckNeeded,
+    Ended,
+    MidTurnEvent,
+    Progress,
+    ToolCalled,
+    TurnEvent,
+)
+from turnward.protocol.message import Message, Opaque
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, OutputT, Verdict
 from turnward.protocol.settings import Route, VerifySettings
+from turnward.protocol.tenancy import TenantUsage, TokenRequest, tenant_named
 from turnward.runtime.agent.functions import as_function, as_text
 from turnward.runtime.agent.output import output_shape
+from turnward.runtime.agent.spans import current_traceparent
 from turnward.runtime.doors.python.options import (
     CompareOptions,
     CriteriaOptions,
+    QuotaOptions,
     SelectOptions,
     TrackingOptions,
     TrackOptions,
@@ -38,7 +51,8 @@ from turnward.runtime.doors.python.options import (
     VerifyOptions,
 )
 from turnward.runtime.flows.live import Caller
-from turnward.runtime.observe.tracer import current_traceparent
+
+log = logging.getLogger("turnward")
 
 T = TypeVar("T")
 
@@ -46,6 +60,7 @@ Asked = str | Sequence[Message | Mapping[str, Any]]
 """A question, or a whole conversation."""
 Judged = Asked | Mapping[str, Any]
 """A text, or a run of an agent: its messages, a request that holds them, or an ATIF trajectory."""
+Tools = Sequence[Callable[..., Any] | Mapping[str, Any]]
 
 
 class TurnHandle(Generic[OutputT]):
@@ -61,40 +76,41 @@ class TurnHandle(Generic[OutputT]):
         self.ended: Ended[OutputT] | None = None
         self._reading = False
         self._steps = len(command.steps) if isinstance(command, Track) else 0
-        self._session = command.session
+        self._address: Opaque = {"turn": command.turn, "session": command.session, "tenant": command.tenant}
         self._receive = receive
         self._send = send
 
     def cancel(self, keep: int | None = None) -> None:
         """Stop the turn. Harmless at any time, and any number of times.
 
-        With `keep`, the history keeps only so many characters of the answer, even if the turn has ended.
+        With `keep`, the history keeps only so many characters of all that was said, even after the end.
         """
         if not self.ended or keep is not None:
-            self._send(validated({"turn": self.name, "session": self._session, "keep": keep}, Cancel))
+            self._send(validated(self._address | {"keep": keep}, Cancel))
 
     def tool_result(
-        self, call: ToolCalled, content: object, *, error: bool = False, fatal: bool = False
+        self, call: ToolCalled | CheckNeeded, content: object, *, error: bool = False, fatal: bool = False
     ) -> None:
-        """Answer a call to a tool that was declared by its schema. `fatal` fails the whole turn."""
-        text = as_text(content)
-        result = ToolResult(
-            turn=self.name, session=self._session, id=call.id, content=text, error=error, fatal=fatal
+        """Answer a call to a tool that was declared by its schema. `fatal` fails the whole turn.
+
+        It also answers a `CheckNeeded`, where `error` turns the answer down.
+        """
+        self._send(
+            ToolResult(**self._address, id=call.id, content=as_text(content), error=error, fatal=fatal)
         )
-        self._send(result)
 
-    def approve(self, call: ApprovalNeeded) -> None:
-        """Let a call that waits for approval run."""
-        self._send(Approval(turn=self.name, session=self._session, id=call.id, allow=True))
+    def approve(self, call: ApprovalNeeded | str) -> None:
+        """Let a call that waits for approval run. Its `id` will do."""
+        self._send(Approval(**self._address, id=_id_of(call), allow=True))
 
-    def deny(self, call: ApprovalNeeded, reason: str = "") -> None:
+    def deny(self, call: ApprovalNeeded | str, reason: str = "") -> None:
         """Refuse a call that waits for approval. The model is told the `reason`, and goes on."""
-        self._send(Approval(turn=self.name, session=self._session, id=call.id, allow=False, reason=reason))
+        self._send(Approval(**self._address, id=_id_of(call), allow=False, reason=reason))
 
     async def step(self, text: str) -> Progress:
         """Give an online `track` its next step, and wait for that step's score."""
         self._steps += 1
-        self._send(Step(turn=self.name, session=self._session, text=text))
+        self._send(Step(**self._address, text=text))
         async for event in self:
             if isinstance(event, Progress) and event.step == self._steps:
                 return event
@@ -103,7 +119,7 @@ class TurnHandle(Generic[OutputT]):
     async def finish(self) -> Curve:
         """Complete an online `track`."""
         if not self.ended:
-            self._send(Step(turn=self.name, session=self._session))
+            self._send(Step(**self._address))
         ended = await self.result()
         return required(ended, ended.curve)
 
@@ -131,6 +147,10 @@ class TurnHandle(Generic[OutputT]):
         return event
 
 
+def _id_of(call: ApprovalNeeded | str) -> str:
+    return call if isinstance(call, str) else call.id
+
+
 class Api(ABC):
     """The calls that every runtime and client has. Options are checked as the WebSocket's commands are."""
 
@@ -138,16 +158,57 @@ class Api(ABC):
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]: ...
 
     @abstractmethod
-    async def messages(self, session: str) -> list[Message]:
+    async def _mint(self, asked: TokenRequest) -> str: ...
+
+    @abstractmethod
+    async def _usage(self, tenant: str | None) -> dict[str, TenantUsage]: ...
+
+    @abstractmethod
+    async def messages(self, session: str, *, tenant: str | None = None) -> list[Message]:
         """What the session remembers."""
 
     @abstractmethod
-    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+    async def replace_messages(
+        self, session: str, messages: Sequence[Message | Mapping[str, Any]], *, tenant: str | None = None
+    ) -> None:
         """Make these the session's history. It is refused while a turn is adding to it."""
 
     @abstractmethod
-    async def delete_messages(self, session: str) -> None:
+    async def delete_messages(self, session: str, *, tenant: str | None = None) -> None:
         """Stop the session's turn, and remove its history and its hits."""
+
+    @abstractmethod
+    async def revoke(self, tenant: str) -> None:
+        """Refuse all the tokens that a tenant has been given so far, and stop their turns."""
+
+    @abstractmethod
+    async def erase(self, tenant: str) -> None:
+        """Revoke a tenant, stop its turns, and remove all that is kept of it, on every node."""
+
+    async def mint(
+        self,
+        tenant: str,
+        *,
+        ttl_s: float | None = None,
+        session: str | None = None,
+        preset: str | None = None,
+        routes: Sequence[str] | None = None,
+        checks: Sequence[str] | None = None,
+        quota: QuotaOptions | None = None,
+    ) -> str:
+        """A token for a tenant, which lasts 15 minutes by default. It needs the master token."""
+        bounds = drop_none(
+            ttl_s=ttl_s, session=session, preset=preset, routes=routes, checks=checks, quota=quota
+        )
+        return await self._mint(validated({"tenant": tenant, **bounds}, TokenRequest))
+
+    async def usage(self, tenant: str) -> TenantUsage:
+        """What a tenant has spent, and how many of its turns are running."""
+        return (await self._usage(tenant_named(tenant)))[tenant]
+
+    async def usage_by_tenant(self) -> dict[str, TenantUsage]:
+        """The `usage` of every tenant that has had a turn."""
+        return await self._usage(None)
 
     @overload
     def turn(
@@ -270,6 +331,20 @@ def _take_caller(options: dict[str, Any]) -> Caller:
         checks=_take_functions(choosing, "checks"),
         finder=choosing.pop("answer_after") if callable(choosing.get("answer_after")) else None,
     )
+
+
+def resuming(
+    turn: str, session: str, after: int, tenant: str | None, tools: Tools, output: object
+) -> tuple[Resume, Caller]:
+    """The command of `resume`, and the functions and the type that the turn was started with."""
+    command = validated({"turn": turn, "session": session, "after": after, "tenant": tenant}, Resume)
+    return command, _take_caller({"tools": tools, "output": output})
+
+
+def warn_of(problems: Sequence[str]) -> None:
+    """A change is in force at once, but with these it may not have been stored."""
+    for problem in problems:
+        log.warning("the change may not outlive a restart: %s", problem)
 
 
 def _take_functions(options: dict[str, Any], key: str) -> list[Callable[..., Any]]:

@@ -1,110 +1,48 @@
-"""One turn, as the gateway's client follows it."""
+"""A gateway's client, and the turns that it follows over its one connection."""
 
-from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, overload
 from urllib.parse import quote
 
 import msgspec
 import trio
 from msgspec import Struct
-from msgspec.structs import replace
 
-from turnward.actors.kernel.tasks import background, worst_leaf
+from turnward.actors.kernel.tasks import background
 from turnward.protocol import codec
-from turnward.protocol.commands import Addressed, Approval, Cancel, Opening, Resume, Start, ToolResult
-from turnward.protocol.errors import Failure, FatalToolError, TurnwardError
-from turnward.protocol.events import Ended, Error, ToolCalled, ToolReturned, TurnEvent
+from turnward.protocol.commands import Opening, Resume, Start
+from turnward.protocol.errors import TurnwardError
+from turnward.protocol.events import Authorized, Error, ToolCalled, TurnEvent
 from turnward.protocol.message import Message
-from turnward.runtime.agent.functions import FunctionTool, Shape, error_text
-from turnward.runtime.agent.output import output_shape, unfenced
-from turnward.runtime.doors.python.api import Api, TurnHandle
-from turnward.runtime.doors.python.connecting import (
-    DEFAULT_URL,
-    TIMEOUT,
-    Address,
-    ReconnectingSocket,
-    TokenSource,
-)
+from turnward.protocol.tenancy import TenantUsage, TokenRequest, tenant_named
+from turnward.runtime.agent.functions import FunctionTool
+from turnward.runtime.doors.python.api import Api, Tools, TurnHandle, resuming, warn_of
+from turnward.runtime.doors.python.connecting import DEFAULT_URL, TIMEOUT, Address, ReconnectingSocket
+from turnward.runtime.doors.python.remote_turn import RemoteTurn
+from turnward.runtime.doors.python.renewal import TokenSource
 from turnward.runtime.flows.live import Caller
 
+T = TypeVar("T")
 
-class RemoteTurn:
-    """One turn, as the gateway's client follows it."""
-
-    def __init__(self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None) -> None:
-        self.turn = command.turn
-        self.session = command.session
-        self.tools = tools
-        self._output = output
-        self.after = command.after if isinstance(command, Resume) else -1
-        self.detached = isinstance(command, Resume) or (isinstance(command, Opening) and command.detach)
-        self.calls: dict[str, trio.CancelScope] = {}
-        self.unconfirmed: dict[str, Addressed] = {}
-        """What is harmless to send again, if the connection may have lost it."""
-        self.running_tools = 0
-        self.started = False
-        self.events: deque[TurnEvent | Error] = deque()
-        self.error: TurnwardError | None = None
-        """Why no more events will come. A refused command that leaves the turn running is in `events`."""
-        self.ended: Ended | None = None
-        self.arrival = trio.lowlevel.ParkingLot()
-
-    @property
-    def over(self) -> bool:
-        return bool(self.ended or self.error)
-
-    def note_sent(self, command: Addressed) -> None:
-        if isinstance(command, Cancel):
-            self.unconfirmed[""] = command
-        elif isinstance(command, ToolResult | Approval):
-            self.unconfirmed[command.id] = command
-
-    def end(self, ended: Ended) -> None:
-        self.ended = ended
-        self.stop_tools()
-        if self._output and ended.output is not None:
-            try:  # The gateway knew only the schema, and a type may ask for more.
-                ended.output = self._output.decode(unfenced(ended.text))
-            except TurnwardError as error:
-                ended.outcome = "failed"
-                ended.output = None
-                ended.error = Failure("bad_output", str(error))
-            if ended.verdict:
-                ended.verdict.output = ended.output
-
-    def fail(self, code: str, message: str) -> None:
-        self.error = self.error or TurnwardError(code, message)
-        self.stop_tools()
-        self.arrival.unpark_all()
-
-    def stop_tools(self) -> None:
-        for scope in self.calls.values():
-            scope.cancel()
-
-    async def ready(self) -> None:
-        await trio.lowlevel.checkpoint()
-        while not self.events:
-            if self.error:
-                raise self.error
-            await self.arrival.park()
-
-    async def receive(self) -> TurnEvent:
-        await self.ready()
-        if isinstance(event := self.events.popleft(), Error):
-            raise TurnwardError(event.code, event.message)
-        return event
-
-
-MAX_UNREAD_EVENTS = 100_000
 RECONNECT_FOR = 60.0
 """As long as a gateway keeps a detached turn by default."""
 
 
 class _History(Struct):
     messages: list[Message]
+
+
+class _Minted(Struct):
+    token: str
+
+
+class _Usage(Struct):
+    tenants: dict[str, TenantUsage]
+
+
+class _Saved(Struct):
+    problems: list[str]
 
 
 class Client(Api):
@@ -114,37 +52,117 @@ class Client(Api):
         self._address = address
         self._turns = _Turns(address, nursery, reconnect_s)
 
-    def resume(self, turn: str, session: str, after: int = -1) -> AbstractAsyncContextManager[TurnHandle]:
-        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`."""
-        return self._turns.follow(Resume(turn=turn, session=session, after=after), {}, None)
+    @overload
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: type[T],
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> AbstractAsyncContextManager[TurnHandle[T]]: ...
 
-    async def messages(self, session: str) -> list[Message]:
+    @overload
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> AbstractAsyncContextManager[TurnHandle]: ...
+
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> AbstractAsyncContextManager[TurnHandle]:
+        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`.
+
+        Give it the `tools` and the `output` that it was started with. No call is run a second time.
+        """
+        return self._turns.follow(*resuming(turn, session, after, tenant, tools, output))
+
+    async def claim(self, turn: str, session: str, id: str, *, tenant: str | None = None) -> ToolCalled:
+        """The call with this `id` in a turn that someone else holds, such as a browser, for you to run.
+
+        It raises `not_found` unless the model made that call, it is approved, and nobody has claimed it.
+        """
+        which = {"turn": turn, "session": session, "id": id}
+        return await self._ask("POST", _for(tenant, "/api/calls/claim"), ToolCalled, which)
+
+    async def messages(self, session: str, *, tenant: str | None = None) -> list[Message]:
         """What the session remembers."""
-        history: _History = codec.decode(await self._address.request("GET", _path(session)), _History)
-        return history.messages
+        return (await self._ask("GET", _path_of(session, tenant), _History)).messages
 
-    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+    async def replace_messages(
+        self, session: str, messages: Sequence[Message | Mapping[str, Any]], *, tenant: str | None = None
+    ) -> None:
         """Make these the session's history. It is refused while a turn is adding to it."""
-        await self._address.request("PUT", _path(session), {"messages": messages})
+        await self._address.request("PUT", _path_of(session, tenant), {"messages": messages})
 
-    async def delete_messages(self, session: str) -> None:
+    async def delete_messages(self, session: str, *, tenant: str | None = None) -> None:
         """Stop the session's turn, and remove its history and its hits."""
-        await self._address.request("DELETE", _path(session))
+        await self._address.request("DELETE", _path_of(session, tenant))
+
+    async def revoke(self, tenant: str) -> None:
+        """Refuse all the tokens that a tenant has been given so far, and stop their turns."""
+        warn_of((await self._ask("POST", "/api/tokens/revoke", _Saved, {"tenant": tenant})).problems)
+
+    async def erase(self, tenant: str) -> None:
+        """Revoke a tenant, stop its turns, and remove all that is kept of it, on every node."""
+        await self._address.request("DELETE", f"/api/tenants/{_quoted(tenant_named(tenant))}")
+
+    async def _mint(self, asked: TokenRequest) -> str:
+        return (await self._ask("POST", "/api/tokens", _Minted, asked)).token
+
+    async def _usage(self, tenant: str | None) -> dict[str, TenantUsage]:
+        return (await self._ask("GET", _for(tenant, "/api/usage"), _Usage)).tenants
+
+    async def _ask(self, method: str, path: str, kind: type[T], body: object = None) -> T:
+        answer: T = codec.decode(await self._address.request(method, path, body), kind)
+        return answer
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         if caller.route:
             raise TurnwardError("bad_message", "A network client may choose the model, but not the route.")
         if caller.checks or caller.finder:
             raise TurnwardError("bad_message", "A network client names checks and markers, not functions.")
-        tools = {tool.spec.name: tool for tool in map(FunctionTool, caller.tools)}
-        if isinstance(command, Start):
-            command.tools += [msgspec.to_builtins(tool.spec) for tool in tools.values()]
-        output = None if caller.output_type is None else output_shape(caller.output_type)
-        return self._turns.follow(command, tools, output)
+        if self._turns.connection.token.preset:  # Its functions only carry out the preset's tools.
+            command.traceparent = None
+        elif isinstance(command, Start):
+            command.tools += [msgspec.to_builtins(FunctionTool(tool).spec) for tool in caller.tools]
+            command.check_output = command.check_output or caller.output_type is not None
+        return self._turns.follow(command, caller)
 
 
-def _path(session: str) -> str:
-    return f"/api/sessions/{quote(session, safe='').replace('.', '%2E')}/messages"
+def _quoted(name: str) -> str:
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def _for(tenant: str | None, path: str) -> str:
+    return path if tenant is None else f"{path}?tenant={_quoted(tenant_named(tenant))}"
+
+
+def _path_of(session: str, tenant: str | None) -> str:
+    return _for(tenant, f"/api/sessions/{_quoted(session)}/messages")
+
+
+class _Named(NamedTuple):
+    """A turn, as its command named it."""
+
+    tenant: str | None
+    session: str | None
+    turn: str | None
 
 
 class _Turns:
@@ -154,19 +172,17 @@ class _Turns:
         self.connection = ReconnectingSocket(address, self, reconnect_s)
         self._nursery = nursery
         self._resumes = reconnect_s > 0
-        self._followed: dict[tuple[str | None, str | None], RemoteTurn] = {}
+        self._followed: dict[_Named, RemoteTurn] = {}
 
     @asynccontextmanager
-    async def follow(
-        self, command: Addressed, tools: Mapping[str, FunctionTool], output: Shape | None
-    ) -> AsyncIterator[TurnHandle]:
-        key = (command.session, command.turn)
-        turn = RemoteTurn(command, tools, output)
+    async def follow(self, command: Opening | Resume, caller: Caller) -> AsyncIterator[TurnHandle]:
+        key = _Named(command.tenant, command.session, command.turn)
+        turn = RemoteTurn(command, caller, self._nursery, self.connection.send)
         if self._followed.setdefault(key, turn) is not turn:
             raise TurnwardError("duplicate_turn", "This client already has an open turn of that name.")
-        handle = TurnHandle(command, turn.receive, partial(self._tell, turn))
+        handle = TurnHandle(command, turn.receive, turn.tell)
         try:
-            self.connection.send(command)
+            turn.greet()
             if isinstance(command, Opening):
                 await turn.ready()  # A refusal raises here, as it does when embedded.
             yield handle
@@ -176,28 +192,20 @@ class _Turns:
                 with trio.move_on_after(TIMEOUT, shield=True), suppress(TurnwardError):
                     if not turn.over:
                         handle.cancel()
-                    while not turn.over:
-                        await turn.arrival.park()
+                    await turn.wait_for_the_end()
             handle.ended = turn.ended
             del self._followed[key]
-            turn.stop_tools()
             with trio.CancelScope(shield=True):
-                while turn.running_tools:
-                    await turn.arrival.park()
+                await turn.wait_for_the_tools()
 
     def heard(self, frame: str | bytes) -> None:
         with suppress(TurnwardError):  # An event of a kind that is newer than this client.
-            self._dispatch(codec.decode(frame, TurnEvent | Error, binary=True))
+            self._dispatch(codec.decode(frame, TurnEvent | Error | Authorized, binary=True))
 
     def dropped(self, why: str) -> None:
         for turn in [turn for turn in self._followed.values() if not turn.over]:
-            if not (self._resumes and turn.detached and turn.session):
+            if not (self._resumes and turn.resume()):
                 turn.fail("disconnected", why)
-                continue
-            turn.started = False  # So that a refusal of the resume ends it.
-            self.connection.send(Resume(turn=turn.turn, session=turn.session, after=turn.after))
-            for command in list(turn.unconfirmed.values()):
-                self._tell(turn, command)
 
     def given_up(self, why: str) -> None:
         for turn in self._followed.values():
@@ -206,54 +214,34 @@ class _Turns:
     def can_wait(self) -> bool:
         return any(turn.detached and not turn.over for turn in self._followed.values())
 
-    def _tell(self, turn: RemoteTurn, command: Addressed) -> None:
-        turn.note_sent(command)
-        self.connection.send(replace(command, session=turn.session) if turn.detached else command)
-
-    def _dispatch(self, event: TurnEvent | Error) -> None:
-        turn = self._followed.get((event.session, event.turn)) or self._followed.get((None, event.turn))
+    def _dispatch(self, event: TurnEvent | Error | Authorized) -> None:
+        if isinstance(event, Authorized):
+            return self.connection.token.take(event)
+        named = _Named(event.tenant, event.session, event.turn)
+        turn = self._followed.get(named) or self._followed.get(named._replace(session=None))
         if turn is None or turn.error:
-            return
-        if isinstance(event, Error) and (not turn.started or event.code in ("cannot_resume", "superseded")):
-            return turn.fail(event.code, event.message)
-        if not isinstance(event, Error):
-            if event.seq != turn.after + 1:  # It was on its way to an earlier hold of ours on this turn.
-                return
-            turn.after = event.seq
-            turn.session = turn.session or event.session
-        turn.started = True
-        if len(turn.events) >= MAX_UNREAD_EVENTS:
-            self._tell(turn, Cancel(turn=turn.turn, session=event.session))
-            return turn.fail("stalled", f"{MAX_UNREAD_EVENTS} events went unread, so the turn was cancelled.")
-        match event:
-            case ToolCalled(name=name) if name in turn.tools:
-                turn.calls[event.id] = trio.CancelScope()
-                turn.running_tools += 1
-                self._nursery.start_soon(self._run_tool, turn, event, turn.calls[event.id])
-            case ToolReturned():
-                turn.unconfirmed.pop(event.id, None)
-                turn.calls.pop(event.id, trio.CancelScope()).cancel()
-            case Ended():
-                turn.end(event)
-        turn.events.append(event)
-        turn.arrival.unpark_all()
+            return None
+        if isinstance(event, Error) and self._needs_a_new_token(turn, event):
+            turn.has_renewed = True
+            return self._nursery.start_soon(self._greet_with_a_new_token, turn, event)
+        try:
+            turn.take(event)
+        except TurnwardError as error:  # What it had to send in answer could not be queued.
+            turn.fail(error.code, str(error))
 
-    async def _run_tool(self, turn: RemoteTurn, call: ToolCalled, scope: trio.CancelScope) -> None:
-        result = ToolResult(turn=call.turn, session=call.session, id=call.id)
-        with scope:
-            try:
-                result.content = await turn.tools[call.name].call(call.arguments)
-            except Exception as error:
-                result.error = True
-                result.fatal = isinstance(worst_leaf(error), FatalToolError)
-                result.content = str(worst_leaf(error)) if result.fatal else error_text(error)
-            finally:
-                turn.running_tools -= 1
-                turn.arrival.unpark_all()
-            try:
-                self._tell(turn, result)
-            except TurnwardError as error:
-                turn.fail(error.code, str(error))
+    def _needs_a_new_token(self, turn: RemoteTurn, refusal: Error) -> bool:
+        """The token was revoked, or the computer slept through its renewal."""
+        is_for_the_token = refusal.code == "unauthorized" and not turn.started
+        return is_for_the_token and self.connection.token.can_be_renewed and not turn.has_renewed
+
+    async def _greet_with_a_new_token(self, turn: RemoteTurn, refusal: Error) -> None:
+        greeting = turn.greeting
+        try:
+            await self.connection.token.renew()
+            if turn in self._followed.values() and not turn.over and turn.greeting is greeting:
+                turn.greet()
+        except TurnwardError as error:
+            turn.fail(refusal.code, f"{refusal.message} {error}")
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -16,13 +16,12 @@ from turnward.actors.kernel.tasks import background
 from turnward.actors.upstream.bodies import HttpRequest, open_body, read_body
 from turnward.actors.upstream.pool import Payload, Pool
 from turnward.protocol import codec
-from turnward.protocol.commands import Addressed
+from turnward.protocol.commands import Addressed, Authorize
 from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.events import Authorized, Error
 from turnward.protocol.settings import Target
-from turnward.runtime.agent.functions import call_user_function
+from turnward.runtime.doors.python.renewal import ConnectionToken, TokenSource, token_from
 
-TokenSource = str | Callable[[], str | Awaitable[str]] | None
-"""A function is asked again for each connection, so that it can give a fresh token."""
 _Stream = trio.SocketStream | trio.SSLStream[trio.SocketStream]
 DEFAULT_URL = "ws://127.0.0.1:8765"
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -34,7 +33,7 @@ class Address:
 
     def __init__(self, url: str, token: TokenSource) -> None:
         self._url = url
-        self._token = token
+        self.token = token
         self._parts = urlsplit(url)
         if self._parts.scheme not in ("ws", "wss", "http", "https") or not self._parts.hostname:
             raise TurnwardError("bad_setting", f"{url!r} is not a URL such as {DEFAULT_URL}.")
@@ -42,7 +41,8 @@ class Address:
         self._root = self._parts.path.rstrip("/").removesuffix("/v1/turns")
 
     @asynccontextmanager
-    async def socket(self) -> AsyncIterator[WebSocketConnection]:
+    async def socket(self) -> AsyncIterator[tuple[WebSocketConnection, Authorized]]:
+        """A new connection, and what the gateway says of its token."""
         headers = [(name.encode(), value.encode()) for name, value in (await self._headers()).items()]
         stream: _Stream | None = None  # Ours to close: trio-websocket may leave it open.
         try:
@@ -59,10 +59,11 @@ class Address:
                             extra_headers=headers,
                             max_message_size=MAX_MESSAGE_BYTES,
                         )
+                        authorized = await _ask_about_the_token(socket) if headers else Authorized()
                 except (OSError, trio.TooSlowError, ConnectionClosed) as error:
                     cause = str(error) or "no answer"
                     raise TurnwardError("cannot_connect", f"Cannot reach {self._url}: {cause}") from None
-                yield socket
+                yield socket, authorized
         except ConnectionRejected as error:
             said = f"The gateway answered {error.status_code}: {(error.body or b'').decode(errors='replace')}"
             raise TurnwardError.of(Failure("refused", said, error.status_code)) from None
@@ -73,7 +74,8 @@ class Address:
     async def request(self, method: str, path: str, body: object = None) -> bytes:
         root = f"{'https' if self._secure else 'http'}://{self._parts.netloc}{self._root}"
         content = b"" if body is None else codec.packed(body, msgspec.json.encode)
-        request = HttpRequest(method, path, await self._headers(), Payload.of(content))
+        path, _, query = path.partition("?")
+        request = HttpRequest(method, path, await self._headers(), Payload.of(content), query)
         with trio.move_on_after(3 * TIMEOUT):
             try:
                 async with (
@@ -93,8 +95,14 @@ class Address:
         return await trio.open_tcp_stream(host, port or 80)
 
     async def _headers(self) -> dict[str, str]:
-        token = await call_user_function(self._token) if callable(self._token) else self._token
+        token = await token_from(self.token)
         return {"authorization": f"Bearer {token}"} if token else {}
+
+
+async def _ask_about_the_token(socket: WebSocketConnection) -> Authorized:
+    await socket.send_message(codec.packed(Authorize()))
+    answer = codec.decode(await socket.get_message(), Authorized | Error, binary=True)
+    return answer if isinstance(answer, Authorized) else Authorized()  # A gateway of an earlier release.
 
 
 class _Refusal(Struct):
@@ -131,6 +139,7 @@ class ReconnectingSocket:
     """A connection to the gateway that is made again when it is needed again."""
 
     def __init__(self, address: Address, user: SocketUser, reconnect_s: float) -> None:
+        self.token = ConnectionToken(address.token, self.send)
         self._address = address
         self._user = user
         self._reconnect_s = reconnect_s
@@ -140,7 +149,7 @@ class ReconnectingSocket:
         self._connected = False
         self._closed = trio.Event()
 
-    def send(self, command: Addressed) -> None:
+    def send(self, command: Addressed | Authorize) -> None:
         if self._closing:
             raise TurnwardError("disconnected", "The connection to the gateway has closed.")
         if len(self._unsent) >= MAX_UNSENT_COMMANDS:
@@ -157,7 +166,8 @@ class ReconnectingSocket:
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         """Keep the connection for as long as it is needed. Raises if the first one cannot be made."""
-        async with self._address.socket() as socket:
+        async with self._address.socket() as (socket, authorized):
+            self.token.take(authorized)
             self._connected = True
             task_status.started()
             await self._converse(socket)
@@ -174,7 +184,8 @@ class ReconnectingSocket:
         while True:
             await trio.sleep(pause * random.uniform(0.5, 1))
             try:
-                async with self._address.socket() as socket:
+                async with self._address.socket() as (socket, authorized):
+                    self.token.take(authorized)
                     return await self._converse(socket)
             except Exception as error:  # The caller's function for a token may raise anything.
                 final = isinstance(error, TurnwardError) and error.failure.status in (401, 403)
@@ -190,6 +201,7 @@ class ReconnectingSocket:
             async with background() as nursery:
                 nursery.start_soon(self._write, socket)
                 nursery.start_soon(_ping, socket, alive)
+                nursery.start_soon(self.token.keep_renewing)
                 try:
                     while True:
                         self._user.heard(await socket.get_message())

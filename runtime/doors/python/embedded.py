@@ -1,5 +1,6 @@
 """The runtime inside a Trio program, and how any door in this process holds a turn."""
 
+import dataclasses
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -13,19 +14,21 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import TurnEvent
 from turnward.protocol.message import Message
 from turnward.protocol.records import HitRecord, Notice
-from turnward.protocol.tenancy import SessionKey
+from turnward.protocol.tenancy import OPERATOR, SessionKey, TenantUsage, TokenRequest, tenant_named
 from turnward.runtime.core.node import Node
 from turnward.runtime.core.services import Turns
-from turnward.runtime.doors.python.api import Api, TurnHandle
+from turnward.runtime.doors.python.api import Api, TurnHandle, warn_of
 from turnward.runtime.doors.python.options import RuntimeOptions, SettingOptions
 from turnward.runtime.flows.live import Caller
 from turnward.runtime.observe.tracer import open_traced_node
 from turnward.runtime.settings import sources
+from turnward.runtime.state.accounts import NO_TENANT
 
 
 @asynccontextmanager
 async def owned(turns: Turns, command: Opening, name: str, caller: Caller) -> AsyncIterator[TurnHandle]:
     """Own a turn for the length of a block. When the block ends, all its work has stopped."""
+    caller = dataclasses.replace(caller, grant=caller.grant.acting_for(command.tenant))
     session = caller.grant.session_of(name)
     outlet = turns.outlet_for(command, session)
     readers = trio.lowlevel.ParkingLot()
@@ -59,7 +62,9 @@ _SCRIPTED = sources.Layer("transport", {"base_url": "http://scripted.invalid/v1"
 class Runtime(Api):
     """turnward inside a Trio program. It is made by `open_runtime`, and any number of tasks may share it."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, account: str | None = None) -> None:
+        """Its turns that name no tenant are under the quota of `account`, if there is one."""
+        self._account = account
         self._turns = node.turns
         self._sessions = node.sessions
         self._admin = node.admin
@@ -73,17 +78,37 @@ class Runtime(Api):
         """Mark hits as seen, by default all. Returns how many were not yet."""
         return await self._sessions.acknowledge(None if ids is None else list(ids))
 
-    async def messages(self, session: str) -> list[Message]:
+    async def messages(self, session: str, *, tenant: str | None = None) -> list[Message]:
         """What the session remembers."""
-        return await self._sessions.messages(SessionKey(None, session))
+        return await self._sessions.messages(_key_of(tenant, session))
 
-    async def replace_messages(self, session: str, messages: Sequence[Message | Mapping[str, Any]]) -> None:
+    async def replace_messages(
+        self, session: str, messages: Sequence[Message | Mapping[str, Any]], *, tenant: str | None = None
+    ) -> None:
         """Make these the session's history. It is refused while a turn is adding to it."""
-        await self._sessions.replace(SessionKey(None, session), validated(messages, list[Message]))
+        quota = self._admin.settings().quota
+        await self._sessions.replace(_key_of(tenant, session), validated(messages, list[Message]), quota)
 
-    async def delete_messages(self, session: str) -> None:
+    async def delete_messages(self, session: str, *, tenant: str | None = None) -> None:
         """Stop the session's turn, and remove its history and its hits."""
-        await self._sessions.delete(SessionKey(None, session))
+        await self._sessions.delete(_key_of(tenant, session))
+
+    async def revoke(self, tenant: str) -> None:
+        """Refuse all the tokens that a tenant has been given so far, and stop their turns."""
+        await self._admin.tenants.revocations.revoke(tenant_named(tenant))
+        await self._admin.flush()
+        warn_of(self._admin.problems())
+
+    async def erase(self, tenant: str) -> None:
+        """Revoke a tenant, stop its turns, and remove all that is kept of it, on every node."""
+        await self._admin.tenants.erase(tenant_named(tenant))
+
+    async def _mint(self, asked: TokenRequest) -> str:
+        token, _ = self._admin.tenants.tokens.mint(asked)
+        return token
+
+    async def _usage(self, tenant: str | None) -> dict[str, TenantUsage]:
+        return await self._admin.tenants.usage(tenant)
 
     def configure(self, **patch: Unpack[SettingOptions]) -> None:
         """Change settings for the turns to come, as the gateway's `/api/config` does."""
@@ -103,8 +128,13 @@ class Runtime(Api):
             raise TurnwardError(
                 "bad_message", "`message` needs a `session`, or all callers would share a history."
             )
+        caller = dataclasses.replace(caller, account=self._account)
         async with owned(self._turns, command, command.session or self._session, caller) as handle:
             yield handle
+
+
+def _key_of(tenant: str | None, session: str) -> SessionKey:
+    return OPERATOR.acting_for(tenant).session_of(session)
 
 
 @asynccontextmanager
@@ -117,4 +147,4 @@ async def open_runtime(**options: Unpack[RuntimeOptions]) -> AsyncIterator[Runti
     providers = options.pop("providers", None)
     settings = sources.load({**options}, defaults=_SCRIPTED if transport else None).settings
     async with open_traced_node(settings, transport, providers) as node:
-        yield Runtime(node)
+        yield Runtime(node, NO_TENANT if settings.quota.limits_turns else None)

@@ -139,6 +139,8 @@ class QuotaOptions(TypedDict, total=False):
     tokens: int | None
     cost: float | None
     period_s: int
+    sessions: int | None
+    history_bytes: int | None
 
 
 class LimitOptions(TypedDict, total=False):
@@ -154,6 +156,7 @@ class LimitOptions(TypedDict, total=False):
     tool_result_chars: int
     history_chars: int
     history_bytes: int
+    history_file_bytes: int
     depth: int
     hits: int
     sessions: int
@@ -225,6 +228,7 @@ class SettingOptions(RouteOptions, total=False):
     track: StopLossOptions | None
     proxy: ProxyOptions
     routes: Mapping[str, RouteOptions]
+    presets: Mapping[str, Mapping[str, Any]]
     quota: QuotaOptions
     limits: LimitOptions
 
@@ -241,6 +245,7 @@ class _Opening(TypedDict, total=False):
 
     turn: str
     session: str | None
+    tenant: str | None
     model: str | None
     timeout_ms: int | None
     max_output_tokens: int | None
@@ -274,9 +279,10 @@ class _Asking(_Opening, total=False):
     messages: Sequence[Message | Mapping[str, Any]] | None
     message: str | Message | Mapping[str, Any] | None
     system: str | None
-    preset: Literal["deep_verifier"] | None
+    preset: str | None
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
     approve: Sequence[str | Callable[..., Any]]
+    check_output: bool
     track: StopLossOptions | bool | None
     params: Mapping[str, Any]
 

@@ -1,6 +1,7 @@
 """Trio in a thread of its own, and the ways into it and back out."""
 
 import asyncio
+import contextvars
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
@@ -33,7 +34,7 @@ class Portal:
         return future
 
     def start(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
-        """Cancelling the future cancels the task."""
+        """The task has the caller's context variables. Cancelling the future cancels it."""
         future = Future[T]()
         scope = trio.CancelScope()
 
@@ -46,7 +47,8 @@ class Portal:
                 with suppress(trio.RunFinishedError):
                     self._token.run_sync_soon(scope.cancel)
 
-        self._token.run_sync_soon(trio.lowlevel.spawn_system_task, run)
+        context = contextvars.copy_context()
+        self._token.run_sync_soon(lambda: trio.lowlevel.spawn_system_task(run, context=context))
         future.add_done_callback(on_done)
         return future
 
@@ -104,14 +106,16 @@ def on_loop(function: Callable[..., Any]) -> Callable[..., Any]:
             tasks.append(loop.create_task(contained()))
             tasks[0].add_done_callback(lambda task: token.run_sync_soon(done.set))
 
-        loop.call_soon_threadsafe(start)
+        loop.call_soon_threadsafe(start)  # It has our context variables, which are those of the turn.
         try:
             await done.wait()
-        finally:
-            if not done.is_set():
-                loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-                with trio.CancelScope(shield=True):
-                    await done.wait()
+        except BaseException as stop:
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            with trio.CancelScope(shield=True):
+                await done.wait()
+            has_a_result = not tasks[0].cancelled() and tasks[0].exception() is None
+            if not (has_a_result and isinstance(stop, trio.Cancelled)):  # What it did must not be lost.
+                raise
         if tasks[0].cancelled():
             raise RuntimeError("its task was cancelled")
         return tasks[0].result()

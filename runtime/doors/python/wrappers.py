@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -11,13 +12,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 import trio
 
-from turnward.protocol.commands import Addressed, Cancel, Opening
+from turnward.protocol.commands import Addressed, Opening
 from turnward.protocol.events import Ended, MidTurnEvent, TurnEvent
 from turnward.protocol.records import Notice
 from turnward.protocol.results import OutputT, Verdict
-from turnward.runtime.doors.python.api import Api, Asked, TurnHandle
+from turnward.runtime.agent.functions import is_async
+from turnward.runtime.doors.python.api import Api, Asked, Tools, TurnHandle, resuming
 from turnward.runtime.doors.python.client import RECONNECT_FOR, Client, connect
-from turnward.runtime.doors.python.connecting import DEFAULT_URL, TokenSource
+from turnward.runtime.doors.python.connecting import DEFAULT_URL
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.options import (
     RuntimeOptions,
@@ -27,6 +29,7 @@ from turnward.runtime.doors.python.options import (
     VerifyOptions,
 )
 from turnward.runtime.doors.python.portal import Portal, beside_asyncio, in_thread, on_loop
+from turnward.runtime.doors.python.renewal import TokenSource
 from turnward.runtime.flows.live import Caller
 
 T = TypeVar("T")
@@ -65,6 +68,10 @@ class Bridge(Api):
     messages = _in_trio(Api.messages)
     replace_messages = _in_trio(Api.replace_messages)
     delete_messages = _in_trio(Api.delete_messages)
+    revoke = _in_trio(Api.revoke)
+    erase = _in_trio(Api.erase)
+    _mint = _in_trio(Api._mint)
+    _usage = _in_trio(Api._usage)
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         caller = caller.with_functions(self._tool)
@@ -168,11 +175,52 @@ class AsyncioClient(Bridge):
 
     _inner: Client
 
-    def resume(self, turn: str, session: str, after: int = -1) -> AbstractAsyncContextManager[TurnHandle]:
-        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`."""
-        return self._hold(
-            Cancel(turn=turn, session=session), partial(self._inner.resume, turn, session, after)
-        )
+    claim = _in_trio(Client.claim)
+
+    @overload
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: type[T],
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> AbstractAsyncContextManager[TurnHandle[T]]: ...
+
+    @overload
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> AbstractAsyncContextManager[TurnHandle]: ...
+
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> AbstractAsyncContextManager[TurnHandle]:
+        """Take up a turn that was started with `detach=True`, with its `tools` and its `output`."""
+        command, caller = resuming(turn, session, after, tenant, tools, output)
+        caller = caller.with_functions(self._tool)
+        return self._hold(command, lambda: self._inner._turns.follow(command, caller))
+
+
+async def _fetched(fetch: Callable[[], str | Awaitable[str]]) -> str:
+    """A plain function may block, or may be a lambda that gives a coroutine of the caller's loop."""
+    token = fetch() if is_async(fetch) else await asyncio.to_thread(fetch)
+    return await token if inspect.isawaitable(token) else token
 
 
 @asynccontextmanager
@@ -180,7 +228,7 @@ async def connect_asyncio(
     url: str = DEFAULT_URL, *, token: TokenSource = None, reconnect_s: float = RECONNECT_FOR
 ) -> AsyncIterator[AsyncioClient]:
     """`connect` for asyncio."""
-    source = on_loop(token) if callable(token) else token
+    source = on_loop(partial(_fetched, token)) if callable(token) else token
     async with beside_asyncio(connect(url, token=source, reconnect_s=reconnect_s)) as (portal, client):
         yield AsyncioClient(portal, client)
 
@@ -342,14 +390,54 @@ class _SyncApi(Generic[B]):
     messages = _blocking(Bridge.messages)
     replace_messages = _blocking(Bridge.replace_messages)
     delete_messages = _blocking(Bridge.delete_messages)
+    mint = _blocking(Api.mint)
+    revoke = _blocking(Bridge.revoke)
+    erase = _blocking(Bridge.erase)
+    usage = _blocking(Api.usage)
+    usage_by_tenant = _blocking(Api.usage_by_tenant)
 
 
 class SyncClient(_SyncApi[_BlockingClient]):
     """The calls of `Client`, for plain threads, which may share it. It is made by `connect_sync`."""
 
-    def resume(self, turn: str, session: str, after: int = -1) -> SyncTurn:
-        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`."""
-        return SyncTurn(self._inner.resume(turn, session, after))
+    claim = _blocking(AsyncioClient.claim)
+
+    @overload
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: type[T],
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> SyncTurn[T]: ...
+
+    @overload
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> SyncTurn: ...
+
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        tools: Tools = (),
+        tenant: str | None = None,
+    ) -> SyncTurn:
+        """Take up a turn that was started with `detach=True`, with its `tools` and its `output`."""
+        return SyncTurn(self._inner.resume(turn, session, after, output=output, tools=tools, tenant=tenant))
 
 
 class SyncRuntime(_SyncApi[_BlockingRuntime]):

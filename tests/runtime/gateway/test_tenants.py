@@ -44,6 +44,7 @@ COMMANDS = {
     "step": {"text": "x"},
     "tool_result": {"id": "call_0"},
     "approval": {"id": "call_0", "allow": True},
+    "claim": {"id": "call_0", "claimant": "bo"},
     "cancel": {"keep": 0},
     "select": {"problem": "?", "candidates": ["a", "b"]},
     "compare": {"problem": "?", "trajectory_a": "a", "trajectory_b": "b"},

@@ -9,13 +9,15 @@ export class Turn implements AsyncIterable<TurnEvent> {
   private constructor();
   readonly name: string;
   readonly session: string;
-  /** The answer so far, without what was discarded. */
+  /** The answer of this step so far, without what was discarded. */
   readonly text: string;
+  /** All that was said so far, before tool calls too. It is what `keep` counts in. */
+  readonly spoken: string;
   readonly ended: Ended | null;
   /** Why it was refused or lost. */
   readonly error: TurnwardError | null;
   readonly over: boolean;
-  /** `keep` counts code points, as in `[...text].length`. */
+  /** `keep` counts code points, as in `[...spoken].length`. */
   cancel(keep?: number): void;
   approve(id: string): void;
   deny(id: string, reason?: string): void;
@@ -26,7 +28,7 @@ export class Turn implements AsyncIterable<TurnEvent> {
 
 /** It fires `status` when `status` changes. */
 export class Turnward extends EventTarget {
-  /** `url` is by default the gateway that served this module. A function is asked for each connection. */
+  /** `url` is by default the gateway that served this module. A function is asked for each connection, and before its token expires. */
   constructor(options?: { url?: string | URL; token?: string | (() => string | Promise<string>); reconnectMs?: number });
   readonly status: "idle" | "connecting" | "open" | "reconnecting";
   start(options: StartOptions): Turn;
@@ -37,7 +39,7 @@ export class Turnward extends EventTarget {
 
 /** The fields of the `start` command. */
 export interface StartOptions extends StartFields {
-  /** By default one of this client's own. A token that is bound to a session needs that name here. */
+  /** By default the session that the token is bound to, or else one of this client's own. */
   session?: string | null;
 }
 
@@ -64,7 +66,9 @@ export type TurnEvent =
   | Progress
   | ToolCalled
   | ApprovalNeeded
+  | ToolClaimed
   | ToolReturned
+  | CheckNeeded
   | Ended
   | Refusal;
 
@@ -74,6 +78,8 @@ export interface Started {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
 }
 
 /** More text of one stream. With `candidate` it is a preview, and only `ended.text` is the answer. */
@@ -82,6 +88,8 @@ export interface Delta {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   stream: Stream;
   candidate?: number;
   step?: number;
@@ -94,6 +102,8 @@ export interface Hit {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   stream: Stream;
   candidate?: number;
   step?: number;
@@ -116,6 +126,8 @@ export interface Discard {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   stream: Stream;
   candidate?: number;
   step?: number;
@@ -128,6 +140,8 @@ export interface CandidateEnded {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   candidate: number;
   outcome: Outcome;
   error?: Failure;
@@ -144,6 +158,8 @@ export interface Scores {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   scores: Array<number | null>;
   calls: number;
 }
@@ -154,6 +170,8 @@ export interface Progress {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   step: number;
   score: number | null;
   advice: "continue" | "done" | "stop";
@@ -168,12 +186,18 @@ export interface ToolCalled {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   id: string;
   name: string;
   candidate?: number;
   step?: number;
   arguments: string;
   client: boolean;
+  /** It no longer waits, as may be when a resume replays it. Do not run it. */
+  answered?: boolean;
+  /** The call's span, if the turn is traced. */
+  traceparent?: string;
 }
 
 /** A call waits for an `approval` with this `id`. */
@@ -182,11 +206,30 @@ export interface ApprovalNeeded {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   id: string;
   name: string;
   candidate?: number;
   step?: number;
   arguments: string;
+  /** It no longer waits, as may be when a resume replays it. Do not ask anyone. */
+  answered?: boolean;
+}
+
+/** `claimant` was the first to claim this call, and nobody else may run it. */
+export interface ToolClaimed {
+  type: "tool_claimed";
+  turn: string;
+  seq: number;
+  session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
+  id: string;
+  name: string;
+  candidate?: number;
+  step?: number;
+  claimant: string;
 }
 
 /** A call is over. If the client is still working on it, it should stop. */
@@ -195,6 +238,8 @@ export interface ToolReturned {
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   id: string;
   name: string;
   candidate?: number;
@@ -203,12 +248,26 @@ export interface ToolReturned {
   error: boolean;
 }
 
+/** Under `check_output`, an answer waits for a `tool_result` with this `id`. An `error` turns it down. */
+export interface CheckNeeded {
+  type: "check_needed";
+  turn: string;
+  seq: number;
+  session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
+  id: string;
+  text: string;
+}
+
 /** The last event of every turn, sent once all of its work has stopped. */
 export interface Ended {
   type: "ended";
   turn: string;
   seq: number;
   session?: string;
+  /** Over a connection, the one that the command named. */
+  tenant?: string;
   outcome: Outcome;
   text: string;
   usage: Usage;
@@ -240,6 +299,7 @@ export interface Refusal {
   turn?: string;
   session?: string;
   retry_after?: number;
+  tenant?: string;
 }
 
 /** Why something failed. */
@@ -439,6 +499,8 @@ export interface StartFields {
   turn?: string;
   /** The session that the turn is in. By default it is the connection's own. */
   session?: string | null;
+  /** The tenant that the operator acts for. The turn is in that tenant's sessions, and under its quota. */
+  tenant?: string | null;
   /** The name of a route, or a model on the top-level server. */
   model?: string | null;
   /** The time for each request to a model. */
@@ -481,14 +543,16 @@ export interface StartFields {
   message?: string | Message | null;
   /** The system prompt. */
   system?: string | null;
-  /** `deep_verifier` is an agent that has all the built-in tools, and verifies its own work. */
-  preset?: "deep_verifier" | null;
+  /** One of the operator's `presets`, or `deep_verifier`. It gives the options that the turn leaves out. */
+  preset?: string | null;
   /** The tools that the model may call. Their calls are sent to the turn's owner. */
   tools?: Array<object>;
   /** The tools whose calls wait for approval. */
   approve?: Array<string>;
   /** The shape that the answer must have, as a JSON Schema. */
   output?: object | null;
+  /** Send each answer that fits `output` to the client in a `check_needed`, for checks of its own. */
+  check_output?: boolean;
   /** Keys of the settings under `track`, or whether the stop-loss watches the turn. */
   track?: TrackSettings | boolean | null;
   /** More fields for each request, such as `top_p`, named as in Chat Completions. */

@@ -1,0 +1,113 @@
+"""The size of an exchange, and the ways in which one is made smaller without losing what was done."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from turnward.protocol.codec import packed
+from turnward.protocol.conversation import (
+    UNANSWERED,
+    AnyBlock,
+    Entry,
+    Foreign,
+    Image,
+    Text,
+    Thought,
+    ToolOutput,
+    ToolUse,
+    is_bound,
+    readable,
+    unbound,
+)
+
+FILE_CHARS = 4_000
+"""What an image or a file counts for among text: about the thousand tokens that it takes of a context."""
+SHORTENED = " [The rest was not kept.]"
+
+
+def files_in(entries: Sequence[Entry]) -> Iterator[Image | Foreign]:
+    """What a user attached, or a tool gave, that is too large to count as text. The oldest come first."""
+    for entry in entries:
+        inside_outputs = [block for output in entry.outputs for block in output.blocks]
+        for block in [*entry.blocks, *inside_outputs] if entry.role == "user" else ():
+            if isinstance(block, Image | Foreign) and bytes_of(block) > FILE_CHARS:
+                yield block
+
+
+def bytes_of(file: Image | Foreign) -> int:
+    return len(file.url) if isinstance(file, Image) else len(packed(file.native, msgspec.json.encode))
+
+
+def size_of(entries: Sequence[Entry]) -> int:
+    """In characters, as they are stored."""
+    files = list(files_in(entries))
+    text = packed(without_files(entries, files), msgspec.json.encode).decode()
+    return len(text) + FILE_CHARS * len(files)
+
+
+def without_files(entries: Sequence[Entry], files: Sequence[Image | Foreign]) -> list[Entry]:
+    """The entries with a mark, such as `[image]`, in place of each of these very blocks."""
+    going = set(map(id, files))
+    return _changed(entries, lambda block: Text(text=readable([block])) if id(block) in going else block)
+
+
+def shortened(entries: Sequence[Entry], chars: int) -> list[Entry]:
+    """The entries with no reasoning, and no text longer than this. Every call stays, with its result."""
+
+    def shorten(block: AnyBlock) -> AnyBlock:
+        if len(block.text) <= chars:
+            return block
+        text = block.text[:chars] + SHORTENED
+        if isinstance(block, ToolUse):  # Servers want arguments that are JSON.
+            return ToolUse(id=block.id, name=block.name, text=msgspec.json.encode({"began": text}).decode())
+        return replace(block, text=text)
+
+    unthinking = [
+        replace(entry, blocks=[block for block in entry.blocks if not isinstance(block, Thought)], asides=[])
+        for entry in entries
+    ]
+    return _changed(unthinking, shorten)
+
+
+def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:
+    """The exchange, with only the first `keep` characters of all that the model said in it.
+
+    It is the very same list if that is all of them.
+    """
+    for place, entry in enumerate(exchange):
+        said = _said_in(entry)
+        if len(said) > keep:
+            unheard = [_saying(later, "") if _said_in(later) else later for later in exchange[place + 1 :]]
+            return [*exchange[:place], _saying(entry, said[:keep]), *unbound(unheard)]
+        keep -= len(said)
+    return exchange
+
+
+def _said_in(entry: Entry) -> str:
+    said = "".join(block.text for block in entry.blocks if isinstance(block, Text))
+    return said if entry.role == "assistant" and said != UNANSWERED else ""
+
+
+def _saying(entry: Entry, words: str) -> Entry:
+    """A step keeps its calls, and the thinking that led to them."""
+    if not entry.calls:
+        return Entry.of("assistant", words or UNANSWERED)
+    thinking = list(takewhile(lambda block: isinstance(block, Thought), entry.blocks))
+    rest = [
+        block for block in entry.blocks[len(thinking) :] if not (isinstance(block, Text) or is_bound(block))
+    ]
+    spoken = [Text(text=words)] if words.strip() else []
+    return replace(entry, blocks=[*thinking, *spoken, *rest])
+
+
+def _changed(entries: Sequence[Entry], change: Callable[[AnyBlock], AnyBlock]) -> list[Entry]:
+    """With `change` made to every block, those inside tools' outputs too."""
+
+    def changed(block: AnyBlock) -> AnyBlock:
+        if isinstance(block, ToolOutput):
+            return replace(block, blocks=[changed(inner) for inner in block.blocks])
+        return change(block)
+
+    return [replace(entry, blocks=[changed(block) for block in entry.blocks]) for entry in entries]
