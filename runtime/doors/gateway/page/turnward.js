@@ -3,6 +3,9 @@
 const PING_MS = 2000;
 const SILENT_MS = 8000;
 const MAX_UNREAD = 100000;
+const RENEW_AFTER = 0.75; // Of the time that a token has left.
+const RENEW_WITHIN_MS = [200, 3600000];
+const RENEWAL_MS = 30000;
 
 export class TurnwardError extends Error {
   constructor(code, message) {
@@ -26,12 +29,18 @@ export class Turn {
   #readers = 0;
   #confirmed = false;
   #unconfirmed = new Map();
+  #earlierSteps = "";
+  #thisStep = "";
   #opening;
+  #lastGreeting;
+  #wasTakenBack = false;
   #send;
 
-  constructor(opening, send) {
+  /** An opening with no session is in `session`, unless its token is bound to another. */
+  constructor(opening, session, send) {
     this.name = opening.turn;
-    this.session = opening.session;
+    this.session = opening.session ?? session;
+    this.tenant = opening.tenant;
     this.#after = opening.after ?? -1;
     this.#opening = opening;
     this.#send = send;
@@ -39,6 +48,10 @@ export class Turn {
 
   get over() {
     return Boolean(this.ended || this.error);
+  }
+
+  get spoken() {
+    return this.#earlierSteps + this.#thisStep;
   }
 
   cancel(keep) {
@@ -79,16 +92,21 @@ export class Turn {
   }
 
   /** What to send on a connection that has not carried this turn yet. */
-  greeting() {
-    const first = this.#opening ?? {
-      type: "resume",
-      turn: this.name,
-      session: this.session,
-      after: this.#after,
-    };
+  greeting(boundSession) {
+    if (this.#opening) this.session = this.#opening.session ?? boundSession ?? this.session;
+    const first = this.#opening ?? { type: "resume", after: this.#after };
+    this.#lastGreeting = first;
     this.#opening = null;
     this.#confirmed = false;
-    return [first, ...this.#unconfirmed.values()];
+    return [first, ...this.#unconfirmed.values()].map((command) => this.#addressed(command));
+  }
+
+  /** Makes a greeting that was refused for its token unsent again. It does so only once. */
+  takeBack() {
+    if (this.#confirmed || this.#wasTakenBack) return false;
+    this.#wasTakenBack = true;
+    this.#opening = this.#lastGreeting;
+    return true;
   }
 
   get unsent() {
@@ -122,8 +140,14 @@ export class Turn {
     if (event.type === "ended") {
       this.ended = event;
       this.text = event.text;
+      this.#thisStep = event.text || this.#thisStep;
     }
-    if (event.stream !== "answer" || event.candidate != null) return;
+    if (event.candidate != null) return;
+    if (["approval_needed", "tool_call", "tool_result"].includes(event.type)) {
+      this.#earlierSteps = this.spoken;
+      this.#thisStep = "";
+    }
+    if (event.stream !== "answer" || event.type === "hit") return;
     const step = event.step ?? 0;
     if (step !== this.#step) {
       this.#step = step;
@@ -131,12 +155,16 @@ export class Turn {
     }
     if (event.type === "delta") this.text += event.text;
     if (event.type === "discard") this.text = [...this.text].slice(0, event.keep).join("");
+    this.#thisStep = this.text;
   }
 
-  #tell(key, fields) {
-    const command = { ...fields, turn: this.name, session: this.session };
+  #tell(key, command) {
     this.#unconfirmed.set(key, command);
-    this.#send(command);
+    if (!this.#opening) this.#send(this.#addressed(command));
+  }
+
+  #addressed(command) {
+    return { ...command, turn: this.name, session: this.session, tenant: this.tenant };
   }
 
   #arrival() {
@@ -157,6 +185,11 @@ export class Turnward extends EventTarget {
   #silentMs = 0;
   #lostAt = null;
   #timer;
+  #isReady = false;
+  #boundSession;
+  #renewalTimer;
+  #renewal = null;
+  #onAuthorized = (_answer) => {};
   #session = randomName();
   #leave = () => this.close();
 
@@ -173,13 +206,7 @@ export class Turnward extends EventTarget {
   start(options = {}) {
     // An empty option must not replace a default: a turn with no session would match none of its events.
     const given = Object.entries(options).filter(([, value]) => value !== undefined && value !== null);
-    return this.#begin({
-      type: "start",
-      turn: randomName(),
-      session: this.#session,
-      detach: true,
-      ...Object.fromEntries(given),
-    });
+    return this.#begin({ type: "start", turn: randomName(), detach: true, ...Object.fromEntries(given) });
   }
 
   resume(turn, session, after = -1) {
@@ -201,18 +228,21 @@ export class Turnward extends EventTarget {
     if (typeof this.token === "function" && this.#socket && !this.#running().length && !this.#late.length) {
       this.#hangUp();
     }
-    const turn = new Turn(opening, (command) => this.#send(command, turn));
+    const turn = new Turn(opening, this.#boundSession ?? this.#session, (command) =>
+      this.#send(command, turn),
+    );
     this.#turns.add(turn);
-    if (this.#open) {
-      for (const command of turn.greeting()) this.#send(command);
-    } else {
-      this.#dial();
-    }
+    if (this.#open) this.#greet(turn);
+    else this.#dial();
     return turn;
   }
 
+  #greet(turn) {
+    for (const command of turn.greeting(this.#boundSession)) this.#send(command);
+  }
+
   get #open() {
-    return this.#socket?.readyState === WebSocket.OPEN;
+    return this.#isReady && this.#socket?.readyState === WebSocket.OPEN;
   }
 
   #running() {
@@ -233,7 +263,7 @@ export class Turnward extends EventTarget {
     this.#dialling = true;
     if (this.#lostAt === null) this.#setStatus("connecting");
     try {
-      const token = typeof this.token === "function" ? await this.token() : this.token;
+      const token = await this.#fetchToken();
       const offer = token ? [`turnward.token.${encodeURIComponent(token)}`] : [];
       this.#socket = new WebSocket(this.url, ["turnward.v1.json", ...offer]);
     } catch (error) {
@@ -241,7 +271,8 @@ export class Turnward extends EventTarget {
     } finally {
       this.#dialling = false;
     }
-    this.#socket.onopen = () => this.#opened();
+    // What a token is bound to, and how long it lasts, is asked before any turn is sent.
+    this.#socket.onopen = () => (this.token ? this.#socket.send('{"type":"authorize"}') : this.#opened());
     this.#socket.onmessage = ({ data }) => this.#heard(JSON.parse(data));
     this.#socket.onclose = ({ code }) => this.#lost(`close code ${code}`);
     this.#silentMs = 0;
@@ -250,15 +281,75 @@ export class Turnward extends EventTarget {
 
   #opened() {
     this.#lostAt = null;
+    this.#isReady = true;
+    for (const command of this.#late.splice(0)) this.#send(command);
+    for (const turn of this.#running()) this.#greet(turn);
     this.#setStatus("open");
-    const commands = [...this.#late.splice(0), ...this.#running().flatMap((turn) => turn.greeting())];
-    for (const command of commands) this.#send(command);
   }
 
   #heard(event) {
     this.#silentMs = 0;
-    const same = (turn) => turn.name === event.turn && turn.session === (event.session ?? turn.session);
-    this.#running().find(same)?.take(event);
+    if (event.type === "authorized") return this.#authorized(event);
+    const turn = this.#running().find(
+      ({ name, session, tenant }) =>
+        name === event.turn &&
+        session === (event.session ?? session) &&
+        tenant === (event.tenant ?? undefined),
+    );
+    const mayRenew =
+      event.type === "error" && event.code === "unauthorized" && typeof this.token === "function";
+    if (mayRenew && turn?.takeBack()) this.#greetWithANewToken(turn, event);
+    else turn?.take(event);
+  }
+
+  #authorized(answer) {
+    this.#boundSession = answer.session;
+    this.#onAuthorized(answer);
+    this.#renewBefore(Date.now() + 1000 * answer.expires_in_s);
+    if (!this.#isReady) this.#opened();
+  }
+
+  /** An idle client needs no renewal, since its next turn asks for a token anyway. */
+  #renewBefore(expires) {
+    clearTimeout(this.#renewalTimer);
+    if (typeof this.token !== "function" || !(expires > Date.now())) return;
+    const [least, most] = RENEW_WITHIN_MS;
+    const renew = () => this.#running().length && this.#renew().catch(() => this.#renewBefore(expires));
+    this.#renewalTimer = setTimeout(
+      renew,
+      Math.min(Math.max(RENEW_AFTER * (expires - Date.now()), least), most),
+    );
+  }
+
+  /** Turns that are refused together share one renewal. */
+  #renew() {
+    this.#renewal ??= new Promise((resolve, reject) => {
+      const timer = setTimeout(() => reject(new Error("No token came in time.")), RENEWAL_MS);
+      const settle = (error) => {
+        clearTimeout(timer);
+        if (error) reject(error);
+        else resolve();
+      };
+      this.#onAuthorized = (answer) => settle(answer.error);
+      this.#fetchToken().then((token) => this.#send({ type: "authorize", token: String(token) }), settle);
+    }).finally(() => {
+      this.#renewal = null;
+    });
+    return this.#renewal;
+  }
+
+  async #fetchToken() {
+    return typeof this.token === "function" ? this.token() : this.token;
+  }
+
+  /** The token was revoked, or the device slept through its renewal. */
+  async #greetWithANewToken(turn, refusal) {
+    try {
+      await this.#renew();
+      if (turn.unsent && !turn.over && this.#open) this.#greet(turn);
+    } catch (error) {
+      turn.fail(refusal.code, `${refusal.message} It could not be renewed: ${error.message}`);
+    }
   }
 
   /** A network can drop with no close, so silence is tested. */
@@ -286,6 +377,8 @@ export class Turnward extends EventTarget {
 
   #hangUp() {
     clearInterval(this.#timer);
+    clearTimeout(this.#renewalTimer);
+    this.#isReady = false;
     if (this.#socket) Object.assign(this.#socket, { onopen: null, onmessage: null, onclose: null }).close();
     this.#socket = null;
   }
