@@ -1,20 +1,45 @@
 """A chat service in front of a turnward gateway. See README.md beside it."""
 
+import asyncio
+import json
+import logging
 import os
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Annotated
 
-import httpx
-from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import FileResponse
+from fastapi import Body, Depends, FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+
+import turnward
 
 GATEWAY = os.environ.get("GATEWAY_URL", "http://127.0.0.1:8765")
-MASTER = {"authorization": f"Bearer {os.environ['TURNWARD_TOKEN']}"}
+MASTER = os.environ["TURNWARD_TOKEN"]
 SESSION = "chat"
 
-app = FastAPI()
 reminders: dict[str, list[str]] = {}
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.client = None
+    app.state.connecting = asyncio.Lock()
+    async with AsyncExitStack() as app.state.open:
+        yield
+
+
+app = FastAPI(lifespan=lifespan)
+
+
+async def gateway() -> turnward.AsyncioClient:
+    """One client for everyone. It connects on first use, so the service may start before the gateway."""
+    async with app.state.connecting:
+        if not app.state.client:
+            connecting = turnward.connect_asyncio(GATEWAY, token=MASTER)
+            app.state.client = await app.state.open.enter_async_context(connecting)
+    return app.state.client
 
 
 def visitor(request: Request, response: Response) -> str:
@@ -24,12 +49,15 @@ def visitor(request: Request, response: Response) -> str:
     return name
 
 
+Gateway = Annotated[turnward.AsyncioClient, Depends(gateway)]
 Visitor = Annotated[str, Depends(visitor)]
 
 
-async def ask_gateway(method: str, path: str, **options) -> dict:
-    async with httpx.AsyncClient(base_url=GATEWAY, headers=MASTER, trust_env=False) as gateway:
-        return (await gateway.request(method, path, **options)).raise_for_status().json()
+@app.exception_handler(turnward.TurnwardError)
+def refuse(request: Request, error: turnward.TurnwardError) -> Response:
+    """The cause is for the log. A visitor gets only its code."""
+    logging.warning("%s: %s", error.code, error)
+    return JSONResponse({"code": error.code}, error.failure.consequences.status)
 
 
 @app.get("/")
@@ -38,19 +66,21 @@ def page() -> FileResponse:
 
 
 @app.get("/conversation")
-async def conversation(name: Visitor) -> dict:
-    history = await ask_gateway("GET", f"/api/sessions/{SESSION}/messages", params={"tenant": name})
-    return {"gateway": GATEWAY, "session": SESSION, **history}
+async def conversation(client: Gateway, name: Visitor) -> dict:
+    return {"gateway": GATEWAY, "messages": await client.messages(SESSION, tenant=name)}
 
 
 @app.post("/token")
-async def token(name: Visitor) -> dict:
-    """The master token stays here. The browser gets one for its own session alone."""
-    wanted = {"tenant": name, "session": SESSION, "ttl_s": 600, "quota": {"turns": 2, "tokens": 200_000}}
-    return await ask_gateway("POST", "/api/tokens", json=wanted)
+async def token(client: Gateway, name: Visitor) -> str:
+    """The master token stays here. The browser gets one that can only talk to the assistant."""
+    return await client.mint(name, session=SESSION, preset="assistant", ttl_s=600)
 
 
 @app.post("/reminders")
-def remind(name: Visitor, reminder: dict[str, str]) -> str:
-    reminders.setdefault(name, []).append(reminder["text"])
+async def remind(
+    client: Gateway, name: Visitor, turn: Annotated[str, Body()], id: Annotated[str, Body()]
+) -> str:
+    """The arguments come from the gateway, which gives out a call once, and only after its approval."""
+    call = await client.claim(turn, SESSION, id, tenant=name)
+    reminders.setdefault(name, []).append(json.loads(call.arguments)["text"])
     return "Saved."

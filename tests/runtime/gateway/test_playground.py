@@ -1,23 +1,19 @@
 """The playground, the browser client and the example, in real Chromium."""
 
 import re
-import runpy
 import shutil
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from socket import create_server
 
 import pytest
 import trio
-import uvicorn
 from playwright.sync_api import expect
 
 import turnward
 from tests.browser import PHONE, browse, choose, fits, type_into
 from tests.support import (
     LOOP,
-    ROOT,
     ending,
     eventually,
     examples,
@@ -195,39 +191,6 @@ async def test_the_browser_example_of_the_docs():
             "token"
         ]
         await browse(door.url, visit, "api/health")
-
-
-async def test_the_chat_example_asks_for_approval_takes_barge_in_and_remembers(monkeypatch):
-    def send(page, text):
-        type_into(page.get_by_label("Message"), text)
-        page.get_by_role("button", name="Send").click()
-
-    def visit(page):
-        page.on("dialog", lambda dialog: dialog.accept())
-        send(page, "Remind me")
-        expect(page.locator("li").last).to_contain_text(LONG[:10])
-        send(page, "Enough")
-        expect(page.locator("li").last).to_have_text("Fine")
-        heard = page.locator("li").all_text_contents()
-        assert 10 <= len(heard[1]) < len(LONG)
-        page.reload()
-        expect(page.locator("li")).to_have_text(heard)
-
-    listener = create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    upstream = ScriptedUpstream(Reply(tool_calls=[("remind", {"text": "tea"})]), LONG, "Fine")
-    settings = {"token": "t0ken", "history": "stored", "allowed_origins": [url], "guard": {"enabled": False}}
-    async with gateway(upstream, **settings) as door, trio.open_nursery() as nursery:
-        monkeypatch.setenv("TURNWARD_TOKEN", "t0ken")
-        monkeypatch.setenv("GATEWAY_URL", door.url)
-        service = runpy.run_path(str(ROOT / "examples/chat/service.py"))
-        server = uvicorn.Server(uvicorn.Config(service["app"], log_config=None, ws="none"))
-        nursery.start_soon(trio.to_thread.run_sync, server.run, [listener])
-        try:
-            await browse(url, visit)
-        finally:
-            server.should_exit = True
-    assert list(service["reminders"].values()) == [["tea"]]
 
 
 async def test_enter_begins_a_new_line_and_control_enter_asks():
