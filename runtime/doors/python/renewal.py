@@ -10,7 +10,7 @@ import trio
 from turnward.protocol.commands import Authorize
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Authorized
-from turnward.runtime.agent.functions import call_user_function
+from turnward.runtime.agent.functions import call_user_function, is_async
 
 log = logging.getLogger("turnward")
 
@@ -23,8 +23,11 @@ RENEWAL_SECONDS = 30.0
 
 
 async def token_from(source: TokenSource) -> str | None:
-    token = await call_user_function(source) if callable(source) else source
-    fetched: str | None = await token if inspect.isawaitable(token) else token
+    if not callable(source):
+        return source
+    # A lambda may give a coroutine, which Trio lets no thread return bare.
+    [token] = [source()] if is_async(source) else await call_user_function(lambda: [source()])
+    fetched: str = await token if inspect.isawaitable(token) else token
     return fetched
 
 
