@@ -59,6 +59,8 @@ PRINTS = {
     "client.resume": r"Mercury\n",
     "keep=4": r"Merc\n",
     "rt.select(\n": r"0 Venus \[0\.9\d*, 0\.9\d*, 0\.9\d*\]\n",
+    "rt.mint": r"3\n",
+    "rt.erase": r"1 \[\]\n",
     "rt.tracking": r"\[0\.9\d*\]\n",
     "\nassert ": "",
 }
