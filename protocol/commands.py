@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from turnward.protocol.codec import validated
 from turnward.protocol.conversation import Original
+from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import MAX_MESSAGES, Message, Opaque, ToolSpec
 from turnward.protocol.options import PER_TURN, TO_MCP, TO_PROXY, TO_SELECT, also_takes
 from turnward.protocol.settings import (
@@ -75,6 +76,8 @@ class Opening(Addressed, kw_only=True):
     """A turn of the same session to stop. This one starts when that has ended."""
     tags: Annotated[dict[Name, Name], Meta(max_length=32), TO_PROXY] = {}
     """Labels for the turn's trace, and for searching the page."""
+    tenant_quota: Annotated[Patch, Meta(description="Keys of Quota")] = {}
+    """With `tenant`, keys of the settings under `quota` that hold for this turn, as a token's own would."""
     traceparent: Name | None = None
     """The W3C trace that the turn's own joins."""
 
@@ -128,7 +131,13 @@ class Start(Generating, tag="start", kw_only=True):
                 raise ValueError("a user's message has no `content`")
 
     def tool_specs(self) -> list[ToolSpec]:
-        return [validated(tool.get("function", tool), ToolSpec, "bad_tool") for tool in self.tools]
+        specs = []
+        for place, tool in enumerate(self.tools):
+            try:
+                specs.append(validated(tool.get("function", tool), ToolSpec, "bad_tool"))
+            except TurnwardError as error:
+                raise TurnwardError("bad_tool", f"In `tools[{place}]`: {error}") from None
+        return specs
 
 
 class Forward(Generating, tag="forward", kw_only=True):

@@ -187,7 +187,7 @@ class Authorized(Struct, tag_field="type", tag="authorized", omit_defaults=True)
     preset: str | None = None
     expires_in_s: float | None = None
     error: Failure | None = None
-    """Why the new token was refused. The connection keeps the one that it had."""
+    """Why the new token was refused, so that the old one stays, or why the old one is no longer good."""
 
 
 class Pong(Struct, tag_field="type", tag="pong"):

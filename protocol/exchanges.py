@@ -1,12 +1,15 @@
 """The size of an exchange, and the ways in which one is made smaller without losing what was done."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
+from typing import NamedTuple
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
-from turnward.protocol.codec import packed
+from turnward.protocol.codec import decode, packed
 from turnward.protocol.conversation import (
     UNANSWERED,
     AnyBlock,
@@ -21,10 +24,44 @@ from turnward.protocol.conversation import (
     readable,
     unbound,
 )
+from turnward.protocol.errors import TurnwardError
 
 FILE_CHARS = 4_000
 """What an image or a file counts for among text: about the thousand tokens that it takes of a context."""
 SHORTENED = " [The rest was not kept.]"
+WITHHELD = "The call was made, but its result is left out, since the model's server refused it."
+LEAST_OF_A_TEXT = 64
+_OUTGREW = "The conversation outgrew the model's context"
+Change = Callable[[Sequence[Entry]], list[Entry]]
+
+
+class Revision(NamedTuple):
+    """What had to be done to a history before a server took it."""
+
+    forgotten: int = 0
+    """How many of its oldest exchanges went."""
+    changed: int = 0
+    """How many of its newest were changed."""
+    change: Change = list
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = []
+        if self.forgotten:
+            warnings.append(f"{_OUTGREW}, so {self.forgotten} of its oldest exchanges went.")
+        if self.change is with_last_results_withheld:
+            warnings.append("The server refused a tool's result in the history, so that is now left out.")
+        elif self.changed:
+            warnings.append(f"{_OUTGREW}, so its longest texts were shortened.")
+        return warnings
+
+    def of(self, history: Sequence[list[Entry]]) -> list[list[Entry]]:
+        kept = history[self.forgotten :]
+        same = max(len(kept) - self.changed, 0)
+        return [*kept[:same], *map(self.change, kept[same:])]
+
+
+UNREVISED = Revision()
 
 
 def files_in(entries: Sequence[Entry]) -> Iterator[Image | Foreign]:
@@ -60,8 +97,8 @@ def shortened(entries: Sequence[Entry], chars: int) -> list[Entry]:
         if len(block.text) <= chars:
             return block
         text = block.text[:chars] + SHORTENED
-        if isinstance(block, ToolUse):  # Servers want arguments that are JSON.
-            return ToolUse(id=block.id, name=block.name, text=msgspec.json.encode({"began": text}).decode())
+        if isinstance(block, ToolUse):
+            return _with_arguments_as_text(block, text)
         return replace(block, text=text)
 
     unthinking = [
@@ -69,6 +106,38 @@ def shortened(entries: Sequence[Entry], chars: int) -> list[Entry]:
         for entry in entries
     ]
     return _changed(unthinking, shorten)
+
+
+def with_last_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
+    """The exchange, without whatever a server may have refused in its last step. The calls stay."""
+
+    def withheld(block: AnyBlock) -> AnyBlock:
+        if isinstance(block, ToolOutput):
+            return replace(block, blocks=[Text(text=WITHHELD)])
+        if isinstance(block, ToolUse) and not _is_json(block.text):
+            return _with_arguments_as_text(block, block.text)
+        return block
+
+    *before, step, results, answer = exchange
+    last_step = [replace(entry, blocks=[*map(withheld, entry.blocks)]) for entry in (step, results)]
+    return [*before, *last_step, answer]
+
+
+def broke_off_after_a_step(exchange: Sequence[Entry]) -> bool:
+    """Whether no server has yet been seen to accept the results of its last calls."""
+    return len(exchange) > 2 and exchange[-1].text == UNANSWERED and bool(exchange[-2].outputs)
+
+
+def _is_json(text: str) -> bool:
+    with suppress(TurnwardError):
+        decode(text, Raw)
+        return True
+    return False
+
+
+def _with_arguments_as_text(call: ToolUse, text: str) -> ToolUse:
+    """Servers want arguments that are JSON."""
+    return replace(call, text=msgspec.json.encode({"began": text}).decode())
 
 
 def as_heard(exchange: list[Entry], keep: int) -> list[Entry]:

@@ -1,21 +1,19 @@
 """Presets: the operator's named tables of a turn's options, and how a turn's own are laid over one."""
 
-import re
 from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from turnward.protocol.codec import merged, patched, validated, without
-from turnward.protocol.commands import SECTIONS, Start
+from turnward.protocol.codec import merged, validated, without
+from turnward.protocol.commands import Start
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.message import Opaque
 from turnward.protocol.options import options_in
 from turnward.protocol.settings import BuiltinName, Patch, Settings
 
 _OF_ONE_TURN = ("turn", "session", "tenant", "message", "messages", "replaces", "detach", "traceparent")
-OPTIONS = without(options_in(Start), *_OF_ONE_TURN, "preset", "check_output")
+OPTIONS = without(options_in(Start), *_OF_ONE_TURN, "tenant_quota", "preset", "check_output")
 """What a preset may hold."""
-_NAME = re.compile(r"[\w-]{1,200}")
 
 _DISTRUST = """\
 You are a careful agent who does not trust a first answer, least of all your own.
@@ -43,28 +41,6 @@ def preset_named(name: str, settings: Settings) -> Start:
         message = f"There is no preset {name!r}. There are: {', '.join(presets)}."
         raise TurnwardError("bad_message", message)
     return validated(presets[name] | {"turn": name, "message": ""}, Start, "bad_setting")
-
-
-def require_sound_presets(settings: Settings) -> None:
-    """Refuse a bad preset as the settings are loaded, and not at some visitor's turn."""
-    for name in settings.presets:
-        try:
-            _require_sound(name, settings)
-        except TurnwardError as error:
-            raise TurnwardError("bad_setting", f"In `presets.{name}`: {error}") from None
-
-
-def _require_sound(name: str, settings: Settings) -> None:
-    if not _NAME.fullmatch(name):
-        raise TurnwardError("bad_setting", "A preset's name has only letters, digits, `_` and `-`.")
-    if unknown := settings.presets[name].keys() - OPTIONS.keys():
-        message = f"A preset cannot hold `{min(unknown)}`. It takes: {', '.join(OPTIONS)}."
-        raise TurnwardError("bad_setting", message)
-    preset = preset_named(name, settings)
-    preset.tool_specs()
-    for section in SECTIONS:
-        if isinstance(keys := getattr(preset, section), dict):
-            patched(getattr(settings, section), keys)
 
 
 def checks_of(preset: Start) -> tuple[str, ...]:

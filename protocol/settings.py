@@ -480,7 +480,7 @@ class Settings(Route, frozen=True, kw_only=True):
     max_steps: Annotated[Steps, PER_TURN, AT_RUN_TIME] = 50
     """The most replies of an agent in one turn. Then the turn ends `over_budget`."""
     tool_timeout_ms: Annotated[Millis, PER_TURN, AT_RUN_TIME] = 120_000
-    """The time for each call of a tool. Then it is cancelled, and the model is told."""
+    """The time for each call of a tool. Then it is cancelled, and the model is told that it may have run."""
     checks: dict[str, ShellCommand | CheckSettings] = {}
     """Checks by name. Each is a shell command that runs in the working folder, or a table."""
     check_timeout_ms: Millis = 60_000

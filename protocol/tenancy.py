@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from turnward.protocol import codec
 from turnward.protocol.commands import Addressed, Name, Opening, Start, Step, TenantName, kind_of_command
@@ -87,6 +88,8 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     expires: float = 0
     preset: str | None = None
     """The one assistant that it may talk to."""
+    quota_keys: tuple[str, ...] = ("turns", "tokens", "cost", "period_s")
+    """Those of `quota` that count. The others are as the node that is asked has them."""
     is_delegated: bool = False
     """The operator acts for the tenant, so there is no token to expire or to be revoked."""
 
@@ -97,7 +100,15 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return SessionKey(self.tenant, self.session or named or default)
 
     def quota_under(self, settings: Settings) -> Quota:
-        return self.quota or settings.quota
+        if not self.quota:
+            return settings.quota
+        return replace(settings.quota, **{key: getattr(self.quota, key) for key in self.quota_keys})
+
+    def with_quota(self, keys: Patch, settings: Settings) -> "Grant":
+        try:
+            return replace(self, quota=codec.patched(settings.quota, keys), quota_keys=tuple(keys))
+        except TurnwardError as error:
+            raise TurnwardError(error.code, f"In the quota: {error}") from None
 
     def covers(self, tenant: str | None, session: str) -> bool:
         """Whether this caller may see what belongs to that session."""
@@ -118,7 +129,9 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise TurnwardError("forbidden", message)
 
     def require_command(self, command: Addressed) -> None:
-        """Hold a token that is bound to a preset to talking with that assistant."""
+        """Leave quotas to the operator, and hold a bound token to talking with its assistant."""
+        if isinstance(command, Opening) and command.tenant_quota and not self.is_delegated:
+            raise TurnwardError("forbidden", "`tenant_quota` needs a `tenant`, and the master token.")
         if not self.preset:
             return
         if isinstance(command, Start):
@@ -138,10 +151,10 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.preset and not _VISITORS_ROUTES.fullmatch(f"{method} {path}"):
             raise self._beyond_its_preset("use this route")
 
-    def require_turn_of(self, preset: str | None) -> None:
+    def require_turn_of(self, starter: "Grant") -> None:
         """Its tenant may have other turns, which the operator started. Their calls are not its to answer."""
-        if self.preset not in (None, preset):
-            raise self._beyond_its_preset("reach a turn that was started without it")
+        if self.preset not in (None, starter.preset):
+            raise self._beyond_its_preset("reach a turn that no such token started")
 
     def _beyond_its_preset(self, what: str) -> TurnwardError:
         return TurnwardError("forbidden", f"This token is bound to a preset, so it cannot {what}.")

@@ -112,6 +112,10 @@ def _of_commands() -> Iterable[str]:
         yield _class(
             f"{name.title()}Options", f"The options of `{name}`.", own(command, *by_position), "_Opening"
         )
+    of_a_turn = _fields(commands.Start)
+    yield _class(
+        "ResumeOptions", "The options of `resume`.", {name: of_a_turn[name] for name in ("tools", "tenant")}
+    )
     steps = {"steps": own(commands.Track)["steps"]}
     yield _class("TrackingOptions", "The options of `tracking`.", steps, "TrackOptions")
 

@@ -12,7 +12,6 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Start
 from turnward.protocol.conversation import UNANSWERED, AnyBlock, Completion, Entry, Thought, is_bound, unbound
 from turnward.protocol.errors import Stop, TurnwardError
-from turnward.protocol.exchanges import shortened
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import BuiltinName, Settings
@@ -32,7 +31,6 @@ from turnward.runtime.flows.verification import Verification
 
 Earlier = Callable[[], Awaitable[list[list[Entry]]]]
 """Gives the exchanges of the session's history, oldest first."""
-KEPT_OF_A_LONG_TEXT = 2_000
 
 
 class AgentFlow:
@@ -57,6 +55,10 @@ class AgentFlow:
         self._toolbox = Toolbox(self._tools(generation.settings, checker), generation.settings, inbox)
         self._agent = Agent(generation, verification, self._toolbox, output.schema if output else None)
         self._context = ModelContext(command.system)
+        self._entries_noted = 1
+        """How many entries the turn is known to have added, of which the first is the user's message."""
+        self._calls_of_subagents = 0
+        """How many of them are in the conversation."""
         entries = self._context.entries
         terms = terms_of(command, verification)
         subagent = subagents(self._agent, 0, entries) if terms else None
@@ -78,17 +80,37 @@ class AgentFlow:
         return self._with_exchange(conclusion, conclusion.text)
 
     async def _answered(self, turn: ModelTurn) -> Conclusion:
-        """If the model's context is too small, ask again with less history. No tool runs again for that."""
+        """If the server refuses the history, ask again with less of it. The steps so far stay."""
         while True:
             try:
-                return await self._answer.run(turn)
+                conclusion = await self._answer.run(turn)
             except (TurnwardError, ExceptionGroup) as raised:
-                error = worst_leaf(raised)
-                overflowed = isinstance(error, TurnwardError) and error.code == "context_overflow"
-                if not overflowed or not self._context.forget_the_oldest():
+                if not self._mend_the_history(worst_leaf(raised)):
                     raise
+            else:
+                self._context.note_a_reply()
+                return conclusion
             turn.meter.allow_another_call()
             self._answer.begin_again(turn)
+
+    def _mend_the_history(self, error: BaseException) -> bool:
+        self._note_the_steps()
+        if not isinstance(error, TurnwardError):
+            return False
+        if error.code == "context_overflow" or error.failure.status == 413:
+            return self._context.make_smaller()
+        return error.code == "upstream_error" and self._context.withhold_a_result()
+
+    def _note_the_steps(self) -> None:
+        """Add sub-agents' calls to the conversation. Any new step shows that the server took the history."""
+        of_subagents = [begun for begun in self._toolbox.begun if begun.by_a_subagent]
+        if new := of_subagents[self._calls_of_subagents :]:
+            self._context.entries += _as_a_step(new)
+            self._calls_of_subagents = len(of_subagents)
+        added = len(self._context.added or ())
+        if added > self._entries_noted:
+            self._context.note_a_reply()
+            self._entries_noted = added
 
     async def _shaped(self, turn: ModelTurn, output: Output) -> Conclusion:
         """Among candidates the shape is a check. A lone answer is asked for again, with its fault."""
@@ -111,20 +133,14 @@ class AgentFlow:
         came_to_nothing = stop.outcome == "failed" or (stop.outcome == "timed_out" and not saved.text)
         if came_to_nothing and not self._toolbox.begun:
             return saved  # It adds nothing, so that the same message can be sent again.
-        conclusion = self._with_exchange(saved, "" if stop.code == "bad_output" else saved.text)
-        if stop.code == "context_overflow":  # As it is, the next turn would have to forget it.
-            conclusion.exchange = shortened(conclusion.exchange, KEPT_OF_A_LONG_TEXT)
-        if conclusion.forgotten and (stop.code == "context_overflow" or not saved.text):
-            conclusion.forgotten = 0  # Nothing shows that it helped, so the history stays whole.
-            conclusion.exchange = unbound(conclusion.exchange)
-        return conclusion
+        if saved.text and stop.code != "context_overflow":
+            self._context.note_a_reply()
+        return self._with_exchange(saved, "" if stop.code == "bad_output" else saved.text)
 
     def _tools(self, settings: Settings, checker: SchemaChecker) -> list[Tool]:
         """Those that the owner runs, the caller's functions, and the built-in ones."""
         command = self._command
-        tools = [
-            Tool(spec, partial(checker.require_arguments, spec.parameters)) for spec in command.tool_specs()
-        ]
+        tools = [Tool(spec, partial(checker.require_arguments, spec)) for spec in command.tool_specs()]
         tools += [_own(FunctionTool(function)) for function in self._subagents.functions]
         tools += [self._builtin(name) for name in dict.fromkeys(settings.builtin_tools)]
         if unknown := set(command.approve) - {tool.spec.name for tool in tools}:
@@ -134,7 +150,9 @@ class AgentFlow:
         return [tool._replace(needs_approval=tool.spec.name in command.approve) for tool in tools]
 
     def _with_exchange(self, conclusion: Conclusion, said: str) -> Conclusion:
-        added = self._context.added
+        self._note_the_steps()
+        context = self._context
+        added = context.added
         if added is None:
             return conclusion
         hit = conclusion.hit
@@ -146,12 +164,12 @@ class AgentFlow:
             answer.blocks[:0] = _thoughts_to_keep(reply)
             answer.asides = reply.asides if any(map(is_bound, answer.blocks)) else []
         exchange = [*added, answer]
-        if of_subagents := [begun for begun in self._toolbox.begun if begun.by_a_subagent]:
-            exchange = [*added, *_as_a_step(of_subagents), *unbound([answer])]
-        return replace(conclusion, exchange=exchange, forgotten=self._context.forgotten)
+        if self._calls_of_subagents or context.accepted != context.tried:  # What was signed has changed.
+            exchange = unbound(exchange)
+        return replace(conclusion, exchange=exchange, revision=context.accepted)
 
     def _builtin(self, name: BuiltinName) -> Tool:
-        async def require_arguments(arguments: str) -> None:
+        async def require_arguments(turn: ModelTurn, arguments: str) -> None:
             arguments_of(name, arguments)
 
         async def run(turn: ModelTurn, arguments: str) -> str:
@@ -179,7 +197,7 @@ def _thoughts_to_keep(reply: Completion) -> list[AnyBlock]:
 
 
 def _own(function: FunctionTool) -> Tool:
-    async def require_arguments(arguments: str) -> None:
+    async def require_arguments(turn: ModelTurn, arguments: str) -> None:
         function.read(arguments)
 
     async def run(turn: ModelTurn, arguments: str) -> str:

@@ -147,10 +147,10 @@ class AgentSteps:
         step = self.draft.step
         if self.draft.candidate != self.turn.context.candidate and reply.text:  # It was no preview after all.
             self.turn.emit(Delta(stream="answer", text=reply.text, step=step))
-        self.draft.begin_again("")
         most = self.agent.generation.settings.max_steps
         if step + 1 >= most:  # Nothing would read the results, so the calls are not run.
             raise TurnwardError("over_budget", f"The turn reached max_steps ({most}).")
+        self.draft.begin_again("")
         # Each call has an output from the start, so that the conversation is valid even after a stop.
         outputs = [
             ToolOutput(call_id=call.id, blocks=[Text(text=NOT_RUN)], error=True) for call in reply.calls

@@ -20,7 +20,7 @@ from turnward.runtime.flows.inbox import Inbox
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL | re.IGNORECASE)
 MAX_SCHEMA_BYTES = 256 * 2**10
-OWNER_SECONDS = 10
+OWNER_SECONDS = 5
 """How long an answer waits for its owner's check. A detached turn may have no owner."""
 
 

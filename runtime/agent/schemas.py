@@ -10,13 +10,14 @@ import trio
 
 from turnward.actors.kernel.shares import FairLimiter
 from turnward.actors.kernel.tasks import one_per_run
+from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol import codec
 from turnward.protocol.codec import require_shallow
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.message import Opaque
+from turnward.protocol.message import Opaque, ToolSpec
+from turnward.protocol.schemas import BAD_SCHEMA, schema_fault
 
 CHECK_SECONDS = 20
-_BAD_SCHEMA = "the schema cannot be followed"
 
 _processes = one_per_run("schema processes", lambda: FairLimiter(os.cpu_count() or 1))
 
@@ -36,18 +37,21 @@ class SchemaChecker:
         """Why the value does not fit."""
         return await self._fault(schema, [value])
 
-    async def require_arguments(self, schema: Opaque, arguments: str) -> None:
-        """Refuse a call that does not fit. Servers take loose schemas for tools, so a bad one passes all."""
+    async def require_arguments(self, spec: ToolSpec, turn: ModelTurn, arguments: str) -> None:
+        """Refuse a call that does not fit. Servers take loose schemas for tools, so a bad one only warns."""
         value = codec.decode(arguments.strip() or "{}", Any)
-        if await self.fault_of(schema):
-            return
-        fault = await self.fault_in(schema, value)
-        if fault and not fault.startswith(_BAD_SCHEMA):
+        of_the_schema = await self.fault_of(spec.parameters)
+        fault = of_the_schema or await self.fault_in(spec.parameters, value)
+        if fault and (of_the_schema or fault.startswith(BAD_SCHEMA)):
+            turn.meter.warn(
+                f"The arguments of {spec.name} went unchecked. Its schema is at fault: {fault[:200]}"
+            )
+        elif fault:
             raise TurnwardError("bad_message", f"The arguments do not fit: {fault[:2_000]}")
 
     async def _fault(self, schema: Opaque, value: list[Any] | None) -> str | None:
         if self.trusted:
-            return _schema_fault(schema, value)
+            return schema_fault(schema, value)
         require_shallow(schema, "the schema")
         require_shallow(value, "the answer")
         async with _processes().place_for(self.tenant):
@@ -68,24 +72,6 @@ def _fault_in_a_child(schema: Opaque, value: list[Any] | None) -> str | None:
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, flags | os.O_ASYNC)
     try:
-        return _schema_fault(schema, value)
+        return schema_fault(schema, value)
     finally:
         fcntl.fcntl(0, fcntl.F_SETFL, flags)
-
-
-def _schema_fault(schema: Opaque, value: list[Any] | None) -> str | None:
-    """What is wrong with the one item in `value`, or with the schema itself."""
-    import jsonschema  # It is slow to import.
-    import referencing
-
-    try:
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        if value is None:
-            kind.check_schema(schema)
-        else:
-            kind(schema, registry=referencing.Registry()).validate(value[0])  # This one fetches no `$ref`.
-    except (jsonschema.SchemaError, jsonschema.ValidationError) as error:
-        return f"{error.message} - at `{error.json_path}`"
-    except (referencing.exceptions.Unresolvable, RecursionError, TypeError, AttributeError) as error:
-        return f"{_BAD_SCHEMA}: {error}"
-    return None

@@ -26,7 +26,7 @@ class Tool(NamedTuple):
     """A tool of one turn, and who runs it."""
 
     spec: ToolSpec
-    require_arguments: Callable[[str], Awaitable[object]]
+    require_arguments: Callable[[ModelTurn, str], Awaitable[None]]
     """Raises for arguments that it would refuse."""
     run: Callable[[ModelTurn, str], Awaitable[str]] | None = None
     """It is given a turn of its own to work in. None for a tool that the turn's owner runs."""
@@ -85,7 +85,7 @@ class Toolbox:
             which: Opaque = {"id": name, "name": call.name, "candidate": turn.context.candidate, "step": step}
             try:
                 if tool and asks:
-                    await tool.require_arguments(call.text)
+                    await tool.require_arguments(turn, call.text)
                     await self._approval(turn, ApprovalNeeded(**which, arguments=call.text), timeline)
                 called = ToolCalled(**which, arguments=call.text, client=remote)
                 called.traceparent = timeline.traceparent() if remote else None

@@ -200,7 +200,7 @@ class DetachedTurns:
         kept = self.turns.get(key)
         if kept is None:
             raise TurnwardError("cannot_resume", NO_SUCH_TURN)
-        grant.require_turn_of(kept.live.preset)
+        grant.require_turn_of(kept.live.grant)
         if after > kept.last or (after == kept.last and kept.outlet.drained):
             raise TurnwardError(
                 "cannot_resume", f"Nothing follows seq {after}. The last sent was {kept.last}."

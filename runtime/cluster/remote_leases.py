@@ -323,7 +323,7 @@ class ClusterTurns(DetachedTurns):
                 self._nursery.start_soon(self._lend, mail, self._loans[mail.lease])
             case Deliver(key=key) if key in self.turns:
                 try:
-                    mail.grant.require_turn_of(self.turns[key].live.preset)
+                    mail.grant.require_turn_of(self.turns[key].live.grant)
                     self.turns[key].live.deliver(mail.command)
                 except TurnwardError as error:
                     if loan and len(loan.errors) < MAX_UNSENT_ERRORS:

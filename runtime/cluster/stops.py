@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 import trio
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from turnward.actors.ledger import Ledger
 from turnward.protocol.codec import Ask
@@ -130,6 +130,9 @@ class Cancels:
 
 
 RETRY_SECONDS = 1.0
+MAX_BEING_ERASED = 100_000
+ERASING_SECONDS = 60.0
+"""How long a tenant is held back if the process that was erasing it dies."""
 REVOKED = Failure("unauthorized", "The token has been revoked.")
 
 
@@ -151,6 +154,7 @@ class Revocations:
         self._ledger = ledger
         self._store = store
         self._live = live
+        self._held_back: TTLCache[str, None] = TTLCache(MAX_BEING_ERASED, ERASING_SECONDS)
         cluster.hear(_Revoked, lambda told: self._add(told.times))
         cluster.hear(_ListRevoked, lambda asked: dict(ledger.rows("revoked")))
         ledger.when_adopted("revoked", self._stop_revoked_turns)
@@ -163,6 +167,13 @@ class Revocations:
         times = {tenant: time.time()}
         self._add(times)
         await self._cluster.ask_others(_Revoked(times))
+
+    def hold_back(self, tenant: str) -> None:
+        """While a tenant is being erased, nothing may read its histories or add to them."""
+        self._held_back[tenant] = None
+
+    def let_in(self, tenant: str) -> None:
+        self._held_back.pop(tenant, None)
 
     async def catch_up(self, task_status: trio.TaskStatus[None]) -> None:
         """Ask the others for revocations that they could not store. Any that is silent is asked again."""
@@ -182,6 +193,8 @@ class Revocations:
         """Refuse a token unless it is known to be good. Only a stop is let past this."""
         self.require_unrevoked(grant)
         grant.require_unexpired()
+        if grant.tenant and grant.tenant in self._held_back:
+            raise TurnwardError("busy", "This tenant is being erased. Try again.")
         if grant.tenant and self._store and not self._store.is_known:
             message = "The gateway cannot read its store, so it cannot tell whether this token was revoked."
             raise TurnwardError("store_failed", message)

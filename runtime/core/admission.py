@@ -140,9 +140,8 @@ class Admission:
 def _require_no_clash(namesake: LiveTurn | None, earlier: Earlier) -> None:
     writer = earlier.writer
     if writer and writer is not earlier.replaced and not writer.turn.stopped:
-        raise TurnwardError(
-            "session_busy", "Another turn is adding to this session's history. Use `replaces`."
-        )
+        message = f"The turn {writer.key.name!r} is adding to this session's history. Use `replaces`."
+        raise TurnwardError("session_busy", message)
     if namesake and namesake is not earlier.replaced:
         raise TurnwardError("duplicate_turn", "This session already has a running turn of that name.")
 

@@ -14,6 +14,7 @@ from turnward.actors.kernel.turn import failure_from
 from turnward.protocol.commands import Opening, Start
 from turnward.protocol.conversation import Entry
 from turnward.protocol.errors import Failure, TurnwardError
+from turnward.protocol.exchanges import Revision
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import Quota
@@ -76,9 +77,14 @@ class Conversations:
         await self.settled(session)
 
     async def replace(self, session: SessionKey, messages: Sequence[Message], quota: Quota) -> None:
+        """Call `require_quiet` first."""
         _require_results(messages)
-        await self.require_quiet(session)
-        await self._histories.replace(session, [entry_of(message) for message in messages], quota)
+        done = trio.Event()
+        self._unwritten.setdefault(session, []).append(done)
+        try:
+            await self._histories.replace(session, [entry_of(message) for message in messages], quota)
+        finally:
+            self._end_a_change(session, done)
 
     async def silence(self, session: SessionKey) -> None:
         """Stop the turn that would add to the session."""
@@ -105,14 +111,14 @@ class Conversations:
             raise TurnwardError("busy", f"{MAX_PENDING} changes to histories are waiting.")
         self._after_the_rest(key.session, partial(self._histories.cut, *key, keep, asked_at or time.time()))
 
-    def add(self, live: LiveTurn, exchange: list[Entry], forgotten: int) -> Addition:
+    def add(self, live: LiveTurn, exchange: list[Entry], revision: Revision) -> Addition:
         """Add a turn's exchange. It does not wait, and the write goes on even if the turn ends first."""
         addition = Addition()
 
         async def append() -> None:
             try:
                 stored = StoredExchange(exchange, live.key.name, live.began)
-                new = NewExchange(stored, live.follows, forgotten)
+                new = NewExchange(stored, live.follows, revision)
                 addition.warnings = await self._histories.append(live.key.session, new, live.quota)
             except Exception as raised:
                 addition.failure = failure_from(raised)
@@ -162,13 +168,16 @@ class Conversations:
                 facts = {"tenant": session.tenant, "session": session.name, "cause": cause}
                 log.error("a history could not be changed", extra=facts)
             finally:
-                done.set()
                 count_down(self._pending, session.tenant)
-                self._unwritten[session].remove(done)
-                if not self._unwritten[session]:
-                    del self._unwritten[session]
+                self._end_a_change(session, done)
 
         self._nursery.start_soon(run)
+
+    def _end_a_change(self, session: SessionKey, done: trio.Event) -> None:
+        done.set()
+        self._unwritten[session].remove(done)
+        if not self._unwritten[session]:
+            del self._unwritten[session]
 
 
 def _require_results(messages: Sequence[Message]) -> None:

@@ -96,7 +96,7 @@ class Engine:
             conclusion.exchange = _exchange_of(live, conclusion)
             ended = live.conclude(stop, conclusion)
             if adds_to_history(live.command) and conclusion.exchange:
-                addition = self._conversations.add(live, conclusion.exchange, conclusion.forgotten)
+                addition = self._conversations.add(live, conclusion.exchange, conclusion.revision)
             if addition or usage_written is not None:
                 await _wait_for_the_store(live, ended, addition, usage_written)
         except Exception as raised:

@@ -119,7 +119,17 @@ class _Wiring:
         engine = Engine(nursery, live, admission, conversations, observers)
         tokens = Tokens(settings)
         tenants = Tenants(
-            tokens, revocations, live, detached, cancels, conversations, actors, activity, storage, cluster
+            tokens,
+            revocations,
+            live,
+            detached,
+            cancels,
+            conversations,
+            actors,
+            activity,
+            storage,
+            cluster,
+            nursery,
         )
         self.node = Node(
             Turns(
@@ -135,7 +145,7 @@ class _Wiring:
                 upstream.pacer,
                 cluster,
             ),
-            Sessions(conversations, detached, actors, peers, cluster, storage.flush),
+            Sessions(conversations, detached, actors, peers, cluster, revocations, storage.flush),
             Admin(
                 observers,
                 tenants,
@@ -171,6 +181,7 @@ class _Wiring:
     async def stop(self) -> None:
         """End every turn, and write what is unwritten. Each of these waits is bounded."""
         await self.node.turns.drain(0)
+        await self.node.admin.tenants.finish_erasing()
         await self._conversations.flush()
         await self._storage.accounts.flush()
         if self._storage.store:

@@ -1,6 +1,5 @@
 """From a command to its turn and its flow. A dry run gets its stand-ins here, and runs the same flow."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -79,6 +78,8 @@ class Planner:
     ) -> tuple[LiveTurn, Flow]:
         """The turn and its flow. Raises for a command that cannot be carried out, before its turn starts."""
         command, caller = self._with_its_preset(command, caller)
+        if command.tenant_quota:
+            caller = caller.with_grant(caller.grant.with_quota(command.tenant_quota, self.settings()))
         part = caller.run_part
         batch = caller.batch_row.batch if caller.batch_row else None
         whole = part or batch
@@ -110,9 +111,7 @@ class Planner:
             return command, caller
         preset = preset_named(name, self.settings())
         if grant.preset:
-            caller = dataclasses.replace(
-                caller, grant=replace(grant, checks=grant.checks + checks_of(preset))
-            )
+            caller = caller.with_grant(replace(grant, checks=grant.checks + checks_of(preset)))
         functions = [getattr(function, "__name__", "") for function in caller.tools]
         return over_preset(replace(command, preset=name), preset, functions), caller
 

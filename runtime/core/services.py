@@ -27,7 +27,7 @@ from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Answers, Cluster
 from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.cluster.presence import SHOWN_SESSIONS, PeerSessions
-from turnward.runtime.cluster.stops import Cancels
+from turnward.runtime.cluster.stops import Cancels, Revocations
 from turnward.runtime.core.activity import Activity
 from turnward.runtime.core.actors import Actors
 from turnward.runtime.core.admission import Admission
@@ -164,6 +164,7 @@ class Sessions:
         actors: Actors,
         peers: PeerSessions,
         cluster: Cluster,
+        revocations: Revocations,
         flush: Callable[[], Awaitable[None]],
     ) -> None:
         """`flush` brings the ledger and the store into step."""
@@ -173,6 +174,7 @@ class Sessions:
         self._guard = actors.guard
         self._peers = peers
         self._cluster = cluster
+        self._revocations = revocations
         self._flush = flush
         cluster.answer(_RequireQuiet, lambda asked: conversations.require_quiet(asked.session))
         cluster.answer(_Erase, lambda asked: self._erase(asked.session))
@@ -180,9 +182,13 @@ class Sessions:
     async def messages(self, session: SessionKey) -> list[Message]:
         return messages_of(await self._conversations.entries(session))
 
-    async def replace(self, session: SessionKey, messages: Sequence[Message], quota: Quota) -> None:
+    async def replace(
+        self, session: SessionKey, messages: Sequence[Message], grant: Grant, quota: Quota
+    ) -> None:
         """Replace a history. It is refused while a turn is adding to it, in any process."""
         theirs = await self._cluster.ask_others(_RequireQuiet(session))
+        await self._conversations.require_quiet(session)
+        self._revocations.require_current(grant)  # Its tenant may have been erased while it waited.
         await self._conversations.replace(session, messages, quota)
         if not messages:  # Nothing is left to show a silent process's turn that it has been overtaken.
             _require_gone_everywhere(theirs)

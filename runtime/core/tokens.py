@@ -8,11 +8,11 @@ from functools import cached_property
 import msgspec
 
 from turnward.protocol import codec
-from turnward.protocol.codec import drop_none, patched
+from turnward.protocol.codec import drop_none
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.presets import preset_named
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import Grant, TokenRequest
+from turnward.runtime.settings.preset_faults import require_whole
 
 
 class Tokens:
@@ -34,7 +34,7 @@ class Tokens:
         import jwt  # It is slow to import, and most commands need no token.
 
         if asked.preset:
-            preset_named(asked.preset, self._settings)
+            require_whole(asked.preset, self._settings)
         key = self._key
         grant = Grant(
             tenant=asked.tenant,
@@ -42,10 +42,11 @@ class Tokens:
             preset=asked.preset,
             routes=asked.routes,
             checks=asked.checks or (),
-            quota=patched(self._settings.quota, asked.quota) if asked.quota else None,
             issued=time.time(),
             expires=time.time() + asked.ttl_s,
         )
+        if asked.quota:
+            grant = grant.with_quota(asked.quota, self._settings)
         fields = msgspec.to_builtins(grant)
         if grant.quota:  # A node of an earlier release refuses a key that it does not know.
             fields["quota"] = drop_none(**fields["quota"])

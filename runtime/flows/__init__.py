@@ -9,6 +9,7 @@ from turnward.protocol.conversation import Completion, Entry
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Stop
 from turnward.protocol.events import Hit
+from turnward.protocol.exchanges import UNREVISED, Revision
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Verdict
 
 
@@ -22,8 +23,8 @@ class Conclusion(Struct, kw_only=True):
     output: Any = None
     exchange: list[Entry] = []
     """What it adds to the conversation."""
-    forgotten: int = 0
-    """How many of the history's oldest exchanges no longer fit the model's context."""
+    revision: Revision = UNREVISED
+    """What must be done to the history before it."""
 
     @classmethod
     def of(cls, draft: Draft) -> "Conclusion":

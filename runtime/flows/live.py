@@ -67,6 +67,9 @@ class Caller:
     flow: Callable[[Verification], Flow] | None = None
     """Makes the flow of `Attempts`, whose candidates only a run can make."""
 
+    def with_grant(self, grant: Grant) -> "Caller":
+        return dataclasses.replace(self, grant=grant)
+
     def with_functions(self, adapted: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Caller":
         return dataclasses.replace(
             self,
@@ -117,10 +120,6 @@ class LiveTurn:
     @property
     def quota(self) -> Quota:
         return self.grant.quota_under(self.settings)
-
-    @property
-    def preset(self) -> str | None:
-        return self.command.preset if isinstance(self.command, Start) else None
 
     def deliver(self, command: Addressed) -> None:
         """Take a command for the running turn, without waiting."""
@@ -220,10 +219,7 @@ class LiveTurn:
             messages=messages_of(conclusion.exchange),
             output=conclusion.output,
         )
-        if count := conclusion.forgotten:
-            ended.warnings.append(
-                f"The conversation outgrew the model's context, so {count} of its oldest exchanges went."
-            )
+        ended.warnings += conclusion.revision.warnings
         if hit := conclusion.hit:
             ended.hit = replace(hit, turn="", seq=-1, session=None)
             ended.loop_start = hit.start if hit.stream == "answer" else None

@@ -21,6 +21,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.options import AT_RUN_TIME, Offer, options_in
 from turnward.protocol.settings import SECRETS, CheckSettings, Patch, Prices, Route, Settings, ShellCommand
 from turnward.protocol.variables import OF_AN_ATTEMPT
+from turnward.runtime.settings import preset_faults
 
 log = logging.getLogger("turnward")
 
@@ -267,7 +268,7 @@ def load(
         names.append("RESEARCH_VERIFIER_*")
     of_the_folder = [key for key, source in sources.items() if source in names]
     settings = validated(nested(flat), Settings, "bad_setting")
-    presets.require_sound_presets(settings)
+    preset_faults.require_sound(settings)
     return Loaded(settings, sources, of_the_folder, withheld, ignored)
 
 

@@ -14,7 +14,17 @@ from msgspec.structs import replace
 from turnward.protocol.codec import packed
 from turnward.protocol.conversation import Entry, unbound
 from turnward.protocol.errors import TurnwardError
-from turnward.protocol.exchanges import as_heard, bytes_of, files_in, shortened, size_of, without_files
+from turnward.protocol.exchanges import (
+    LEAST_OF_A_TEXT,
+    UNREVISED,
+    Revision,
+    as_heard,
+    bytes_of,
+    files_in,
+    shortened,
+    size_of,
+    without_files,
+)
 from turnward.protocol.settings import Quota, Settings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.state import StoreError, StoreHealth
@@ -24,7 +34,6 @@ log = logging.getLogger("turnward")
 
 MOST_SESSIONS = 100_000
 """Of a tenant whose quota does not say."""
-LEAST_OF_A_TEXT = 64
 
 
 class StoredExchange(Struct):
@@ -44,8 +53,8 @@ class NewExchange(NamedTuple):
 
     exchange: StoredExchange
     follows: HistoryEnd
-    forgotten: int
-    """How many of that history's oldest exchanges no longer fit the model's context."""
+    revision: Revision
+    """What that history needed before the server took it."""
 
 
 class Histories:
@@ -79,8 +88,9 @@ class Histories:
             if kept and not is_unchanged and kept[-1].began > exchange.began:
                 # The others went on while this process did not answer.
                 raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
-            wanted = kept[new.forgotten :] if is_unchanged else kept
-            sizes = accumulate(map(_size, [exchange, *reversed(wanted)]))
+            if is_unchanged and new.revision != UNREVISED:
+                kept = _revised(kept, new.revision)
+            sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
             fitting = len([size for size in sizes if size <= self._most])
             if fitting > len(kept):
                 return self._with_few_files([*kept, exchange])
@@ -176,6 +186,12 @@ class Histories:
     ) -> None:
         with self._health.watching():
             await update(self._vault, session.stored, lambda old: _encoded(change(_decoded(old))), self._ttl)
+
+
+def _revised(exchanges: list[StoredExchange], revision: Revision) -> list[StoredExchange]:
+    revised = revision.of([exchange.entries for exchange in exchanges])
+    staying = zip(exchanges[revision.forgotten :], revised, strict=True)
+    return [replace(exchange, entries=unbound(entries)) for exchange, entries in staying]
 
 
 def _unbound(exchanges: list[StoredExchange]) -> list[StoredExchange]:

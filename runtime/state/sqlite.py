@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import trio
+from cachetools import LRUCache
 
 from turnward.actors.ledger import Table
 from turnward.protocol.tenancy import SessionKey
@@ -163,6 +164,8 @@ class SqliteVault:
 
     def __init__(self, home: str, name: str) -> None:
         self._file = SqliteFile(home, f"{name}.sqlite3", _VAULT, lock_seconds=5)
+        self._until_counted: LRUCache[str, Room] = LRUCache(4_096)
+        """By tenant. Only the file's one thread uses it."""
         self._damaged = False
 
     async def get(self, key: str) -> bytes | None:
@@ -186,14 +189,22 @@ class SqliteVault:
         return await self._run(lambda db: dict(db.execute(query, [time.time()])))
 
     async def trim(self, key: str, room: Room) -> int:
-        tenants = _range_of(SessionKey.from_stored(key).tenant or "")
+        """Counting reads all of a tenant's rows, so it waits until a hundredth as much again is written."""
+        tenant = SessionKey.from_stored(key).tenant or ""
+        keys = _range_of(tenant)
 
         def trim(db: sqlite3.Connection) -> int:
-            [(values, size)] = db.execute(f"SELECT count(*), total(length(value)) {_OF_A_TENANT}", tenants)
+            [(written,)] = db.execute("SELECT total(length(value)) FROM vault WHERE key = ?", [key])
+            uncounted = self._until_counted.get(tenant, Room(0, 0))
+            if uncounted.values > 0 and uncounted.size > written:
+                self._until_counted[tenant] = Room(uncounted.values - 1, uncounted.size - written)
+                return 0
+            [(values, size)] = db.execute(f"SELECT count(*), total(length(value)) {_OF_A_TENANT}", keys)
+            self._until_counted[tenant] = Room(min(values, room.values) // 100, min(size, room.size) // 100)
             if values <= room.values and size <= room.size:
                 return 0
             db.execute("BEGIN IMMEDIATE")
-            held = db.execute(f"SELECT key, length(value) {_OF_A_TENANT} ORDER BY rowid", tenants)
+            held = db.execute(f"SELECT key, length(value) {_OF_A_TENANT} ORDER BY rowid", keys)
             going = beyond(room, key, held)
             db.executemany("DELETE FROM vault WHERE key = ?", [[other] for other in going])
             return len(going)

@@ -60,9 +60,14 @@ SAMPLES = {
     "track": {"patience": 9},
     "presets": {"brief": {"system": "Be brief."}},
     "preset": "deep_verifier",
+    "tenant_quota": {"turns": 9},
 }
 """For the options that take more than their type says."""
-NEEDS = {"verifier.base_url": {"verifier.model": "judge"}, "approve": {"tools": SAMPLES["tools"]}}
+NEEDS = {
+    "verifier.base_url": {"verifier.model": "judge"},
+    "approve": {"tools": SAMPLES["tools"]},
+    "tenant_quota": {"tenant": "ann"},
+}
 SET_UP = {"checks": {"fine": "true"}}
 LEAST = {
     commands.Start: {"messages": SAMPLES["messages"]},

@@ -14,7 +14,7 @@ from turnward.protocol.errors import TurnwardError
 from turnward.protocol.events import Ended
 from turnward.protocol.options import AS_FLAG, Option, description_of, given_in, offered
 from turnward.protocol.presets import preset_named
-from turnward.protocol.settings import Patch, VerifySettings
+from turnward.protocol.settings import Patch, Settings, VerifySettings
 from turnward.runtime.core.node import Node
 from turnward.runtime.doors.cli.batches.batch import (
     RowBatch,
@@ -153,21 +153,29 @@ def _summary(ended: Ended) -> str:
 
 def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
     args = shell.args
+    preset = _preset_to_ask(args.preset, node.settings)
+    of_the_preset = preset.verify if preset and isinstance(preset.verify, dict) else {}
     verify = given_in(args, offered(VerifySettings, AS_FLAG)) | own
+    in_force = verify_settings_with(node.settings.verify, of_the_preset | verify)
     if shell.checks:
-        verify["checks"] = [
-            *verify_settings_with(node.settings.verify, verify).checks,
-            *shell.names_of_checks(node.settings),
-        ]
-    preset = preset_named(args.preset, node.settings) if args.preset else None
+        verify["checks"] = [*in_force.checks, *shell.names_of_checks(node.settings)]
+    model = (args.model or preset.model) if preset else None  # A flag wins over the preset.
     if not args.dry_run:
-        model = verify_settings_with(node.settings.verify, verify).model_for(0)
-        Routing(node.settings).generator(model or (preset.model if preset else None))
+        Routing(node.settings).generator(in_force.model_for(0) or model)
     return {
         "verify": cast(BestOfOptions, verify) or not preset or _is_verified(preset),
         "preset": args.preset,
+        "model": model,
         "dry_run": args.dry_run,
     }
+
+
+def _preset_to_ask(name: str | None, settings: Settings) -> Start | None:
+    preset = preset_named(name, settings) if name else None
+    if preset and (preset.tools or preset.approve):
+        message = f"The preset {name} has `tools` or `approve`, and `ask` can neither run nor approve a call."
+        raise TurnwardError("bad_input", message)
+    return preset
 
 
 def _is_verified(preset: Start) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import logging
 from importlib.resources import files
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +17,9 @@ from turnward.runtime.core.tenants import Tenants
 from turnward.runtime.core.tokens import Tokens
 from turnward.runtime.doors.gateway.http import Refusal
 
+log = logging.getLogger("turnward")
+
+MAX_WARNED_OF = 32
 COOKIE = "turnward"
 TOKEN_SUBPROTOCOL = "turnward.token."
 PUBLIC = ("/api/health", "/turnward.js", "/turnward.d.ts")
@@ -40,6 +44,7 @@ class Access:
         self._tokens = tenants.tokens if tenants else Tokens(settings)
         self._hosts = {name.lower() for name in settings.allowed_hosts}
         self.origins = {origin.lower().rstrip("/") for origin in settings.allowed_origins}
+        self._warned_of: set[str] = set()
         self._loopback = is_loopback(host)
         if not self._loopback and not self._token:
             raise TurnwardError("no_token", f"To listen on {host}, beyond loopback, set TURNWARD_TOKEN.")
@@ -101,6 +106,12 @@ class Access:
         form = files("turnward.runtime.doors.gateway").joinpath("login.html").read_bytes() if page else None
         return Refusal("unauthorized", "Send the gateway's token as `Authorization: Bearer ...`.", page=form)
 
+    def _warn_of(self, origin: str) -> None:
+        """A browser hides the refusal from its page. Anyone can cause this, so only a few are logged."""
+        if origin not in self._warned_of and len(self._warned_of) < MAX_WARNED_OF:
+            self._warned_of.add(origin)
+            log.warning("a page was refused, since it is not in allowed_origins", extra={"origin": origin})
+
     def _check_place(self, host: str, origin: str | None) -> None:
         """Host stops a foreign name that resolves to loopback. Origin stops a foreign page."""
         try:
@@ -111,6 +122,7 @@ class Access:
         if (self._loopback or self._hosts) and not is_loopback(name) and not {name, host} & self._hosts:
             raise Refusal("foreign_host", "This Host is not in the setting allowed_hosts.")
         if origin is not None and source.netloc != host and origin.lower() not in self.origins:
+            self._warn_of(origin[:200])
             raise Refusal("foreign_origin", "This Origin is not in the setting allowed_origins.")
 
 

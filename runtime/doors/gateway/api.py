@@ -114,7 +114,7 @@ class TenantsApi:
         session = grant.session_of(named)
         if request.method == "PUT":
             messages = (await body_of(request, _Messages)).messages
-            await self._sessions.replace(session, messages, grant.quota_under(self._admin.settings()))
+            await self._sessions.replace(session, messages, grant, grant.quota_under(self._admin.settings()))
         elif request.method == "DELETE":
             await self._sessions.delete(session)
         return json_response({"messages": await self._sessions.messages(session)})

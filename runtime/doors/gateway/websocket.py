@@ -140,6 +140,7 @@ class Connection:
         try:
             if token is not None:
                 self._renew(token)
+            self._revocations.require_current(self._grant)
         except TurnwardError as refusal:
             error = refusal.failure
         grant = self._grant
@@ -210,7 +211,7 @@ class Connection:
         named = self._named_session(command)
         if live := self._turns.live.get(key):
             if not isinstance(command, Cancel):
-                grant.require_turn_of(live.preset)
+                grant.require_turn_of(live.grant)
             self._turns.deliver(key.session, command)
         elif isinstance(command, Cancel) and named:
             self._turns.cancel(key, command.keep, grant)

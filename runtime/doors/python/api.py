@@ -44,6 +44,7 @@ from turnward.runtime.doors.python.options import (
     CompareOptions,
     CriteriaOptions,
     QuotaOptions,
+    ResumeOptions,
     SelectOptions,
     TrackingOptions,
     TrackOptions,
@@ -60,7 +61,6 @@ Asked = str | Sequence[Message | Mapping[str, Any]]
 """A question, or a whole conversation."""
 Judged = Asked | Mapping[str, Any]
 """A text, or a run of an agent: its messages, a request that holds them, or an ATIF trajectory."""
-Tools = Sequence[Callable[..., Any] | Mapping[str, Any]]
 
 
 class TurnHandle(Generic[OutputT]):
@@ -333,12 +333,44 @@ def _take_caller(options: dict[str, Any]) -> Caller:
     )
 
 
-def resuming(
-    turn: str, session: str, after: int, tenant: str | None, tools: Tools, output: object
-) -> tuple[Resume, Caller]:
-    """The command of `resume`, and the functions and the type that the turn was started with."""
-    command = validated({"turn": turn, "session": session, "after": after, "tenant": tenant}, Resume)
-    return command, _take_caller({"tools": tools, "output": output})
+class Resuming(Api):
+    """The calls that only a gateway's clients have."""
+
+    @abstractmethod
+    def _follow(self, command: Resume, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]: ...
+
+    @overload
+    def resume(
+        self, turn: str, session: str, after: int = -1, *, output: type[T], **options: Unpack[ResumeOptions]
+    ) -> AbstractAsyncContextManager[TurnHandle[T]]: ...
+
+    @overload
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        **options: Unpack[ResumeOptions],
+    ) -> AbstractAsyncContextManager[TurnHandle]: ...
+
+    def resume(
+        self,
+        turn: str,
+        session: str,
+        after: int = -1,
+        *,
+        output: object = None,
+        **options: Unpack[ResumeOptions],
+    ) -> AbstractAsyncContextManager[TurnHandle]:
+        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`.
+
+        Give it the `tools`, the `output` and the `tenant` that it was started with. No call is run twice.
+        """
+        fields = {"turn": turn, "session": session, "after": after, **options}
+        caller = _take_caller({"tools": fields.pop("tools", None), "output": output})
+        return self._follow(validated(fields, Resume), caller)
 
 
 def warn_of(problems: Sequence[str]) -> None:

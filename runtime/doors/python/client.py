@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -17,7 +17,7 @@ from turnward.protocol.events import Authorized, Error, ToolCalled, TurnEvent
 from turnward.protocol.message import Message
 from turnward.protocol.tenancy import TenantUsage, TokenRequest, tenant_named
 from turnward.runtime.agent.functions import FunctionTool
-from turnward.runtime.doors.python.api import Api, Tools, TurnHandle, resuming, warn_of
+from turnward.runtime.doors.python.api import Resuming, TurnHandle, warn_of
 from turnward.runtime.doors.python.connecting import DEFAULT_URL, TIMEOUT, Address, ReconnectingSocket
 from turnward.runtime.doors.python.remote_turn import RemoteTurn
 from turnward.runtime.doors.python.renewal import TokenSource
@@ -45,52 +45,12 @@ class _Saved(Struct):
     problems: list[str]
 
 
-class Client(Api):
+class Client(Resuming):
     """A gateway's turns, for a Trio program. It is made by `connect`. Tools that are functions run here."""
 
     def __init__(self, address: Address, nursery: trio.Nursery, reconnect_s: float) -> None:
         self._address = address
         self._turns = _Turns(address, nursery, reconnect_s)
-
-    @overload
-    def resume(
-        self,
-        turn: str,
-        session: str,
-        after: int = -1,
-        *,
-        output: type[T],
-        tools: Tools = (),
-        tenant: str | None = None,
-    ) -> AbstractAsyncContextManager[TurnHandle[T]]: ...
-
-    @overload
-    def resume(
-        self,
-        turn: str,
-        session: str,
-        after: int = -1,
-        *,
-        output: object = None,
-        tools: Tools = (),
-        tenant: str | None = None,
-    ) -> AbstractAsyncContextManager[TurnHandle]: ...
-
-    def resume(
-        self,
-        turn: str,
-        session: str,
-        after: int = -1,
-        *,
-        output: object = None,
-        tools: Tools = (),
-        tenant: str | None = None,
-    ) -> AbstractAsyncContextManager[TurnHandle]:
-        """Take up a turn that was started with `detach=True`, from the event after `seq` `after`.
-
-        Give it the `tools` and the `output` that it was started with. No call is run a second time.
-        """
-        return self._turns.follow(*resuming(turn, session, after, tenant, tools, output))
 
     async def claim(self, turn: str, session: str, id: str, *, tenant: str | None = None) -> ToolCalled:
         """The call with this `id` in a turn that someone else holds, such as a browser, for you to run.
@@ -131,6 +91,9 @@ class Client(Api):
     async def _ask(self, method: str, path: str, kind: type[T], body: object = None) -> T:
         answer: T = codec.decode(await self._address.request(method, path, body), kind)
         return answer
+
+    def _follow(self, command: Resume, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
+        return self._turns.follow(command, caller)
 
     def _open(self, command: Opening, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         if caller.route:
@@ -187,7 +150,7 @@ class _Turns:
                 await turn.ready()  # A refusal raises here, as it does when embedded.
             yield handle
         finally:
-            turn.stop_tools()
+            turn.leave()
             if not turn.detached:
                 with trio.move_on_after(TIMEOUT, shield=True), suppress(TurnwardError):
                     if not turn.over:

@@ -28,7 +28,7 @@ from turnward.runtime.state.accounts import NO_TENANT
 @asynccontextmanager
 async def owned(turns: Turns, command: Opening, name: str, caller: Caller) -> AsyncIterator[TurnHandle]:
     """Own a turn for the length of a block. When the block ends, all its work has stopped."""
-    caller = dataclasses.replace(caller, grant=caller.grant.acting_for(command.tenant))
+    caller = caller.with_grant(caller.grant.acting_for(command.tenant))
     session = caller.grant.session_of(name)
     outlet = turns.outlet_for(command, session)
     readers = trio.lowlevel.ParkingLot()
@@ -86,8 +86,9 @@ class Runtime(Api):
         self, session: str, messages: Sequence[Message | Mapping[str, Any]], *, tenant: str | None = None
     ) -> None:
         """Make these the session's history. It is refused while a turn is adding to it."""
-        quota = self._admin.settings().quota
-        await self._sessions.replace(_key_of(tenant, session), validated(messages, list[Message]), quota)
+        grant = OPERATOR.acting_for(tenant)
+        history = validated(messages, list[Message])
+        await self._sessions.replace(grant.session_of(session), history, grant, self._admin.settings().quota)
 
     async def delete_messages(self, session: str, *, tenant: str | None = None) -> None:
         """Stop the session's turn, and remove its history and its hits."""

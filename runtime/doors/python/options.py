@@ -256,6 +256,7 @@ class _Opening(TypedDict, total=False):
     detach: bool
     replaces: str | None
     tags: Mapping[str, str]
+    tenant_quota: Mapping[str, Any]
     traceparent: str | None
     route: Route | None
 
@@ -353,6 +354,13 @@ class CriteriaOptions(_Opening, total=False):
     """The options of `criteria`."""
 
     template: bool
+
+
+class ResumeOptions(TypedDict, total=False):
+    """The options of `resume`."""
+
+    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    tenant: str | None
 
 
 class TrackingOptions(TrackOptions, total=False):

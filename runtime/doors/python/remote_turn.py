@@ -1,11 +1,13 @@
 """One turn as a client follows it: its events, and the calls and checks that the client does for it."""
 
 import contextvars
+import logging
 import uuid
 from collections import deque
 from collections.abc import Callable
 
 import trio
+from msgspec.structs import replace
 
 from turnward.actors.kernel.tasks import worst_leaf
 from turnward.protocol.commands import (
@@ -15,7 +17,6 @@ from turnward.protocol.commands import (
     ClaimCall,
     Opening,
     Resume,
-    Start,
     ToolResult,
 )
 from turnward.protocol.errors import Failure, FatalToolError, TurnwardError
@@ -30,13 +31,15 @@ from turnward.protocol.events import (
     TurnEvent,
 )
 from turnward.protocol.message import Opaque
-from turnward.runtime.agent.functions import FunctionTool, error_text
+from turnward.runtime.agent.functions import FunctionTool, Shape, error_text
 from turnward.runtime.agent.output import output_shape, unfenced
 from turnward.runtime.agent.toolbox import MAY_HAVE_RUN
 from turnward.runtime.flows.live import Caller
 
+log = logging.getLogger("turnward")
+
 MAX_UNREAD_EVENTS = 100_000
-_BEGUN_ELSEWHERE = f"Error: an earlier client began this call, and left before it returned. {MAY_HAVE_RUN}"
+_LEFT_UNDONE = f"Error: a client began this call, and left before it returned. {MAY_HAVE_RUN}"
 
 
 class RemoteTurn:
@@ -60,9 +63,14 @@ class RemoteTurn:
         """Why no more events will come. A refused command that leaves the turn running is an event."""
         self.ended: Ended | None = None
         self._session = command.session
-        self._after = command.after if isinstance(command, Resume) else -1
+        self._seen_to = command.after if isinstance(command, Resume) else -1
+        """The last `seq` that the caller had seen before."""
+        self._after = self._seen_to
+        if isinstance(command, Resume) and self.tools:  # A call that it has seen may still wait to be run.
+            self.greeting = replace(command, after=-1)
+            self._after = -1
+        self._cancel: Cancel | None = None
         self._output = None if caller.output_type is None else output_shape(caller.output_type)
-        self._is_checked_by_its_reader = isinstance(command, Start) and not self._output
         self._nursery = nursery
         self._send = send
         self._context = contextvars.copy_context()
@@ -85,7 +93,8 @@ class RemoteTurn:
 
     def tell(self, command: Addressed) -> None:
         if isinstance(command, Cancel):
-            self._unconfirmed[""] = command
+            self._cancel = command
+            self.tools = {}  # A call that is on its way here must not begin.
         elif isinstance(command, ToolResult | Approval | ClaimCall):
             self._unconfirmed[command.id] = command
         if self.detached:  # Its session may have been an earlier connection's own.
@@ -94,12 +103,14 @@ class RemoteTurn:
 
     def greet(self) -> None:
         """Send its greeting, and whatever may not have reached it."""
-        if isinstance(self.greeting, Opening) and "" in self._unconfirmed:
+        if isinstance(self.greeting, Opening) and self._cancel:
             return self.fail("cancelled", "The turn was cancelled before it had started.")
         self.started = False  # So that a refusal of the greeting ends it.
         self._send(self.greeting)
         for command in list(self._unconfirmed.values()):
             self.tell(command)
+        if self._cancel:
+            self.tell(self._cancel)
 
     def resume(self) -> bool:
         """Take it up on the next connection. False if it cannot outlive the one that has dropped."""
@@ -112,6 +123,10 @@ class RemoteTurn:
 
     def take(self, event: TurnEvent | Error) -> None:
         if isinstance(event, Error):
+            if event.code == "cannot_resume" and self._after < self._seen_to:  # Its start is no longer kept.
+                self._after = self._seen_to
+                self.resume()
+                return None
             if not self.started or event.code in ("cannot_resume", "superseded"):
                 return self.fail(event.code, event.message)
         elif event.seq == self._after + 1:
@@ -123,7 +138,8 @@ class RemoteTurn:
         if len(self._events) >= MAX_UNREAD_EVENTS:
             self.tell(Cancel(**self._address))
             return self.fail("stalled", f"{MAX_UNREAD_EVENTS} events went unread, so the turn was cancelled.")
-        if self._context.copy().run(self._act_on, event):
+        is_for_the_reader = self._context.copy().run(self._act_on, event)
+        if is_for_the_reader and (isinstance(event, Error | Ended) or event.seq > self._seen_to):
             self._events.append(event)
             self._arrival.unpark_all()
 
@@ -131,6 +147,15 @@ class RemoteTurn:
         self.error = self.error or TurnwardError(code, message)
         self.stop_tools()
         self._arrival.unpark_all()
+
+    def leave(self) -> None:
+        """Its block has ended. A detached turn goes on without its functions, which may be a mistake."""
+        approved = [one for one in self._unconfirmed.values() if isinstance(one, Approval) and one.allow]
+        has_calls_to_run = self._running_tools or self._unclaimed or approved
+        if self.detached and self.tools and has_calls_to_run:
+            facts = {"session": self._session, "turn": self.greeting.turn}
+            log.warning("a turn was left before its calls had returned, which cancels them", extra=facts)
+        self.stop_tools()
 
     def stop_tools(self) -> None:
         """Cancel those that run, and start no more."""
@@ -177,8 +202,8 @@ class RemoteTurn:
                 self._unconfirmed.pop(event.id, None)
                 self._unclaimed.pop(event.id, None)
                 self._calls.pop(event.id, trio.CancelScope()).cancel()
-            case CheckNeeded() if not self._is_checked_by_its_reader:
-                self._check(event)
+            case CheckNeeded() if self._output:
+                self._check(event, self._output)
                 return False
             case Ended():
                 self._end(event)
@@ -200,13 +225,12 @@ class RemoteTurn:
         if claimed.claimant == self._claimant:
             self._start(call)
         else:
-            self.tell(ToolResult(**self._address, id=call.id, content=_BEGUN_ELSEWHERE, error=True))
+            self.tell(ToolResult(**self._address, id=call.id, content=_LEFT_UNDONE, error=True))
 
-    def _check(self, answer: CheckNeeded) -> None:
+    def _check(self, answer: CheckNeeded, output: Shape) -> None:
         result = ToolResult(**self._address, id=answer.id)
         try:
-            if self._output:
-                self._output.decode(unfenced(answer.text))
+            output.decode(unfenced(answer.text))
         except Exception as error:
             result.error = True
             result.content = error_text(error).removeprefix("Error: ")
@@ -232,20 +256,24 @@ class RemoteTurn:
         self._nursery.start_soon(self._run_tool, self.tools[call.name], call, self._calls[call.id])
 
     async def _run_tool(self, tool: FunctionTool, call: ToolCalled, scope: trio.CancelScope) -> None:
-        result = ToolResult(**self._address, id=call.id)
-        with scope:
-            try:
+        result = ToolResult(**self._address, id=call.id, content=_LEFT_UNDONE, error=True)
+        try:
+            with scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 result.content = await tool.call(call.arguments, call.traceparent)
-            except Exception as error:
-                result = self._failed(call.id, error)
-            finally:
-                self._running_tools -= 1
-                self._arrival.unpark_all()
-            try:
-                self.tell(result)
-            except TurnwardError as error:
-                self.fail(error.code, str(error))
+                result.error = False
+        except Exception as error:
+            result = self._failed(call.id, error)
+        finally:
+            self._running_tools -= 1
+            self._arrival.unpark_all()
+        # A detached turn is told of a call that was cancelled here, or it would wait out its timeout.
+        if scope.cancelled_caught and (self.over or not self.detached):
+            return
+        try:
+            self.tell(result)
+        except TurnwardError as error:
+            self.fail(error.code, str(error))
 
     def _failed(self, call_id: str, error: Exception) -> ToolResult:
         is_fatal = isinstance(worst_leaf(error), FatalToolError)

@@ -19,16 +19,19 @@ TokenSource = str | Callable[[], str | Awaitable[str]] | None
 RENEW_AFTER = 0.75
 """Of the time that a token has left."""
 LEAST_PAUSE_SECONDS = 0.2
+TOKEN_SECONDS = 20.0
 RENEWAL_SECONDS = 30.0
 
 
 async def token_from(source: TokenSource) -> str | None:
     if not callable(source):
         return source
-    # A lambda may give a coroutine, which Trio lets no thread return bare.
-    [token] = [source()] if is_async(source) else await call_user_function(lambda: [source()])
-    fetched: str = await token if inspect.isawaitable(token) else token
-    return fetched
+    with trio.move_on_after(TOKEN_SECONDS):
+        # A lambda may give a coroutine, which Trio lets no thread return bare.
+        [token] = [source()] if is_async(source) else await call_user_function(lambda: [source()])
+        fetched: str = await token if inspect.isawaitable(token) else token
+        return fetched
+    raise TurnwardError("cannot_connect", f"The function for a token gave none within {TOKEN_SECONDS:g} s.")
 
 
 class ConnectionToken:

@@ -12,16 +12,17 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, 
 
 import trio
 
-from turnward.protocol.commands import Addressed, Opening
+from turnward.protocol.commands import Addressed, Opening, Resume
 from turnward.protocol.events import Ended, MidTurnEvent, TurnEvent
 from turnward.protocol.records import Notice
 from turnward.protocol.results import OutputT, Verdict
 from turnward.runtime.agent.functions import is_async
-from turnward.runtime.doors.python.api import Api, Asked, Tools, TurnHandle, resuming
+from turnward.runtime.doors.python.api import Api, Asked, Resuming, TurnHandle
 from turnward.runtime.doors.python.client import RECONNECT_FOR, Client, connect
 from turnward.runtime.doors.python.connecting import DEFAULT_URL
 from turnward.runtime.doors.python.embedded import Runtime, open_runtime
 from turnward.runtime.doors.python.options import (
+    ResumeOptions,
     RuntimeOptions,
     SettingOptions,
     TrackingOptions,
@@ -170,51 +171,16 @@ class AsyncioRuntime(Bridge):
             self._portal.call(stack.close)
 
 
-class AsyncioClient(Bridge):
+class AsyncioClient(Bridge, Resuming):
     """The calls of `Client`, for asyncio. It is made by `connect_asyncio`."""
 
     _inner: Client
 
     claim = _in_trio(Client.claim)
 
-    @overload
-    def resume(
-        self,
-        turn: str,
-        session: str,
-        after: int = -1,
-        *,
-        output: type[T],
-        tools: Tools = (),
-        tenant: str | None = None,
-    ) -> AbstractAsyncContextManager[TurnHandle[T]]: ...
-
-    @overload
-    def resume(
-        self,
-        turn: str,
-        session: str,
-        after: int = -1,
-        *,
-        output: object = None,
-        tools: Tools = (),
-        tenant: str | None = None,
-    ) -> AbstractAsyncContextManager[TurnHandle]: ...
-
-    def resume(
-        self,
-        turn: str,
-        session: str,
-        after: int = -1,
-        *,
-        output: object = None,
-        tools: Tools = (),
-        tenant: str | None = None,
-    ) -> AbstractAsyncContextManager[TurnHandle]:
-        """Take up a turn that was started with `detach=True`, with its `tools` and its `output`."""
-        command, caller = resuming(turn, session, after, tenant, tools, output)
+    def _follow(self, command: Resume, caller: Caller) -> AbstractAsyncContextManager[TurnHandle]:
         caller = caller.with_functions(self._tool)
-        return self._hold(command, lambda: self._inner._turns.follow(command, caller))
+        return self._hold(command, lambda: self._inner._follow(command, caller))
 
 
 async def _fetched(fetch: Callable[[], str | Awaitable[str]]) -> str:
@@ -404,14 +370,7 @@ class SyncClient(_SyncApi[_BlockingClient]):
 
     @overload
     def resume(
-        self,
-        turn: str,
-        session: str,
-        after: int = -1,
-        *,
-        output: type[T],
-        tools: Tools = (),
-        tenant: str | None = None,
+        self, turn: str, session: str, after: int = -1, *, output: type[T], **options: Unpack[ResumeOptions]
     ) -> SyncTurn[T]: ...
 
     @overload
@@ -422,8 +381,7 @@ class SyncClient(_SyncApi[_BlockingClient]):
         after: int = -1,
         *,
         output: object = None,
-        tools: Tools = (),
-        tenant: str | None = None,
+        **options: Unpack[ResumeOptions],
     ) -> SyncTurn: ...
 
     def resume(
@@ -433,11 +391,10 @@ class SyncClient(_SyncApi[_BlockingClient]):
         after: int = -1,
         *,
         output: object = None,
-        tools: Tools = (),
-        tenant: str | None = None,
+        **options: Unpack[ResumeOptions],
     ) -> SyncTurn:
         """Take up a turn that was started with `detach=True`, with its `tools` and its `output`."""
-        return SyncTurn(self._inner.resume(turn, session, after, output=output, tools=tools, tenant=tenant))
+        return SyncTurn(self._inner.resume(turn, session, after, output=output, **options))
 
 
 class SyncRuntime(_SyncApi[_BlockingRuntime]):

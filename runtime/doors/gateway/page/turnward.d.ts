@@ -521,6 +521,8 @@ export interface StartFields {
   replaces?: string | null;
   /** Labels for the turn's trace, and for searching the page. */
   tags?: Record<string, string>;
+  /** With `tenant`, keys of the settings under `quota` that hold for this turn, as a token's own would. */
+  tenant_quota?: object;
   /** The W3C trace that the turn's own joins. */
   traceparent?: string | null;
   /** Keys of the settings under `guard`, or whether the turn is guarded. */
@@ -535,7 +537,7 @@ export interface StartFields {
   builtin_tools?: Array<"verifier_compare" | "verifier_criteria" | "verifier_select" | "verifier_track" | "verify_answer"> | null;
   /** The most replies of an agent in one turn. Then the turn ends `over_budget`. */
   max_steps?: number | null;
-  /** The time for each call of a tool. Then it is cancelled, and the model is told. */
+  /** The time for each call of a tool. Then it is cancelled, and the model is told that it may have run. */
   tool_timeout_ms?: number | null;
   /** The whole conversation. Nothing is remembered of it. */
   messages?: Array<Message> | null;

@@ -5,7 +5,7 @@ const SILENT_MS = 8000;
 const MAX_UNREAD = 100000;
 const RENEW_AFTER = 0.75; // Of the time that a token has left.
 const RENEW_WITHIN_MS = [200, 3600000];
-const RENEWAL_MS = 30000;
+const RENEWAL_MS = 20000;
 
 export class TurnwardError extends Error {
   constructor(code, message) {
@@ -16,6 +16,14 @@ export class TurnwardError extends Error {
 }
 
 const randomName = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
+async function inTime(promise) {
+  let timer;
+  const tooLate = new Promise((_, reject) => {
+    timer = setTimeout(() => reject(new Error("No token came in time.")), RENEWAL_MS);
+  });
+  return Promise.race([promise, tooLate]).finally(() => clearTimeout(timer));
+}
 
 export class Turn {
   text = "";
@@ -323,23 +331,24 @@ export class Turnward extends EventTarget {
 
   /** Turns that are refused together share one renewal. */
   #renew() {
-    this.#renewal ??= new Promise((resolve, reject) => {
-      const timer = setTimeout(() => reject(new Error("No token came in time.")), RENEWAL_MS);
-      const settle = (error) => {
-        clearTimeout(timer);
-        if (error) reject(error);
-        else resolve();
-      };
-      this.#onAuthorized = (answer) => settle(answer.error);
-      this.#fetchToken().then((token) => this.#send({ type: "authorize", token: String(token) }), settle);
-    }).finally(() => {
+    this.#renewal ??= this.#sendANewToken().finally(() => {
       this.#renewal = null;
     });
     return this.#renewal;
   }
 
+  async #sendANewToken() {
+    const token = String(await this.#fetchToken());
+    const answered = new Promise((resolve) => {
+      this.#onAuthorized = resolve;
+    });
+    this.#send({ type: "authorize", token });
+    const { error } = await inTime(answered);
+    if (error) throw error;
+  }
+
   async #fetchToken() {
-    return typeof this.token === "function" ? this.token() : this.token;
+    return typeof this.token === "function" ? inTime(this.token()) : this.token;
   }
 
   /** The token was revoked, or the device slept through its renewal. */
