@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import Body, Depends, FastAPI, Request, Response
+from fastapi import Body, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 
 import turnward
@@ -82,5 +82,7 @@ async def remind(
 ) -> str:
     """The arguments come from the gateway, which gives out a call once, and only after its approval."""
     call = await client.claim(turn, SESSION, id, tenant=name)
+    if call.name != "remind":  # Another tool may need no approval.
+        raise HTTPException(404)
     reminders.setdefault(name, []).append(json.loads(call.arguments)["text"])
     return "Saved."

@@ -63,12 +63,13 @@ def send(page, text):
 async def test_it_asks_for_approval_takes_barge_in_and_remembers(monkeypatch):
     def visit(page):
         claims = []
-        page.on("dialog", lambda dialog: dialog.accept())
         page.on(
             "request",
             lambda request: claims.append(request.post_data_json) if "remind" in request.url else None,
         )
         send(page, "Remind me")
+        page.get_by_role("button", name="Allow").click()
+        expect(page.locator("li small")).to_have_text("Reminder saved.")
         expect(page.locator("li p").last).to_contain_text(f"One moment.\n\n{LONG[:20]}")
         type_into(page.get_by_label("Message"), "Enough")
         page.keyboard.press("Enter")
@@ -77,8 +78,9 @@ async def test_it_asks_for_approval_takes_barge_in_and_remembers(monkeypatch):
         assert 30 <= len(heard[1]) < len(LONG)
         assert (heard[1].count("\n") > 2, fits(page)) == (True, True)
         expect(page.locator("li b")).to_have_text(["You", "Assistant", "You", "Assistant"])
+        before, after = heard[1].split("\n\n")
         page.reload()
-        expect(page.locator("li p")).to_have_text([heard[0], *heard[1].split("\n\n"), *heard[2:]])
+        expect(page.locator("li p")).to_have_text([heard[0], before, "", after, *heard[2:]])
         direct = [{"text": "free"}, {"turn": "t", "id": "call_0", "text": "free"}, claims[0]]
         assert [page.request.post(f"{url}/reminders", data=body).status for body in direct] == [422, 404, 404]
 
@@ -107,9 +109,9 @@ async def test_it_says_in_plain_words_what_went_wrong_and_loses_no_message(monke
         second = page.context.new_page()
         second.goto(url)
         send(second, "Three")
-        expect(second.get_by_role("status")).to_contain_text("another tab")
-        expect(second.get_by_label("Message")).to_have_value("Three")
+        expect(second.locator("li p").last).to_have_text("Fine")
+        expect(page.locator("li small").last).to_have_text("Interrupted from another tab.")
 
-    replies = server_error("No model for sk-secret"), LOOP, HANG
+    replies = server_error("No model for sk-secret"), LOOP, HANG, "Fine"
     async with chat(monkeypatch, *replies) as (url, _, start_the_gateway):
         await browse(url, visit)
