@@ -14,6 +14,7 @@ import trio
 import uvicorn
 
 from tests.runs import script
+from tests.service import calls_then_echoes
 from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, unavailable, web
 from turnward.protocol.settings import Route
 from turnward.runtime.settings import sources
@@ -56,7 +57,8 @@ PRINTS = {
     "output=Planet": r"Planet\(name='Mars', moons=2\)\n",
     "except turnward.CallerError": r"Mend the request: .*`\$\.candidates`\n",
     "from openai import": r"Mercury 0\.9\d*\n",
-    "client.resume": r"Mercury\n",
+    "after=started.seq": r"Mercury\n",
+    "tools=[refund]": r"Refunded A1\.\n",
     "keep=4": r"Merc\n",
     "rt.select(\n": r"0 Venus \[0\.9\d*, 0\.9\d*, 0\.9\d*\]\n",
     "rt.mint": r"3\n",
@@ -68,6 +70,8 @@ PRINTS = {
 
 
 def mercury_or_mars(request):
+    if request.prompt == "Refund A1.":
+        return calls_then_echoes()(request)
     return '{"name": "Mars", "moons": 2}' if "response_format" in request.body else "Mercury"
 
 

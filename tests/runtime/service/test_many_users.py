@@ -252,6 +252,7 @@ async def test_an_erase_that_could_not_reach_a_store_says_so(tmp_path):
         (tmp_path / "history.sqlite3").write_bytes(b"not a database" * 100)
         with pytest.raises(turnward.OperatorError, match=r"history\.sqlite3"):
             await rt.erase("ann")
+        assert await rt.usage_by_tenant() == {}
 
 
 async def test_the_python_client_renews_its_token_before_it_expires_and_after_a_revocation():
@@ -365,3 +366,45 @@ async def test_results_are_plain_data_that_fastapi_can_return():
         served = [(await http.get(path)).json() for path in ("/bare", "/list", "/typed", "/verdict")]
         assert (served, (await http.get("/openapi.json")).status_code) == ([plain, plain, *plain[:2]], 200)
     assert ended.to_dict()["output"] == ended.to_dict()["verdict"]["output"] == {"title": "Login"}
+
+
+async def test_a_tool_can_erase_the_tenant_of_its_own_turn(tmp_path):
+    async def forget_me() -> None:
+        await rt.erase("ann")
+
+    async with scripted("Noted.", calls_then_echoes("forget_me", {}), home=tmp_path, history="stored") as (
+        rt,
+        _,
+    ):
+        for message in ("My passport is X123.", "Forget me."):
+            ended = await ending(rt, message=message, session="s", tools=[forget_me], tenant="ann")
+    assert ended.error.message == "The turn's tenant was erased."
+    assert not any(b"X123" in file.read_bytes() for file in tmp_path.glob("*.sqlite3"))
+
+
+async def test_nothing_is_read_or_written_for_a_tenant_while_it_is_being_erased():
+    stopping = trio.Event()
+    refused = trio.Event()
+
+    async def refund(order: str) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            stopping.set()
+            with trio.CancelScope(shield=True):
+                await refused.wait()
+
+    async with (
+        scripted(calls_then_echoes(), "Hello.") as (rt, _),
+        rt.turn("Go.", tools=[refund], tenant="ann") as turn,
+    ):
+        await until(turn, turnward.ToolCalled)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(rt.erase, "ann")
+            await stopping.wait()
+            with pytest.raises(turnward.TurnwardError, match="being erased"):
+                await ending(rt, message="Hi.", session="s", tenant="ann")
+            with pytest.raises(turnward.TurnwardError, match="being erased"):
+                await rt.replace_messages("s", [], tenant="ann")
+            refused.set()
+        assert (await ending(rt, "Hi.", tenant="ann")).outcome == "completed"

@@ -71,6 +71,10 @@ async def test_deep_verifier_can_be_changed_like_any_preset_and_an_unknown_one_l
         ({"a": {"temperature": 9}}, "temperature"),
         ({"a": {"guard": {"repaets": 9}}}, "repaets"),
         ({"a": {"tools": [{"name": "a b"}]}}, "name"),
+        ({"a": {"tools": [REFUND, {"name": "b", "approve": []}]}}, r"tools\[1\].*approve"),
+        ({"a": {"tools": [REFUND, REFUND]}}, "Two tools are named 'refund'"),
+        ({"a": {"tools": [{"name": "b", "parameters": {"type": "int"}}]}}, "of 'b' is not a JSON Schema"),
+        ({"a": {"output": {"type": "objct"}}}, "`output` is not a JSON Schema"),
         ({"a.b": {"system": "x"}}, "cannot hold a dot"),
         ({"a b": {}}, "only letters"),
     ],
@@ -175,7 +179,7 @@ async def test_a_bound_token_can_do_nothing_else():
 async def test_a_bound_token_cannot_answer_a_turn_that_the_operator_started_for_its_tenant():
     async with (
         served_to_master(ScriptedUpstream(calls_then_echoes()), presets=PRESETS) as (door, master),
-        tenant(door, "ann", preset="plain") as ann,
+        tenant(door, "ann", preset="support") as ann,
         master.turn("Go.", tenant="ann", session="s", turn="t", detach=True, preset="support") as turn,
     ):
         call = await until(turn, turnward.ApprovalNeeded)
@@ -230,3 +234,26 @@ async def test_a_page_of_an_allowed_origin_can_read_responses_and_refusals_and_n
     seen = [(one.status_code, one.headers.get("access-control-allow-origin")) for one in responses]
     assert seen == [(200, ours), (200, ours), (401, ours), (403, None)]
     assert not any("access-control-allow-credentials" in one.headers for one in responses)
+
+
+@pytest.mark.parametrize(
+    ("preset", "says"),
+    [
+        ({"approve": ["refnud"], "tools": [REFUND]}, "'refnud', which is not among its tools"),
+        ({"verify": {"checks": ["nope"]}}, "no check 'nope'"),
+        ({"verify": {"criteria": "missing.md"}}, "missing"),
+    ],
+)
+async def test_no_token_is_bound_to_a_preset_whose_every_turn_would_fail(preset, says):
+    async with scripted(token=MASTER, presets={"mine": preset}) as (rt, _):
+        with pytest.raises(turnward.TurnwardError, match=f"presets.mine.*{says}"):
+            await rt.mint("ann", preset="mine")
+
+
+async def test_the_flags_of_ask_win_over_a_preset_and_keep_its_checks():
+    checked = {"checks__no": "false", "presets__p__verify__checks": '["no"]', "presets__p__model": "small"}
+    async with commands(upstream := ScriptedUpstream("Because.")) as command:
+        done = await command("ask", "Why?", "--preset", "p", "-n", 1, "--check", "true", **checked)
+        with_tools = await command("ask", "Why?", "--preset", "p", presets__p__tools='[{"name": "a"}]')
+    assert (done.status, [request.body["model"] for request in upstream.requests]) == (1, ["m"])
+    assert "neither run nor approve" in with_tools.err

@@ -186,3 +186,37 @@ async def test_a_turn_that_names_its_tenant_is_under_its_quota_over_one_master_c
             "ann": 1,
             "bob": 1,
         }
+
+
+async def test_a_token_from_another_runtime_changes_only_the_keys_that_it_gives():
+    async with (
+        scripted(token=MASTER) as (minter, _),
+        gateway(ScriptedUpstream(), token=MASTER, quota={"tokens": 1}) as door,
+        turnward.connect(door.url, token=await minter.mint("ann", quota={"turns": 2})) as ann,
+    ):
+        assert [(await ending(ann, "Hi.")).outcome for _ in range(2)] == ["completed", "failed"]
+
+
+async def test_only_the_operator_gives_a_named_tenant_a_quota_of_its_own():
+    paid = {"tenant_quota": {"tokens": 1_000}}
+    async with (
+        served_to_master(ScriptedUpstream(), quota={"tokens": 1}) as (door, master),
+        tenant(door, "ann") as ann,
+    ):
+        outcomes = [(await ending(master, "Hi.", tenant="ann", **own)).outcome for own in ({}, {}, paid)]
+        await ann.start(tenant="ann", **paid)
+        assert (outcomes, (await ann.last())["code"]) == (["completed", "failed", "completed"], "forbidden")
+
+
+async def test_a_tenant_with_many_stored_histories_stays_within_a_hundredth_of_its_quota(tmp_path):
+    async with scripted(home=tmp_path, history="stored", quota={"sessions": 200}) as (rt, _):
+        await rt.replace_messages("first", ANSWERED, tenant="ann")
+        with closing(sqlite3.connect(tmp_path / "history.sqlite3")) as db:
+            with db:
+                copies = [[f"ann\x1f{number}"] for number in range(199)]
+                db.executemany("INSERT INTO vault SELECT ?, expires, value FROM vault LIMIT 1", copies)
+            counts = []
+            for session in "abcdefgh":
+                await rt.replace_messages(session, ANSWERED, tenant="ann")
+                counts += db.execute("SELECT count(*) FROM vault").fetchone()
+    assert (min(counts), max(counts) <= 202) == (200, True)

@@ -186,3 +186,52 @@ async def test_a_service_gets_a_call_once_and_only_after_its_approval_from_any_n
         seen += [await claims(service, needed.id, "bob"), await claims(service, "another")]
         seen += [await claims(service, needed.id), await claims(holder, needed.id)]
     assert seen == ["not_found", "not_found", "not_found", '{"order":"A1"}', "not_found"]
+
+
+async def test_a_client_starts_no_call_after_its_cancel():
+    ran = []
+    refund = refunding(ran)
+    async with (
+        served_to_master(ScriptedUpstream(calls_then_echoes())) as (_, client),
+        client.turn("Go.", tools=[refund], approve=[refund]) as turn,
+    ):
+        turn.approve(await until(turn, turnward.ApprovalNeeded))
+        turn.cancel()
+        assert ((await turn.result()).outcome, ran) == ("cancelled", [])
+
+
+async def test_a_resume_from_after_a_waiting_call_runs_it_and_repeats_no_event():
+    ran = []
+    async with served_to_master(ScriptedUpstream(calls_then_echoes())) as (door, old), master_of(door) as new:
+        async with old.turn("Go.", tools=[REFUND], **DETACHED) as turn:
+            seen = await until(turn, turnward.ToolCalled)
+        async with new.resume("t", "s", seen.seq, tools=[refunding(ran)]) as turn:
+            events = [event async for event in turn]
+    assert (type(events[0]), events[-1].text, ran) == (turnward.ToolReturned, "Refunded.", ["A1"])
+
+
+async def test_a_resume_with_tools_goes_on_from_after_if_the_start_is_no_longer_kept():
+    upstream = ScriptedUpstream(Reply("One two three four five six.", delay=0.01))
+    async with served_to_master(upstream, limits={"replay_bytes": 1}) as (_, client):
+        async with client.turn("Go.", **DETACHED) as turn:
+            events = [event async for event in turn]
+        async with client.resume("t", "s", events[-2].seq, tools=[refunding([])]) as turn:
+            assert [event async for event in turn] == events[-1:]
+
+
+async def test_leaving_a_detached_turn_in_the_middle_of_a_call_is_logged_and_the_model_is_told(caplog):
+    began = trio.Event()
+
+    async def refund(order: str) -> str:
+        began.set()
+        await trio.sleep_forever()
+
+    async with served_to_master(ScriptedUpstream(calls_then_echoes())) as (door, client):
+        async with client.turn("Go.", tools=[refund], **DETACHED):
+            await began.wait()
+            [live] = door.turns.live.values()
+        await live.life.wait_for_the_end()
+    assert ("may have taken effect" in live.ended.text, "left before its calls" in caplog.text) == (
+        True,
+        True,
+    )

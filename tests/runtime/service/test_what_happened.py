@@ -43,10 +43,11 @@ async def test_a_tool_that_ran_is_kept_however_the_turn_ends(then, options, code
         ended = await ending(rt, message="Refund A1.", session="s", tools=[refund], **options)
         assert (ended.error and ended.error.code) == code
         assert await rt.messages("s") == ended.messages
+        asked = len(upstream.requests)
         await ending(rt, message="Refund A1.", session="s", max_calls=1, timeout_ms=500)
     assert texts(ended.messages)[:3] == ["Refund A1.", "", "Refunded."]
     assert "No JSON" not in texts(ended.messages)
-    assert code == "context_overflow" or "Refunded." in last_conversation(upstream)
+    assert "Refunded." in texts(upstream.requests[asked].messages)
 
 
 async def test_a_fatal_tool_does_not_hide_the_one_that_ran_beside_it():
@@ -211,13 +212,78 @@ async def test_a_message_that_cannot_fit_costs_no_history_and_a_callers_conversa
     assert len(upstream.requests) == asked + 1
 
 
-async def test_a_result_that_overflows_the_context_is_shortened_so_that_the_next_turn_knows_of_its_call():
+async def test_a_result_that_overflows_the_context_is_shortened_and_costs_no_other_exchange():
     async def refund(order: str) -> str:
         return "Refunded." + "x" * 9_000
 
-    async with scripted(CALL, with_a_context_of(5_000)) as (rt, upstream):
-        outcomes = [(await ending(rt, message="Go.", session="s", tools=[refund])).outcome for _ in range(2)]
-    assert (outcomes, last_conversation(upstream)[2][:9]) == (["failed", "completed"], "Refunded.")
+    async with scripted("Hello.", CALL, with_a_context_of(5_000)) as (rt, _):
+        endings = [
+            await ending(rt, message=one, session="s", tools=[refund]) for one in ("Hi.", "Go.", "And?")
+        ]
+        kept = texts(await rt.messages("s"))
+    assert [ended.outcome for ended in endings] == ["completed", "failed", "completed"]
+    assert (kept[0], kept[4][:9], "shortened" in endings[2].warnings[0]) == ("Hi.", "Refunded.", True)
+
+
+async def test_a_message_that_is_sent_again_and_again_past_the_context_refunds_once():
+    ran = []
+
+    async def refund(order: str) -> str:
+        ran.append(order)
+        return "Refunded."
+
+    async def look(page: int) -> str:
+        return f"{page} " * 1_000
+
+    def model(request):
+        if "Refunded." not in texts(request.messages):
+            return CALL
+        return Reply(tool_calls=[("look", {"page": request.number})])
+
+    async with scripted(with_a_context_of(12_000, model), guard={"enabled": False}) as (rt, _):
+        for _ in range(4):
+            ended = await ending(rt, message="Refund A1.", session="s", tools=[refund, look])
+    assert (ended.error.code, ran) == ("context_overflow", ["A1"])
+
+
+async def test_subagents_that_are_tried_again_are_shown_the_calls_that_they_made():
+    ran = []
+
+    async def refund(order: str) -> str:
+        ran.append(order)
+        return "The refund has been paid."
+
+    verify = {"n": 2, "generation": "subagent", "strategy": "vote"}
+    async with scripted(with_a_context_of(320, calls_then_echoes())) as (rt, _):
+        await rt.replace_messages(
+            "s", [{"role": role, "content": "x" * 65} for role in ("user", "assistant")]
+        )
+        ended = await ending(rt, message="Refund A1.", session="s", tools=[refund], verify=verify)
+    assert (ended.outcome, len(ended.warnings), ran) == ("completed", 1, ["A1", "A1"])
+
+
+@pytest.mark.parametrize("arguments", [{"order": "A1"}, '{"order": "A1"'])
+async def test_a_result_that_the_server_refuses_does_not_break_the_session(arguments):
+    def model(request):
+        is_filtered = any(text.startswith(("Refunded", "Error")) for text in texts(request.messages))
+        return server_error("Content filter.") if is_filtered else "Fine."
+
+    async with scripted(Reply(tool_calls=[("refund", arguments)]), model) as (rt, upstream):
+        endings = [
+            await ending(rt, message=one, session="s", tools=[refund]) for one in ("Go.", "Hi.", "Hi?")
+        ]
+    assert [(ended.outcome, len(ended.warnings)) for ended in endings] == [
+        ("failed", 0),
+        ("completed", 1),
+        ("completed", 0),
+    ]
+    assert "The call was made" in last_conversation(upstream)[2]
+
+
+async def test_what_was_said_in_the_step_that_reaches_max_steps_is_kept():
+    async with scripted(calls_then_echoes(text="One moment.")) as (rt, _):
+        ended = await ending(rt, message="Go.", session="s", tools=[refund], max_steps=1)
+    assert (ended.outcome, texts(ended.messages)) == ("over_budget", ["Go.", "One moment."])
 
 
 def with_a_photo(words):
@@ -253,6 +319,7 @@ async def test_nobody_is_asked_to_approve_arguments_that_do_not_fit(tool, argume
         rt.turn("Go.", tools=[tool], approve=["refund"]) as turn,
     ):
         assert bool(await until(turn, turnward.ApprovalNeeded)) == is_asked
+    assert bool(turn.ended.warnings) == (is_asked and tool is not REFUND)
 
 
 async def test_a_turn_that_fails_before_any_tool_began_adds_nothing():
