@@ -73,7 +73,7 @@ class Opening(Addressed, kw_only=True):
     detach: bool = False
     """Let the turn outlive its connection, so that it can be resumed."""
     replaces: Name | None = None
-    """A turn of the same session to stop. This one starts when that has ended."""
+    """A turn of the same session to stop first. `*` is whichever is adding to the session's history."""
     tags: Annotated[dict[Name, Name], Meta(max_length=32), TO_PROXY] = {}
     """Labels for the turn's trace, and for searching the page."""
     tenant_quota: Annotated[Patch, Meta(description="Keys of Quota")] = {}

@@ -32,7 +32,8 @@ SHORTENED = " [The rest was not kept.]"
 WITHHELD = "The call was made, but its result is left out, since the model's server refused it."
 LEAST_OF_A_TEXT = 64
 _OUTGREW = "The conversation outgrew the model's context"
-Change = Callable[[Sequence[Entry]], list[Entry]]
+OF_A_SUBAGENT = "call_sub_"
+"""What the ids begin with of the calls that sub-agents made."""
 
 
 class Revision(NamedTuple):
@@ -40,25 +41,33 @@ class Revision(NamedTuple):
 
     forgotten: int = 0
     """How many of its oldest exchanges went."""
-    changed: int = 0
-    """How many of its newest were changed."""
-    change: Change = list
+    newest: int = 0
+    """How many of its newest the rest is about."""
+    chars: int | None = None
+    """What their texts were shortened to."""
+    withholds: bool = False
+    """Whether their results went that no server had taken."""
 
     @property
     def warnings(self) -> list[str]:
         warnings = []
         if self.forgotten:
             warnings.append(f"{_OUTGREW}, so {self.forgotten} of its oldest exchanges went.")
-        if self.change is with_last_results_withheld:
-            warnings.append("The server refused a tool's result in the history, so that is now left out.")
-        elif self.changed:
+        if self.chars:
             warnings.append(f"{_OUTGREW}, so its longest texts were shortened.")
+        if self.withholds:
+            warnings.append("The server refused a tool's result in the history, so that is now left out.")
         return warnings
 
     def of(self, history: Sequence[list[Entry]]) -> list[list[Entry]]:
         kept = history[self.forgotten :]
-        same = max(len(kept) - self.changed, 0)
-        return [*kept[:same], *map(self.change, kept[same:])]
+        same = max(len(kept) - self.newest, 0)
+        return [*kept[:same], *map(self._changed, kept[same:])]
+
+    def _changed(self, exchange: list[Entry]) -> list[Entry]:
+        if self.withholds and has_untried_results(exchange):
+            exchange = _with_last_results_withheld(exchange)
+        return shortened(exchange, self.chars) if self.chars else exchange
 
 
 UNREVISED = Revision()
@@ -108,7 +117,7 @@ def shortened(entries: Sequence[Entry], chars: int) -> list[Entry]:
     return _changed(unthinking, shorten)
 
 
-def with_last_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
+def _with_last_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
     """The exchange, without whatever a server may have refused in its last step. The calls stay."""
 
     def withheld(block: AnyBlock) -> AnyBlock:
@@ -123,9 +132,21 @@ def with_last_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
     return [*before, *last_step, answer]
 
 
-def broke_off_after_a_step(exchange: Sequence[Entry]) -> bool:
-    """Whether no server has yet been seen to accept the results of its last calls."""
-    return len(exchange) > 2 and exchange[-1].text == UNANSWERED and bool(exchange[-2].outputs)
+def has_untried_results(exchange: Sequence[Entry]) -> bool:
+    """Whether a server may never have taken its last results: it broke off, or they are sub-agents'."""
+    outputs = exchange[-2].outputs if len(exchange) > 2 else []
+    return bool(outputs) and (exchange[-1].text == UNANSWERED or outputs[0].call_id.startswith(OF_A_SUBAGENT))
+
+
+def came_to_nothing(exchange: Sequence[Entry]) -> bool:
+    """Whether it was stopped before the model had said or done anything."""
+    return len(exchange) == 2 and exchange[-1].text == UNANSWERED
+
+
+def opens_with(exchange: Sequence[Entry], message: str) -> bool:
+    """Whether its user said this, even if it has since been shortened."""
+    said = exchange[0].text
+    return said == message or (SHORTENED in said and message.startswith(said.partition(SHORTENED)[0]))
 
 
 def _is_json(text: str) -> bool:

@@ -4,7 +4,9 @@ import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
+import trio
 from msgspec.structs import replace
 
 from turnward.actors.kernel.tasks import worst_leaf
@@ -12,6 +14,7 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Start
 from turnward.protocol.conversation import UNANSWERED, AnyBlock, Completion, Entry, Thought, is_bound, unbound
 from turnward.protocol.errors import Stop, TurnwardError
+from turnward.protocol.exchanges import OF_A_SUBAGENT
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import BuiltinName, Settings
@@ -29,8 +32,14 @@ from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.inbox import Inbox
 from turnward.runtime.flows.verification import Verification
 
-Earlier = Callable[[], Awaitable[list[list[Entry]]]]
-"""Gives the exchanges of the session's history, oldest first."""
+
+class SessionHistory(NamedTuple):
+    """A turn's way to its session's history."""
+
+    earlier: Callable[[], Awaitable[list[list[Entry]]]]
+    """Gives its exchanges, oldest first."""
+    save_so_far: Callable[[list[Entry]], trio.Event]
+    """Stores the turn's own in case the process dies. The event is set when that is over."""
 
 
 class AgentFlow:
@@ -43,16 +52,17 @@ class AgentFlow:
         command: Start,
         subagents: Subagents,
         inbox: Inbox,
-        earlier: Earlier,
+        history: SessionHistory,
         output: Output | None,
     ) -> None:
         self._command = command
         self._subagents = subagents
-        self._earlier = earlier
+        self._history = history
         self._output = output
         self._retries = generation.settings.output_retries
         checker = SchemaChecker(verification.trusted, generation.routing.grant.tenant)
-        self._toolbox = Toolbox(self._tools(generation.settings, checker), generation.settings, inbox)
+        tools = self._tools(generation.settings, checker)
+        self._toolbox = Toolbox(tools, generation.settings, inbox, self._save_so_far)
         self._agent = Agent(generation, verification, self._toolbox, output.schema if output else None)
         self._context = ModelContext(command.system)
         self._entries_noted = 1
@@ -72,7 +82,7 @@ class AgentFlow:
         if message is None:
             self._context.begin_with(map(entry_of, self._command.messages or ()))
         else:
-            self._context.go_on_from(await self._earlier(), entry_of(message))
+            self._context.go_on_from(await self._history.earlier(), entry_of(message))
         if self._output:
             conclusion = await self._shaped(turn, self._output)
         else:
@@ -103,14 +113,22 @@ class AgentFlow:
 
     def _note_the_steps(self) -> None:
         """Add sub-agents' calls to the conversation. Any new step shows that the server took the history."""
-        of_subagents = [begun for begun in self._toolbox.begun if begun.by_a_subagent]
-        if new := of_subagents[self._calls_of_subagents :]:
+        if new := self._new_calls_of_subagents():
             self._context.entries += _as_a_step(new)
-            self._calls_of_subagents = len(of_subagents)
+            self._calls_of_subagents += len(new)
         added = len(self._context.added or ())
         if added > self._entries_noted:
             self._context.note_a_reply()
             self._entries_noted = added
+
+    def _new_calls_of_subagents(self) -> list[BegunCall]:
+        return [begun for begun in self._toolbox.begun if begun.by_a_subagent][self._calls_of_subagents :]
+
+    def _save_so_far(self) -> trio.Event:
+        exchange = self._context.added or []
+        if new := self._new_calls_of_subagents():
+            exchange += _as_a_step(new)
+        return self._history.save_so_far([*unbound(exchange), Entry.of("assistant", UNANSWERED)])
 
     async def _shaped(self, turn: ModelTurn, output: Output) -> Conclusion:
         """Among candidates the shape is a check. A lone answer is asked for again, with its fault."""
@@ -130,8 +148,8 @@ class AgentFlow:
 
     def so_far(self, stop: Stop) -> Conclusion:
         saved = self._answer.so_far(stop)
-        came_to_nothing = stop.outcome == "failed" or (stop.outcome == "timed_out" and not saved.text)
-        if came_to_nothing and not self._toolbox.begun:
+        has_no_answer = stop.outcome == "failed" or (stop.outcome == "timed_out" and not saved.text)
+        if has_no_answer and not self._toolbox.begun:
             return saved  # It adds nothing, so that the same message can be sent again.
         if saved.text and stop.code != "context_overflow":
             self._context.note_a_reply()
@@ -183,7 +201,7 @@ def _as_a_step(calls: list[BegunCall]) -> list[Entry]:
     step = Entry("assistant", [])
     results = Entry("user", [])
     for begun in calls:
-        call_id = f"call_{uuid.uuid4().hex[:16]}"  # Sub-agents may each have used the same one.
+        call_id = OF_A_SUBAGENT + uuid.uuid4().hex[:16]  # Sub-agents may each have used the same one.
         step.blocks.append(replace(begun.call, id=call_id))
         results.blocks.append(replace(begun.output, call_id=call_id))
     return [step, results]

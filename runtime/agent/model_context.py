@@ -1,7 +1,6 @@
 """What a turn's model is shown: the system prompt, as much history as is taken, and the turn's own."""
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import accumulate, takewhile
 
 from turnward.protocol.conversation import Entry, unbound
@@ -9,10 +8,11 @@ from turnward.protocol.exchanges import (
     LEAST_OF_A_TEXT,
     UNREVISED,
     Revision,
-    broke_off_after_a_step,
+    came_to_nothing,
+    has_untried_results,
+    opens_with,
     shortened,
     size_of,
-    with_last_results_withheld,
 )
 
 SHORTER_AND_SHORTER = (2_000, 500, LEAST_OF_A_TEXT)
@@ -32,6 +32,7 @@ class ModelContext:
         self._added_from: int | None = None
         self._lengths = list(SHORTER_AND_SHORTER)
         self._has_replied = False
+        self._was_refused = False
 
     @property
     def added(self) -> list[Entry] | None:
@@ -53,11 +54,17 @@ class ModelContext:
         self.accepted = self.tried
 
     def withhold_a_result(self) -> bool:
-        """If the last turn broke off at a result, that may be what the server refuses. False if not."""
-        is_unproven = self._history and broke_off_after_a_step(self._history[-1])
-        if not is_unproven or self._has_replied or self.tried.changed:
+        """The last turn may have left a result that the server refuses. False if that is ruled out.
+
+        The first time, the same request is made again, so that a passing fault destroys no result.
+        """
+        empty = len(list(takewhile(came_to_nothing, reversed(self._history))))
+        is_in_doubt = empty < len(self._history) and has_untried_results(self._history[-1 - empty])
+        if not is_in_doubt or self._has_replied or self.tried.withholds:
             return False
-        self._try(self.tried._replace(changed=1, change=with_last_results_withheld))
+        if self._was_refused:
+            self._try(self.tried._replace(newest=max(self.tried.newest, empty + 1), withholds=True))
+        self._was_refused = True
         return True
 
     def make_smaller(self) -> bool:
@@ -69,9 +76,8 @@ class ModelContext:
         kept = self.tried.of(self._history)
         guarded = min(self._newest_with_calls(), len(kept))
         others = len(kept) - guarded
-        if guarded and self._lengths and (not others or self._is_mostly_a_long_result(kept)):
-            shorten = partial(shortened, chars=self._lengths.pop(0))
-            self._try(self.tried._replace(changed=guarded, change=shorten))
+        if guarded and self._lengths and (not others or _is_mostly_long_texts(kept[others:], kept[:others])):
+            self._try(self.tried._replace(newest=max(self.tried.newest, guarded), chars=self._lengths.pop(0)))
         elif others:
             self._forget(min(self._oldest_to_go(kept), others))
         elif kept and not self._has_replied:
@@ -81,18 +87,17 @@ class ModelContext:
         return True
 
     def _newest_with_calls(self) -> int:
-        """How many of the newest exchanges have calls: the earlier tries at this message, or the last."""
-        if not (self._history and self.added):
-            return 0
-        message = self.added[0].text
-        tries = list(takewhile(lambda exchange: exchange[0].text == message, reversed(self._history)))
-        newest = tries or self._history[-1:]
-        return len(newest) if any(entry.calls for exchange in newest for entry in exchange) else 0
+        """How many of the newest exchanges reach back to the calls that this turn could repeat."""
+        message = self.added[0].text if self.added else ""
 
-    def _is_mostly_a_long_result(self, kept: list[list[Entry]]) -> bool:
-        """Then shortening the newest exchange gains more than forgetting all the others would."""
-        gain = size_of(kept[-1]) - size_of(shortened(kept[-1], SHORTER_AND_SHORTER[0]))
-        return gain > sum(map(size_of, kept[:-1]))
+        def is_a_try(exchange: list[Entry]) -> bool:
+            return came_to_nothing(exchange) or opens_with(exchange, message)
+
+        tries = len(list(takewhile(is_a_try, reversed(self._history))))
+        for count in (tries, tries + 1):
+            if count and any(entry.calls for exchange in self._history[-count:] for entry in exchange):
+                return count
+        return 0
 
     def _oldest_to_go(self, kept: list[list[Entry]]) -> int:
         sizes = [size_of(exchange) for exchange in kept]
@@ -108,3 +113,10 @@ class ModelContext:
         self.entries[self._history_from :] = unbound([*history, *(self.added or ())])
         self._added_from = self._history_from + len(history)
         self.tried = revision
+
+
+def _is_mostly_long_texts(newest: list[list[Entry]], others: list[list[Entry]]) -> bool:
+    """Whether shortening the newest exchanges gains more than forgetting all the others would."""
+    entries = [entry for exchange in newest for entry in exchange]
+    gain = size_of(entries) - size_of(shortened(entries, SHORTER_AND_SHORTER[0]))
+    return gain > sum(map(size_of, others))

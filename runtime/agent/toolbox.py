@@ -20,6 +20,10 @@ from turnward.runtime.flows.inbox import Inbox
 MAY_HAVE_RUN = "It may have taken effect, so find out before you repeat it."
 NOT_RUN = "Error: the turn was stopped before this call began, so it was not run."
 UNRETURNED = f"Error: the turn was stopped before this call returned. {MAY_HAVE_RUN}"
+SAVE_SECONDS = 1.0
+"""How long a call waits to be on record. A store that is slower does not hold up the turn."""
+Save = Callable[[], trio.Event]
+"""Stores the turn's steps as they stand. The event is set when that is over."""
 
 
 class Tool(NamedTuple):
@@ -45,11 +49,14 @@ class BegunCall(NamedTuple):
 class Toolbox:
     """The tools of one turn, by name."""
 
-    def __init__(self, tools: Iterable[Tool], settings: Settings, inbox: Inbox) -> None:
+    def __init__(
+        self, tools: Iterable[Tool], settings: Settings, inbox: Inbox, save: Save | None = None
+    ) -> None:
         self.begun: list[BegunCall] = []
         """Those of the whole turn, which its history must tell of however it ends."""
         self._settings = settings
         self._inbox = inbox
+        self._save = save
         self.tools: dict[str, Tool] = {}
         for tool in tools:
             if self.tools.setdefault(tool.spec.name, tool) is not tool:
@@ -60,7 +67,7 @@ class Toolbox:
         return [tool.spec for tool in self.tools.values()]
 
     def only(self, wanted: Callable[[Tool], bool]) -> "Toolbox":
-        fewer = Toolbox(filter(wanted, self.tools.values()), self._settings, self._inbox)
+        fewer = Toolbox(filter(wanted, self.tools.values()), self._settings, self._inbox, self._save)
         fewer.begun = self.begun
         return fewer
 
@@ -69,6 +76,8 @@ class Toolbox:
         async with trio.open_nursery() as nursery:
             for call, output in zip(calls, outputs, strict=True):
                 nursery.start_soon(self._call, turn, step, call, output)
+        if self._save and self.begun:
+            self._save()
 
     async def _call(self, turn: ModelTurn, step: int, call: ToolUse, output: ToolOutput) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -87,12 +96,11 @@ class Toolbox:
                 if tool and asks:
                     await tool.require_arguments(turn, call.text)
                     await self._approval(turn, ApprovalNeeded(**which, arguments=call.text), timeline)
+                if tool and not tool.builtin:
+                    await self._begin(BegunCall(call, output, by_a_subagent=turn.context.depth > 0))
                 called = ToolCalled(**which, arguments=call.text, client=remote)
                 called.traceparent = timeline.traceparent() if remote else None
                 tell(called)
-                if tool and not tool.builtin:
-                    result.text = UNRETURNED
-                    self.begun.append(BegunCall(call, output, by_a_subagent=turn.context.depth > 0))
                 result.text = await self._result(turn.for_tool(call.name, timeline), called)
                 output.error = False
             except Exception as raised:
@@ -104,6 +112,21 @@ class Toolbox:
             finally:
                 if not turn.root.stopped:
                     tell(ToolReturned(**which, content=result.text, error=output.error))
+
+    async def _begin(self, begun: BegunCall) -> None:
+        """Put a call on record before it can have any effect."""
+        [result] = begun.output.blocks
+        result.text = UNRETURNED
+        self.begun.append(begun)
+        if not self._save or (saved := self._save()).is_set():
+            return
+        try:
+            with trio.move_on_after(SAVE_SECONDS):
+                await saved.wait()
+            await trio.lowlevel.checkpoint_if_cancelled()
+        except trio.Cancelled:
+            result.text = NOT_RUN
+            raise
 
     async def _approval(self, turn: ModelTurn, needed: ApprovalNeeded, timeline: Timeline) -> None:
         """Return only if the call may run."""

@@ -19,6 +19,7 @@ from turnward.runtime.core.conversations import Conversations, adds_to_history
 from turnward.runtime.flows.live import HOST, LiveTurn
 from turnward.runtime.state.accounts import Accounts
 
+THE_WRITER = "*"
 REPLACED = Stop.of(Failure("replaced", "A newer turn replaced this one."))
 
 
@@ -81,7 +82,7 @@ class Admission:
         if isinstance(command, Forward) and command.original:
             grant.require_request(command.original)
         earlier = Earlier(
-            self._live.get(TurnKey(session, command.replaces or "")),
+            self.replaced_by(session, command.replaces),
             self._conversations.writers.get(session) if adds_to_history(command) else None,
         )
         _require_no_clash(self._live.get(TurnKey(session, command.turn)), earlier)
@@ -90,6 +91,11 @@ class Admission:
             message = f"{self._limits.turns} turns are running (limits.turns). Try again later."
             raise TurnwardError("busy", message)
         return earlier
+
+    def replaced_by(self, session: SessionKey, replaces: str | None) -> LiveTurn | None:
+        """The turn of this process that a command's `replaces` means."""
+        named = self._live.get(TurnKey(session, replaces or ""))
+        return self._conversations.writers.get(session) if replaces == THE_WRITER and not named else named
 
     async def enter(self, live: LiveTurn) -> None:
         """Ask the other processes to make way, and take a place in the quota. It may fail the turn."""
@@ -127,7 +133,7 @@ class Admission:
 
         session = new.key.session
         earlier = Earlier(
-            if_earlier(self._live.get(TurnKey(session, new.replaces or ""))),
+            if_earlier(self.replaced_by(session, new.replaces)),
             if_earlier(self._conversations.writers.get(session)) if new.adds_to_history else None,
         )
         _require_no_clash(if_earlier(self._live.get(new.key)), earlier)

@@ -19,7 +19,7 @@ from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import Quota
 from turnward.protocol.tenancy import SessionKey, TurnKey
-from turnward.runtime.flows.live import LiveTurn
+from turnward.runtime.flows.live import LiveTurn, SaveSoFar
 from turnward.runtime.state.history import Histories, NewExchange, StoredExchange
 
 log = logging.getLogger("turnward")
@@ -58,7 +58,10 @@ class Conversations:
 
     async def entries(self, session: SessionKey) -> list[Entry]:
         await self.settled(session)
-        exchanges, _ = await self._histories.read(session)
+        writer = self.writers.get(session)
+        exchanges, end = await self._histories.read(session)
+        if writer and not writer.ended and end == (writer.key.name, writer.began):
+            exchanges.pop()  # It was only saved so far.
         return [entry for exchange in exchanges for entry in exchange]
 
     async def exchanges_before(self, live: LiveTurn) -> list[list[Entry]]:
@@ -111,6 +114,25 @@ class Conversations:
             raise TurnwardError("busy", f"{MAX_PENDING} changes to histories are waiting.")
         self._after_the_rest(key.session, partial(self._histories.cut, *key, keep, asked_at or time.time()))
 
+    def save_so_far(self, live: LiveTurn, exchange: list[Entry]) -> trio.Event:
+        """Store a running turn's exchange, so that its calls are known of even if this process is killed."""
+        if live.save and live.save.is_waiting:  # It takes this exchange in place of its own.
+            live.save.exchange = exchange
+            return live.save.done
+        save = SaveSoFar(exchange)
+        if not (adds_to_history(live.command) and live.settings.history == "stored"):
+            save.done.set()
+            return save.done
+
+        async def write() -> None:
+            save.has_begun = True
+            stored = StoredExchange(save.exchange, live.key.name, live.began)
+            await self._histories.save_so_far(live.key.session, stored, live.follows)
+
+        self._start(live.key.session, write, _last_save_of(live), save.done)
+        live.save = save
+        return save.done
+
     def add(self, live: LiveTurn, exchange: list[Entry], revision: Revision) -> Addition:
         """Add a turn's exchange. It does not wait, and the write goes on even if the turn ends first."""
         addition = Addition()
@@ -124,7 +146,7 @@ class Conversations:
                 addition.failure = failure_from(raised)
                 raise
 
-        self._start(live.key.session, append, [], live.stored)
+        self._start(live.key.session, append, _last_save_of(live), live.stored)
         return addition
 
     async def flush(self) -> None:
@@ -178,6 +200,10 @@ class Conversations:
         self._unwritten[session].remove(done)
         if not self._unwritten[session]:
             del self._unwritten[session]
+
+
+def _last_save_of(live: LiveTurn) -> list[trio.Event]:
+    return [live.save.done] if live.save else []
 
 
 def _require_results(messages: Sequence[Message]) -> None:

@@ -30,7 +30,7 @@ from turnward.protocol.presets import checks_of, over_preset, preset_named
 from turnward.protocol.settings import Route, Settings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.agent.builtins import BuiltinFlow
-from turnward.runtime.agent.flow import AgentFlow
+from turnward.runtime.agent.flow import AgentFlow, SessionHistory
 from turnward.runtime.agent.functions import found_by, function_check
 from turnward.runtime.agent.loop import Agent
 from turnward.runtime.agent.output import Output, OwnersCheck
@@ -162,8 +162,11 @@ class Planner:
         match command:
             case Start():
                 subagents = Subagents(parts.providers, caller.tools)
-                earlier = partial(self.conversations.exchanges_before, live)
-                return AgentFlow(generation, verification, command, subagents, live.inbox, earlier, output)
+                history = SessionHistory(
+                    partial(self.conversations.exchanges_before, live),
+                    partial(self.conversations.save_so_far, live),
+                )
+                return AgentFlow(generation, verification, command, subagents, live.inbox, history, output)
             case Forward():
                 request = ModelRequest(original=command.original)
                 if caller.run_part and not command.dry_run:

@@ -83,6 +83,9 @@ class Turns:
         self._engine.start(live, flow, earlier.make_way())  # Only now: a refused command changes nothing.
         return live
 
+    def replaces_one(self, command: Opening, session: SessionKey) -> bool:
+        return self._admission.replaced_by(session, command.replaces) is not None
+
     def require_room(self) -> None:
         """A gateway that is behind refuses newcomers before it reads them, so that its turns stay alive."""
         lag = self._pacer.lag

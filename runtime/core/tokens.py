@@ -8,7 +8,6 @@ from functools import cached_property
 import msgspec
 
 from turnward.protocol import codec
-from turnward.protocol.codec import drop_none
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import Grant, TokenRequest
@@ -49,7 +48,7 @@ class Tokens:
             grant = grant.with_quota(asked.quota, self._settings)
         fields = msgspec.to_builtins(grant)
         if grant.quota:  # A node of an earlier release refuses a key that it does not know.
-            fields["quota"] = drop_none(**fields["quota"])
+            fields["quota"] = {key: fields["quota"][key] for key in (*Grant().quota_keys, *grant.quota_keys)}
         # Such a node would overlook `preset`, so a bound token goes under a claim that it does not read.
         claim = "bound" if grant.preset else "grant"
         claims = {"sub": asked.tenant, "exp": math.ceil(grant.expires), claim: fields}

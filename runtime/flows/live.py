@@ -24,7 +24,7 @@ from turnward.protocol.commands import (
     ToolResult,
     Track,
 )
-from turnward.protocol.conversation import Completion
+from turnward.protocol.conversation import Completion, Entry
 from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Ended, ToolCalled, ToolClaimed
 from turnward.protocol.formats.chat.history import messages_of, tool_call_of
@@ -79,6 +79,19 @@ class Caller:
         )
 
 
+@dataclass
+class SaveSoFar:
+    """One write of a running turn's exchange."""
+
+    exchange: list[Entry]
+    has_begun: bool = False
+    done: trio.Event = field(default_factory=trio.Event)
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.has_begun or self.done.is_set())
+
+
 @dataclass(eq=False)
 class LiveTurn:
     """A turn from its launch to its `ended`. Its door delivers commands to it, and the engine runs it."""
@@ -99,6 +112,8 @@ class LiveTurn:
     began_at: float = field(default_factory=trio.current_time)
     follows: HistoryEnd = None
     """The end of the history that it read."""
+    save: SaveSoFar | None = None
+    """Its latest."""
     is_replaced: bool = False
     """A turn that replaces it has taken its place under `limits.turns`."""
     life: Lifecycle = field(default_factory=Lifecycle)

@@ -84,11 +84,8 @@ class Histories:
             return ["The exchange is over limits.history_chars, and was not kept."]
 
         def appended(kept: list[StoredExchange]) -> list[StoredExchange]:
-            is_unchanged = _end_of(kept) == new.follows
-            if kept and not is_unchanged and kept[-1].began > exchange.began:
-                # The others went on while this process did not answer.
-                raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
-            if is_unchanged and new.revision != UNREVISED:
+            kept = _before(exchange, kept, new.follows)
+            if _end_of(kept) == new.follows and new.revision != UNREVISED:
                 kept = _revised(kept, new.revision)
             sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
             fitting = len([size for size in sizes if size <= self._most])
@@ -98,6 +95,13 @@ class Histories:
 
         await self._change(session, appended)
         return warnings + await self._make_room_for(session, quota)
+
+    async def save_so_far(self, session: SessionKey, exchange: StoredExchange, follows: HistoryEnd) -> None:
+        """Add a running turn's exchange, which its next write replaces. Nothing is dropped for it yet."""
+        self._make_it_fit(exchange)
+        [exchange] = self._with_few_files([exchange])
+        if _size(exchange) <= self._most:
+            await self._change(session, lambda kept: [*_before(exchange, kept, follows), exchange])
 
     async def cut(self, session: SessionKey, turn: str, keep: int, asked_at: float) -> None:
         """Shorten what was said in the last turn of that name that had begun by then."""
@@ -186,6 +190,17 @@ class Histories:
     ) -> None:
         with self._health.watching():
             await update(self._vault, session.stored, lambda old: _encoded(change(_decoded(old))), self._ttl)
+
+
+def _before(
+    exchange: StoredExchange, kept: list[StoredExchange], follows: HistoryEnd
+) -> list[StoredExchange]:
+    """The history that an exchange is to be added to, without what its turn has saved so far."""
+    kept = [one for one in kept if (one.turn, one.began) != (exchange.turn, exchange.began)]
+    was_overtaken = kept and _end_of(kept) != follows and kept[-1].began > exchange.began
+    if was_overtaken:  # The others went on while this process did not answer.
+        raise TurnwardError("session_busy", "The history was changed elsewhere while this turn ran.")
+    return kept
 
 
 def _revised(exchanges: list[StoredExchange], revision: Revision) -> list[StoredExchange]:

@@ -187,7 +187,7 @@ class Connection:
 
     def _launch(self, command: Opening, key: TurnKey, grant: Grant) -> None:
         turns = self._turns
-        if TurnKey(key.session, command.replaces or "") not in turns.live:
+        if not turns.replaces_one(command, key.session):
             turns.require_room()
         outlet = turns.outlet_for(command, key.session)
         live = turns.launch(command, key.session, Caller(grant=grant), outlet)

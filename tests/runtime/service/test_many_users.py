@@ -13,7 +13,16 @@ import trio
 from fastapi import FastAPI
 
 import turnward
-from tests.service import STORES, calls_then_echoes, in_node, served_to_master, shared_store, texts, until
+from tests.service import (
+    STORES,
+    calls_then_echoes,
+    in_node,
+    served_to_master,
+    shared_store,
+    texts,
+    two_nodes,
+    until,
+)
 from tests.support import (
     HANG,
     LOOP,
@@ -408,3 +417,15 @@ async def test_nothing_is_read_or_written_for_a_tenant_while_it_is_being_erased(
                 await rt.replace_messages("s", [], tenant="ann")
             refused.set()
         assert (await ending(rt, "Hi.", tenant="ann")).outcome == "completed"
+
+
+@pytest.mark.parametrize("kind", STORES)
+async def test_a_turn_can_replace_whichever_is_adding_to_its_session_on_any_node(kind):
+    upstream = ScriptedUpstream(lambda request: HANG if request.prompt == "Hang" else "Hello.")
+    async with two_nodes(kind, upstream) as (one, other):
+        for client in (one, other):
+            async with one.turn(message="Hang", session="s") as first:
+                await until(first, turnward.Delta)
+                second = await ending(client, message="Hi.", session="s", replaces="*")
+                assert ((await first.result()).error.code, second.text) == ("replaced", "Hello.")
+        assert texts(await other.messages("s")) == ["Hang", "Thinking", "Hi.", "Hello."] * 2

@@ -9,7 +9,18 @@ import trio
 
 import turnward
 from tests.service import REFUND, calls_then_echoes, texts, until
-from tests.support import HANG, LOOP, ending, last_conversation, run, scripted, seeds, server_error, text_of
+from tests.support import (
+    HANG,
+    LOOP,
+    ending,
+    last_conversation,
+    run,
+    scripted,
+    seeds,
+    served_before,
+    server_error,
+    text_of,
+)
 from turnward.testing import Reply, ScriptedUpstream
 
 CALL = Reply(tool_calls=[("refund", {"order": "A1"})])
@@ -225,7 +236,8 @@ async def test_a_result_that_overflows_the_context_is_shortened_and_costs_no_oth
     assert (kept[0], kept[4][:9], "shortened" in endings[2].warnings[0]) == ("Hi.", "Refunded.", True)
 
 
-async def test_a_message_that_is_sent_again_and_again_past_the_context_refunds_once():
+@pytest.mark.parametrize("message", ["Refund A1.", "Refund A1, which came broken and late. " * 20])
+async def test_a_message_that_is_sent_again_and_again_past_the_context_refunds_once(message):
     ran = []
 
     async def refund(order: str) -> str:
@@ -241,8 +253,8 @@ async def test_a_message_that_is_sent_again_and_again_past_the_context_refunds_o
         return Reply(tool_calls=[("look", {"page": request.number})])
 
     async with scripted(with_a_context_of(12_000, model), guard={"enabled": False}) as (rt, _):
-        for _ in range(4):
-            ended = await ending(rt, message="Refund A1.", session="s", tools=[refund, look])
+        for _ in range(5):
+            ended = await ending(rt, message=message, session="s", tools=[refund, look])
     assert (ended.error.code, ran) == ("context_overflow", ["A1"])
 
 
@@ -278,6 +290,88 @@ async def test_a_result_that_the_server_refuses_does_not_break_the_session(argum
         ("completed", 0),
     ]
     assert "The call was made" in last_conversation(upstream)[2]
+
+
+async def test_a_result_that_is_too_long_and_refused_is_mended_even_behind_a_turn_that_came_to_nothing():
+    async def refund(order: str) -> str:
+        return "Rude. " + "x" * 9_000
+
+    def model(request):
+        if request.prompt == "Hello?":
+            return Reply(raw=[], hang=True)
+        is_filtered = any(text.startswith("Rude") for text in texts(request.messages))
+        return with_a_context_of(
+            5_000, lambda request: server_error("Filtered.") if is_filtered else "Fine."
+        )(request)
+
+    async with scripted(CALL, model) as (rt, upstream):
+        await ending(rt, message="Go.", session="s", tools=[refund])
+        async with rt.turn(message="Hello?", session="s"):
+            await upstream.until(lambda: upstream.requests[-1].prompt == "Hello?")
+        assert (await ending(rt, message="Hi.", session="s", tools=[refund])).text == "Fine."
+        assert texts(await rt.messages("s"))[0] == "Go."
+
+
+async def test_a_subagents_result_that_the_server_refuses_does_not_break_the_session():
+    results = ["Rude.", "Refunded."]
+
+    async def refund(order: str) -> str:
+        return results.pop()
+
+    def model(request):
+        if "Rude." in texts(request.messages):
+            return server_error("Filtered.")
+        return "Fine." if request.prompt == "Hi." else calls_then_echoes()(request)
+
+    verify = {"n": 2, "generation": "subagent", "strategy": "vote"}
+    async with scripted(model) as (rt, _):
+        first = await ending(rt, message="Go.", session="s", tools=[refund], verify=verify)
+        second = await ending(rt, message="Hi.", session="s", tools=[refund])
+    assert (first.text, second.text) == ("Refunded.", "Fine.")
+
+
+async def test_a_passing_refusal_destroys_no_result():
+    async with scripted(CALL, server_error("No."), server_error("No."), "Fine.") as (rt, _):
+        endings = [await ending(rt, message="Go.", session="s", tools=[refund]) for _ in range(2)]
+        assert (endings[1].warnings, texts(await rt.messages("s"))[2]) == ([], "Refunded.")
+
+
+async def test_a_stored_history_has_a_call_before_it_runs_and_in_the_end_has_it_once(tmp_path):
+    seen = []
+
+    async def refund(order: str) -> str:
+        seen.append([texts(await one.messages("s")) for one in (rt, other)])
+        return f"Refunded {order}."
+
+    calls = Reply(tool_calls=[("refund", {"order": "B2"})])
+    store = {"history": "stored", "home": tmp_path}
+    async with scripted("Hello.", CALL, calls, "Done.", **store) as (rt, _), scripted(**store) as (other, _):
+        first = await ending(rt, message="Hi.", session="s")
+        ended = await ending(rt, message="Go.", session="s", tools=[refund])
+        assert await other.messages("s") == first.messages + ended.messages
+    here, elsewhere = seen[1]
+    assert (here, elsewhere[4], "may have taken effect" in elsewhere[6]) == (
+        ["Hi.", "Hello."],
+        "Refunded A1.",
+        True,
+    )
+
+
+@pytest.mark.slow
+async def test_a_call_that_ran_outlives_a_gateway_that_is_killed(tmp_path):
+    store = {"history": "stored", "home": tmp_path}
+    flags = [f"--set={key}={value}" for key, value in store.items()]
+    async with (
+        served_before(ScriptedUpstream(CALL, HANG), *flags) as (url, child),
+        turnward.connect(url) as client,
+        client.turn(message="Go.", session="s", tools=[refund]) as turn,
+    ):
+        await until(turn, turnward.ToolReturned)
+        child.kill()
+        await child.wait()
+    async with scripted(**store) as (rt, upstream):
+        await ending(rt, message="Go.", session="s", tools=[refund])
+    assert upstream.requests[0].messages[1].tool_calls[0].function.name == "refund"
 
 
 async def test_what_was_said_in_the_step_that_reaches_max_steps_is_kept():

@@ -517,7 +517,7 @@ export interface StartFields {
   dry_run?: boolean;
   /** Let the turn outlive its connection, so that it can be resumed. */
   detach?: boolean;
-  /** A turn of the same session to stop. This one starts when that has ended. */
+  /** A turn of the same session to stop first. `*` is whichever is adding to the session's history. */
   replaces?: string | null;
   /** Labels for the turn's trace, and for searching the page. */
   tags?: Record<string, string>;
