@@ -45,7 +45,7 @@ async def gateway() -> turnward.AsyncioClient:
 def visitor(request: Request, response: Response) -> str:
     """Stands in for your own login."""
     name = request.cookies.get("visitor") or secrets.token_hex(16)
-    response.set_cookie("visitor", name, httponly=True, samesite="strict")
+    response.set_cookie("visitor", name, max_age=30 * 86_400, httponly=True, samesite="strict")
     return name
 
 

@@ -69,7 +69,7 @@ async def test_it_asks_for_approval_takes_barge_in_and_remembers(monkeypatch):
         )
         send(page, "Remind me")
         page.get_by_role("button", name="Allow").click()
-        expect(page.locator("li small")).to_have_text("Reminder saved.")
+        expect(page.locator("li small").last).to_have_text("Reminder saved.")
         expect(page.locator("li p").last).to_contain_text(f"One moment.\n\n{LONG[:20]}")
         type_into(page.get_by_label("Message"), "Enough")
         page.keyboard.press("Enter")
@@ -78,9 +78,9 @@ async def test_it_asks_for_approval_takes_barge_in_and_remembers(monkeypatch):
         assert 30 <= len(heard[1]) < len(LONG)
         assert (heard[1].count("\n") > 2, fits(page)) == (True, True)
         expect(page.locator("li b")).to_have_text(["You", "Assistant", "You", "Assistant"])
-        before, after = heard[1].split("\n\n")
         page.reload()
-        expect(page.locator("li p")).to_have_text([heard[0], before, "", after, *heard[2:]])
+        expect(page.locator("li p")).to_have_text(heard)
+        expect(page.locator("li small")).to_have_text("Reminder saved.")
         direct = [{"text": "free"}, {"turn": "t", "id": "call_0", "text": "free"}, claims[0]]
         assert [page.request.post(f"{url}/reminders", data=body).status for body in direct] == [422, 404, 404]
 
