@@ -41,33 +41,32 @@ class Revision(NamedTuple):
 
     forgotten: int = 0
     """How many of its oldest exchanges went."""
-    newest: int = 0
-    """How many of its newest the rest is about."""
-    chars: int | None = None
-    """What their texts were shortened to."""
-    withholds: bool = False
-    """Whether their results went that no server had taken."""
+    withheld: int = 0
+    """In how many of its newest the results went that no server had taken."""
+    shortened: int = 0
+    """In how many of its newest the texts were shortened, to `chars`."""
+    chars: int = 0
 
     @property
     def warnings(self) -> list[str]:
         warnings = []
         if self.forgotten:
             warnings.append(f"{_OUTGREW}, so {self.forgotten} of its oldest exchanges went.")
-        if self.chars:
+        if self.shortened:
             warnings.append(f"{_OUTGREW}, so its longest texts were shortened.")
-        if self.withholds:
+        if self.withheld:
             warnings.append("The server refused a tool's result in the history, so that is now left out.")
         return warnings
 
     def of(self, history: Sequence[list[Entry]]) -> list[list[Entry]]:
         kept = history[self.forgotten :]
-        same = max(len(kept) - self.newest, 0)
-        return [*kept[:same], *map(self._changed, kept[same:])]
+        return [self._changed(exchange, len(kept) - place) for place, exchange in enumerate(kept)]
 
-    def _changed(self, exchange: list[Entry]) -> list[Entry]:
-        if self.withholds and has_untried_results(exchange):
+    def _changed(self, exchange: list[Entry], age: int) -> list[Entry]:
+        """The newest has an `age` of 1."""
+        if age <= self.withheld and has_untried_results(exchange):
             exchange = _with_last_results_withheld(exchange)
-        return shortened(exchange, self.chars) if self.chars else exchange
+        return shortened(exchange, self.chars) if age <= self.shortened else exchange
 
 
 UNREVISED = Revision()

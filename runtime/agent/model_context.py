@@ -16,6 +16,8 @@ from turnward.protocol.exchanges import (
 )
 
 SHORTER_AND_SHORTER = (2_000, 500, LEAST_OF_A_TEXT)
+MOST_IN_DOUBT = 8
+"""Each costs a request."""
 
 
 class ModelContext:
@@ -54,16 +56,16 @@ class ModelContext:
         self.accepted = self.tried
 
     def withhold_a_result(self) -> bool:
-        """The last turn may have left a result that the server refuses. False if that is ruled out.
+        """The last turns may have left a result that the server refuses. False if that is ruled out.
 
-        The first time, the same request is made again, so that a passing fault destroys no result.
+        The first time, the same request is made again, so that a passing fault destroys no result. Then one
+        more exchange loses its last results each time, from the newest back.
         """
-        empty = len(list(takewhile(came_to_nothing, reversed(self._history))))
-        is_in_doubt = empty < len(self._history) and has_untried_results(self._history[-1 - empty])
-        if not is_in_doubt or self._has_replied or self.tried.withholds:
+        in_doubt = [age for age in self._ages_of_untried_results() if age > self.tried.withheld]
+        if not in_doubt or self._has_replied:
             return False
         if self._was_refused:
-            self._try(self.tried._replace(newest=max(self.tried.newest, empty + 1), withholds=True))
+            self._try(self.tried._replace(withheld=in_doubt[0]))
         self._was_refused = True
         return True
 
@@ -77,7 +79,7 @@ class ModelContext:
         guarded = min(self._newest_with_calls(), len(kept))
         others = len(kept) - guarded
         if guarded and self._lengths and (not others or _is_mostly_long_texts(kept[others:], kept[:others])):
-            self._try(self.tried._replace(newest=max(self.tried.newest, guarded), chars=self._lengths.pop(0)))
+            self._try(self.tried._replace(shortened=guarded, chars=self._lengths.pop(0)))
         elif others:
             self._forget(min(self._oldest_to_go(kept), others))
         elif kept and not self._has_replied:
@@ -85,6 +87,16 @@ class ModelContext:
         else:
             return False
         return True
+
+    def _ages_of_untried_results(self) -> list[int]:
+        """Among the exchanges since a server last answered in full. The newest has an age of 1."""
+        ages = []
+        for age, exchange in enumerate(reversed(self._history), 1):
+            if has_untried_results(exchange):
+                ages.append(age)
+            elif not came_to_nothing(exchange):
+                break
+        return ages[:MOST_IN_DOUBT]
 
     def _newest_with_calls(self) -> int:
         """How many of the newest exchanges reach back to the calls that this turn could repeat."""

@@ -21,7 +21,7 @@ MAY_HAVE_RUN = "It may have taken effect, so find out before you repeat it."
 NOT_RUN = "Error: the turn was stopped before this call began, so it was not run."
 UNRETURNED = f"Error: the turn was stopped before this call returned. {MAY_HAVE_RUN}"
 SAVE_SECONDS = 1.0
-"""How long a call waits to be on record. A store that is slower does not hold up the turn."""
+"""How long a call waits to be on record. Then it runs all the same."""
 Save = Callable[[], trio.Event]
 """Stores the turn's steps as they stand. The event is set when that is over."""
 
@@ -76,8 +76,6 @@ class Toolbox:
         async with trio.open_nursery() as nursery:
             for call, output in zip(calls, outputs, strict=True):
                 nursery.start_soon(self._call, turn, step, call, output)
-        if self._save and self.begun:
-            self._save()
 
     async def _call(self, turn: ModelTurn, step: int, call: ToolUse, output: ToolOutput) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -112,6 +110,8 @@ class Toolbox:
             finally:
                 if not turn.root.stopped:
                     tell(ToolReturned(**which, content=result.text, error=output.error))
+                if self._save and self.begun and not turn.root.stopped:
+                    self._save()
 
     async def _begin(self, begun: BegunCall) -> None:
         """Put a call on record before it can have any effect."""

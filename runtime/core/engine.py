@@ -23,6 +23,7 @@ from turnward.runtime.flows import Conclusion, Flow
 from turnward.runtime.flows.live import STOPPED_STORE_SECONDS, LiveTurn
 from turnward.runtime.flows.states import TurnState
 from turnward.runtime.state.accounts import OVERDUE_SECONDS
+from turnward.runtime.state.history import NOT_KEPT
 
 log = logging.getLogger("turnward")
 
@@ -151,6 +152,8 @@ async def _wait_for_the_store(
         ended.error = Failure(failure.code, f"The exchange is not in the history. {failure.message}")
     else:
         ended.warnings += addition.warnings
+    if live.save and (addition.failure or NOT_KEPT in addition.warnings):
+        ended.warnings.append("The history may have the calls that were saved while the turn ran.")
 
 
 def _notice(kind: Literal["started", "ended"], live: LiveTurn, detail: str | None = None) -> Notice:

@@ -39,6 +39,8 @@ class Places(NamedTuple):
 
     backend: Backend | None
     histories: HistoryVault
+    saves: Vault
+    """The histories again, for running turns. If a file is locked, nothing else waits behind these."""
     accounts: ListedVault
     aliases: Vault
     journal: TurnJournal | None
@@ -65,6 +67,7 @@ def _on_this_machine(settings: Settings, node: str, hub: HubClient | None) -> Pl
     return Places(
         backend=SqliteBackend(home) if home else None,
         histories=SqliteVault(home_of_histories, "history"),
+        saves=SqliteVault(home_of_histories, "history", lock_seconds=1),
         accounts=SqliteVault(home, "tenants") if home else MemoryVault(TENANTS_IN_MEMORY, 2**31),
         aliases=SqliteVault(home, "responses") if home else MemoryVault(MOST_IN_MEMORY, 2**31),
         journal=SqliteJournal(home) if home else None,
@@ -85,6 +88,7 @@ def _in_the_broker(url: str, prefix: str, node: str) -> Places:
     return Places(
         backend=BrokerBackend(broker),
         histories=BrokerHistories(broker),
+        saves=vault("history"),
         accounts=vault("tenant"),
         aliases=vault("response"),
         journal=BrokerJournal(broker),
@@ -111,7 +115,7 @@ class Storage:
         self.journal_health = StoreHealth("turns")
         if places.journal:
             self._vaults[self.journal_health] = places.journal
-        self.histories = Histories(places.histories, history_health, settings)
+        self.histories = Histories(places.histories, places.saves, history_health, settings)
         self.shares_histories = settings.history == "stored"
         self.accounts = Accounts(nursery, places.accounts, tenants_health)
         self.aliases = Aliases(places.aliases, aliases_health)

@@ -28,10 +28,11 @@ from turnward.protocol.exchanges import (
 from turnward.protocol.settings import Quota, Settings
 from turnward.protocol.tenancy import SessionKey
 from turnward.runtime.state import StoreError, StoreHealth
-from turnward.runtime.state.vault import HistoryVault, Room, update
+from turnward.runtime.state.vault import HistoryVault, Room, Vault, update
 
 log = logging.getLogger("turnward")
 
+NOT_KEPT = "The exchange is over limits.history_chars, and was not kept."
 MOST_SESSIONS = 100_000
 """Of a tenant whose quota does not say."""
 
@@ -63,9 +64,10 @@ class Histories:
     Only whole exchanges are dropped, so no tool's output is orphaned.
     """
 
-    def __init__(self, vault: HistoryVault, health: StoreHealth, settings: Settings) -> None:
+    def __init__(self, vault: HistoryVault, saves: Vault, health: StoreHealth, settings: Settings) -> None:
         self._health = health
         self._vault = vault
+        self._saves = saves
         self._limits = settings.limits
         self._most = settings.limits.history_chars
         self._ttl = settings.history_ttl_s
@@ -81,7 +83,7 @@ class Histories:
         warnings = self._make_it_fit(exchange)
         if _size(exchange) > self._most:
             log.warning("an exchange over limits.history_chars was not kept", extra={"session": session.name})
-            return ["The exchange is over limits.history_chars, and was not kept."]
+            return [NOT_KEPT]
 
         def appended(kept: list[StoredExchange]) -> list[StoredExchange]:
             kept = _before(exchange, kept, new.follows)
@@ -100,8 +102,14 @@ class Histories:
         """Add a running turn's exchange, which its next write replaces. Nothing is dropped for it yet."""
         self._make_it_fit(exchange)
         [exchange] = self._with_few_files([exchange])
-        if _size(exchange) <= self._most:
-            await self._change(session, lambda kept: [*_before(exchange, kept, follows), exchange])
+        if _size(exchange) > self._most:
+            return
+
+        def saved(old: bytes | None) -> bytes | None:
+            return _encoded([*_before(exchange, _decoded(old), follows), exchange])
+
+        with self._health.watching():
+            await update(self._saves, session.stored, saved, self._ttl)
 
     async def cut(self, session: SessionKey, turn: str, keep: int, asked_at: float) -> None:
         """Shorten what was said in the last turn of that name that had begun by then."""

@@ -162,8 +162,8 @@ class SqliteVault:
     A damaged one is left alone: a new file would forget histories and reset every quota.
     """
 
-    def __init__(self, home: str, name: str) -> None:
-        self._file = SqliteFile(home, f"{name}.sqlite3", _VAULT, lock_seconds=5)
+    def __init__(self, home: str, name: str, lock_seconds: float = 5) -> None:
+        self._file = SqliteFile(home, f"{name}.sqlite3", _VAULT, lock_seconds)
         self._until_counted: LRUCache[str, Room] = LRUCache(4_096)
         """By tenant. Only the file's one thread uses it."""
         self._damaged = False

@@ -330,6 +330,27 @@ async def test_a_subagents_result_that_the_server_refuses_does_not_break_the_ses
     assert (first.text, second.text) == ("Refunded.", "Fine.")
 
 
+@pytest.mark.parametrize(("results", "left"), [(["Rude.", "Paid."], []), (["Paid.", "Rude."], ["Paid."])])
+async def test_results_are_withheld_from_the_newest_back_until_the_server_answers(results, left):
+    history = []
+    for number, result in enumerate(results):
+        call = {"id": f"call_{number}", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+        history += [
+            {"role": "user", "content": "Go."},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": result},
+            {"role": "assistant", "content": "[This reply was stopped.]"},
+        ]
+
+    def model(request):
+        return server_error("Filtered.") if "Rude." in texts(request.messages) else "Fine."
+
+    async with scripted(model) as (rt, _):
+        await rt.replace_messages("s", history)
+        assert (await ending(rt, message="Hi.", session="s", tools=[refund])).text == "Fine."
+        assert [text for text in texts(await rt.messages("s")) if text in results] == left
+
+
 async def test_a_passing_refusal_destroys_no_result():
     async with scripted(CALL, server_error("No."), server_error("No."), "Fine.") as (rt, _):
         endings = [await ending(rt, message="Go.", session="s", tools=[refund]) for _ in range(2)]
