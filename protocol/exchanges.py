@@ -65,7 +65,7 @@ class Revision(NamedTuple):
     def _changed(self, exchange: list[Entry], age: int) -> list[Entry]:
         """The newest has an `age` of 1."""
         if age <= self.withheld and has_untried_results(exchange):
-            exchange = _with_last_results_withheld(exchange)
+            exchange = _with_untried_results_withheld(exchange)
         return shortened(exchange, self.chars) if age <= self.shortened else exchange
 
 
@@ -116,8 +116,8 @@ def shortened(entries: Sequence[Entry], chars: int) -> list[Entry]:
     return _changed(unthinking, shorten)
 
 
-def _with_last_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
-    """The exchange, without whatever a server may have refused in its last step. The calls stay."""
+def _with_untried_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
+    """The exchange, without whatever a server may have refused in its untried steps. The calls stay."""
 
     def withheld(block: AnyBlock) -> AnyBlock:
         if isinstance(block, ToolOutput):
@@ -126,15 +126,22 @@ def _with_last_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
             return _with_arguments_as_text(block, block.text)
         return block
 
-    *before, step, results, answer = exchange
-    last_step = [replace(entry, blocks=[*map(withheld, entry.blocks)]) for entry in (step, results)]
-    return [*before, *last_step, answer]
+    first = len(exchange) - 3
+    while first > 1 and _is_a_subagents(exchange[first + 1]) and _is_a_subagents(exchange[first - 1]):
+        first -= 2
+    untried = [replace(entry, blocks=[*map(withheld, entry.blocks)]) for entry in exchange[first:]]
+    return [*exchange[:first], *untried]
+
+
+def _is_a_subagents(results: Entry) -> bool:
+    return any(output.call_id.startswith(OF_A_SUBAGENT) for output in results.outputs)
 
 
 def has_untried_results(exchange: Sequence[Entry]) -> bool:
     """Whether a server may never have taken its last results: it broke off, or they are sub-agents'."""
-    outputs = exchange[-2].outputs if len(exchange) > 2 else []
-    return bool(outputs) and (exchange[-1].text == UNANSWERED or outputs[0].call_id.startswith(OF_A_SUBAGENT))
+    if len(exchange) <= 2 or not exchange[-2].outputs:
+        return False
+    return exchange[-1].text == UNANSWERED or _is_a_subagents(exchange[-2])
 
 
 def came_to_nothing(exchange: Sequence[Entry]) -> bool:

@@ -25,7 +25,7 @@ from turnward.runtime.agent.model_context import ModelContext
 from turnward.runtime.agent.output import Output
 from turnward.runtime.agent.schemas import SchemaChecker
 from turnward.runtime.agent.subagents import Subagents
-from turnward.runtime.agent.toolbox import BegunCall, Tool, Toolbox
+from turnward.runtime.agent.toolbox import CallStep, Tool, Toolbox
 from turnward.runtime.flows import Conclusion
 from turnward.runtime.flows.answer import Answer, terms_of
 from turnward.runtime.flows.generation import Generation
@@ -67,7 +67,7 @@ class AgentFlow:
         self._context = ModelContext(command.system)
         self._entries_noted = 1
         """How many entries the turn is known to have added, of which the first is the user's message."""
-        self._calls_of_subagents = 0
+        self._steps_of_subagents = 0
         """How many of them are in the conversation."""
         entries = self._context.entries
         terms = terms_of(command, verification)
@@ -113,21 +113,21 @@ class AgentFlow:
 
     def _note_the_steps(self) -> None:
         """Add sub-agents' calls to the conversation. Any new step shows that the server took the history."""
-        if new := self._new_calls_of_subagents():
-            self._context.entries += _as_a_step(new)
-            self._calls_of_subagents += len(new)
+        if new := self._new_steps_of_subagents():
+            self._context.entries += _as_our_own(new)
+            self._steps_of_subagents += len(new)
         added = len(self._context.added or ())
         if added > self._entries_noted:
             self._context.note_a_reply()
             self._entries_noted = added
 
-    def _new_calls_of_subagents(self) -> list[BegunCall]:
-        return [begun for begun in self._toolbox.begun if begun.by_a_subagent][self._calls_of_subagents :]
+    def _new_steps_of_subagents(self) -> list[CallStep]:
+        return [step for step in self._toolbox.begun if step.by_a_subagent][self._steps_of_subagents :]
 
     def _save_so_far(self) -> trio.Event:
         exchange = self._context.added or []
-        if new := self._new_calls_of_subagents():
-            exchange += _as_a_step(new)
+        if new := self._new_steps_of_subagents():
+            exchange += _as_our_own(new)
         return self._history.save_so_far([*unbound(exchange), Entry.of("assistant", UNANSWERED)])
 
     async def _shaped(self, turn: ModelTurn, output: Output) -> Conclusion:
@@ -182,7 +182,7 @@ class AgentFlow:
             answer.blocks[:0] = _thoughts_to_keep(reply)
             answer.asides = reply.asides if any(map(is_bound, answer.blocks)) else []
         exchange = [*added, answer]
-        if self._calls_of_subagents or context.accepted != context.tried:  # What was signed has changed.
+        if self._steps_of_subagents or context.accepted != context.tried:  # What was signed has changed.
             exchange = unbound(exchange)
         return replace(conclusion, exchange=exchange, revision=context.accepted)
 
@@ -196,15 +196,18 @@ class AgentFlow:
         return Tool(spec_of(name), require_arguments, run, builtin=True)
 
 
-def _as_a_step(calls: list[BegunCall]) -> list[Entry]:
-    """Sub-agents' calls, as if the agent had made them. Their own conversations are not kept."""
-    step = Entry("assistant", [])
-    results = Entry("user", [])
-    for begun in calls:
-        call_id = OF_A_SUBAGENT + uuid.uuid4().hex[:16]  # Sub-agents may each have used the same one.
-        step.blocks.append(replace(begun.call, id=call_id))
-        results.blocks.append(replace(begun.output, call_id=call_id))
-    return [step, results]
+def _as_our_own(steps: list[CallStep]) -> list[Entry]:
+    """Sub-agents' calls, as if the agent had made them. A step stays whole: Gemini signs its first call."""
+    entries = []
+    for step in steps:
+        made = Entry("assistant", [])
+        results = Entry("user", [])
+        for call, output in zip(step.calls, step.outputs, strict=True):
+            call_id = OF_A_SUBAGENT + uuid.uuid4().hex[:16]  # Sub-agents may each have used the same one.
+            made.blocks.append(replace(call, id=call_id))
+            results.blocks.append(replace(output, call_id=call_id))
+        entries += [made, results]
+    return entries
 
 
 def _thoughts_to_keep(reply: Completion) -> list[AnyBlock]:

@@ -24,7 +24,7 @@ from turnward.protocol.conversation import (
 from turnward.protocol.draft import Draft
 from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Delta, Progress
-from turnward.runtime.agent.toolbox import NOT_RUN, Toolbox
+from turnward.runtime.agent.toolbox import NOT_RUN, CallStep, Toolbox
 from turnward.runtime.flows.generation import Generation
 from turnward.runtime.flows.verification import Verification
 
@@ -157,7 +157,8 @@ class AgentSteps:
         ]
         self.entries.append(Entry("assistant", reply.blocks, reply.asides))
         self.entries.append(Entry("user", [*outputs]))
-        await self.agent.toolbox.run(self.turn, step, reply.calls, outputs)
+        by_a_subagent = self.turn.context.depth > 0
+        await self.agent.toolbox.run(self.turn, CallStep(step, reply.calls, outputs, by_a_subagent))
         if self.stop_loss:
             self.stop_loss.add(self.entries[-2:])
         self.draft.begin_step(step + 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import trio
@@ -38,11 +39,13 @@ class Tool(NamedTuple):
     needs_approval: bool = False
 
 
-class BegunCall(NamedTuple):
-    """A call to one of the caller's tools that may have had an effect."""
+@dataclass(eq=False)
+class CallStep:
+    """The calls of one reply. Each of `outputs` is filled in as its call returns."""
 
-    call: ToolUse
-    output: ToolOutput
+    number: int
+    calls: list[ToolUse]
+    outputs: list[ToolOutput]
     by_a_subagent: bool
 
 
@@ -52,8 +55,8 @@ class Toolbox:
     def __init__(
         self, tools: Iterable[Tool], settings: Settings, inbox: Inbox, save: Save | None = None
     ) -> None:
-        self.begun: list[BegunCall] = []
-        """Those of the whole turn, which its history must tell of however it ends."""
+        self.begun: list[CallStep] = []
+        """The steps in which one of the caller's tools began. The history must have them, however it ends."""
         self._settings = settings
         self._inbox = inbox
         self._save = save
@@ -71,13 +74,13 @@ class Toolbox:
         fewer.begun = self.begun
         return fewer
 
-    async def run(self, turn: ModelTurn, step: int, calls: list[ToolUse], outputs: list[ToolOutput]) -> None:
-        """Run one step's calls at once. Each of `outputs` is filled in as its call returns."""
+    async def run(self, turn: ModelTurn, step: CallStep) -> None:
+        """Run one step's calls at once."""
         async with trio.open_nursery() as nursery:
-            for call, output in zip(calls, outputs, strict=True):
+            for call, output in zip(step.calls, step.outputs, strict=True):
                 nursery.start_soon(self._call, turn, step, call, output)
 
-    async def _call(self, turn: ModelTurn, step: int, call: ToolUse, output: ToolOutput) -> None:
+    async def _call(self, turn: ModelTurn, step: CallStep, call: ToolUse, output: ToolOutput) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         tool = self.tools.get(call.name)
         [result] = output.blocks
@@ -89,13 +92,18 @@ class Toolbox:
             self._inbox.expecting(call.id) as name,
             turn.timeline.during("tool", call.name if tool else "unknown") as timeline,
         ):
-            which: Opaque = {"id": name, "name": call.name, "candidate": turn.context.candidate, "step": step}
+            which: Opaque = {
+                "id": name,
+                "name": call.name,
+                "candidate": turn.context.candidate,
+                "step": step.number,
+            }
             try:
                 if tool and asks:
                     await tool.require_arguments(turn, call.text)
                     await self._approval(turn, ApprovalNeeded(**which, arguments=call.text), timeline)
                 if tool and not tool.builtin:
-                    await self._begin(BegunCall(call, output, by_a_subagent=turn.context.depth > 0))
+                    await self._begin(step, output)
                 called = ToolCalled(**which, arguments=call.text, client=remote)
                 called.traceparent = timeline.traceparent() if remote else None
                 tell(called)
@@ -113,11 +121,12 @@ class Toolbox:
                 if self._save and self.begun and not turn.root.stopped:
                     self._save()
 
-    async def _begin(self, begun: BegunCall) -> None:
+    async def _begin(self, step: CallStep, output: ToolOutput) -> None:
         """Put a call on record before it can have any effect."""
-        [result] = begun.output.blocks
+        [result] = output.blocks
         result.text = UNRETURNED
-        self.begun.append(begun)
+        if step not in self.begun:
+            self.begun.append(step)
         if not self._save or (saved := self._save()).is_set():
             return
         try:

@@ -124,7 +124,7 @@ async def test_the_calls_of_subagents_are_kept_too(api):
         verify = {"n": 2, "generation": "subagent", "strategy": "vote"}
         ended = await ending(rt, message="Refund A1.", session="s", tools=[refund], verify=verify)
         assert (await ending(rt, message="Again.", session="s", tools=[refund])).outcome == "completed"
-    assert [message.role for message in ended.messages] == ["user", "assistant", "tool", "tool", "assistant"]
+    assert [message.role for message in ended.messages] == ["user", *["assistant", "tool"] * 2, "assistant"]
 
 
 @pytest.mark.parametrize("api", ["chat", "messages"])
