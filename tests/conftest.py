@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -13,6 +14,10 @@ from tests.support import unavailable
 from turnward.testing import ScriptedUpstream
 
 _FOREIGN = ("TURNWARD_", "OPENAI_", "ANTHROPIC_", "DEEPSEEK_", "RESEARCH_VERIFIER_")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks every library that any test imports.
 
 
 @pytest.fixture(autouse=True, scope="session")

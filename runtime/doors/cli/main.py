@@ -1,5 +1,6 @@
 """Parses the command line, and runs one command. Only that command's module is imported."""
 
+import gc
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -48,9 +49,12 @@ def parse(words: Sequence[str]) -> Namespace:
 
 def main() -> int:
     try:
+        gc.disable()  # Imports make no garbage, and looking for some takes a sixth of a command's start.
         args = parse(sys.argv[1:])
         from turnward.runtime.doors.cli.shell import run_command  # `--version` and `--help` need no Trio.
 
+        gc.freeze()
+        gc.enable()
         return run_command(args)
     except KeyboardInterrupt:
         return 130
