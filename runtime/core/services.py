@@ -114,10 +114,13 @@ class Turns:
         """Take a waiting call, wherever its turn runs, for one who does not hold that turn."""
         asked = _Claim(key, call_id)
         if key in self.live:
-            calls = [await self._claim_here(asked)]
+            answers = Answers([await self._claim_here(asked)], complete=True)
         else:
-            calls = (await self._cluster.ask_others(asked)).values
-        if not (call := next(filter(None, calls), None)):
+            answers = await self._cluster.ask_others(asked)
+        call = next(filter(None, answers.values), None)
+        if not call and not answers.complete:
+            raise TurnwardError("busy", "A worker or node that may hold the call did not answer. Try again.")
+        if not call:
             message = "No such call waits to be run: it is unknown, not approved, claimed already, or over."
             raise TurnwardError("not_found", message)
         return replace(call, turn=key.name, session=key.session.name, tenant=key.session.tenant)
