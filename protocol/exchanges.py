@@ -1,8 +1,8 @@
 """The size of an exchange, and the ways in which one is made smaller without losing what was done."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -90,6 +90,11 @@ def size_of(entries: Sequence[Entry]) -> int:
     files = list(files_in(entries))
     text = packed(without_files(entries, files), msgspec.json.encode).decode()
     return len(text) + FILE_CHARS * len(files)
+
+
+def how_many_fit(sizes: Iterable[int], room: float) -> int:
+    """Counted from the first."""
+    return sum(total <= room for total in accumulate(sizes))
 
 
 def without_files(entries: Sequence[Entry], files: Sequence[Image | Foreign]) -> list[Entry]:

@@ -1,7 +1,7 @@
 """What a turn's model is shown: the system prompt, as much history as is taken, and the turn's own."""
 
 from collections.abc import Iterable
-from itertools import accumulate, takewhile
+from itertools import takewhile
 
 from turnward.protocol.conversation import Entry, unbound
 from turnward.protocol.exchanges import (
@@ -10,6 +10,7 @@ from turnward.protocol.exchanges import (
     Revision,
     came_to_nothing,
     has_untried_results,
+    how_many_fit,
     opens_with,
     shortened,
     size_of,
@@ -114,7 +115,7 @@ class ModelContext:
     def _oldest_to_go(self, kept: list[list[Entry]]) -> int:
         sizes = [size_of(exchange) for exchange in kept]
         room = sum(sizes) * (0.5 if self.tried.forgotten else 0.75)
-        fitting = len([size for size in accumulate(reversed(sizes)) if size <= room])
+        fitting = how_many_fit(reversed(sizes), room)
         return max(len(kept) - max(fitting, 1), 1)  # The newest goes last, however large it is.
 
     def _forget(self, more: int) -> None:

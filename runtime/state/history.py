@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +20,7 @@ from turnward.protocol.exchanges import (
     as_heard,
     bytes_of,
     files_in,
+    how_many_fit,
     shortened,
     size_of,
     without_files,
@@ -89,8 +89,7 @@ class Histories:
             kept = _before(exchange, kept, new.follows)
             if _end_of(kept) == new.follows and new.revision != UNREVISED:
                 kept = _revised(kept, new.revision)
-            sizes = accumulate(map(_size, [exchange, *reversed(kept)]))
-            fitting = len([size for size in sizes if size <= self._most])
+            fitting = how_many_fit(map(_size, [exchange, *reversed(kept)]), self._most)
             if fitting > len(kept):
                 return self._with_few_files([*kept, exchange])
             return self._with_few_files(_unbound([*kept, exchange][-fitting:]))
@@ -172,8 +171,7 @@ class Histories:
     def _with_few_files(self, exchanges: list[StoredExchange]) -> list[StoredExchange]:
         """The newest files that fit stay, and the others become marks."""
         newest_first = [file for exchange in exchanges for file in files_in(exchange.entries)][::-1]
-        totals = accumulate(map(bytes_of, newest_first))
-        fitting = len([total for total in totals if total <= self._limits.history_file_bytes])
+        fitting = how_many_fit(map(bytes_of, newest_first), self._limits.history_file_bytes)
         if not (going := newest_first[fitting:]):
             return exchanges
         return _unbound([replace(one, entries=without_files(one.entries, going)) for one in exchanges])
