@@ -32,8 +32,8 @@ SHORTENED = " [The rest was not kept.]"
 WITHHELD = "The call was made, but its result is left out, since the model's server refused it."
 LEAST_OF_A_TEXT = 64
 _OUTGREW = "The conversation outgrew the model's context"
-OF_A_SUBAGENT = "call_sub_"
-"""What the ids begin with of the calls that sub-agents made."""
+SUBAGENT_CALL_PREFIX = "call_sub_"
+"""In a history, the id of each call that a sub-agent made begins with this."""
 
 
 class Revision(NamedTuple):
@@ -131,7 +131,7 @@ def _with_untried_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
             return _with_arguments_as_text(block, block.text)
         return block
 
-    first = len(exchange) - 3
+    first = len(exchange) - 3  # It ends with a step's calls, their results, and the closing words.
     while first > 1 and _is_a_subagents(exchange[first + 1]) and _is_a_subagents(exchange[first - 1]):
         first -= 2
     untried = [replace(entry, blocks=[*map(withheld, entry.blocks)]) for entry in exchange[first:]]
@@ -139,7 +139,7 @@ def _with_untried_results_withheld(exchange: Sequence[Entry]) -> list[Entry]:
 
 
 def _is_a_subagents(results: Entry) -> bool:
-    return any(output.call_id.startswith(OF_A_SUBAGENT) for output in results.outputs)
+    return any(output.call_id.startswith(SUBAGENT_CALL_PREFIX) for output in results.outputs)
 
 
 def has_untried_results(exchange: Sequence[Entry]) -> bool:

@@ -29,7 +29,7 @@ _STORED_BY_THE_SERVER = ("previous_response_id", "conversation", "thread", "inpu
 _OTHER_MODELS = ("model", "models", "fallbacks")
 """Fields with which a router such as OpenRouter or LiteLLM is told to use another model."""
 
-_OF_A_VISITOR = ("type", "message", "turn", "session", "replaces", "detach")
+_FIELDS_FOR_A_BOUND_TOKEN = ("type", "message", "turn", "session", "replaces", "detach")
 """All that a token which is bound to a preset may give to `start`."""
 _USERS_PARTS = ("text", "image_url", "input_audio", "file")
 _VISITORS_ROUTES = re.compile(r"GET /v1/turns|POST /api/cancel|GET /api/sessions/.+/messages", re.DOTALL)
@@ -144,7 +144,7 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def require_fields(self, of_a_start: Iterable[str]) -> None:
         for name in of_a_start:
-            if self.preset and name not in _OF_A_VISITOR:
+            if self.preset and name not in _FIELDS_FOR_A_BOUND_TOKEN:
                 raise self._beyond_its_preset(f"give `{name}`")
 
     def require_http_route(self, method: str, path: str) -> None:

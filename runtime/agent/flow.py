@@ -14,7 +14,7 @@ from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.commands import Start
 from turnward.protocol.conversation import UNANSWERED, AnyBlock, Completion, Entry, Thought, is_bound, unbound
 from turnward.protocol.errors import Stop, TurnwardError
-from turnward.protocol.exchanges import OF_A_SUBAGENT
+from turnward.protocol.exchanges import SUBAGENT_CALL_PREFIX
 from turnward.protocol.formats.chat.history import entry_of
 from turnward.protocol.message import Message
 from turnward.protocol.settings import BuiltinName, Settings
@@ -203,7 +203,7 @@ def _as_our_own(steps: list[CallStep]) -> list[Entry]:
         made = Entry("assistant", [])
         results = Entry("user", [])
         for call, output in zip(step.calls, step.outputs, strict=True):
-            call_id = OF_A_SUBAGENT + uuid.uuid4().hex[:16]  # Sub-agents may each have used the same one.
+            call_id = SUBAGENT_CALL_PREFIX + uuid.uuid4().hex[:16]  # Sub-agents' own ids may clash.
             made.blocks.append(replace(call, id=call_id))
             results.blocks.append(replace(output, call_id=call_id))
         entries += [made, results]

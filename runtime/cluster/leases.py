@@ -187,10 +187,10 @@ class DetachedTurns:
         self._nursery.start_soon(self._expire, key, kept)
         return DetachedLease(kept, -1, notify, self._limits.detach_ms / 1000)
 
-    def forget(self, is_wanted: Callable[[SessionKey], bool]) -> None:
+    def forget(self, is_erased: Callable[[SessionKey], bool]) -> None:
         """Drop some sessions' turns that have ended, so that their text cannot be resumed."""
         for key, kept in list(self.turns.items()):
-            if is_wanted(key.session) and kept.live.ended:
+            if is_erased(key.session) and kept.live.ended:
                 self.turns.pop(key).expiry.cancel()
 
     def resume(self, key: TurnKey, after: int, grant: Grant, notify: Notify) -> Lease:

@@ -169,7 +169,7 @@ class Revocations:
         await self._cluster.ask_others(_Revoked(times))
 
     def hold_back(self, tenant: str) -> None:
-        """While a tenant is being erased, nothing may read its histories or add to them."""
+        """While a tenant is being erased, its turns and changes to its histories are refused."""
         self._held_back[tenant] = None
 
     def let_in(self, tenant: str) -> None:

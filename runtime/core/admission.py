@@ -19,7 +19,7 @@ from turnward.runtime.core.conversations import Conversations, adds_to_history
 from turnward.runtime.flows.live import HOST, LiveTurn
 from turnward.runtime.state.accounts import Accounts
 
-THE_WRITER = "*"
+WHICHEVER_IS_WRITING = "*"
 REPLACED = Stop.of(Failure("replaced", "A newer turn replaced this one."))
 
 
@@ -95,7 +95,9 @@ class Admission:
     def replaced_by(self, session: SessionKey, replaces: str | None) -> LiveTurn | None:
         """The turn of this process that a command's `replaces` means."""
         named = self._live.get(TurnKey(session, replaces or ""))
-        return self._conversations.writers.get(session) if replaces == THE_WRITER and not named else named
+        if replaces == WHICHEVER_IS_WRITING and not named:
+            return self._conversations.writers.get(session)
+        return named
 
     async def enter(self, live: LiveTurn) -> None:
         """Ask the other processes to make way, and take a place in the quota. It may fail the turn."""

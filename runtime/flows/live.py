@@ -113,7 +113,7 @@ class LiveTurn:
     follows: HistoryEnd = None
     """The end of the history that it read."""
     save: SaveSoFar | None = None
-    """Its latest."""
+    """The latest write of its exchange so far."""
     is_replaced: bool = False
     """A turn that replaces it has taken its place under `limits.turns`."""
     life: Lifecycle = field(default_factory=Lifecycle)

@@ -162,8 +162,9 @@ def _options(shell: Shell, node: Node, own: Patch) -> TurnOptions:
     model = (args.model or preset.model) if preset else None  # A flag wins over the preset.
     if not args.dry_run:
         Routing(node.settings).generator(in_force.model_for(0) or model)
+    is_verified = _is_verified(preset) if preset else True
     return {
-        "verify": cast(BestOfOptions, verify) or not preset or _is_verified(preset),
+        "verify": cast(BestOfOptions, verify) if verify else is_verified,
         "preset": args.preset,
         "model": model,
         "dry_run": args.dry_run,

@@ -49,7 +49,7 @@ def parse(words: Sequence[str]) -> Namespace:
 
 def main() -> int:
     try:
-        gc.disable()  # Imports make no garbage, and looking for some takes a sixth of a command's start.
+        gc.disable()  # Imports make little garbage, and looking for it takes a sixth of a command's start.
         args = parse(sys.argv[1:])
         from turnward.runtime.doors.cli.shell import run_command  # `--version` and `--help` need no Trio.
 

@@ -65,7 +65,7 @@ class Gateway:
             api = api_routes(node.turns, node.sessions, node.admin, access)
             self._app = application([*proxy_paths(self._proxy, side), *api])
         self._open_to_pages: ASGIApp = self._app
-        if access.origins:  # Without credentials, so that such a page cannot use an operator's login.
+        if access.origins:  # Without credentials, so that such a page cannot read what a login opens.
             self._open_to_pages = CORSMiddleware(
                 self._app, list(access.origins), ["*"], ["*"], expose_headers=["retry-after"]
             )

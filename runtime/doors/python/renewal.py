@@ -27,8 +27,10 @@ async def token_from(source: TokenSource) -> str | None:
     if not callable(source):
         return source
     with trio.move_on_after(TOKEN_SECONDS):
-        # A lambda may give a coroutine, which Trio lets no thread return bare.
-        [token] = [source()] if is_async(source) else await call_user_function(lambda: [source()])
+        if is_async(source):
+            token = source()
+        else:  # A lambda may give a coroutine, which Trio lets a thread return only inside something else.
+            [token] = await call_user_function(lambda: [source()])
         fetched: str = await token if inspect.isawaitable(token) else token
         return fetched
     raise TurnwardError("cannot_connect", f"The function for a token gave none within {TOKEN_SECONDS:g} s.")
