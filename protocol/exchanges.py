@@ -94,7 +94,7 @@ def size_of(entries: Sequence[Entry]) -> int:
 
 def how_many_fit(sizes: Iterable[int], room: float) -> int:
     """Counted from the first."""
-    return sum(total <= room for total in accumulate(sizes))
+    return len([total for total in accumulate(sizes) if total <= room])
 
 
 def without_files(entries: Sequence[Entry], files: Sequence[Image | Foreign]) -> list[Entry]:
