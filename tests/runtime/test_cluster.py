@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import coredis
 import pytest
 
+from tests.service import REFUND, calls_then_echoes
 from tests.support import HANG, LOOP, broker, eventually, model_env, served, socket, web
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -106,6 +107,16 @@ async def test_with_the_broker_down_turns_go_on_guarded_and_hits_and_cancels_arr
         assert (await a.ws.last())["outcome"] == "cancelled"
         await sees(b, lambda state: [hit["turn"] for hit in state["hits"]] == ["before", "meanwhile"])
         await sees(a, lambda health: health["status"] == "ok", "/api/health")
+
+
+async def test_a_call_whose_node_cannot_be_asked_is_not_said_to_be_unknown():
+    async with cluster(ScriptedUpstream(calls_then_echoes())) as (broker, a, b):
+        await a.ws.start("t", session="s", tools=[REFUND])
+        call = {"turn": "t", "session": "s", "id": (await a.ws.until("tool_call"))[-1]["id"]}
+        await broker.kill()
+        refused = await b.http.post("/api/calls/claim", json=call)
+        assert refused.json()["error"]["code"] == "busy"
+        assert (await a.http.post("/api/calls/claim", json=call)).json()["name"] == "refund"
 
 
 async def test_a_frozen_broker_is_found_out_and_many_dropped_resumes_do_not_wedge_the_client():

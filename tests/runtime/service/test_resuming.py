@@ -8,7 +8,7 @@ import trio
 
 import turnward
 from tests.service import REFUND, STORES, calls_then_echoes, master_of, served_to_master, two_nodes, until
-from tests.support import broker, ending, gateway, of, run, scripted
+from tests.support import ending, gateway, of, run, scripted
 from turnward.runtime.agent import output
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -186,24 +186,6 @@ async def test_a_service_gets_a_call_once_and_only_after_its_approval_from_any_n
         seen += [await claims(service, needed.id, "bob"), await claims(service, "another")]
         seen += [await claims(service, needed.id), await claims(holder, needed.id)]
     assert seen == ["not_found", "not_found", "not_found", '{"order":"A1"}', "not_found"]
-
-
-@pytest.mark.service
-async def test_a_call_whose_node_cannot_be_asked_is_not_said_to_be_unknown():
-    upstream = ScriptedUpstream(calls_then_echoes())
-    async with (
-        broker() as server,
-        served_to_master(upstream, broker_url=server.url) as (_, holder),
-        served_to_master(upstream, broker_url=server.url) as (_, service),
-        holder.turn("Go.", tools=[REFUND], tenant="ann", session="s", turn="t") as turn,
-    ):
-        call = await until(turn, turnward.ToolCalled)
-        server.process.terminate()
-        await server.process.wait()
-        with pytest.raises(turnward.TurnwardError, match="did not answer") as raised:
-            await service.claim("t", "s", call.id, tenant="ann")
-        assert raised.value.code == "busy"
-        assert (await holder.claim("t", "s", call.id, tenant="ann")).name == "refund"
 
 
 async def test_a_client_starts_no_call_after_its_cancel():
