@@ -73,13 +73,13 @@ class Opening(Addressed, kw_only=True):
     detach: bool = False
     """Let the turn outlive its connection, so that it can be resumed."""
     replaces: Name | None = None
-    """A turn of the same session to stop first. `*` is whichever is adding to the session's history."""
+    """A turn of the same session to stop first. `*` means whichever turn is adding to its history."""
     tags: Annotated[dict[Name, Name], Meta(max_length=32), TO_PROXY] = {}
     """Labels for the turn's trace, and for searching the page."""
     tenant_quota: Annotated[Patch, Meta(description="Keys of Quota")] = {}
     """With `tenant`, keys of the settings under `quota` that hold for this turn, as a token's own would."""
     traceparent: Name | None = None
-    """The W3C trace that the turn's own joins."""
+    """A W3C `traceparent`. The turn's spans become part of that trace."""
 
 
 @also_takes(Settings, PER_TURN)
@@ -96,7 +96,7 @@ class Start(Generating, tag="start", kw_only=True):
     """Answer a conversation, with tools if there are any."""
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
-    """The whole conversation. Nothing is remembered of it."""
+    """The whole conversation. It is not stored in the session's history."""
     message: str | Message | None = None
     """The user's next message in the session, whose history the turn reads and adds to."""
     system: str | None = None

@@ -8,11 +8,13 @@ import shutil
 import sys
 from pathlib import Path
 from socket import create_server
+from typing import get_origin, get_type_hints, is_typeddict
 
 import pytest
 import trio
 import uvicorn
 
+import turnward
 from tests.runs import script
 from tests.service import calls_then_echoes
 from tests.support import HANG, ROOT, TURNWARD, examples, gateway, model_env, unavailable, web
@@ -21,13 +23,19 @@ from turnward.runtime.settings import sources
 from turnward.runtime.settings.sources import all_keys
 from turnward.testing import ScriptedUpstream
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+RUN_BY_TEST_TUTORIAL = {
+    ("docs/tutorial.md", "console"),
+    ("docs/tutorial.md", "python"),
+    ("README.md", "console"),
+}
 
 
 def every(language):
     return [
         pytest.param(example, id=f"{Path(page).stem}-{number}")
         for page in PAGES
+        if (page, language) not in RUN_BY_TEST_TUTORIAL
         for number, example in enumerate(examples(page, language))
     ]
 
@@ -172,6 +180,28 @@ def test_the_reference_lists_every_setting():
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     of_a_route = {f"verifier.{name}" for name in Route.__struct_fields__}
     assert [key for key in all_keys() if f"| `{key}` |" not in reference and key not in of_a_route] == []
+
+
+INHERITED = {*dir(Exception), *dir(tuple), "aclose"}
+"""What public classes get from classes that are not ours."""
+
+
+@pytest.mark.parametrize("module", [turnward, turnward.testing], ids=lambda module: module.__name__)
+def test_the_reference_lists_every_public_name_with_its_fields_and_methods(module):
+    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    entries = dict(re.findall(r"^#### `([\w.]+)`\n(.*?)(?=^#|\Z)", reference, re.MULTILINE | re.DOTALL))
+    missing = []
+    for name in set(module.__all__) - {"testing"}:
+        value = getattr(module, name)
+        if is_typeddict(value) or get_origin(value):
+            assert f"| `{name}` |" in reference or f"- `{name}` is " in reference, name
+            continue
+        entry = entries[f"{module.__name__}.{name}"]
+        if isinstance(value, type):
+            members = {*dir(value), *get_type_hints(value)} - INHERITED
+            public = [member for member in members if not member.startswith("_")]
+            missing += [(name, one) for one in public if not re.search(rf"`(async )?{one}\b", entry)]
+    assert missing == []
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -38,7 +38,7 @@ class Request:
     signature: str = "signed"
     """What the thinking of its reply is signed with."""
     vendor: Vendor | None = None
-    """The one that the server plays."""
+    """The vendor whose own rules the server enforces, if `strict` names one."""
     number: int = 0
     """How many requests came before it."""
 

@@ -100,7 +100,7 @@ class TurnHandle(Generic[OutputT]):
         )
 
     def approve(self, call: ApprovalNeeded | str) -> None:
-        """Let a call that waits for approval run. Its `id` will do."""
+        """Let a call that waits for approval run. Give the event, or only its `id`."""
         self._send(Approval(**self._address, id=_id_of(call), allow=True))
 
     def deny(self, call: ApprovalNeeded | str, reason: str = "") -> None:
@@ -165,7 +165,7 @@ class Api(ABC):
 
     @abstractmethod
     async def messages(self, session: str, *, tenant: str | None = None) -> list[Message]:
-        """What the session remembers."""
+        """The messages in the session's history."""
 
     @abstractmethod
     async def replace_messages(
@@ -273,7 +273,7 @@ class Api(ABC):
     async def compare(
         self, /, problem: str, trajectory_a: Judged, trajectory_b: Judged, **options: Unpack[CompareOptions]
     ) -> Comparison:
-        """Both rewards, with slot bias cancelled."""
+        """Score two attempts at one task. They are judged in both orders, so that position gives no edge."""
         pair = {"trajectory_a": trajectory_a, "trajectory_b": trajectory_b}
         ended = await self._run(Compare, {"problem": problem, **pair, **options})
         return required(ended, ended.comparison)

@@ -61,7 +61,7 @@ class Client(Resuming):
         return await self._ask("POST", _for(tenant, "/api/calls/claim"), ToolCalled, which)
 
     async def messages(self, session: str, *, tenant: str | None = None) -> list[Message]:
-        """What the session remembers."""
+        """The messages in the session's history."""
         return (await self._ask("GET", _path_of(session, tenant), _History)).messages
 
     async def replace_messages(

@@ -75,11 +75,11 @@ class Runtime(Api):
         return await self._sessions.hits()
 
     async def acknowledge(self, ids: Sequence[str] | None = None) -> int:
-        """Mark hits as seen, by default all. Returns how many were not yet."""
+        """Mark hits as seen, by default all. Returns how many of them had not been marked before."""
         return await self._sessions.acknowledge(None if ids is None else list(ids))
 
     async def messages(self, session: str, *, tenant: str | None = None) -> list[Message]:
-        """What the session remembers."""
+        """The messages in the session's history."""
         return await self._sessions.messages(_key_of(tenant, session))
 
     async def replace_messages(

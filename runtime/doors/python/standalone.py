@@ -31,7 +31,7 @@ class Guard:
         self._watches: dict[Stream, Watch] = {}
 
     def feed(self, more: str | Conversation, /, stream: Stream = "answer") -> Hit | None:
-        """Take the next piece of a stream, which has at most one hit. Or give a conversation's first hit."""
+        """Check the next piece of text, or a whole conversation. Only a stream's first hit is returned."""
         if not isinstance(more, str):
             return Review.of(_entries(more), self._settings).hit
         if stream not in self._watches:
