@@ -50,6 +50,7 @@ _TABLE = {
     ): """cannot_connect cannot_copy cannot_listen local_model missing_extra
         no_engine no_model no_token store_failed""",
     Consequences("operator", "never", 400): "no_price",
+    Consequences("operator", "later", 400): "session_stopped",
     Consequences("operator", "never", 500): "check_cannot_run",
     Consequences("server", "automatic", 429): "rate_limited",
     Consequences("server", "automatic", 502): "upstream_unavailable",
@@ -96,6 +97,8 @@ class Failure(Struct, PlainData, frozen=True, omit_defaults=True):
     """The format that `body` is in."""
     candidate: int | None = None
     """The candidate that `message` names, for a client that would say it in its own words."""
+    of_the_verifier: bool = False
+    """It was a request to the verifier that failed, and not one to the model."""
 
     @property
     def consequences(self) -> Consequences:

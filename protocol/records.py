@@ -1,8 +1,10 @@
 """What the runtime remembers and reports about its turns."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
 from turnward.protocol.conversation import Stream
 from turnward.protocol.errors import Failure, Outcome
@@ -11,7 +13,7 @@ from turnward.protocol.plain import PlainData
 from turnward.protocol.results import Spend, Usage
 from turnward.protocol.tenancy import SessionKey, TurnKey
 
-SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool", "approval", "hit"]
+SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool", "approval", "hit", "skipped"]
 
 
 class HitRecord(Struct, PlainData, kw_only=True):
@@ -36,11 +38,26 @@ class HitRecord(Struct, PlainData, kw_only=True):
     retried: bool = False
     """The model was told, and asked again."""
     run: str | None = None
+    turn_id: str | None = None
+    tool: str | None = None
+    """The built-in tool inside which it happened. Then only that tool's own stream was cut."""
+    recovered: bool | None = None
+    """Of one that was `retried`, once its turn has ended: whether the reply went on to its end."""
 
     @property
     def is_a_stop(self) -> bool:
         """Whether it stopped a reply for good."""
         return self.cancelled and not self.retried
+
+
+def with_recoveries(hits: Sequence[HitRecord], outcome: Outcome | None) -> list[HitRecord]:
+    """A turn's hits, with `recovered` filled in if the turn has ended."""
+    lost = {(hit.tool, hit.candidate) for hit in hits if hit.is_a_stop}
+
+    def settled(hit: HitRecord) -> HitRecord:
+        return replace(hit, recovered=outcome == "completed" and (hit.tool, hit.candidate) not in lost)
+
+    return [settled(hit) if outcome and hit.retried else hit for hit in hits]
 
 
 class Finding(NamedTuple):
@@ -75,6 +92,14 @@ class SessionState(Struct):
     tenant: str | UnsetType = UNSET
     guarded: dict[str, bool] | UnsetType = UNSET
     """The running turns that have their own say in it."""
+    since: float | UnsetType = UNSET
+    """When the oldest of `running` began."""
+
+    def note_running(self, turn: str, began: float | None) -> None:
+        if turn not in self.running:
+            self.running.append(turn)
+        if began:
+            self.since = min(began, self.since or began)
 
     @property
     def key(self) -> SessionKey:
@@ -102,6 +127,14 @@ class StoredCancel(Struct):
     @property
     def key(self) -> TurnKey:
         return TurnKey(SessionKey.from_stored(self.session), self.turn)
+
+
+class SessionStop(Struct, frozen=True):
+    """An operator's stop of a session, or the lifting of one. Of two, the later holds."""
+
+    time: float
+    until: float
+    """The session takes no turns before then."""
 
 
 class Span(Struct, omit_defaults=True):
@@ -137,6 +170,10 @@ class RouteHealth(Struct):
     name: str
     failure: Failure | None = None
     """Of its latest request."""
+    time: float = 0
+    """When that ended. 0 if it has been asked, and nothing has come of that yet."""
+    refused: bool = False
+    """The server works, but would not take that request."""
 
 
 class TurnSummary(Struct, frozen=True, kw_only=True):

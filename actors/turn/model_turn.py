@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -107,6 +108,8 @@ class CompletionJob:
     deadline: float = math.inf
     published: bool = False
     """Output has gone out, so another attempt would repeat it."""
+    heard_at: float | None = None
+    """When the request that is under way last gave output."""
 
     def __post_init__(self) -> None:
         self.prompt_tokens = estimate_prompt(self.request)  # Now, since the request may be let go.
@@ -136,6 +139,8 @@ class Context:
     """How many sub-agents it is inside."""
     run: str | None = None
     """The id of the run that it is part of."""
+    turn_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:16])
+    """Unlike its name, no other turn has it."""
 
 
 class ModelTurn(Turn):

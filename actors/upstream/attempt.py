@@ -69,7 +69,12 @@ class Attempt:
         target = self._target
         with self._job.timeline.during("attempt", target.model) as attempt:
             attempt.span.facts |= {"route": target.name, "api": target.api, "purpose": self._job.purpose}
-            reply = await self._run(pool, pacer, attempt.span)
+            try:
+                reply = await self._run(pool, pacer, attempt.span)
+            except TurnwardError as error:
+                if error.failure.status:
+                    attempt.span.facts["status"] = error.failure.status
+                raise
             attempt.span.facts["finish"] = reply.finish or ""
             return reply
 
@@ -261,12 +266,15 @@ class Attempt:
     def _hand_on(self, frames: list[Frame]) -> bool:
         """Count the frames and give them to the listener. True if it asks for a pause."""
         job = self._job
+        tokens_before = self._output_tokens
         for frame in frames:
             for block, text in frame.parts:
                 if text:
                     self._count(block, text)
                     job.published = True
                 self._expect_more(block, text)
+        if self._output_tokens > tokens_before:
+            job.heard_at = trio.current_time()
         if job.meter.first_output_at is None and job.published and job.purpose == "generator":
             job.meter.first_output_at = trio.current_time()
         try:

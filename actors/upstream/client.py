@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import trio
@@ -22,6 +23,7 @@ from turnward.actors.upstream.ollama import OllamaContext
 from turnward.actors.upstream.pacer import Pacer
 from turnward.actors.upstream.pool import Pool, Transport
 from turnward.actors.upstream.prices import Pricing, Tariff
+from turnward.actors.upstream.route_watch import RouteWatch
 from turnward.protocol.conversation import Completion, Text
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats import body_for, headers_for
@@ -53,6 +55,7 @@ class Upstream:
     def __init__(self, nursery: trio.Nursery, settings: Settings, transport: Transport | None = None) -> None:
         routes = [settings, settings.verifier, *settings.routes.values()]
         configured = {*settings.routes, *(route.model for route in routes)}
+        self._configured = configured
         # Callers can invent models without end, which must not push out the records of the real ones.
         self._servers = FairCache[_Server, ServerHealth](
             lambda key: (key.route, key.model in configured), MAX_SERVERS
@@ -89,6 +92,8 @@ class Upstream:
         for target in [*up, *down]:
             if failure and up and target in down:  # One that is down only stands in for those that cannot.
                 break
+            for skipped in _down_just_before(target, targets, down) if target in up else ():
+                _note_a_skip(skipped, self._health(skipped).down_for, job)
             health = self._health(target)
             health.note_trying(job.session)
             try:
@@ -98,7 +103,9 @@ class Upstream:
                 if error.code == "unsupported" and target is not targets[0]:  # It cannot carry this request.
                     continue
                 failure = error.failure
-                if is_servers_fault(error) and error.code != "breaker_open":
+                if error.code == "breaker_open":
+                    _note_a_skip(target, error.code, job)
+                elif is_servers_fault(error):
                     health.note_failure(job.session, failure)
                 if job.published or not is_servers_fault(error):
                     raise
@@ -120,7 +127,8 @@ class Upstream:
             while not answered:
                 try:
                     async with self._slots:
-                        reply = await Attempt(asked, job, tariff).run(self._pool, self.pacer)
+                        with health.watch.watching(job, partial(_as_told, target=target)):
+                            reply = await Attempt(asked, job, tariff).run(self._pool, self.pacer)
                         await self.ollama.check(asked, job, reply, tariff)
                     answered = True
                 except TurnwardError as error:
@@ -144,15 +152,27 @@ class Upstream:
         return self._health(target).tariff_for(None)
 
     def health(self) -> list[RouteHealth]:
-        return [RouteHealth(server.name, server.failure) for _, server in self._servers.items()]
+        return [server.watch.health for _, server in self._servers.items() if server.watch.health]
 
     def _health(self, target: Target) -> ServerHealth:
         key = _Server(target.name, target.base_url, target.model, tuple(target.secrets))
         health = self._servers.get(key)
         if not health:
-            health = ServerHealth(target.name, self.pricing.tariff_maker(target))
+            watch = RouteWatch(target.name, is_configured=target.model in self._configured)
+            health = ServerHealth(watch, self.pricing.tariff_maker(target))
             self._servers.put(key, health)
         return health
+
+
+def _down_just_before(target: Target, targets: list[Target], down: list[Target]) -> list[Target]:
+    """Those that are passed over to reach `target`, in their order."""
+    earlier = targets[: targets.index(target)]
+    return list(takewhile(lambda other: other in down, reversed(earlier)))[::-1]
+
+
+def _note_a_skip(target: Target, why: str, job: CompletionJob) -> None:
+    with job.timeline.during("skipped", target.model) as skip:
+        skip.span.facts |= {"route": target.name, "purpose": job.purpose, "why": why}
 
 
 def _still_worth_learning(tried: set[str], suggested: list[str], job: CompletionJob) -> set[str]:

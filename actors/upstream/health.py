@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.prices import Tariff
+from turnward.actors.upstream.route_watch import RouteWatch
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER
 from turnward.protocol.formats.quirks import may_be_quoted, occasion_of
@@ -92,13 +93,13 @@ class Breaker:
 class ServerHealth:
     """What is known of one model on one server."""
 
-    def __init__(self, name: str, new_tariff: Callable[[], Tariff]) -> None:
-        self.name = name
+    def __init__(self, watch: RouteWatch, new_tariff: Callable[[], Tariff]) -> None:
+        self.watch = watch
         self._new_tariff = new_tariff
         self._tariffs: LRUCache[str | None, Tariff] = LRUCache(MAX_CALLERS)
         """By tenant."""
-        self.failure: Failure | None = None
-        """Of its latest request. Only the operator sees it."""
+        self.down_for = ""
+        """The code of the latest failure that made it count as down."""
         self._failures_in_a_row = 0
         self._down_until: LRUCache[str | None, float] = LRUCache(MAX_CALLERS)
         """By tenant."""
@@ -119,13 +120,12 @@ class ServerHealth:
             self._down_until[session.tenant] = trio.current_time() + DOWN_SECONDS
 
     def note_failure(self, session: SessionKey, failure: Failure) -> None:
-        self.failure = failure.brief()
+        self.down_for = failure.code
         self._failures_in_a_row += 1
         wait = min(max(failure.retry_after or 0, DOWN_SECONDS), MAX_RETRY_AFTER)
         self._down_until[session.tenant] = trio.current_time() + wait
 
     def note_success(self) -> None:
-        self.failure = None
         self._failures_in_a_row = 0
         if self._down_until:
             self._down_until.clear()

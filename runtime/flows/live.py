@@ -3,7 +3,6 @@
 import dataclasses
 import socket
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +28,7 @@ from turnward.protocol.errors import Stop, TurnwardError
 from turnward.protocol.events import Ended, ToolCalled, ToolClaimed
 from turnward.protocol.formats.chat.history import messages_of, tool_call_of
 from turnward.protocol.message import Message
-from turnward.protocol.records import TurnSummary
+from turnward.protocol.records import TurnSummary, with_recoveries
 from turnward.protocol.results import Comparison, CriteriaListing, Curve, Graded, Usage, Verdict
 from turnward.protocol.settings import Quota, Route, Settings
 from turnward.protocol.tenancy import OPERATOR, Grant, TurnKey
@@ -101,7 +100,6 @@ class LiveTurn:
     turn: ModelTurn
     account: str | None = None
     """The account whose quota it is under."""
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     keep: int | None = None
     """How much of the answer its owner took in."""
     inbox: Inbox = field(default_factory=Inbox)
@@ -123,6 +121,10 @@ class LiveTurn:
     """Its ending waits for the store in this."""
     told_to_stop: bool = False
     """Even after its work was done. Its ending then waits only briefly for the store."""
+
+    @property
+    def id(self) -> str:
+        return self.turn.context.turn_id
 
     @property
     def key(self) -> TurnKey:
@@ -201,7 +203,7 @@ class LiveTurn:
             billed=self.billed,
             warnings=list(turn.meter.warnings),
             run=turn.context.run,
-            hits=list(turn.hits),
+            hits=with_recoveries(turn.hits, ended.outcome if ended else None),
             first_token_seconds=first_token - self.began_at if first_token else None,
             stop_seconds=trio.current_time() - turn.stopped_at if was_stopped else None,
             conversation=self._conversation() if self.settings.trace_text else None,
