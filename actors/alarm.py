@@ -6,11 +6,11 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from turnward.actors.ledger import Ledger
-from turnward.protocol.actor_messages import Acknowledge, Clear, ListHits, Record
+from turnward.protocol.actor_messages import Acknowledge, Clear, ListHits, NoteRecoveries, Record
 from turnward.protocol.records import HitRecord, Notice
-from turnward.protocol.tenancy import Grant
+from turnward.protocol.tenancy import OPERATOR, Grant
 
-Accepts = Record | ListHits | Acknowledge | Clear
+Accepts = Record | NoteRecoveries | ListHits | Acknowledge | Clear
 
 
 class Alarm:
@@ -40,6 +40,10 @@ class Alarm:
                 self._announce(Notice("hit", hit.session, hit.turn, hit.rule, hit.tenant))
                 if hit.is_a_stop:
                     self._notify(hit)
+                return None
+            case NoteRecoveries(recovered):
+                for hit in self._hits(list(recovered), OPERATOR):
+                    self._ledger.put("hits", hit.id, replace(hit, recovered=recovered[hit.id]))
                 return None
             case ListHits(grant):
                 return sorted(self._hits(None, grant), key=lambda hit: hit.time)

@@ -19,7 +19,7 @@ from turnward.actors.turn.sink import AfterACut
 from turnward.protocol.actor_messages import Generate, Report
 from turnward.protocol.conversation import Aside, Completion, ModelRequest, Stream, Text, Thought, ToolUse
 from turnward.protocol.draft import Draft
-from turnward.protocol.errors import Failure, Stop
+from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.events import Delta, Discard
 from turnward.protocol.formats import is_paused, is_structured, kept_by_the_server
 from turnward.protocol.formats.base import Frame, Part, has_tools
@@ -32,7 +32,7 @@ READING_CHARS = 32
 
 
 @dataclass(eq=False)
-class Resample(Exception):
+class Resample(TurnwardError):
     """The guard cut a stream that may be tried again."""
 
     kind: Literal["loop", "thinking"]
@@ -41,6 +41,9 @@ class Resample(Exception):
     thinking: str
     good_text: str
     """The answer up to its loop, which the model is shown and goes on from."""
+
+    def __post_init__(self) -> None:
+        super().__init__("guarded", f"The {self.stream} was cut ({self.finding.rule}).")
 
 
 class Watchers(NamedTuple):

@@ -130,6 +130,12 @@ class Record(Ask[None]):
     hit: HitRecord
 
 
+class NoteRecoveries(Ask[None]):
+    """To Alarm: by the id of each retried hit of a turn that has ended, whether its reply recovered."""
+
+    recovered: dict[str, bool]
+
+
 class ListHits(Ask[list[HitRecord]]):
     """To Alarm: the hits that the grant covers, oldest first."""
 

@@ -78,6 +78,8 @@ def raise_hit(
         turn=context.turn,
         retried=retry,
         run=context.run,
+        turn_id=context.turn_id,
+        tool=context.tool,
         **shared,
     )
     turn.hits.append(record)

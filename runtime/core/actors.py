@@ -15,8 +15,8 @@ from turnward.actors.kernel.turn import Turn
 from turnward.actors.ledger import Ledger
 from turnward.actors.selector import actor as selector
 from turnward.actors.turn.model_turn import ModelTurn
-from turnward.protocol.actor_messages import Clear, Forget
-from turnward.protocol.records import HitRecord, Notice
+from turnward.protocol.actor_messages import Clear, Forget, NoteRecoveries
+from turnward.protocol.records import HitRecord, Notice, TurnSummary
 from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import Grant
 
@@ -61,6 +61,12 @@ class Actors:
             Child(self.selector, selector.Accepts, partial(selector.Selector, self.grader), limits.turns),
             Child(self.tracker, tracker.Accepts, partial(tracker.Tracker, self.grader), limits.turns),
         ]
+
+    def note_recoveries(self, notice: Notice, ended: TurnSummary | None) -> None:
+        """As an observer. If Alarm's mailbox is full, the hits still say that they were retried."""
+        hits = ended.hits if ended else []
+        if recovered := {hit.id: hit.recovered for hit in hits if hit.recovered is not None}:
+            self.alarm.tell(NoteRecoveries(recovered))
 
     async def forget(self, tenant: str) -> None:
         """Drop all that the actors keep of a tenant: its judgements, its hits, and its sessions' steps."""
