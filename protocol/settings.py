@@ -94,11 +94,11 @@ class Route(Section, frozen=True, kw_only=True):
     api_key_env: str | None = None
     """The environment variable that holds the key."""
     client_credentials: bool = False
-    """Send a proxy client's own key and headers. It then gives our token in `X-Turnward-Token`."""
+    """Forward a proxy client's own key and headers. The gateway's token then goes in `X-Turnward-Token`."""
     api: ApiName | None = None
-    """The format that the server speaks, by default `chat`. `client` is each proxied request's own."""
+    """The API that the server speaks, by default `chat`. `client` keeps each proxied request's format."""
     dialect: DialectName | None = None
-    """The kind of server, where it speaks `chat`. By default it is told from the URL."""
+    """The kind of server, if it speaks `chat`. By default turnward infers it from the URL."""
     opens_thinking: bool = False
     """The model's prompt ends with `<think>`, so its reply is reasoning up to `</think>`."""
     params: dict[str, Any] = {}
@@ -108,7 +108,7 @@ class Route(Section, frozen=True, kw_only=True):
     prices: Prices | None = None
     """What its model's tokens cost. At the top level with no `model`, they are for any model."""
     fallbacks: tuple[str, ...] = ()
-    """Routes to try, in order, if the server fails before any output. Their own are not tried."""
+    """Routes to try in order if this server fails before any output. Their fallbacks are not tried."""
 
     def __post_init__(self) -> None:
         check_params(self.params)
@@ -165,21 +165,23 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     scope_default: Literal["all", "selected"] = "all"
     """Whether all sessions are watched, or only those that are chosen on the page."""
     retries: Annotated[int, Meta(ge=1, le=8)] = 1
-    """How often one reply is retried. After that a hit cancels."""
+    """How many times one looping reply is retried. The next hit cancels the reply."""
     nudge: str = WRAP_UP
     """What the model is told before a retry."""
     retry_penalty: Annotated[float, Meta(ge=0, le=2)] = 0.5
     """The `frequency_penalty` of a retry without tools, for a server that is known to take one."""
     budget: Chars | None = None
     """Characters of repeated text that any rule waits for. By default it is the profile's."""
+    extra_budget: Chars = 0
+    """Characters that are added to `budget`, whatever the profile. The page calls it "Extra patience"."""
     tool_budget: Chars = 1_200
     """Characters that are added to `budget` for a tool's arguments, but not under the profile `rice`."""
     code_factor: Annotated[int, Meta(ge=1, le=10)] = 3
-    """How many times longer the rules about echoes and numbered lines wait in code."""
+    """In code, the rules about echoes and numbered lines wait for this many times more text."""
     repeats: Annotated[int, Meta(ge=2, le=100)] = 5
     """How many copies of a unit, a step or a call make a loop."""
     wait_steps: Annotated[int, Meta(ge=5, le=1_000)] = 100
-    """For how many steps an agent may sleep and look again, and see no change."""
+    """How many steps an agent may spend polling, with a sleep, for something that does not change."""
     min_unit: Annotated[int, Meta(ge=1, le=8_192)] = 6
     """The shortest unit of the rule `cycle`, in characters."""
     max_unit: Annotated[int, Meta(ge=1, le=8_192)] = 1_024
@@ -187,7 +189,7 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     window: Annotated[int, Meta(ge=64, le=65_536)] = 8_192
     """How many characters back the rules look."""
     data_chars: Chars = 400
-    """Characters that `cycle` waits for if its unit holds no word."""
+    """How many characters the rule `cycle` waits for if the repeated text contains no word."""
     phrases_enabled: bool = True
     """Whether the rule `phrase` runs."""
     phrases: Annotated[
@@ -195,17 +197,17 @@ class GuardSettings(Section, frozen=True, kw_only=True):
     ] = ()
     """The phrases that the rule `phrase` counts."""
     phrase_repeats: Annotated[int, Meta(ge=2, le=100)] = 5
-    """How often a phrase must come."""
+    """How many times a phrase must occur."""
     phrase_share: Share = 0.25
-    """The share of their span that a phrase's copies must fill."""
+    """The share of the text, from a phrase's first copy to its last, that the copies must fill."""
     numbered_lines: Annotated[int, Meta(ge=0, le=1_000)] = 12
-    """Lines in a row for the rules `numbered` and `numbered_cycle`. 0 turns them off."""
+    """How many lines in a row make the rules `numbered` and `numbered_cycle` fire. 0 turns them off."""
     numbered_share: Share = 0.6
-    """The share of those lines' letters and digits that must be letters."""
+    """For the rule `numbered`: the share of the lines' letters and digits that must be letters."""
     density_lines: Annotated[int, Meta(ge=0, le=1_000)] = 8
     """How many of the last lines the rule `density` looks at. 0 turns it off."""
     density_share: Share = 0.75
-    """The share of those lines that must repeat an earlier one."""
+    """For the rule `density`: the share of the last lines that must repeat an earlier one of them."""
     flood_chars: Chars = 300
     """The length at which the rule `flood` fires. 0 turns it off."""
     long_unit: Chars = 16_384
@@ -233,7 +235,7 @@ class GuardSettings(Section, frozen=True, kw_only=True):
 
 
 class VerifierSettings(Route, frozen=True, kw_only=True):
-    """The model that judges. What is not set of its route is the generator's. A URL needs a model."""
+    """The model that grades. By default it is the one that answers. With `base_url`, give a `model`."""
 
     scale: Annotated[Scale, AT_RUN_TIME] = "t_best"
     """What a grade is: a letter with T best, a letter with A best, or Yes or No."""
@@ -250,7 +252,7 @@ class VerifierSettings(Route, frozen=True, kw_only=True):
     concurrency: Annotated[int, Meta(ge=1, le=1_024)] = 32
     """How many judgements of one operation are in flight at once."""
     run_chars: Annotated[int, Meta(ge=2_000, le=4_000_000)] = 60_000
-    """The most that it is shown of one run of an agent. A longer one is shortened."""
+    """The most characters that the verifier is shown of one agent's run. A longer run is shortened."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -322,14 +324,14 @@ class VerifySettings(Section, frozen=True, kw_only=True):
 
 
 class TrackSettings(Section, frozen=True, kw_only=True):
-    """When the Tracker advises stopping, and whether the stop-loss then ends an agent's turn."""
+    """When tracking advises stopping, and whether an agent's turn is then ended (the stop-loss)."""
 
     enabled: bool = False
     """Whether an agent's steps are scored as it works, and a turn that has stalled is ended."""
     low: Share = 0.3
     """A score under this is no progress."""
     patience: Steps = 5
-    """How many such scores in a row mean that it has stalled."""
+    """How many scores in a row under `low` mean that the agent has stalled."""
     fall: Share = 0.3
     """Stopping is also advised when the last two scores are this far below the best."""
 
@@ -347,17 +349,17 @@ class Quota(Section, frozen=True, kw_only=True):
     """What each tenant may use. A token may carry its own."""
 
     turns: Count | None = None
-    """How many turns it may have running."""
+    """How many turns a tenant may have running at once."""
     tokens: Annotated[int, Meta(ge=0)] | None = None
-    """The tokens that its turns may spend in a period."""
+    """How many tokens a tenant's turns may spend in a period."""
     cost: Price | None = None
-    """What its turns may cost in a period. A model with no price is refused."""
+    """What a tenant's turns may cost in a period. A model with no price is refused."""
     period_s: Count = 86_400
-    """The length of a period in seconds, from its first turn."""
+    """The length of a period in seconds. It begins with the tenant's first turn."""
     sessions: Count | None = None
-    """How many histories it may have, by default 100,000. Past it, its own oldest go."""
+    """How many histories a tenant may keep, by default 100,000. Beyond that, its oldest are deleted."""
     history_bytes: Count | None = None
-    """The size of all its histories, by default `limits.history_bytes`. Past it, its own oldest go."""
+    """The total size of a tenant's histories, by default `limits.history_bytes`. Its oldest make room."""
 
     @property
     def limits_turns(self) -> bool:
@@ -380,27 +382,27 @@ class Limits(Section, frozen=True, kw_only=True):
     reply_chars: Count = 16 * 2**20
     """The length of one reply of a model. A longer one fails."""
     unread_chars: Count = 256 * 2**10
-    """A turn's events that its owner has not read. Past it, the read from the model waits."""
+    """How much of a turn's output its client may leave unread. Then turnward stops reading the model."""
     stall_ms: Millis = 60_000
-    """How long that read may wait. Then the turn fails as `stalled`."""
+    """How long a turn may stay paused at `unread_chars`. Then the turn fails as `stalled`."""
     cached_judgements: Count = 10_000
-    """The verifier's cache. The least recently used goes, of the tenant that has most."""
+    """How many judgements are cached. The tenant with the most loses its least recently used one."""
     tool_result_chars: Count = 2**20
     """The length of a tool's result. The model is told that a longer one is too large."""
     history_chars: Count = 400_000
-    """The length of one session's history. Past it, the oldest exchanges go, whole."""
+    """The length of one session's history. Beyond that, its oldest exchanges are dropped whole."""
     history_bytes: Count = 256 * 2**20
-    """All the histories in memory. A tenant with over a 32nd of it makes room from its own."""
+    """The size of all histories in memory. A tenant that holds over 1/32 of it loses its own first."""
     history_file_bytes: Count = 8 * 2**20
     """The images and files in one session's history. Past it, the oldest become a mark such as `[image]`."""
     depth: Annotated[int, Meta(ge=0, le=8)] = 2
     """How deep sub-agents may nest. Deeper ones fail as `too_deep`."""
     hits: Count = 1_000
-    """Stored hits. The oldest goes, of the tenant that has most, and acknowledged ones go first."""
+    """How many hits are stored. The tenant with the most loses its oldest, acknowledged ones first."""
     sessions: Count = 4_096
-    """Sessions with a history in memory, readings or a monitoring choice. The oldest goes."""
+    """How many sessions keep a history in memory or a state in the monitor. The oldest is dropped."""
     remembered_steps: Count = 100_000
-    """Agents' steps whose fingerprints the guard keeps. The oldest go, of the tenant that has most."""
+    """How many steps of agents the guard remembers. The tenant with the most loses its oldest."""
     connections: Count = 2_048
     """Open connections. More are answered with 503."""
     turns_per_connection: Count = 1_024
@@ -414,17 +416,17 @@ class Limits(Section, frozen=True, kw_only=True):
     over `message_bytes` hold twice this in all, and one tenant's once. More are refused as `busy`.
     """
     handshake_ms: Millis = 10_000
-    """The time for a request's head, and for its body if that comes at under 10 kB/s. Then 408."""
+    """The time to send a request's headers, and its body if slower than 10 kB/s. Then it gets 408."""
     heartbeat_ms: Millis = 15_000
-    """The time between pings. A peer with no sign of life for three is dropped."""
+    """The time between WebSocket pings. A client that is silent for three such times is dropped."""
     detach_ms: Millis = 60_000
     """How long a detached turn is kept with no owner. Then it is stopped, and cannot be resumed."""
     replay_bytes: Count = 4 * 2**20
-    """The events that are kept of a detached turn. A resume from earlier gets `cannot_resume`."""
+    """The size of the events kept for a detached turn. Resuming from before them gets `cannot_resume`."""
     lag_ms: Millis = 1_000
     """How far behind its streams the gateway may be. Past it, new turns are refused as `busy`."""
     judgement_bytes: Count = 32 * 2**20
-    """Large prompts to the verifier at once. The others wait."""
+    """The total size of the large prompts that are with the verifier at once. Further ones wait."""
     drain_ms: Annotated[int, Meta(ge=0, le=2**31)] = 5_000
     """How long running turns get at shutdown. Then they end `cancelled`."""
     grace_ms: Annotated[int, Meta(ge=0, le=3_600_000)] = 5_000
@@ -465,9 +467,9 @@ class Settings(Route, frozen=True, kw_only=True):
     max_output_tokens: Annotated[Count | None, PER_TURN, AT_RUN_TIME] = None
     """The output limit of each request for an answer. By default it is the server's."""
     timeout_ms: Annotated[Millis | None, PER_TURN, AT_RUN_TIME] = None
-    """The time for each request, retries included. By default a long, healthy reply is never cut."""
+    """The time limit of each request, retries included. By default there is none."""
     idle_timeout_ms: Annotated[Millis, AT_RUN_TIME] = 120_000
-    """The time since the last real delta. Keep-alives do not count. It may fire 5% late."""
+    """The longest silence within a reply. Keep-alives do not end a silence. It may fire 5% late."""
     first_delta_timeout_ms: Annotated[Millis | None, AT_RUN_TIME] = None
     """The time before the first text, and while a model thinks or writes a tool call unseen.
 

@@ -53,6 +53,12 @@ _READ_BY_NO_RULE = (
 )
 
 
+def budget_of(settings: GuardSettings) -> int:
+    """The characters of repeated text that any rule waits for."""
+    base = PROFILES[settings.profile].budget if settings.budget is None else settings.budget
+    return base + settings.extra_budget
+
+
 class Watch:
     """The rules over one stream. After its one finding, it only counts characters."""
 
@@ -72,7 +78,7 @@ class Watch:
         self._settings = settings
         stream = self._stream
         profile = PROFILES[settings.profile]
-        budget = profile.budget if settings.budget is None else settings.budget
+        budget = budget_of(settings)
         if stream == "tool" and profile.spares_tools:
             budget += settings.tool_budget
         kinds = self._kinds or profile.rules

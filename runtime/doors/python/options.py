@@ -55,6 +55,7 @@ class GuardOptions(TypedDict, total=False):
     nudge: str
     retry_penalty: float
     budget: int | None
+    extra_budget: int
     tool_budget: int
     code_factor: int
     repeats: int
@@ -81,7 +82,7 @@ class GuardOptions(TypedDict, total=False):
 
 
 class VerifierOptions(RouteOptions, total=False):
-    """The model that judges. What is not set of its route is the generator's. A URL needs a model."""
+    """The model that grades. By default it is the one that answers. With `base_url`, give a `model`."""
 
     scale: Literal["a_best", "t_best", "yes_no"]
     form: Literal["pair", "single"]
@@ -117,7 +118,7 @@ class BestOfOptions(TypedDict, total=False):
 
 
 class StopLossOptions(TypedDict, total=False):
-    """When the Tracker advises stopping, and whether the stop-loss then ends an agent's turn."""
+    """When tracking advises stopping, and whether an agent's turn is then ended (the stop-loss)."""
 
     enabled: bool
     low: float

@@ -13,6 +13,7 @@ export const DECLARED = {
   "guard.density_lines": {"min": 0, "max": 1000, "whole": true},
   "guard.density_share": {"above": 0, "max": 1},
   "guard.echo_chars": {"min": 0, "max": 20000, "whole": true},
+  "guard.extra_budget": {"min": 0, "max": 20000, "whole": true},
   "guard.flood_chars": {"min": 0, "max": 20000, "whole": true},
   "guard.long_unit": {"min": 0, "max": 20000, "whole": true},
   "guard.max_unit": {"min": 1, "max": 8192, "whole": true},
