@@ -14,6 +14,7 @@ OutputT = TypeVar("OutputT", default=Any)
 """The type that a turn's `output` names."""
 Grading = Literal["full", "partial", "none"]
 StopReason = Literal["all_drawn", "accepted", "agreed", "over_budget", "failing", "interrupted"]
+NoWinner = Literal["not_graded", "none_passed", "below_accept", "tie", "vote_unfinished"]
 Advice = Literal["continue", "done", "stop"]
 
 
@@ -29,10 +30,10 @@ class Spend(Struct, PlainData):
     """Some request was cut or reported no usage, so its tokens were estimated from its text."""
     cache_write_tokens: int = 0
     cost: float | None = None
-    """Of the requests to models that have a price. A turn warns if that leaves some out."""
+    """The cost of the requests to models that have a price. The turn warns if others are left out."""
 
     def add(self, other: "Spend") -> None:
-        """Add another's to this one."""
+        """Add the counts and the cost of `other` to this one."""
         self.calls += other.calls
         self.input_tokens += other.input_tokens
         self.output_tokens += other.output_tokens
@@ -97,11 +98,11 @@ class Graded(Struct, PlainData, kw_only=True):
     over_budget: bool = False
     dry_run: bool = False
     letter_mass: float | None = None
-    """The mean probability that the verifier put on the scale at all."""
+    """The mean share of the verifier's probability that fell on valid grades."""
     one_hot: int = 0
-    """Scores whose distribution was a single letter."""
+    """How many scores had all their probability on a single grade."""
     usage: Spend | None = None
-    """The whole turn's, so that a result stands alone. In a dry run, what a real one would need."""
+    """What the whole turn spent. In a dry run, it is what a real turn would need."""
 
     def grading_fields(self) -> dict[str, Any]:
         """The fields that every graded result has, to make another kind of result with."""
@@ -128,7 +129,7 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     reason: str
     strategy: str
     candidates: list[str]
-    """The text of each, in order. One that was dropped is empty."""
+    """The text of each candidate, in order. A dropped candidate's is empty."""
     ranking: list[int] | None = None
     """The candidates' places, best first."""
     scores: list[float | None] | None = None
@@ -144,11 +145,11 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     answer: str | None = None
     """The final answer that won the vote."""
     votes: dict[str, int] | None = None
-    """By final answer, most first."""
+    """How many candidates gave each final answer, with the most common answer first."""
     passed: list[bool | None] | None = None
-    """Whether each passed the checks. None for one that was not checked."""
+    """Whether each candidate passed the checks. None for one that was not checked."""
     models: list[str | None] | None = None
-    """The model or route that wrote each, if `models` were given."""
+    """The model or route that wrote each candidate, if `models` were given."""
     unexplained: bool = False
     """The verifier gave no reason, so `reason` only puts `index` and `breakdown` into words."""
     output: OutputT = None  # type: ignore[assignment]
@@ -157,6 +158,8 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     """The runs of an agent that were shortened to `verifier.run_chars` before they were judged."""
     abstained: int = 0
     """How many candidates could have voted, but had no final answer."""
+    no_winner: NoWinner | None = None
+    """Why `best` won nothing, and is only the best that there is to show. None if it is a real winner."""
 
 
 class Comparison(Graded, kw_only=True):
@@ -168,7 +171,7 @@ class Comparison(Graded, kw_only=True):
     reason: str
     breakdown: dict[str, list[float | None]] | None = None
     shortened: list[int] = []
-    """As in a verdict. 0 is the first attempt, and 1 the second."""
+    """Which runs were shortened before they were judged: 0 is the first, and 1 the second."""
 
 
 def winner_of(a: float | None, b: float | None) -> Literal["a", "b"] | None:

@@ -92,7 +92,12 @@ class Grader:
         images = [block.url for block in case.attachments if isinstance(block, Image)]
         size = sum(map(sys.getsizeof, [case.problem, case.context, *call.slots.value, *images]))
         async with self._budget.holding(size, turn.context.grant.tenant):
-            return await self._answer(call, turn)
+            try:
+                return await self._answer(call, turn)
+            except TurnwardError as error:
+                if error.failure.consequences.outcome != "over_budget":
+                    error.failure = replace(error.failure, of_the_verifier=True)
+                raise
 
     async def _answer(self, call: Judge, turn: ModelTurn) -> Judgement:
         case = call.case.value

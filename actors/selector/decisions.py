@@ -11,7 +11,7 @@ from turnward.actors.selector.answers import ballots
 from turnward.actors.selector.strategies import Strategy, best_first
 from turnward.protocol.actor_messages import Decision, Entrant
 from turnward.protocol.errors import Failure
-from turnward.protocol.results import Criterion, Dropped, Graded, StopReason, Verdict, grading_of
+from turnward.protocol.results import Criterion, Dropped, Graded, NoWinner, StopReason, Verdict, grading_of
 from turnward.protocol.settings import VERIFIED, StrategyName, VerifySettings
 
 SAFE_LEAD = 3
@@ -147,6 +147,7 @@ def ungraded(candidates: list[str | None], strategy: str, summary: Graded) -> Ve
         reason=f"Not graded: {summary.error.message}",
         strategy=strategy,
         candidates=[],
+        no_winner="not_graded",
         **summary.grading_fields(),
     )
 
@@ -284,6 +285,28 @@ def annotated(verdict: Verdict, entrants: Sequence[Entrant], options: VerifySett
     verdict.verified = _is_verified(verdict, winner, options)
     if any(loss.outcome == "over_budget" for loss in verdict.dropped):
         verdict.over_budget = True
+    verdict.no_winner = _why_no_winner(verdict, entrants, options)
+    return verdict
+
+
+def _why_no_winner(verdict: Verdict, entrants: Sequence[Entrant], options: VerifySettings) -> NoWinner | None:
+    if entrants[verdict.index].passed is False:
+        return "none_passed"
+    if verdict.grading == "none":
+        return "not_graded"
+    if accepted(entrants, options) is not None:
+        return None
+    if options.strategy != "vote":
+        return "below_accept" if options.bar and (verdict.score or 0) < options.bar else None
+    counts = list((verdict.votes or {}).values())
+    return "tie" if len(counts) > 1 and counts[0] == counts[1] else None
+
+
+def with_its_stop(verdict: Verdict, stopped: StopReason) -> Verdict:
+    """Add why no more candidates were drawn. A vote that was given up could still have gone the other way."""
+    verdict.stopped = stopped
+    if verdict.votes and stopped in ("over_budget", "failing", "interrupted"):
+        verdict.no_winner = verdict.no_winner or "vote_unfinished"
     return verdict
 
 

@@ -26,6 +26,7 @@ from turnward.protocol.results import (
     Dropped,
     Graded,
     Grading,
+    NoWinner,
     Spend,
     StopReason,
     Verdict,
@@ -112,6 +113,7 @@ class BestAnswer(Struct):
     truncated: list[int]
     dropped: list[Dropped]
     error: Failure | None
+    no_winner: NoWinner | None
 
 
 class Builtin(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Self
 import trio
 
 from turnward.actors.kernel.tasks import background
-from turnward.actors.selector.decisions import eligible
+from turnward.actors.selector.decisions import eligible, with_its_stop
 from turnward.actors.turn.model_turn import ModelTurn
 from turnward.protocol.actor_messages import Case, Entrant
 from turnward.protocol.conversation import Aside, Completion
@@ -75,7 +75,7 @@ class BestOf(Drawing):
         return await self._choose(turn)
 
     def conclude(self, verdict: Verdict) -> Conclusion:
-        verdict.stopped = self._stopped
+        verdict = with_its_stop(verdict, self._stopped)
         if self._options.models:
             verdict.models = [_author(candidate) for candidate in self._candidates]
         return Conclusion(text=verdict.best, reply=self._candidates[verdict.index].reply, result=verdict)

@@ -314,6 +314,8 @@ export interface Failure {
   api?: string;
   /** The candidate that `message` names, for a client that would say it in its own words. */
   candidate?: number;
+  /** It was a request to the verifier that failed, and not one to the model. */
+  of_the_verifier?: boolean;
 }
 
 /** The whole turn's spend, and the part of it for each purpose. */
@@ -326,7 +328,7 @@ export interface Usage {
   /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
   estimated: boolean;
   cache_write_tokens: number;
-  /** Of the requests to models that have a price. A turn warns if that leaves some out. */
+  /** The cost of the requests to models that have a price. The turn warns if others are left out. */
   cost: number | null;
   generator: Spend;
   verifier: Spend;
@@ -350,11 +352,11 @@ export interface Verdict {
   error: Failure | null;
   over_budget: boolean;
   dry_run: boolean;
-  /** The mean probability that the verifier put on the scale at all. */
+  /** The mean share of the verifier's probability that fell on valid grades. */
   letter_mass: number | null;
-  /** Scores whose distribution was a single letter. */
+  /** How many scores had all their probability on a single grade. */
   one_hot: number;
-  /** The whole turn's, so that a result stands alone. In a dry run, what a real one would need. */
+  /** What the whole turn spent. In a dry run, it is what a real turn would need. */
   usage: Spend | null;
   /** The winner's place in `candidates`. */
   index: number;
@@ -366,7 +368,7 @@ export interface Verdict {
   verified: boolean;
   reason: string;
   strategy: string;
-  /** The text of each, in order. One that was dropped is empty. */
+  /** The text of each candidate, in order. A dropped candidate's is empty. */
   candidates: Array<string>;
   /** The candidates' places, best first. */
   ranking: Array<number> | null;
@@ -382,11 +384,11 @@ export interface Verdict {
   stopped: "accepted" | "agreed" | "all_drawn" | "failing" | "interrupted" | "over_budget";
   /** The final answer that won the vote. */
   answer: string | null;
-  /** By final answer, most first. */
+  /** How many candidates gave each final answer, with the most common answer first. */
   votes: Record<string, number> | null;
-  /** Whether each passed the checks. `null` for one that was not checked. */
+  /** Whether each candidate passed the checks. `null` for one that was not checked. */
   passed: Array<boolean | null> | null;
-  /** The model or route that wrote each, if `models` were given. */
+  /** The model or route that wrote each candidate, if `models` were given. */
   models: Array<string | null> | null;
   /** The verifier gave no reason, so `reason` only puts `index` and `breakdown` into words. */
   unexplained: boolean;
@@ -396,6 +398,8 @@ export interface Verdict {
   shortened: Array<number>;
   /** How many candidates could have voted, but had no final answer. */
   abstained: number;
+  /** Why `best` won nothing, and is only the best that there is to show. `null` if it is a real winner. */
+  no_winner: "below_accept" | "none_passed" | "not_graded" | "tie" | "vote_unfinished" | null;
 }
 
 /** The rewards of two attempts at one task, from 0 to 1. `winner` is `null` for a tie, or with no grade. */
@@ -408,18 +412,18 @@ export interface Comparison {
   error: Failure | null;
   over_budget: boolean;
   dry_run: boolean;
-  /** The mean probability that the verifier put on the scale at all. */
+  /** The mean share of the verifier's probability that fell on valid grades. */
   letter_mass: number | null;
-  /** Scores whose distribution was a single letter. */
+  /** How many scores had all their probability on a single grade. */
   one_hot: number;
-  /** The whole turn's, so that a result stands alone. In a dry run, what a real one would need. */
+  /** What the whole turn spent. In a dry run, it is what a real turn would need. */
   usage: Spend | null;
   reward_a: number | null;
   reward_b: number | null;
   winner: "a" | "b" | null;
   reason: string;
   breakdown: Record<string, Array<number | null>> | null;
-  /** As in a verdict. 0 is the first attempt, and 1 the second. */
+  /** Which runs were shortened before they were judged: 0 is the first, and 1 the second. */
   shortened: Array<number>;
 }
 
@@ -433,11 +437,11 @@ export interface Curve {
   error: Failure | null;
   over_budget: boolean;
   dry_run: boolean;
-  /** The mean probability that the verifier put on the scale at all. */
+  /** The mean share of the verifier's probability that fell on valid grades. */
   letter_mass: number | null;
-  /** Scores whose distribution was a single letter. */
+  /** How many scores had all their probability on a single grade. */
   one_hot: number;
-  /** The whole turn's, so that a result stands alone. In a dry run, what a real one would need. */
+  /** What the whole turn spent. In a dry run, it is what a real turn would need. */
   usage: Spend | null;
   checkpoint_steps: Array<number>;
   scores: Array<number | null>;
@@ -463,7 +467,7 @@ export interface Spend {
   /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
   estimated: boolean;
   cache_write_tokens: number;
-  /** Of the requests to models that have a price. A turn warns if that leaves some out. */
+  /** The cost of the requests to models that have a price. The turn warns if others are left out. */
   cost: number | null;
 }
 
@@ -517,13 +521,13 @@ export interface StartFields {
   dry_run?: boolean;
   /** Let the turn outlive its connection, so that it can be resumed. */
   detach?: boolean;
-  /** A turn of the same session to stop first. `*` is whichever is adding to the session's history. */
+  /** A turn of the same session to stop first. `*` means whichever turn is adding to its history. */
   replaces?: string | null;
   /** Labels for the turn's trace, and for searching the page. */
   tags?: Record<string, string>;
   /** With `tenant`, keys of the settings under `quota` that hold for this turn, as a token's own would. */
   tenant_quota?: object;
-  /** The W3C trace that the turn's own joins. */
+  /** A W3C `traceparent`. The turn's spans become part of that trace. */
   traceparent?: string | null;
   /** Keys of the settings under `guard`, or whether the turn is guarded. */
   guard?: GuardSettings | boolean | null;
@@ -539,7 +543,7 @@ export interface StartFields {
   max_steps?: number | null;
   /** The time for each call of a tool. Then it is cancelled, and the model is told that it may have run. */
   tool_timeout_ms?: number | null;
-  /** The whole conversation. Nothing is remembered of it. */
+  /** The whole conversation. It is not stored in the session's history. */
   messages?: Array<Message> | null;
   /** The user's next message in the session, whose history the turn reads and adds to. */
   message?: string | Message | null;
@@ -577,7 +581,7 @@ export interface GuardSettings {
   sound?: boolean;
   /** Whether all sessions are watched, or only those that are chosen on the page. */
   scope_default?: "all" | "selected";
-  /** How often one reply is retried. After that a hit cancels. */
+  /** How many times one looping reply is retried. The next hit cancels the reply. */
   retries?: number;
   /** What the model is told before a retry. */
   nudge?: string;
@@ -585,13 +589,15 @@ export interface GuardSettings {
   retry_penalty?: number;
   /** Characters of repeated text that any rule waits for. By default it is the profile's. */
   budget?: number | null;
+  /** Characters that are added to `budget`, whatever the profile. The page calls it "Extra patience". */
+  extra_budget?: number;
   /** Characters that are added to `budget` for a tool's arguments, but not under the profile `rice`. */
   tool_budget?: number;
-  /** How many times longer the rules about echoes and numbered lines wait in code. */
+  /** In code, the rules about echoes and numbered lines wait for this many times more text. */
   code_factor?: number;
   /** How many copies of a unit, a step or a call make a loop. */
   repeats?: number;
-  /** For how many steps an agent may sleep and look again, and see no change. */
+  /** How many steps an agent may spend polling, with a sleep, for something that does not change. */
   wait_steps?: number;
   /** The shortest unit of the rule `cycle`, in characters. */
   min_unit?: number;
@@ -599,23 +605,23 @@ export interface GuardSettings {
   max_unit?: number;
   /** How many characters back the rules look. */
   window?: number;
-  /** Characters that `cycle` waits for if its unit holds no word. */
+  /** How many characters the rule `cycle` waits for if the repeated text contains no word. */
   data_chars?: number;
   /** Whether the rule `phrase` runs. */
   phrases_enabled?: boolean;
   /** The phrases that the rule `phrase` counts. */
   phrases?: Array<string>;
-  /** How often a phrase must come. */
+  /** How many times a phrase must occur. */
   phrase_repeats?: number;
-  /** The share of their span that a phrase's copies must fill. */
+  /** The share of the text, from a phrase's first copy to its last, that the copies must fill. */
   phrase_share?: number;
-  /** Lines in a row for the rules `numbered` and `numbered_cycle`. 0 turns them off. */
+  /** How many lines in a row make the rules `numbered` and `numbered_cycle` fire. 0 turns them off. */
   numbered_lines?: number;
-  /** The share of those lines' letters and digits that must be letters. */
+  /** For the rule `numbered`: the share of the lines' letters and digits that must be letters. */
   numbered_share?: number;
   /** How many of the last lines the rule `density` looks at. 0 turns it off. */
   density_lines?: number;
-  /** The share of those lines that must repeat an earlier one. */
+  /** For the rule `density`: the share of the last lines that must repeat an earlier one of them. */
   density_share?: number;
   /** The length at which the rule `flood` fires. 0 turns it off. */
   flood_chars?: number;
@@ -673,13 +679,13 @@ export interface VerifySettings {
   models?: Array<string>;
 }
 
-/** When the Tracker advises stopping, and whether the stop-loss then ends an agent's turn. */
+/** When tracking advises stopping, and whether an agent's turn is then ended (the stop-loss). */
 export interface TrackSettings {
   /** Whether an agent's steps are scored as it works, and a turn that has stalled is ended. */
   enabled?: boolean;
   /** A score under this is no progress. */
   low?: number;
-  /** How many such scores in a row mean that it has stalled. */
+  /** How many scores in a row under `low` mean that the agent has stalled. */
   patience?: number;
   /** Stopping is also advised when the last two scores are this far below the best. */
   fall?: number;
