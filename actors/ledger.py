@@ -7,9 +7,9 @@ each other.
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from turnward.protocol.records import HitRecord, Presence, StoredCancel
+from turnward.protocol.records import HitRecord, Presence, SessionStop, StoredCancel
 
-Table = Literal["hits", "monitor", "config", "presence", "cancels", "revoked"]
+Table = Literal["hits", "monitor", "config", "presence", "cancels", "revoked", "stopped"]
 ROW_TYPES: dict[Table, Any] = {
     "hits": HitRecord,
     "monitor": bool,
@@ -17,6 +17,7 @@ ROW_TYPES: dict[Table, Any] = {
     "presence": Presence,
     "cancels": StoredCancel,
     "revoked": float,
+    "stopped": SessionStop,
 }
 
 

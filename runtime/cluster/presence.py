@@ -86,24 +86,26 @@ class PeerSessions:
         self, theirs: list[SessionState], most: int = SHOWN_SESSIONS, also: Sequence[SessionKey] = ()
     ) -> list[SessionState]:
         live = dict(self._live)
-        of_runs = [key for run in self._runs for key in run.standing_turns()]
+        of_runs = {key: run.began for run in self._runs for key in run.standing_turns()}
         named = [key.session for key in [*live, *of_runs]] + [state.key for state in theirs]
         ours = await self._guard.ask(ListSessions(most, [*named, *also]), None)
         states = {state.key: state for state in ours}
         for other in theirs:
             state = states[other.key]
             state.readings = state.readings or other.readings
-            state.running += other.running
+            for name in other.running:
+                state.note_running(name, other.since or None)
             state.guarded = state.guarded or other.guarded
         for key, running in live.items():
             state = states[key.session]
-            state.running.append(key.name)
+            state.note_running(key.name, running.began)
             own = section_patch(running.command.guard) if isinstance(running.command, Generating) else {}
             if "enabled" in own:
                 state.guarded = (state.guarded or {}) | {key.name: own["enabled"]}
-        for key in of_runs:
-            states[key.session].running.append(key.name)
-        return sorted(states.values(), key=lambda state: not state.running)[: most + len(also)]
+        for key, began in of_runs.items():
+            states[key.session].note_running(key.name, began)
+        longest_first = sorted(states.values(), key=lambda state: (not state.running, state.since or 0))
+        return longest_first[: most + len(also)]
 
 
 def _as_stored(state: SessionState) -> SessionState:

@@ -133,6 +133,8 @@ RETRY_SECONDS = 1.0
 MAX_BEING_ERASED = 100_000
 ERASING_SECONDS = 60.0
 """How long a tenant is held back if the process that was erasing it dies."""
+_LOGIN = "\x1flogin "
+"""What a login's key begins with, among the revocations. No tenant's name can."""
 REVOKED = Failure("unauthorized", "The token has been revoked.")
 
 
@@ -154,6 +156,7 @@ class Revocations:
         self._ledger = ledger
         self._store = store
         self._live = live
+        self._began = time.time()
         self._held_back: TTLCache[str, None] = TTLCache(MAX_BEING_ERASED, ERASING_SECONDS)
         cluster.hear(_Revoked, lambda told: self._add(told.times))
         cluster.hear(_ListRevoked, lambda asked: dict(ledger.rows("revoked")))
@@ -167,6 +170,16 @@ class Revocations:
         times = {tenant: time.time()}
         self._add(times)
         await self._cluster.ask_others(_Revoked(times))
+
+    async def log_out(self, login: str) -> None:
+        """Refuse every copy of a browser's cookie."""
+        await self.revoke(_LOGIN + login)
+
+    def is_logged_in(self, login: str, issued: float) -> bool:
+        """While the store cannot be read, the operator can still log in anew, to see what is wrong."""
+        times = self._ledger.rows("revoked")
+        may_have_missed_it = self._store and not self._store.is_known and issued < self._began
+        return not (may_have_missed_it or _LOGIN + login in times or issued <= times.get(EVERY_TENANT, 0))
 
     def hold_back(self, tenant: str) -> None:
         """While a tenant is being erased, its turns and changes to its histories are refused."""

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import takewhile
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 import trio
@@ -23,6 +23,7 @@ from turnward.protocol.errors import Outcome
 from turnward.protocol.records import Notice, RouteHealth, Span, TurnSummary
 from turnward.protocol.tenancy import TurnKey
 from turnward.runtime.cluster.cluster import Cluster
+from turnward.runtime.core.totals import CHARTS, Minute, Period
 from turnward.runtime.flows.live import LiveTurn
 from turnward.runtime.state import StoreError, StoreHealth
 from turnward.runtime.state.journal import MOST_TURNS, FiledTurn, MinuteKey, TurnJournal
@@ -39,22 +40,16 @@ FLUSH_SECONDS = 2.0
 _PACK_OVER = 4_096
 
 
-class Minute(Struct):
-    """Turns count in the minute in which they ended."""
+class Doing(Struct):
+    """Something that a running turn is waiting for."""
 
-    start: int
-    turns: int = 0
-    cut: int = 0
-    failed: int = 0
-    tokens: int = 0
-    cost: float = 0
-
-    def add(self, other: "Minute") -> None:
-        self.turns += other.turns
-        self.cut += other.cut
-        self.failed += other.failed
-        self.tokens += other.tokens
-        self.cost += other.cost
+    what: Literal["model", "verifier", "check", "tool", "approval"]
+    name: str
+    """Of the model, the criteria, the check or the tool."""
+    candidate: int | None = None
+    """Of a check: the one that it is run on."""
+    failed_with: str | None = None
+    """Of the verifier: the code of a request that has failed, if this judgement is being tried again."""
 
 
 class TurnRecord(Struct, kw_only=True, omit_defaults=True):
@@ -74,6 +69,9 @@ class TurnRecord(Struct, kw_only=True, omit_defaults=True):
     error: str | None = None
     tags: dict[str, str] = {}
     run: str | None = None
+    recovered: bool = False
+    """It completed after the guard had cut a loop and had the model try again."""
+    doing: list[Doing] = []
     spans: list[Span] = []
 
     @classmethod
@@ -93,7 +91,28 @@ class TurnRecord(Struct, kw_only=True, omit_defaults=True):
             error=summary.error,
             tags=summary.tags,
             run=summary.run,
+            recovered=any(hit.recovered for hit in summary.hits),
+            doing=[] if summary.outcome else _doing(summary.spans),
         )
+
+
+def _doing(spans: list[Span]) -> list[Doing]:
+    """By the spans that are still open."""
+    failures = {span.parent: span.error for span in spans if span.kind == "attempt" and span.error}
+    candidates = {span.id: int(span.name) for span in spans if span.kind == "candidate" and span.parent == 0}
+    doing = []
+    for span in spans:
+        if span.end:
+            continue
+        if span.kind == "judgement":
+            doing.append(Doing("verifier", span.name, failed_with=failures.get(span.id)))
+        elif span.kind == "attempt" and span.facts["purpose"] == "generator":
+            doing.append(Doing("model", span.name))
+        elif span.kind == "check":
+            doing.append(Doing("check", span.name, candidates.get(span.parent or 0)))
+        elif span.kind in ("tool", "approval"):
+            doing.append(Doing(span.kind, span.name))
+    return doing
 
 
 class _Owner(Struct):
@@ -119,8 +138,14 @@ class _ListTurns(Ask[list[TurnRecord]]):
     only: str | None
 
 
+class _OlderMinutes(NamedTuple):
+    first: int
+    read_at: int
+    totals: dict[MinuteKey, Minute]
+
+
 class Overview(NamedTuple):
-    """The totals of all processes for each of the last minutes, and what each process says of itself."""
+    """The totals of all processes for each minute of a period, and what each process says of itself."""
 
     minutes: list[Minute]
     processes: list[Summary]
@@ -151,6 +176,7 @@ class Activity:
         self._stored: dict[int, TurnRecord] = {}
         """Our copy of the journal, by number. It is brought up to date only when someone asks."""
         self._read_to = 0
+        self._older = _OlderMinutes(0, 0, {})
         self._has_met_a_bad_row = False
         self._reading = trio.Lock()
         self._writing = trio.Lock()
@@ -191,12 +217,16 @@ class Activity:
         if self._unstored:
             log.error("the summaries of some turns could not be stored", extra={"turns": len(self._unstored)})
 
-    async def overview(self) -> Overview:
+    async def overview(self, period: Period) -> Overview:
         processes = (await self._cluster.ask_all(_Summarise())).values
-        first = _this_minute() - 60 * (MINUTES - 1)
-        each = await self._stored_minutes(first)
+        now = _this_minute()
+        first = now - 60 * (CHARTS[period].minutes - 1)
+        last_hour = now - 60 * (MINUTES - 1)
+        each = await self._stored_minutes(last_hour)
+        if first < last_hour:
+            each = await self._older_minutes(first, now) | each
         each |= {MinuteKey(minute.start, one.node): minute for one in processes for minute in one.minutes}
-        totals = {start: Minute(start) for start in range(first, first + 60 * MINUTES, 60)}
+        totals = {start: Minute(start) for start in range(first, now + 60, 60)}
         for minute in each.values():
             if minute.start in totals:
                 totals[minute.start].add(minute)
@@ -274,6 +304,15 @@ class Activity:
                 self._stored |= records
                 for number in list(takewhile(lambda number: number <= new.last - MOST_TURNS, self._stored)):
                     del self._stored[number]
+
+    async def _older_minutes(self, first: int, now: int) -> dict[MinuteKey, Minute]:
+        """They are many and no longer change, so they are read once a minute."""
+        older = self._older
+        if older.read_at != now or older.first > first:
+            older = _OlderMinutes(first, now, await self._stored_minutes(first))
+            if not self._health.error:
+                self._older = older
+        return older.totals
 
     async def _stored_minutes(self, first: int) -> dict[MinuteKey, Minute]:
         with suppress(StoreError), self._health.watching():

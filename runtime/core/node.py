@@ -23,6 +23,7 @@ from turnward.runtime.cluster.hub import HubClient
 from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.cluster.presence import PeerSessions
 from turnward.runtime.cluster.remote_leases import ClusterTurns
+from turnward.runtime.cluster.session_stops import SessionStops
 from turnward.runtime.cluster.stops import Cancels, Revocations
 from turnward.runtime.core.activity import Activity
 from turnward.runtime.core.actors import Actors
@@ -103,6 +104,7 @@ class _Wiring:
         peers = PeerSessions(cluster, live, runs, ledger, actors.guard)
         self._peers = peers
         cancels = Cancels(cluster, ledger, live, runs, conversations.cut)
+        stops = SessionStops(cluster, ledger, live, runs)
         revocations = Revocations(cluster, ledger, storage.store, live)
         if places.directory:
             detached: DetachedTurns = ClusterTurns(nursery, limits, cluster, places.directory, cancels.cancel)
@@ -112,6 +114,7 @@ class _Wiring:
         ttl = settings.records_ttl_s
         activity = Activity(cluster, places.journal, storage.journal_health, ttl, live, upstream.health)
         observers.add(activity.note)
+        observers.add(actors.note_recoveries)
 
         admission = Admission(live, limits, conversations, revocations, storage.accounts, cluster)
         math = MathVerify(nursery)
@@ -124,6 +127,7 @@ class _Wiring:
             live,
             detached,
             cancels,
+            stops,
             conversations,
             actors,
             activity,
@@ -137,6 +141,7 @@ class _Wiring:
                 detached,
                 overrides.settings,
                 runs,
+                stops,
                 admission,
                 planner,
                 engine,

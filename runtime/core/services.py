@@ -27,6 +27,7 @@ from turnward.protocol.tenancy import OPERATOR, Grant, SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Answers, Cluster
 from turnward.runtime.cluster.leases import DetachedTurns
 from turnward.runtime.cluster.presence import SHOWN_SESSIONS, PeerSessions
+from turnward.runtime.cluster.session_stops import SessionStops
 from turnward.runtime.cluster.stops import Cancels, Revocations
 from turnward.runtime.core.activity import Activity
 from turnward.runtime.core.actors import Actors
@@ -59,6 +60,7 @@ class Turns:
     settings: Callable[[], Settings]
     runs: set[LiveRun]
     """Those that are going on in this process. They show on the page, and a cancel reaches them."""
+    stops: SessionStops
     _admission: Admission
     _planner: Planner
     _engine: Engine
@@ -78,6 +80,8 @@ class Turns:
         """Start a turn, or refuse it by raising. It never waits, so no reader waits on a turn."""
         if caller.run_part:
             caller.run_part.require_running()
+        else:
+            self.stops.require_allowed(session)
         earlier = self._admission.admit(command, session, caller.grant)
         live, flow = self._planner.plan(command, session, caller, sink)
         self._engine.start(live, flow, earlier.make_way())  # Only now: a refused command changes nothing.

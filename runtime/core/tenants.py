@@ -13,6 +13,7 @@ from turnward.protocol.errors import Failure, Stop, TurnwardError
 from turnward.protocol.tenancy import TenantUsage, TurnKey
 from turnward.runtime.cluster.cluster import Cluster
 from turnward.runtime.cluster.leases import DetachedTurns
+from turnward.runtime.cluster.session_stops import SessionStops
 from turnward.runtime.cluster.stops import Cancels, Revocations
 from turnward.runtime.core.activity import Activity
 from turnward.runtime.core.actors import Actors
@@ -43,6 +44,7 @@ class Tenants:
     _live: Mapping[TurnKey, LiveTurn]
     _detached: DetachedTurns
     _cancels: Cancels
+    _stops: SessionStops
     _conversations: Conversations
     _actors: Actors
     _activity: Activity
@@ -122,6 +124,7 @@ class Tenants:
         try:
             self._detached.forget(lambda session: session.tenant == tenant)
             self._cancels.forget(tenant)
+            self._stops.forget(tenant)
             await self._activity.forget(tenant)
             await self._storage.flush()  # A process that only shares the store may have recorded hits too.
             await self._actors.forget(tenant)

@@ -1,6 +1,7 @@
 """A run that is going on, as its turns see it: what they are stopped with, and what they count against."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,11 +33,17 @@ REMEMBERED = 4_096
 SHOWN_SESSIONS = 50
 
 
+def name_on_the_page(run_id: str) -> str:
+    """A cancel of a turn of this name, in any session, ends the run."""
+    return f"run-{run_id}"
+
+
 class LiveRun:
     """Its turns descend from `work`, so stopping that stops them all before it returns."""
 
     def __init__(self, id: str, limits: RunLimits, on_bill: Callable[[Bill], None]) -> None:
         self.id = id
+        self.began = time.time()
         self.whole = Turn()
         self.work = Turn(self.whole)
         """All that asks a model. A single command's checks follow it, and so does applying a winner."""
@@ -49,7 +56,7 @@ class LiveRun:
 
     @property
     def name_on_the_page(self) -> str:
-        return f"run-{self.id}"
+        return name_on_the_page(self.id)
 
     @property
     def is_near_its_limit(self) -> bool:

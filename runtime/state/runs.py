@@ -11,11 +11,12 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
 from turnward.protocol.runs import FORMAT, RunRecord
+from turnward.runtime.state import StoreError
 
 log = logging.getLogger("turnward")
 
@@ -27,6 +28,7 @@ KILLED = (
 )
 _RECORD = "record.json"
 _LOCK = "lock"
+_UNREADABLE = (OSError, ValueError, msgspec.DecodeError)
 
 
 def as_json(record: RunRecord) -> bytes:
@@ -84,10 +86,59 @@ class RunRecords:
         for path in self.folder.glob(f"*/{_RECORD}"):
             try:
                 records.append(_read(path))
-            except (OSError, ValueError, msgspec.DecodeError) as error:
+            except _UNREADABLE as error:
                 if report:
                     log.warning("%s cannot be read: %s", path, error)
         return records
+
+
+class Outlines(NamedTuple):
+    """The runs of one home, without their hits and the output of their checks."""
+
+    outlines: list[RunRecord]
+    unreadable: int
+
+
+class RunIndex:
+    """For one who reads the records again and again. Its calls wait for the disk."""
+
+    def __init__(self, home: str) -> None:
+        self._folder = RunRecords(home).folder
+        self._ended: dict[tuple[Path, int], RunRecord] = {}
+        """By the file and the time at which it was written. Only these need not be read again."""
+
+    def read(self) -> Outlines:
+        found = {}
+        unreadable = 0
+        for path in self._folder.glob(f"*/{_RECORD}"):
+            try:
+                version = (path, path.stat().st_mtime_ns)
+                found[version] = self._ended.get(version) or _outline_of(_read(path))
+            except FileNotFoundError:  # It has just been swept away.
+                continue
+            except _UNREADABLE:
+                unreadable += 1
+        self._ended = {version: record for version, record in found.items() if record.outcome}
+        return Outlines([record for record in found.values() if not _has_expired(record)], unreadable)
+
+    def whole(self, id: str) -> RunRecord | None:
+        if not id.isalnum():
+            return None
+        try:
+            record = _read(self._folder / id / _RECORD)
+        except FileNotFoundError:
+            return None
+        except _UNREADABLE as error:
+            raise StoreError(f"The record of that run cannot be read: {error}") from None
+        return None if _has_expired(record) else record
+
+
+def _outline_of(record: RunRecord) -> RunRecord:
+    record.hits = []
+    of_attempts = [check for attempt in record.attempts for check in (*attempt.setup, *attempt.checks)]
+    for check in (*record.checks, *of_attempts):
+        check.output = ""
+    return record
 
 
 def _read(path: Path) -> RunRecord:

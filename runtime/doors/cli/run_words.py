@@ -28,7 +28,7 @@ def limits_of(record: RunRecord) -> str | None:
         limits.tokens and f"{limits.tokens:,} tokens",
         limits.requests and f"{limits.requests:,} requests",
         limits.seconds and duration(limits.seconds),
-        limits.stops and f"{limits.stops:,} stops",
+        limits.stops and f"{limits.stops:,} {'stop' if limits.stops == 1 else 'stops'}",
     ]
     return f"Limits in force: {', '.join(words for words in each if words)}." if any(each) else None
 

@@ -16,6 +16,7 @@ from turnward.protocol.tenancy import OPERATOR, Grant
 from turnward.runtime.core.tenants import Tenants
 from turnward.runtime.core.tokens import Tokens
 from turnward.runtime.doors.gateway.http import Refusal
+from turnward.runtime.doors.gateway.logins import Logins
 
 log = logging.getLogger("turnward")
 
@@ -38,21 +39,17 @@ class Access:
     """Decides who gets in, from the headers of each request."""
 
     def __init__(self, settings: Settings, host: str, tenants: Tenants | None = None) -> None:
-        """With no `tenants`, it lets no tenant in."""
+        """With no `tenants`, it lets no tenant in, and no browser's login."""
         self._token = settings.token
         self._revocations = tenants.revocations if tenants else None
         self._tokens = tenants.tokens if tenants else Tokens(settings)
+        self.logins = Logins(self._token or "", tenants.revocations) if tenants else None
         self._hosts = {name.lower() for name in settings.allowed_hosts}
         self.origins = {origin.lower().rstrip("/") for origin in settings.allowed_origins}
         self._warned_of: set[str] = set()
         self._loopback = is_loopback(host)
         if not self._loopback and not self._token:
             raise TurnwardError("no_token", f"To listen on {host}, beyond loopback, set TURNWARD_TOKEN.")
-
-    @property
-    def cookie(self) -> str:
-        """The cookie of a login. It is derived from the token, so it holds on every node and reveals none."""
-        return hmac.new((self._token or "").encode(), b"browser login", "sha256").hexdigest()
 
     def accepts(self, token: str) -> bool:
         return not self._token or _same(token, self._token)
@@ -79,7 +76,7 @@ class Access:
             self._require_allowed(grant, method, path)
             return grant
         cookie = cookie_parser(headers.get("cookie", "")).get(COOKIE, "")
-        if not (any(map(self.accepts, offered)) or _same(cookie, self.cookie)):
+        if not (any(map(self.accepts, offered)) or (self.logins and self.logins.accepts(cookie))):
             raise self.refusal(page=path == "/")
         return OPERATOR
 

@@ -19,7 +19,7 @@ from turnward.protocol.message import MAX_MESSAGES, Message
 from turnward.protocol.tenancy import Grant, NamedTenant, TokenRequest, TurnKey, tenant_named
 from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.doors.gateway.access import COOKIE, Access
-from turnward.runtime.doors.gateway.monitor_api import MonitorApi
+from turnward.runtime.doors.gateway.monitor.api import MonitorApi
 from turnward.runtime.doors.web import (
     Deferred,
     Responder,
@@ -157,9 +157,12 @@ _HEADERS = {
 class Pages:
     """The routes for the page's files, the browser client, and logging in."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, admin: Admin) -> None:
         folder = files("turnward.runtime.doors.gateway") / "page"
+        assert access.logins
         self._access = access
+        self._logins = access.logins
+        self._admin = admin
         self._files = {file.name: file.read_bytes() for file in folder.iterdir()}
 
     def routes(self) -> list[routing.Route]:
@@ -187,10 +190,14 @@ class Pages:
             return RedirectResponse("/#refused", 303)
         response = RedirectResponse("/", 303)
         secure = request.headers.get("origin", "").startswith("https:")
-        response.set_cookie(COOKIE, self._access.cookie, httponly=True, samesite="strict", secure=secure)
+        response.set_cookie(
+            COOKIE, self._logins.new_cookie(), httponly=True, samesite="strict", secure=secure
+        )
         return response
 
     async def logout(self, request: Request) -> Response:
+        if await self._logins.log_out(request.cookies.get(COOKIE, "")):
+            await self._admin.flush()
         response = RedirectResponse("/", 303)
         response.delete_cookie(COOKIE)
         return response
@@ -207,6 +214,11 @@ EVENT_INTERVAL = 0.2
 class _Watch(Struct, forbid_unknown_fields=True):
     session: Name
     watched: bool
+
+
+class _StopSession(Struct, forbid_unknown_fields=True):
+    session: Name
+    stopped: bool = True
 
 
 class _Api:
@@ -246,6 +258,15 @@ class _Api:
         await self._sessions.watch(acting_as(request).session_of(choice.session), choice.watched)
         return await saved(self._admin, request, session=choice.session, watched=choice.watched)
 
+    async def stop(self, request: Request) -> Response:
+        choice = await body_of(request, _StopSession)
+        session = acting_as(request).session_of(choice.session)
+        if choice.stopped:
+            self._turns.stops.stop(session)
+        else:
+            self._turns.stops.allow(session)
+        return await saved(self._admin, request, stopped_until=self._turns.stops.stopped_until(session))
+
     async def events(self, request: Request) -> Response:
         async def write(reply: Responder) -> None:
             while True:
@@ -270,8 +291,9 @@ def api_routes(turns: Turns, sessions: Sessions, admin: Admin, access: Access) -
         Route("/api/state", operators(api.state)),
         Route("/api/config", operators(api.config), methods=["GET", "POST", "PATCH"]),
         Route("/api/monitor", operators(api.monitor), methods=["POST"]),
+        Route("/api/stop", operators(api.stop), methods=["POST"]),
         Route("/api/events", operators(api.events)),
         Route("/metrics", operators(api.metrics)),
-        *MonitorApi(sessions, admin).routes(),
-        *Pages(access).routes(),
+        *MonitorApi(turns, sessions, admin).routes(),
+        *Pages(access, admin).routes(),
     ]

@@ -1,0 +1,133 @@
+"""A model's answer as HTML. Where Markdown and code or mathematics could both be meant, it stays as written.
+
+An underscore, a backslash and an entity are always themselves. So is an asterisk, unless it plainly stresses.
+"""
+
+import re
+from collections.abc import Sequence
+from html import escape
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit, table
+from markdown_it.rules_inline.state_inline import Delimiter, StateInline
+from markdown_it.token import Token
+
+from turnward.protocol.errors import TurnwardError
+
+MAX_MARKDOWN_CHARS = 200_000
+MAX_LINK_CHARS = 1_000_000
+
+_STARS = re.compile(r"\*+")
+_UNSPACED = "\u3000-\u9fff\uac00-\ud7af\uff00-\uffef“”"
+"""Scripts whose stressed words need have no space beside them."""
+_BEFORE_STRESS = r"\s(\[\"'“‘（—"
+_OPENS = {
+    1: re.compile(rf"(?<![^{_BEFORE_STRESS}])\*(?=[\w\"“`\[(])"),
+    2: re.compile(rf"(?<![^{_BEFORE_STRESS}{_UNSPACED}])\*\*+(?=[^\s/*])"),
+}
+_CLOSES = {
+    1: re.compile(rf"(?<![{_BEFORE_STRESS}^/_{{])\*(?![\w(\[])|(?<=[.!?\"'])\*(?!\S)"),
+    2: re.compile(r"(?<![\s(\[^/])\*\*+(?![A-Za-z0-9(*])"),
+}
+"""By whether there is one asterisk or more."""
+_INDEXING = re.compile(r"(?<=[A-Za-z0-9_)\]\\])\[")
+_END_OF_MATH = {"$$": "$$", "\\[": "\\]", "\\begin{": "\\end{"}
+_MAX_MATH_LINES = 200
+
+
+def _stress(state: StateInline, silent: bool) -> bool:
+    """In place of Markdown's rule for emphasis, which takes the asterisks of `17*3*2` too."""
+    stars = _STARS.match(state.src, state.pos, state.posMax)
+    if silent or not stars:
+        return False
+    count = len(stars[0])
+    opens = bool(_OPENS[min(count, 2)].match(state.src, state.pos))
+    closes = bool(_CLOSES[min(count, 2)].match(state.src, state.pos))
+    for star in stars[0]:
+        state.push("text", "", 0).content = star
+        state.delimiters.append(Delimiter(ord(star), count, len(state.tokens) - 1, -1, opens, closes))
+    state.pos += count
+    return True
+
+
+def _indexing(state: StateInline, silent: bool) -> bool:
+    """`handlers[0](event)` is no link."""
+    if not _INDEXING.match(state.src, state.pos, state.posMax):
+        return False
+    if not silent:
+        state.pending += "["
+    state.pos += 1
+    return True
+
+
+def _math(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    """Displayed LaTeX, in which a line that begins with a minus is no item of a list."""
+    opening = next((mark for mark in _END_OF_MATH if _line(state, first).startswith(mark)), None)
+    if not opening or _END_OF_MATH[opening] in _line(state, first)[len(opening) :]:
+        return False
+    later = range(first + 1, min(limit, first + _MAX_MATH_LINES))
+    last = next((number for number in later if _END_OF_MATH[opening] in _line(state, number)), None)
+    if last is None:
+        return False
+    if not silent:
+        state.push("code_block", "code", 0).content = state.getLines(first, last + 1, state.blkIndent, True)
+        state.line = last + 1
+    return True
+
+
+def _table(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    """Markdown drops the cells that a row has too many, as `|x|` makes. Then it is left as text."""
+    before = len(state.tokens)
+    if not table(state, first, limit, silent):
+        return False
+    if silent:
+        return True
+    rows = [_line(state, number).strip().strip("|") for number in range(first, state.line)]
+    cells = [len(escapedSplit(row)) for row in rows]
+    if max(cells) == cells[0]:
+        return True
+    del state.tokens[before:]
+    state.push("code_block", "code", 0).content = state.getLines(first, state.line, state.blkIndent, True)
+    return True
+
+
+def _line(state: StateBlock, number: int) -> str:
+    return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]]
+
+
+def _parser() -> MarkdownIt:
+    parser = MarkdownIt("commonmark", {"html": False, "breaks": True, "inline_definitions": True})
+    parser.enable(["table", "strikethrough"])
+    parser.disable(["image", "escape", "entity", "lheading"])
+    parser.inline.ruler.at("emphasis", _stress)
+    parser.inline.ruler.before("link", "indexing", _indexing)
+    parser.block.ruler.before("fence", "math", _math, {"alt": ["paragraph", "list"]})
+    parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
+    return parser
+
+
+_PARSER = _parser()
+
+
+def rendered(text: str) -> str:
+    """It has no raw HTML and no images, and its links open in a new tab."""
+    tokens = _PARSER.parse(text)
+    links = [child for token in tokens for child in token.children or () if child.type == "link_open"]
+    _require_short_addresses(links)
+    for link in links:
+        link.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
+    lines = re.split(r"\r\n?|\n", text)
+    for token in tokens:
+        if token.type == "list_item_open" and token.info:  # Markdown would number it afresh.
+            token.attrs["value"] = int(token.info)
+        if token.type == "definition" and token.map:  # Markdown would leave out a line such as `[Note]: yes`.
+            token.type = "html_block"
+            token.content = f"<p>{escape(' '.join(lines[slice(*token.map)]))}</p>"
+    return str(_PARSER.renderer.render(tokens, _PARSER.options, {}))
+
+
+def _require_short_addresses(links: Sequence[Token]) -> None:
+    """Each use of a link repeats its address, so short text could become gigabytes."""
+    if sum(len(str(value)) for link in links for value in link.attrs.values()) > MAX_LINK_CHARS:
+        raise TurnwardError("too_large", f"The text's links come to over {MAX_LINK_CHARS} characters.")
