@@ -1,13 +1,24 @@
-// The playground's turns: starting them, and folding their events into the state.
+// The playground's turns: starting them, folding their events into the state, and keeping them for a reload.
 import { Turnward } from "/turnward.js";
 import { VERIFIED } from "./declared.js";
 import { call, change, state } from "./store.js";
 
+const KEPT_AS = "conversation";
+
 export const client = new Turnward();
 client.addEventListener("status", () => change());
+addEventListener("pagehide", keep);
 
-function modeOptions({ mode, n, checks }) {
-  const drawing = { n, checks, models: [], accept: null, refine: false };
+/** By exchange, the HTML of its texts. It is not kept, since the gateway can render them again. */
+const rendered = new WeakMap();
+let turn = null;
+
+/** A check that was ticked may have gone from the settings since. */
+const tickedChecks = () =>
+  state.ask.checks.filter((name) => Object.hasOwn(state.overview.settings.checks ?? {}, name));
+
+function modeOptions({ mode, n }) {
+  const drawing = { n, checks: tickedChecks(), models: [], accept: null, refine: false };
   return {
     plain: { verify: false },
     best: { verify: { ...drawing, strategy: null } },
@@ -17,82 +28,139 @@ function modeOptions({ mode, n, checks }) {
   }[mode];
 }
 
-export const running = () => state.conversation.exchanges.find((exchange) => !exchange.turn.over);
+/** The page sends the conversation that it shows, so nothing depends on what a gateway remembers. */
+function messagesOf({ question, ended }) {
+  return ended?.messages?.length ? [{ role: "user", content: question }, ...ended.messages] : [];
+}
+
+export const isLeftOut = (exchange) => isOver(exchange) && !messagesOf(exchange).length;
+export const isOver = (exchange) => Boolean(exchange.ended || exchange.error);
 
 export async function ask() {
   const { conversation } = state;
   const question = state.ask.text.trim();
-  if (!question || running()) return;
+  if (!question || conversation.isAsking) return;
   conversation.session ??= `playground-${crypto.getRandomValues(new Uint32Array(1))[0].toString(36)}`;
-  const turn = client.start({ session: conversation.session, message: question, ...modeOptions(state.ask) });
+  const messages = [...conversation.exchanges.flatMap(messagesOf), { role: "user", content: question }];
+  turn = client.start({ session: conversation.session, messages, ...modeOptions(state.ask) });
   const exchange = {
+    name: turn.name,
     question,
-    turn,
-    cards: new Map(),
-    calls: new Map(),
+    own: newCard(null),
+    candidates: [],
     progress: [],
-    html: new Map(),
+    views: {},
     heard: Date.now(),
+    ended: null,
+    error: null,
   };
   conversation.exchanges.push(exchange);
+  conversation.isAsking = true;
   change({ ask: { ...state.ask, text: "" } });
-  const clock = setInterval(change, 1000);
   try {
     for await (const event of turn) {
       fold(exchange, event);
       change();
     }
-    await render(exchange, turn.ended.text);
-  } catch {
-    change({ ask: { ...state.ask, text: state.ask.text || question } }); // `turn.error` says why.
+    render(exchange, exchange.ended.text);
+  } catch ({ code, message }) {
+    exchange.error = { code, message };
+    state.ask.text ||= question;
   }
-  clearInterval(clock);
-}
-
-export function stop() {
-  const exchange = running();
-  exchange.stopping = true;
-  exchange.turn.cancel();
+  conversation.isAsking = false;
+  keep();
   change();
 }
 
+export function stop() {
+  state.conversation.exchanges.at(-1).stopping = true;
+  turn.cancel();
+  change();
+}
+
+const newCard = (index) => ({ index, steps: [], hit: null, retried: false, end: null });
+
+/** Earlier candidates get their cards too, so that none is later put in front of one that is being read. */
+function cardOf(exchange, index = null) {
+  if (index === null) return exchange.own;
+  while (exchange.candidates.length <= index) exchange.candidates.push(newCard(exchange.candidates.length));
+  return exchange.candidates[index];
+}
+
+function stepOf(card, number = 0) {
+  if (card.steps.at(-1)?.number !== number) card.steps.push({ number, reasoning: "", answer: "", calls: [] });
+  return card.steps.at(-1);
+}
+
 function fold(exchange, event) {
-  const cardOf = (index = null) => {
-    if (!exchange.cards.has(index))
-      exchange.cards.set(index, { index, answer: "", reasoning: "", tool: "", step: 0 });
-    return exchange.cards.get(index);
-  };
+  const card = cardOf(exchange, event.candidate);
+  const isText = event.stream !== "tool";
   exchange.heard = Date.now();
-  if (event.type === "delta") {
-    const card = cardOf(event.candidate);
-    if ((event.step ?? 0) !== card.step)
-      Object.assign(card, { step: event.step ?? 0, answer: "", reasoning: "" });
-    card[event.stream] += event.text;
+  if (event.type === "delta" && isText) {
+    stepOf(card, event.step)[event.stream] += event.text;
   } else if (event.type === "discard") {
-    const card = cardOf(event.candidate);
-    Object.assign(card, {
-      [event.stream]: [...card[event.stream]].slice(0, event.keep).join(""),
-      retried: true,
-      hit: null,
-    });
+    const step = stepOf(card, event.step);
+    if (isText) step[event.stream] = [...step[event.stream]].slice(0, event.keep).join("");
+    card.retried ||= Boolean(card.hit);
+    card.hit = null;
   } else if (event.type === "hit" && !event.tool) {
-    cardOf(event.candidate).hit = event;
+    card.hit = event;
   } else if (event.type === "candidate") {
-    const card = Object.assign(cardOf(event.candidate), { end: event });
-    if (event.outcome === "completed") render(exchange, card.answer);
+    card.end = event;
   } else if (event.type === "scores") {
     exchange.scores = event.scores;
   } else if (event.type === "progress") {
     exchange.progress.push(event);
   } else if (event.type === "tool_call" || event.type === "tool_result") {
-    exchange.calls.set(event.id, { ...exchange.calls.get(event.id), ...event });
+    const { calls } = stepOf(card, event.step);
+    const known = calls.find((one) => one.id === event.id);
+    if (known) Object.assign(known, event);
+    else calls.push(event);
+  } else if (event.type === "ended") {
+    exchange.ended = event;
   }
 }
 
-/** If it cannot be rendered, it stays as plain text. */
-async function render(exchange, text) {
-  if (!text || exchange.html.has(text)) return;
-  const rendered = await call("markdown", { text }).catch(() => null);
-  if (rendered) exchange.html.set(text, rendered.html);
+export const htmlOf = (exchange, text) => rendered.get(exchange)?.get(text);
+
+/** If it cannot be rendered, it stays as it was written. */
+export async function render(exchange, text) {
+  if (!text || htmlOf(exchange, text)) return;
+  const answer = await call("markdown", { text }).catch(() => null);
+  if (!rendered.has(exchange)) rendered.set(exchange, new Map());
+  rendered.get(exchange).set(text, answer?.html);
   change();
+}
+
+/** In this tab only, and within the room that the browser gives it. */
+function keep() {
+  const { conversation, ask } = state;
+  try {
+    sessionStorage.setItem(KEPT_AS, JSON.stringify({ conversation, ask }));
+    conversation.isTooLongToKeep = false;
+  } catch {
+    sessionStorage.removeItem(KEPT_AS);
+    conversation.isTooLongToKeep = true;
+  }
+}
+
+/** Leaving the page stopped any turn that was running. */
+export function restoreConversation() {
+  const kept = JSON.parse(sessionStorage.getItem(KEPT_AS));
+  if (!kept) return;
+  change({ ask: kept.ask, conversation: { ...kept.conversation, isAsking: false } });
+  for (const exchange of kept.conversation.exchanges) {
+    if (!isOver(exchange)) exchange.error = { code: "page_left" };
+    render(exchange, exchange.ended?.text);
+  }
+}
+
+export function newConversation() {
+  change({ conversation: { session: null, exchanges: [], isAsking: false, isTooLongToKeep: false } });
+  keep();
+}
+
+export function forgetConversation() {
+  state.ask.text = "";
+  newConversation();
 }

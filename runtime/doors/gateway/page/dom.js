@@ -3,14 +3,25 @@ const SVG = new Set(["svg", "rect", "title"]);
 const LIVE = new Set(["value", "checked"]);
 
 /** `props` is a class name, or attributes and `on...` handlers. Children that are strings stay text. */
-export function el(tag, props, ...children) {
-  const shown = children.flat(2).filter((child) => child || child === 0);
-  return { tag, props: typeof props === "string" ? { class: props } : props, children: shown };
+export const el = (tag, props, ...children) => ({
+  tag,
+  props: typeof props === "string" ? { class: props } : props,
+  children,
+});
+
+/** A view with no key is known by its place as it was written, so one that comes or goes moves no other. */
+function keyed(views, within = "") {
+  return views.flatMap((view, index) => {
+    const place = `${within}.${index}`;
+    if (Array.isArray(view)) return keyed(view, place);
+    return view || view === 0 ? [{ key: `${view.tag ?? "text"} ${view.props?.key ?? place}`, view }] : [];
+  });
 }
 
+export const isAtItsEnd = (node) => node.scrollHeight - node.scrollTop - node.clientHeight < 8;
+
 export function show(parent, views) {
-  const keyOf = (view, place) => `${view.tag ?? "text"} ${view.props?.key ?? place}`;
-  const wanted = new Map(views.map((view, place) => [keyOf(view, place), view]));
+  const wanted = new Map(keyed(views).map(({ key, view }) => [key, view]));
   const kept = new Map();
   for (const node of [...parent.childNodes]) {
     if (wanted.has(node.viewKey)) kept.set(node.viewKey, node);
@@ -38,12 +49,10 @@ function update(node, view) {
     return;
   }
   const { key, html, follow, ...props } = view.props;
-  const atEnd = follow && node.scrollHeight - node.scrollTop - node.clientHeight < 8;
+  const atEnd = follow && isAtItsEnd(node);
   if (html === undefined) show(node, view.children);
-  else if (node.html !== html) {
-    node.html = html;
-    node.innerHTML = html; // Only ever the gateway's rendered Markdown.
-  }
+  else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
+  node.html = html;
   for (const name of Object.keys({ ...node.props, ...props })) {
     const value = props[name];
     // A handler's result is dropped, because the browser takes `false` to cancel the key or the click.

@@ -1,106 +1,119 @@
-// One question of the playground: its result first, and then how it was reached.
-import { client } from "./conversation.js";
+// One question of the playground: its result first, and then its candidates.
+import { client, isLeftOut, isOver } from "./conversation.js";
 import { VERIFIED } from "./declared.js";
 import { el } from "./dom.js";
-import { failureText, gauge, money, number, outcomePill, pill, problem, score } from "./parts.js";
-import { explain, say } from "./words.js";
+import { causeOf, failureWords, original, problem, warning } from "./failures.js";
+import { dotted, gauge, money, number, outcomePill, pill, score } from "./parts.js";
+import { state } from "./store.js";
+import { resultOf, transcript } from "./transcript.js";
+import { evidence, standing, whyItStopped } from "./verdicts.js";
+import { criterionName, explain, ruleName, say } from "./words.js";
 
 const QUIET_SECONDS = 2;
+const LOST = ["disconnected", "cannot_resume", "unknown_turn", "node_lost"];
 
-function prose(exchange, text, follow = false) {
-  const html = exchange.html.get(text);
-  const props = { class: `text ${html ? "markdown" : "plain"}`, key: html ? "html" : "plain", tabindex: 0 };
-  return html ? el("div", { ...props, html }) : el("div", { ...props, follow }, text);
-}
+const isCutOff = () => client.status === "reconnecting" || state.online === false;
 
-function waiting({ heard, stopping }) {
-  if (client.status === "reconnecting") return pill("bad", say(stopping ? "stopOffline" : "reconnecting"));
-  if (stopping) return pill("warn", say("stopping"));
-  const quiet = Math.floor((Date.now() - heard) / 1000);
-  return pill("busy", quiet >= QUIET_SECONDS ? say("waiting", quiet) : say("running"));
-}
+/** What the gateway says that the turn is waiting for. */
+const doingOf = ({ name }) => state.listing?.rows?.find((row) => row.turn === name)?.doing ?? [];
 
-function standing({ grading, verified, score: value }) {
-  if (grading === "none") return pill("warn", say("notGraded"));
-  const words = [say(verified ? "verified" : "unverified"), value != null && score(value)];
-  return pill(verified ? "good" : "warn", words.filter(Boolean).join(" "));
+function waiting(exchange) {
+  if (isCutOff()) return pill("bad", say(exchange.stopping ? "stopOffline" : "reconnecting"));
+  if (exchange.stopping) return pill("warn", say("stopping"));
+  const doing = doingOf(exchange);
+  const of = (what) => doing.filter((one) => one.what === what);
+  const names = (what) => [...new Set(of(what).map((one) => one.name))].join(", ");
+  const failure = of("verifier").find((one) => one.failed_with)?.failed_with;
+  const quiet = Math.floor((Date.now() - exchange.heard) / 1000);
+  const pills = [
+    names("tool") && pill("busy", say("doing.tool", names("tool"))),
+    names("model") && pill("busy", quiet >= QUIET_SECONDS ? say("waiting", quiet) : say("writing")),
+    names("check") && pill("busy", say("doing.check", names("check"))),
+    names("verifier") && pill("busy", say("doing.verifier")),
+    failure && pill("warn", say("tryingAgain", causeOf(failure, true))),
+  ];
+  return pills.some(Boolean) ? pills : pill("busy", say("running"));
 }
 
 function cost({ calls, input_tokens: read, output_tokens: written, cost, estimated }) {
-  const words = [
+  return dotted(
     say("usage", calls, number(read), number(written)),
-    cost != null && say("costs", money(cost)),
-  ];
-  return [...words, estimated && say("estimated")].filter(Boolean).join(" · ");
+    cost != null && say("costs", money(cost, state.overview.settings.currency)),
+    estimated && say("estimated"),
+  );
 }
 
-/** @param {import("/turnward.js").Verdict} verdict */
-function reason({ reason: given, unexplained, index, breakdown }) {
-  if (!unexplained) return given;
-  if (!breakdown) return say("preferred", index + 1);
-  const measured = Object.entries(breakdown).filter(([, scores]) => scores[index] !== null);
-  const grades = measured.map(([name, scores]) => `${name} ${score(scores[index])}`);
-  return say("rankedFirst", index + 1, grades.join(", "));
+/** An agent that set out to verify its answer, and got no grade, has not simply completed. */
+function wasLeftUngraded({ steps }) {
+  const last = steps.flatMap((step) => step.calls).findLast((call) => call.name !== "verifier_criteria");
+  return last && (last.error || resultOf(last)?.grading === "none");
+}
+
+function ending(exchange) {
+  const { ended, own } = exchange;
+  const { verdict, outcome } = ended;
+  const isCompleted = outcome === "completed";
+  const isEmpty = isCompleted && !ended.text.trim();
+  const isUngraded = isCompleted && wasLeftUngraded(own);
+  return [
+    (!isCompleted || !(verdict || isEmpty || isUngraded)) && outcomePill(outcome),
+    isEmpty && pill("warn", say("empty")),
+    isUngraded && pill("warn", say("notGraded")),
+    isCompleted && own.retried && pill("good", say("recovered")),
+    verdict && standing(verdict),
+    ended.finish_reason === "length" && pill("warn", say("truncated")),
+    verdict && el("span", "faint", say("drawn", verdict.index + 1, verdict.drawn)),
+  ];
+}
+
+function status(exchange) {
+  if (exchange.ended) return ending(exchange);
+  return exchange.error ? pill("bad", say("interrupted")) : waiting(exchange);
+}
+
+/** If the turn had begun, the client's own account of a lost connection helps nobody. */
+function interruption({ error, own, candidates }) {
+  const hadBegun = own.steps.length > 0 || candidates.length > 0;
+  return problem(hadBegun && LOST.includes(error.code) ? { code: "connection_lost" } : error);
 }
 
 function result(exchange) {
-  const { ended, error } = exchange.turn;
-  if (error) return problem(error);
-  const own = exchange.cards.get(null);
-  if (!ended) {
-    return [
-      el("div", { class: "facts", role: "status" }, waiting(exchange)),
-      own?.reasoning &&
-        !own.answer &&
-        el("div", { class: "text plain thought", follow: true, tabindex: 0 }, own.reasoning),
-      own?.answer && prose(exchange, own.answer, true),
-    ];
-  }
-  const { verdict, hit } = ended;
-  const failure = ended.error ?? verdict?.error;
+  const { ended, error, own } = exchange;
+  const verdict = ended?.verdict;
+  const failure = ended?.error ?? verdict?.error;
+  const hit = ended?.hit ?? own.hit;
   return [
-    el(
-      "div",
-      { class: "facts", role: "status" },
-      ended.outcome !== "completed" || !verdict ? outcomePill(ended.outcome) : null,
-      verdict && standing(verdict),
-      verdict?.grading === "partial" && pill("warn", say("partlyGraded")),
-      ended.finish_reason === "length" && pill("warn", say("truncated")),
-      verdict && el("span", "faint", say("drawn", verdict.index + 1, verdict.drawn)),
-    ),
+    el("div", { class: "facts", role: "status" }, status(exchange)),
+    error && interruption(exchange),
+    verdict && whyItStopped(verdict),
     failure && problem(failure),
-    hit && el("p", "faint", explain(hit.rule)),
-    ended.text && prose(exchange, ended.text),
-    verdict?.votes &&
-      el(
-        "div",
-        "votes",
-        Object.entries(verdict.votes)
-          .sort((a, b) => b[1] - a[1])
-          .map(([answer, count]) => gauge(answer, say("votes", count), count / verdict.drawn)),
-      ),
-    verdict && verdict.grading !== "none" && el("p", "reason", reason(verdict)),
-    (ended.warnings ?? []).map((message) => problem({ message })),
-    el("p", { key: "cost", class: "faint" }, cost(ended.usage)),
+    hit && el("p", "faint", hit.cancelled ? "" : `${say("notCut")} · `, explain(hit.rule)),
+    transcript(exchange, own, ended?.text),
+    verdict && evidence(verdict),
+    (ended?.warnings ?? []).map(warning),
+    isLeftOut(exchange) && el("p", "faint", say("leftOut")),
+    ended && el("p", "faint", cost(ended.usage)),
   ];
 }
 
-function status({ index, end, hit, retried }, ended) {
-  const verdict = ended?.verdict;
-  if (hit?.cancelled) return ["bad", `${say("guarded")} · ${hit.rule}`];
+function cardStatus({ index, end, hit, retried }, exchange) {
+  const verdict = exchange.ended?.verdict;
+  if (hit?.cancelled) return ["bad", dotted(say("guarded"), ruleName(hit.rule))];
   if (end?.passed === false) return ["bad", say("failedCheck")];
   if (end && end.outcome !== "completed")
     return end.error?.code === "settled" ? ["", say("notNeeded")] : ["bad", say("dropped")];
-  if (verdict?.grading === "none") return ["warn", say("notGraded")];
-  if (verdict?.index === index) return ["good", say("winner")];
-  if (end || ended) return ["", say(end ? "written" : "cancelled")];
+  if (verdict?.index === index && !verdict.no_winner) return ["good", say("winner")];
+  if (end) return verdict?.no_winner === "not_graded" ? ["warn", say("notGraded")] : ["", say("written")];
+  if (isOver(exchange)) return ["", say(exchange.ended ? "stoppedEarly" : "interrupted")];
+  if (isCutOff()) return ["warn", say("unknown")];
+  if (doingOf(exchange).some((one) => one.candidate === index)) return ["busy", say("beingChecked")];
   return ["busy", say(retried ? "retry" : "writing")];
 }
 
 function candidate(exchange, card) {
   const { index, end } = card;
-  const { ended } = exchange.turn;
-  const [tone, words] = status(card, ended);
+  const { ended } = exchange;
+  const [tone, words] = cardStatus(card, exchange);
   const value = (ended ? ended.verdict?.scores : exchange.scores)?.[index];
   const criteria = Object.entries(ended?.verdict?.breakdown ?? {}).filter(
     ([, scores]) => scores[index] != null,
@@ -118,54 +131,28 @@ function candidate(exchange, card) {
       value != null &&
         el("b", ended ? "score" : "score faint", ended ? score(value) : say("soFar", score(value))),
     ),
-    prose(exchange, card.answer || card.reasoning, true),
-    end?.fault && problem({ message: end.fault }),
+    transcript(exchange, card),
+    end?.fault && el("p", "problem", original(end.fault)),
     end?.error && end.error.code !== "settled" && problem(end.error),
-    criteria.map(([name, scores]) => gauge(name, score(scores[index]), scores[index])),
+    criteria.map(([name, scores]) => gauge(criterionName(name), score(scores[index]), scores[index])),
   );
 }
 
-const toolCall = (call) =>
-  el(
-    "section",
-    { key: call.id, class: "call" },
-    el(
-      "div",
-      "facts",
-      el("h3", "", `${say("tool")} ${call.name}`),
-      call.type === "tool_result"
-        ? pill(call.error ? "bad" : "good", say(call.error ? "failed" : "completed"))
-        : pill("", say("noResult")),
-    ),
-    el("pre", { tabindex: 0 }, call.arguments),
-    call.content && el("pre", { tabindex: 0 }, call.content),
-  );
-
 const step = (event) =>
   event.score == null
-    ? el("p", "faint", `${say("step", event.step)}: ${say("notScored")} ${failureText(event.error)}`)
+    ? el("p", "faint", `${say("step", event.step)}: ${say("notScored")} `, failureWords(event.error))
     : gauge(say("step", event.step), score(event.score), event.score, event.score >= VERIFIED ? "good" : "");
 
-export function exchangeView(exchange) {
-  const candidates = [...exchange.cards.values()]
-    .filter((card) => card.index !== null)
-    .sort((a, b) => a.index - b.index);
-  return el(
+export const exchangeView = (exchange) =>
+  el(
     "article",
-    { key: exchange.turn.name, class: "exchange" },
+    { key: exchange.name, class: "exchange" },
     el("section", "result", el("h2", "question", exchange.question), result(exchange)),
     el(
       "div",
       "candidates",
-      candidates.map((card) => candidate(exchange, card)),
+      exchange.candidates.map((card) => candidate(exchange, card)),
     ),
-    [...exchange.calls.values()].map(toolCall),
     exchange.progress.length > 0 &&
-      el(
-        "section",
-        { key: "curve", class: "curve" },
-        el("h3", "", say("progress", score(VERIFIED))),
-        exchange.progress.map(step),
-      ),
+      el("section", "curve", el("h3", "", say("progress", score(VERIFIED))), exchange.progress.map(step)),
   );
-}

@@ -1,73 +1,91 @@
 // Filters, paging, and the frame of a list.
+import { addressOf, NO_FILTER, PAGE_SIZE, pageOf } from "./address.js";
 import { el } from "./dom.js";
-import { field, number, options } from "./parts.js";
-import { change, filterBy, NO_FILTER, PAGE_SIZE, settling, state } from "./store.js";
-import { RULES, say } from "./words.js";
+import { problem } from "./failures.js";
+import { field, number, options, pill } from "./parts.js";
+import { filterBy, settling, state, turnTo } from "./store.js";
+import { RULES, ruleName, say } from "./words.js";
+
+/** What stands in place of a listing that is not there, or null. */
+export function absence(ifNotFound) {
+  const { listing } = state;
+  if (!listing) return el("p", "empty", say("loading"));
+  if (listing.failure?.code === "not_found") return el("p", "empty", ifNotFound);
+  return listing.failure ? problem(listing.failure) : null;
+}
+
+/** A row that is no longer on record keeps its place and its size while the order is held. */
+const gone = (row) => ({ ...row, props: { ...row.props, inert: true, "data-gone": say("gone") } });
 
 export function rows(view, nothing) {
-  if (!state.listing) return el("p", "empty", say("loading"));
+  if (absence(nothing)) return absence(nothing);
   if (!state.listing.rows.length) return el("p", "empty", nothing);
-  const props = {
-    class: `rows ${settling("rows") ? "settling" : ""}`,
-    onpointermove: (event) => {
-      state.pointerInList = event.pointerType !== "touch";
-    },
-    onpointerleave: () => change({ pointerInList: false }),
-  };
-  return el("div", props, state.listing.rows.map(view));
+  const each = state.listing.rows.map((row) => (row.isGone ? gone(view(row)) : view(row)));
+  return el("div", `rows ${settling("rows") ? "settling" : ""}`, each);
 }
 
-/** A link to another list, narrowed to one session. */
-export function linkTo(view, { tenant, session }, text) {
-  const narrow = () => change({ filter: { ...NO_FILTER, session, tenant: tenant ?? "" } });
-  return el("a", { href: `#${view}`, onclick: narrow }, text);
+/** A link to another list, narrowed to this very session. */
+export const linkTo = (view, { tenant, session }, text, filter = {}) =>
+  el("a", { href: addressOf(view, { session, tenant, exact: "1", ...filter }) }, text);
+
+function input(name, type) {
+  const isAName = ["session", "tenant"].includes(name);
+  const oninput = ({ target }) => filterBy({ [name]: target.value, ...(isAName && { exact: "" }) });
+  const placeholder = name === "tenant" && state.filter.exact && say("noTenant");
+  return field(say(name), el("input", { type, placeholder, value: state.filter[name], oninput }));
 }
 
-function filters() {
-  const set = (name) => (event) => filterBy({ ...state.filter, [name]: event.target.value, offset: 0 });
-  const input = (name, type) =>
-    field(say(name), el("input", { type, value: state.filter[name], oninput: set(name) }));
+function menu(name, pairs) {
+  const onchange = ({ target }) => filterBy({ [name]: target.value });
+  return field(say(name), el("select", { value: state.filter[name], onchange }, options(pairs)));
+}
+
+export const searchFilter = () => input("q", "search");
+export const nameFilters = () => [input("session", "text"), input("tenant", "text")];
+export const dayFilters = () => [input("since", "date"), input("until", "date")];
+
+export function ruleFilter() {
   const counts = state.listing?.rules;
-  const label = (rule) => (counts ? `${rule} (${counts[rule] ?? 0})` : rule);
-  const rules = options([["", say("any")], ...RULES.map((rule) => [rule, label(rule)])]);
-  return el(
-    "div",
-    { class: "filters", role: "search" },
-    input("q", "search"),
-    input("session", "text"),
-    input("tenant", "text"),
-    input("since", "date"),
-    input("until", "date"),
-    state.view !== "turns" &&
-      field(say("rule"), el("select", { value: state.filter.rule, onchange: set("rule") }, rules)),
-    el("button", { key: "reset", onclick: () => filterBy(NO_FILTER) }, say("reset")),
-  );
+  const label = (rule) => (counts ? `${ruleName(rule)} (${counts[rule] ?? 0})` : ruleName(rule));
+  return menu("rule", [["", say("any")], ...RULES.map((rule) => [rule, label(rule)])]);
 }
 
-function pager() {
-  const { offset } = state.filter;
+export const sortMenu = (...orders) =>
+  menu("sort", [["", say("sort.newest")], ...["oldest", ...orders].map((one) => [one, say(`sort.${one}`)])]);
+
+export function pager() {
+  const page = pageOf(state.filter);
   const total = state.listing?.total ?? 0;
-  const go = (to, word, disabled) =>
-    el("button", { disabled, onclick: () => filterBy({ ...state.filter, offset: to }) }, say(word));
+  const first = Math.min((page - 1) * PAGE_SIZE + 1, total);
+  const last = Math.min(page * PAGE_SIZE, total);
+  const isNewestFirst = !state.filter.sort && state.view !== "monitor";
+  const go = (to, word, disabled) => el("button", { disabled, onclick: () => turnTo(to) }, say(word));
   return el(
     "div",
     "pager",
     el(
       "span",
       "faint",
-      say("range", Math.min(offset + 1, total), Math.min(offset + PAGE_SIZE, total), number(total)),
+      state.listing?.rows && say("range", number(first), number(last), number(total)),
+      state.listing?.isHeld && ` · ${say("held")}`,
     ),
-    go(Math.max(0, offset - PAGE_SIZE), "newer", !offset),
-    go(offset + PAGE_SIZE, "older", offset + PAGE_SIZE >= total),
+    go(page - 1, isNewestFirst ? "newer" : "previous", page === 1),
+    go(page + 1, isNewestFirst ? "older" : "next", last >= total),
   );
 }
 
-export const listView = (title, view, nothing, ...actions) =>
+export const listView = ({ title, actions = null, filters, row, nothing }) =>
   el(
     "section",
     "",
-    el("div", "heading", el("h1", "", title), ...actions),
-    filters(),
+    el("div", "heading", el("h1", "", title), actions),
+    el(
+      "div",
+      { class: "filters", role: "search" },
+      filters,
+      state.filter.run && pill("", say("ofRun", state.filter.run)),
+      el("button", { onclick: () => filterBy(NO_FILTER) }, say("reset")),
+    ),
     pager(),
-    rows(view, nothing),
+    rows(row, nothing),
   );

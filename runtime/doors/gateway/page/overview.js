@@ -1,55 +1,73 @@
-// The first view: what is running, the last hour, and each route's health.
+// The first view: the totals of a period, what is running, and each route's health.
 import { el } from "./dom.js";
-import { rows } from "./lists.js";
-import { failureText, money, number, pill, when } from "./parts.js";
+import { failureWords } from "./failures.js";
+import { pager, rows } from "./lists.js";
+import { money, number, pill, when } from "./parts.js";
 import { sessionRow } from "./sessions.js";
-import { state } from "./store.js";
-import { say } from "./words.js";
+import { filterBy, state } from "./store.js";
+import { routeName, say } from "./words.js";
+
+const PERIODS = ["hour", "day", "week"];
+const ROUTE_TONES = {
+  not_asked: "",
+  no_reply_yet: "busy",
+  answering: "good",
+  refusing: "warn",
+  failing: "bad",
+};
 
 function figure(measure, format = number) {
-  const { minutes } = state.overview;
-  const values = minutes.map((minute) => minute[measure]);
-  const most = Math.max(...values);
-  const bar = (value, place) => {
-    const height = value ? 2 + (38 * value) / most : 0.6;
+  const { bars, totals, period } = state.overview;
+  const most = Math.max(...bars.map((bar) => bar[measure]));
+  const draw = (bar, place) => {
+    const height = bar[measure] ? 2 + (38 * bar[measure]) / most : 0.6;
     return el(
       "rect",
       { x: 3 * place, y: 40 - height, width: 2.2, height },
-      el("title", "", `${when(minutes[place].start)}: ${format(value)}`),
+      el("title", "", `${when(bar.start)}: ${format(bar[measure])}`),
     );
   };
   const chart = {
-    viewBox: "0 0 180 40",
+    viewBox: `0 0 ${3 * bars.length} 40`,
     preserveAspectRatio: "none",
     role: "img",
-    "aria-label": say("byMinute"),
+    "aria-label": say(`bars.${period}`),
   };
   return el(
     "section",
     `figure ${measure}`,
     el("span", "faint", say(`total.${measure}`)),
-    el("b", "", format(values.reduce((a, b) => a + b))),
-    el("svg", chart, values.map(bar)),
+    el("b", "", format(totals[measure])),
+    el("svg", chart, bars.map(draw)),
   );
 }
 
-function route({ name, used, failure }) {
-  const health = failure
-    ? pill("bad", say("failing"))
-    : pill(used ? "good" : "", say(used ? "healthy" : "unused"));
-  return el(
+const route = ({ name, state: health, failure, time }) =>
+  el(
     "div",
     { key: name, class: "facts route" },
-    el("span", "name", name),
-    health,
-    failure && el("span", "faint", failureText(failure)),
+    el("span", "name", routeName(name)),
+    pill(ROUTE_TONES[health], say(`route.${health}`)),
+    time > 0 && el("span", "faint", say("lastAsked", when(time))),
+    failure && el("span", "faint", failureWords({ ...failure, of_the_verifier: name === "verifier" })),
   );
+
+function periodButton(period) {
+  const isChosen = period === state.overview.period;
+  const onclick = () => filterBy({ period: period === "hour" ? "" : period, page: state.filter.page });
+  return el("button", { "aria-pressed": String(isChosen), onclick }, say(`period.${period}`));
 }
 
 export function overviewView() {
-  const { running, routes } = state.overview;
+  const { routes, period, settings } = state.overview;
+  const count = el("b", { id: "count-running" }, state.listing?.running);
   return [
-    el("h1", "", say("lastHour")),
+    el(
+      "div",
+      "heading",
+      el("h1", "", say(`last.${period}`)),
+      el("div", "buttons", PERIODS.map(periodButton)),
+    ),
     el(
       "div",
       "figures",
@@ -57,13 +75,7 @@ export function overviewView() {
       figure("cut"),
       figure("failed"),
       figure("tokens"),
-      figure("cost", money),
-    ),
-    el(
-      "section",
-      "",
-      el("h2", "", say("routes")),
-      routes.length ? routes.map(route) : el("p", "empty", say("error.no_model")),
+      figure("cost", (cost) => money(cost, settings.currency)),
     ),
     el(
       "section",
@@ -71,10 +83,17 @@ export function overviewView() {
       el(
         "div",
         "heading",
-        el("h2", "", say("runningTurns"), " ", el("b", { id: "count-running" }, running)),
+        el("h2", "", say("runningSessions"), " ", count),
         el("a", { href: "#sessions" }, say("allSessions")),
       ),
+      state.listing?.rows?.length > 0 && pager(),
       rows(sessionRow, say("nothingRunning")),
+    ),
+    el(
+      "section",
+      "",
+      el("h2", "", say("routes")),
+      routes.length ? routes.map(route) : el("p", "empty", say("error.no_model")),
     ),
   ];
 }

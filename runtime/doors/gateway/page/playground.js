@@ -1,5 +1,5 @@
 // The playground's form, above its conversation with the newest question first.
-import { ask, running, stop } from "./conversation.js";
+import { ask, newConversation, stop } from "./conversation.js";
 import { el } from "./dom.js";
 import { exchangeView } from "./exchange.js";
 import { field, options } from "./parts.js";
@@ -23,7 +23,8 @@ function check(name) {
 function form() {
   const { text, mode, n } = state.ask;
   const draws = !["plain", "agent"].includes(mode);
-  const begun = state.conversation.exchanges.length > 0;
+  const { exchanges, isAsking, isTooLongToKeep } = state.conversation;
+  const begun = exchanges.length > 0;
   const onsubmit = (event) => {
     event.preventDefault();
     ask();
@@ -32,7 +33,6 @@ function form() {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form.requestSubmit();
   };
   const count = { type: "number", min: 1, max: 64, required: true, disabled: !draws, value: n };
-  const restart = () => change({ conversation: { session: null, exchanges: [] } });
   return el(
     "form",
     { key: "ask", onsubmit },
@@ -69,17 +69,18 @@ function form() {
           { key: "buttons", class: "buttons" },
           el(
             "button",
-            { type: "button", disabled: !begun || Boolean(running()), onclick: restart },
+            { type: "button", disabled: !begun || isAsking, onclick: newConversation },
             say("newConversation"),
           ),
           el(
             "button",
-            { type: "button", id: "stop", class: "danger", disabled: !running(), onclick: stop },
+            { type: "button", id: "stop", class: "danger", disabled: !isAsking, onclick: stop },
             say("stop"),
           ),
-          el("button", { class: "primary", disabled: Boolean(running()) }, say("ask")),
+          el("button", { class: "primary", disabled: isAsking }, say("ask")),
         ),
       ),
+      isTooLongToKeep && el("p", "warning", say("tooLongToKeep")),
     ),
   );
 }

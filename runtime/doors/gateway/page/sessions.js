@@ -1,16 +1,9 @@
 // Sessions, with their live readings.
 import { el } from "./dom.js";
-import { linkTo, listView } from "./lists.js";
-import { gauge, number, pill, when, who } from "./parts.js";
-import { act, rowKey, state } from "./store.js";
-import { say } from "./words.js";
-
-function watchPill({ watched, running, guarded = {} }) {
-  const general = watched && state.overview.settings.guard.enabled;
-  const each = running.length ? running.map((turn) => guarded[turn] ?? general) : [general];
-  if (each.every(Boolean)) return pill("good", say("watched"));
-  return pill("warn", say(each.some(Boolean) ? "partlyWatched" : "notWatched"));
-}
+import { dayFilters, linkTo, listView, nameFilters, ruleFilter, searchFilter, sortMenu } from "./lists.js";
+import { duration, gauge, number, pill, timeOfDay, when, who } from "./parts.js";
+import { act, state, tell } from "./store.js";
+import { ruleName, say } from "./words.js";
 
 function toneOf(level) {
   if (level >= 1) return "bad";
@@ -20,31 +13,53 @@ function toneOf(level) {
 function reading({ readings, running }, stream) {
   const { chars = 0, level = 0, rule } = (running.length && readings[stream]) || {};
   const tone = toneOf(level);
-  return gauge(say(stream), running.length ? [number(chars), tone && ` · ${rule}`] : "–", level, tone);
+  return gauge(
+    say(stream),
+    running.length ? [number(chars), tone && ` · ${ruleName(rule)}`] : "–",
+    level,
+    tone,
+  );
+}
+
+async function setStopped({ session, tenant }, stopped) {
+  const answer = await act("stop", { session, stopped }, tenant);
+  if (answer && stopped) tell("sessionStopped", session, timeOfDay(answer.stopped_until));
+  else if (answer) tell("sessionAllowed", session);
+}
+
+function activity(row) {
+  if (row.running_seconds !== null) return pill("busy", say("runningFor", duration(row.running_seconds)));
+  if (!row.stopped_until) return row.last > 0 && el("span", "faint", when(row.last));
+  return [
+    pill("bad", say("stoppedUntil", timeOfDay(row.stopped_until))),
+    el("button", { class: "link", onclick: () => setStopped(row, false) }, say("allow")),
+  ];
 }
 
 export function sessionRow(row) {
-  const { session, tenant } = row;
-  const now = row.state ?? { watched: true, running: [], readings: {} };
-  const stopAll = () => {
-    for (const turn of now.running) act("cancel", { session, turn }, tenant);
-  };
+  const { session, tenant, watching, state: now } = row;
+  const { since, until, rule } = state.filter;
   const toggle = () => act("monitor", { session, watched: !now.watched }, tenant);
-  const stop = { class: "danger", disabled: !now.running.length, onclick: stopAll };
+  const isStopped = Boolean(row.stopped_until) && row.running_seconds === null;
+  const stop = { class: "danger", disabled: isStopped, onclick: () => setStopped(row, true) };
   return el(
     "div",
-    { key: rowKey(row), class: "row session" },
+    { key: row.id, class: "row session" },
     el(
       "div",
       "",
-      who(row),
       el(
         "div",
         "facts",
-        watchPill(now),
-        linkTo("turns", row, say("turnCount", row.turns)),
-        linkTo("hits", row, say("hitCount", row.hits)),
-        row.last > 0 && el("span", "faint", when(row.last)),
+        who(row),
+        pill(watching === "watched" ? "good" : "warn", say(`watching.${watching}`)),
+      ),
+      el(
+        "div",
+        "facts counts",
+        linkTo("turns", row, say("turnCount", number(row.turns)), { since, until }),
+        linkTo("hits", row, say("hitCount", number(row.hits)), { since, until, rule }),
+        activity(row),
       ),
     ),
     el(
@@ -56,9 +71,21 @@ export function sessionRow(row) {
       "div",
       "buttons",
       el("button", { onclick: toggle }, say(now.watched ? "pause" : "resume")),
-      el("button", { ...stop, "aria-label": [say("stop"), ...now.running].join(" ") }, say("stop")),
+      el("button", stop, say("stop")),
     ),
   );
 }
 
-export const sessionsView = () => listView(say("sessions"), sessionRow, say("noSessions"));
+export const sessionsView = () =>
+  listView({
+    title: say("sessions"),
+    filters: [
+      searchFilter(),
+      nameFilters(),
+      dayFilters(),
+      ruleFilter(),
+      sortMenu("last", "hits", "turns", "longest"),
+    ],
+    row: sessionRow,
+    nothing: say("noSessions"),
+  });

@@ -1,7 +1,8 @@
 // The controls. Each shows what is in force, or an edit that has not been accepted and why.
 import { DECLARED } from "./declared.js";
 import { el } from "./dom.js";
-import { failureText, options } from "./parts.js";
+import { failureWords } from "./failures.js";
+import { number, options } from "./parts.js";
 import { call, change, refresh, state } from "./store.js";
 import { say } from "./words.js";
 
@@ -10,9 +11,9 @@ const choice = (key, more) => ({ key, kind: "choice", ...DECLARED[key], ...more 
 const list = (key) => ({ key, kind: "lines", ...DECLARED[key] });
 
 /** A number input has no open bound, so one that must be above a value begins a hundredth higher. */
-function amount(key) {
+function amount(key, more) {
   const { min, above, max, whole, optional } = DECLARED[key];
-  return { key, kind: "amount", min: min ?? above + 0.01, max, step: whole ? 1 : "any", optional };
+  return { key, kind: "amount", min: min ?? above + 0.01, max, step: whole ? 1 : "any", optional, ...more };
 }
 
 const ON_HIT = choice("guard.on_hit", {
@@ -26,6 +27,7 @@ const GROUPS = {
     toggle("guard.enabled"),
     choice("guard.scope_default"),
     choice("guard.profile"),
+    amount("guard.extra_budget", { note: (overview) => say("budgetInForce", number(overview.guard_budget)) }),
     amount("guard.budget"),
     amount("guard.repeats"),
     amount("guard.density_share"),
@@ -48,7 +50,8 @@ function read(control, input) {
   if (control.kind === "toggle") return { value: input.checked };
   if (control.kind === "choice") return { value: input.value };
   if (control.kind === "amount") {
-    if (!input.validity.valid) return { fault: () => say("between", control.min, control.max) };
+    if (!input.validity.valid)
+      return { fault: () => say(control.step === 1 ? "wholeBetween" : "between", control.min, control.max) };
     return { value: input.value === "" ? null : input.valueAsNumber };
   }
   const sizes = lines(input.value).map((line) => [...line].length);
@@ -57,25 +60,31 @@ function read(control, input) {
   return refused ? { fault: () => say("phraseLimits") } : { value: lines(input.value) };
 }
 
+/** The reason why an earlier edit was not saved stays, until a value is. */
 function hold(control, input) {
-  state.edits[control.key] = { shown: control.kind === "toggle" ? input.checked : input.value };
+  const shown = control.kind === "toggle" ? input.checked : input.value;
+  state.edits[control.key] = { shown, fault: state.edits[control.key]?.fault };
   change();
 }
 
+/** A browser sends no `change` for a value that is typed again, so leaving the field and Enter save too. */
 async function save(control, input) {
-  hold(control, input);
   const edit = state.edits[control.key];
+  if (edit?.shown === undefined || edit.isBeingSaved) return;
   const { value, fault } = read(control, input);
-  edit.fault = fault;
+  edit.fault = fault ?? edit.fault;
   try {
     if (fault) return;
+    edit.isBeingSaved = true;
     await call("config", { [control.key]: value, ...control.with });
     await refresh({ asked: true });
     if (state.edits[control.key] === edit) delete state.edits[control.key];
   } catch (failure) {
-    if (control.kind === "toggle" || control.kind === "choice") delete edit.shown;
-    edit.fault = () => `${say("notSaved")} ${failureText(failure)}`;
+    const latest = state.edits[control.key] ?? edit;
+    if (control.kind === "toggle" || control.kind === "choice") delete latest.shown;
+    latest.fault = () => [say("notSaved"), " ", failureWords(failure)];
   } finally {
+    edit.isBeingSaved = false;
     change();
   }
 }
@@ -93,6 +102,8 @@ function input(control, edit) {
     "aria-describedby": `${key}-note`,
     oninput: (event) => hold(control, event.target),
     onchange: (event) => save(control, event.target),
+    onblur: (event) => save(control, event.target),
+    onkeydown: (event) => kind === "amount" && event.key === "Enter" && save(control, event.target),
   };
   if (kind === "toggle") return el("input", { ...props, type: "checkbox", role: "switch", checked: value });
   if (kind === "lines") return el("textarea", { ...props, rows: 4, value });
@@ -103,6 +114,12 @@ function input(control, edit) {
       options(control.choices.map((one) => [one, say(`choice.${one}`)])),
     );
   return el("input", { ...props, type: "number", min, max, step, required: !optional, value });
+}
+
+function noteOf(control, edit) {
+  if (edit?.fault) return edit.fault();
+  if (edit && control.kind === "lines") return say("unsaved");
+  return control.note?.(state.overview);
 }
 
 function row(control) {
@@ -117,7 +134,7 @@ function row(control) {
     { key: control.key, class: `control ${control.kind}` },
     el("label", { for: control.key }, say(control.key)),
     input(control, edit),
-    el("p", note, edit?.fault?.() ?? (edit && control.kind === "lines" && say("unsaved"))),
+    el("p", note, noteOf(control, edit)),
   );
 }
 

@@ -1,29 +1,34 @@
 // All that the page knows, and how it keeps up with the gateway. It polls, so a tab holds no connection.
+import { addressOf, listingPath, PAGE_SIZE, pageOf, readAddress } from "./address.js";
+
 const POLL_MS = 1000;
 const PATIENCE_MS = 6000;
 const SETTLE_MS = 500;
-export const PAGE_SIZE = 25;
-export const NO_FILTER = { q: "", session: "", tenant: "", rule: "", since: "", until: "", offset: 0 };
+const NOTICE_MS = 10000;
 
 export const state = {
-  view: "monitor",
-  detail: "",
+  ...readAddress(),
   online: null,
   overview: null,
   listing: null,
-  pointerInList: false,
-  filter: NO_FILTER,
   settledAt: {},
   refusal: null,
+  notice: null,
+  originals: new Set(), // The gateway's English messages that the reader of another language has opened.
   edits: {},
   ask: { text: "", mode: "best", n: 3, checks: [] },
-  conversation: { session: null, exchanges: [] },
+  conversation: { session: null, exchanges: [], isAsking: false, isTooLongToKeep: false },
 };
 
 let listener;
 let due = false;
 let asked = 0;
 let shown = 0;
+let pointerType = "";
+
+addEventListener("pointerover", (event) => {
+  pointerType = event.pointerType;
+});
 
 export function onChange(draw) {
   listener = draw;
@@ -63,81 +68,98 @@ export async function call(path, body) {
   return answer;
 }
 
-export async function act(path, body, tenant) {
-  const query = tenant ? `?${new URLSearchParams({ tenant })}` : "";
-  change({
-    refusal: await call(path + query, body).then(
-      () => null,
-      (failure) => failure,
-    ),
-  });
-  await refresh({ asked: true });
+/** Resolves to the gateway's answer, or to null if there is a refusal to show. */
+export async function attempt(path, body) {
+  try {
+    const answer = await call(path, body);
+    change({ refusal: null });
+    return answer;
+  } catch (refusal) {
+    change({ refusal, notice: null });
+    return null;
+  }
 }
 
-export function filterBy(filter) {
-  change({ filter, pointerInList: false });
+export async function act(path, body, tenant) {
+  const answer = await attempt(tenant ? `${path}?${new URLSearchParams({ tenant })}` : path, body);
+  await refresh({ asked: true });
+  return answer;
+}
+
+/** Says for a while what came of a click. `words` are the arguments of `say`. */
+export function tell(...words) {
+  change({ notice: words });
+  setTimeout(() => state.notice === words && change({ notice: null }), NOTICE_MS);
+}
+
+/** Any other filter goes back to the first page. */
+export function filterBy(patch) {
+  const filter = { ...state.filter, page: "", ...patch };
+  history.replaceState(null, "", addressOf(state.view, filter));
+  change({ filter });
   refresh({ asked: true });
 }
 
 export function openView() {
-  const [name, detail = ""] = location.hash.slice(1).split("/");
-  const view = ["sessions", "hits", "turns", "turn", "playground", "settings"].includes(name)
-    ? name
-    : "monitor";
-  change({
-    view,
-    detail,
-    listing: null,
-    pointerInList: false,
-    refusal: null,
-    filter: { ...state.filter, offset: 0 },
-  });
+  change({ ...readAddress(), listing: null, refusal: null });
   return refresh({ asked: true });
 }
 
-function listingPath() {
-  if (state.view === "monitor") return `search/sessions?running=true&limit=${PAGE_SIZE}`;
-  if (state.view === "turn") return `turns/${encodeURIComponent(state.detail)}`;
-  if (!["sessions", "hits", "turns"].includes(state.view)) return null;
-  const { since, until, rule, ...rest } = state.filter;
-  const seconds = (day, clock) => day && new Date(`${day}T${clock}`).getTime() / 1000;
-  const days = { since: seconds(since, "00:00"), until: seconds(until, "23:59:59.999") };
-  const given = Object.entries({ ...rest, ...days, rule, limit: PAGE_SIZE }).filter(([, value]) => value);
-  return `search/${state.view}?${new URLSearchParams(given.map(([name, value]) => [name, String(value)]))}`;
+/** A click leaves the focus behind it, so only a keyboard's focus counts. A touch leaves its hover behind. */
+function isInAList() {
+  const isPointedAt = pointerType !== "touch" && document.querySelector(".rows:hover");
+  return isPointedAt || document.querySelector(".rows :focus-visible");
 }
 
-export const rowKey = (row) => row.id ?? JSON.stringify([row.tenant, row.session]);
-
-/** While the pointer or the focus is in a list, its rows stay where they are, and only their contents change. */
+/** While the reader is in a list its rows keep their order, and each is still as the gateway has it now. */
 function steadied(fresh) {
   const before = state.listing?.rows;
-  if (!before || !fresh?.rows) return fresh;
-  if (state.pointerInList || document.activeElement?.closest(".rows")) {
-    const now = new Map(fresh.rows.map((row) => [rowKey(row), row]));
-    const gone = (row) => ({ ...row, state: row.state && { ...row.state, running: [] } });
-    if (before.length) return { ...fresh, rows: before.map((row) => now.get(rowKey(row)) ?? gone(row)) };
+  if (!before?.length || !fresh?.rows || fresh.path !== state.listing.path) return fresh;
+  const ids = (rows) => rows.map((row) => row.id).join();
+  if (ids(before) === ids(fresh.rows)) return fresh;
+  if (isInAList()) {
+    const now = new Map([...fresh.rows, ...fresh.held].map((row) => [row.id, row]));
+    return { ...fresh, isHeld: true, rows: before.map((row) => now.get(row.id) ?? { ...row, isGone: true }) };
   }
-  if (before.some((row, place) => fresh.rows[place] && rowKey(fresh.rows[place]) !== rowKey(row)))
-    unsettle("rows");
+  if (before.some((row, place) => fresh.rows[place] && fresh.rows[place].id !== row.id)) unsettle("rows");
   return fresh;
+}
+
+async function readListing(path) {
+  const held = state.listing?.rows?.map((row) => row.id).join() ?? "";
+  try {
+    return { ...(await call(`${path}&${new URLSearchParams({ held })}`)), path };
+  } catch (failure) {
+    if (failure.code === "disconnected") throw failure;
+    return { failure };
+  }
+}
+
+function overviewPath() {
+  const { period } = state.filter;
+  return ["day", "week"].includes(period) ? `overview?period=${period}` : "overview";
 }
 
 export async function refresh(options = {}) {
   const mine = ++asked;
-  const path = listingPath();
+  const path = listingPath(state);
   if (options.asked) shown = mine; // Answers from before would undo it on screen.
   try {
-    const missing = (failure) => (failure.code === "not_found" ? { missing: true } : Promise.reject(failure));
-    const [overview, listing] = await Promise.all([call("overview"), path && call(path).catch(missing)]);
+    const [overview, fresh] = await Promise.all([call(overviewPath()), path && readListing(path)]);
     if (mine < shown) return;
     shown = mine;
     if (state.overview?.card && overview.card?.id !== state.overview.card.id) unsettle("card");
     const refusal = state.refusal?.code === "disconnected" && !state.online ? null : state.refusal;
-    change({ online: true, overview, refusal, listing: steadied(listing) });
+    const listing = steadied(fresh);
+    const isPastTheEnd = listing?.rows?.length === 0 && pageOf(state.filter) > 1;
+    change({ online: true, overview, refusal, listing: isPastTheEnd ? null : listing });
+    if (isPastTheEnd) turnTo(Math.ceil(listing.total / PAGE_SIZE));
   } catch {
     if (mine >= shown) change({ online: false });
   }
 }
+
+export const turnTo = (page) => filterBy({ page: page > 1 ? String(page) : "" });
 
 export async function keepUp() {
   await refresh();

@@ -1,20 +1,28 @@
 // Recent turns, and one turn's timeline.
 import { el } from "./dom.js";
-import { linkTo, listView } from "./lists.js";
-import { duration, money, number, outcomePill, pill, problem, score, when, who } from "./parts.js";
-import { act, state } from "./store.js";
-import { explain, say } from "./words.js";
+import { causeOf } from "./failures.js";
+import { absence, dayFilters, linkTo, listView, nameFilters, searchFilter, sortMenu } from "./lists.js";
+import { dotted, duration, money, number, outcomePill, pill, score, when, who } from "./parts.js";
+import { act, state, tell } from "./store.js";
+import { criterionName, explain, has, routeName, ruleName, say } from "./words.js";
+
+const NO_FAULTS = ["cancelled", "settled", "replaced"];
 
 const spending = (tokens, cost) =>
-  [say("tokenCount", number(tokens)), cost != null && say("costs", money(cost))].filter(Boolean).join(" · ");
+  dotted(
+    say("tokenCount", number(tokens)),
+    cost != null && say("costs", money(cost, state.overview.settings.currency)),
+  );
 
 const facts = (turn) =>
   el(
     "div",
     "facts",
     outcomePill(turn.outcome),
+    turn.recovered && pill("good", say("recovered")),
     el("span", "faint", when(turn.time)),
-    el("span", "", `${duration(turn.seconds)} · ${spending(turn.tokens, turn.cost)}`),
+    el("span", "", dotted(duration(turn.seconds), spending(turn.tokens, turn.cost))),
+    turn.run && el("a", { href: `#run/${turn.run}` }, say("itsRun")),
     Object.entries(turn.tags ?? {}).map(([name, value]) => pill("", `${name}: ${value}`)),
   );
 
@@ -26,22 +34,63 @@ const turnRow = (turn) =>
     facts(turn),
   );
 
-export const turnsView = () => listView(say("turns"), turnRow, say("noTurns"));
+export const turnsView = () =>
+  listView({
+    title: say("turns"),
+    filters: [searchFilter(), nameFilters(), dayFilters(), sortMenu("longest", "tokens", "cost")],
+    row: turnRow,
+    nothing: say("noTurns"),
+  });
 
-function notes(span, retry) {
-  const { kind, name, spend } = span;
+function nameOf({ kind, name, facts }) {
+  if (kind === "turn") return has(`kind.${name}`) ? say(`kind.${name}`) : "";
+  if (kind === "candidate") return Number(name) + 1;
+  if (kind === "hit") return ruleName(name);
+  if (kind === "skipped") return routeName(facts.route);
+  return kind === "judgement" ? name.split(", ").map(criterionName).join(", ") : name;
+}
+
+const isTheVerifiers = (span) => span.kind === "judgement" || span.facts?.purpose === "verifier";
+
+/** A turn's error is the verifier's if a judgement failed with it, and no request to the model did. */
+function causeOfTheEnd({ error, spans = [] }) {
+  const failed = spans.filter((span) => span.error === error && ["attempt", "judgement"].includes(span.kind));
+  return causeOf(error, failed.length > 0 && failed.every(isTheVerifiers));
+}
+
+function fateOfAHit({ cut, retry }) {
+  if (!cut) return say("notCut");
+  return retry && say("retried");
+}
+
+/** Why a request follows another that failed. */
+function sequel(span, previous) {
+  if (span.kind !== "attempt" || previous?.kind !== "attempt" || !previous.error) return null;
+  return say(previous.facts.route === span.facts.route ? "retry" : "fallingBack");
+}
+
+function notes(span, previous) {
+  const { kind, name, spend, error } = span;
   const facts = span.facts ?? {};
-  return [
-    retry && say("retry"),
-    kind === "hit" && explain(name),
-    facts.route,
+  return dotted(
+    sequel(span, previous),
+    kind === "hit" && dotted(fateOfAHit(facts), explain(name)),
+    kind === "attempt" && say("byRoute", routeName(facts.route)),
+    kind === "skipped" && say("skippedBecause", causeOf(facts.why, isTheVerifiers(span))),
+    kind !== "turn" && error && causeOf(error, isTheVerifiers(span)),
+    facts.status && say("status", facts.status),
     facts.scores?.map(score).join(", "),
     facts.cached && say("cached"),
     "passed" in facts && say(facts.passed ? "passed" : "failedCheck"),
     spend && kind !== "turn" && spending(spend.input_tokens + spend.output_tokens, spend.cost),
-  ]
-    .filter(Boolean)
-    .join(" · ");
+  );
+}
+
+function endingOf({ error }) {
+  if (!error) return null;
+  if (NO_FAULTS.includes(error)) return { tone: "", word: "cancelled" };
+  const isAnOutcome = ["guarded", "over_budget", "no_progress"].includes(error);
+  return isAnOutcome ? { tone: "warn", word: error } : { tone: "bad", word: "failed" };
 }
 
 function branch(turn, span, depth, previous) {
@@ -52,18 +101,17 @@ function branch(turn, span, depth, previous) {
     x: `${Math.max(0, Math.min(100 - width, share(span.start - turn.time)))}%`,
     width: `${width}%`,
   };
-  const name = span.kind === "candidate" ? Number(span.name) + 1 : span.name;
-  const retry = span.kind === "attempt" && previous?.kind === "attempt" && previous.error;
+  const ending = endingOf(span);
   const children = turn.spans.filter((other) => other.parent === span.id);
   const row = el(
     "div",
-    { key: span.id, class: `span ${span.kind} ${span.error ? "bad" : ""}` },
+    { key: span.id, class: `span of-${span.kind} ${ending?.tone ?? ""}` },
     el(
       "div",
       `depth-${Math.min(depth, 3)}`,
-      el("b", "", `${say(`span.${span.kind}`)} ${name} `),
-      span.error && pill("bad", span.error),
-      el("div", "faint", notes(span, retry)),
+      el("b", "", `${say(`span.${span.kind}`)} ${nameOf(span)} `),
+      ending && span.kind !== "turn" && pill(ending.tone, say(ending.word)),
+      el("div", "faint", notes(span, previous)),
     ),
     el("svg", { "aria-hidden": "true" }, el("rect", { ...bar, height: "100%", rx: 3 })),
     el("span", "faint", duration(end - span.start)),
@@ -73,8 +121,9 @@ function branch(turn, span, depth, previous) {
 
 export function turnView() {
   const turn = state.listing;
-  if (!turn || turn.missing) return el("p", "empty", say(turn ? "forgotten" : "loading"));
-  const stop = () => act("cancel", { session: turn.session, turn: turn.turn }, turn.tenant);
+  if (absence()) return absence(say("forgotten"));
+  const stop = async () =>
+    (await act("cancel", { session: turn.session, turn: turn.turn }, turn.tenant)) && tell("turnStopped");
   const [root] = turn.spans ?? [];
   return el(
     "section",
@@ -86,7 +135,7 @@ export function turnView() {
       !turn.outcome && el("button", { class: "danger", onclick: stop }, say("stop")),
     ),
     facts(turn),
-    turn.error && turn.error !== turn.outcome && problem({ code: turn.error }),
+    turn.error && turn.error !== turn.outcome && el("p", "problem", causeOfTheEnd(turn)),
     root ? el("div", "timeline", branch(turn, root, 0)) : el("p", "empty", say("forgotten")),
     root?.unlisted > 0 && el("p", "faint", say("unlisted", root.unlisted)),
   );

@@ -1,0 +1,49 @@
+// Keeps what is being read in the playground where it is on the screen, while things above it grow.
+import { isAtItsEnd } from "./dom.js";
+
+let beingRead = null;
+
+function passageAt(node) {
+  if (!(node instanceof Element)) return null;
+  return node.closest(".text") ?? node.closest(".candidate")?.querySelector(".text") ?? null;
+}
+
+for (const glance of ["pointermove", "wheel"]) {
+  addEventListener(glance, ({ target }) => {
+    beingRead = passageAt(target) ?? beingRead;
+  });
+}
+
+for (const choice of ["pointerdown", "focusin", "keydown"]) {
+  addEventListener(choice, ({ target }) => {
+    beingRead = passageAt(target);
+  });
+}
+
+// A passage that scrolls to anywhere but its end was scrolled by its reader.
+addEventListener(
+  "scroll",
+  ({ target }) => {
+    if (passageAt(target) && !isAtItsEnd(target)) beingRead = passageAt(target);
+  },
+  { capture: true },
+);
+
+function isInView(node) {
+  const { top, bottom } = node.getBoundingClientRect();
+  return node.isConnected && bottom > 0 && top < innerHeight;
+}
+
+function anchor() {
+  if (beingRead && isInView(beingRead)) return beingRead;
+  const isWriting = document.activeElement?.closest("form");
+  if (!scrollY || isWriting) return null;
+  return passageAt(document.elementFromPoint(innerWidth / 2, innerHeight / 2));
+}
+
+export function keepingThePlace(draw) {
+  const node = anchor();
+  const top = node?.getBoundingClientRect().top;
+  draw();
+  if (node?.isConnected) scrollBy(0, Math.round(node.getBoundingClientRect().top - top));
+}
