@@ -1,6 +1,8 @@
 """Real Chromium, beside a gateway."""
 
+import re
 import shutil
+from contextlib import suppress
 
 import trio
 from playwright.sync_api import expect, sync_playwright
@@ -80,3 +82,47 @@ def choose(menu, value):
     for _ in range(abs(steps)):
         menu.press("ArrowDown" if steps > 0 else "ArrowUp")
     expect(menu).to_have_value(value)
+
+
+def go(page, name):
+    page.locator("nav").get_by_role("link", name=name).click()
+
+
+def ask(page, mode, question="Why?"):
+    """In the playground, in either language. Returns the exchange."""
+    choose(page.locator("form select"), mode)
+    type_into(page.locator("form textarea"), question)
+    page.locator("form .primary").click()
+    return page.locator(".exchange").filter(has=page.get_by_role("heading", name=question, exact=True))
+
+
+def english_in_chinese(page, within="main"):
+    """The words in Latin letters that stay in view when the page is switched to Chinese."""
+    page.get_by_role("button", name="中文").click()
+    expect(page.locator("html")).to_have_attribute("lang", "zh-CN")
+    words = set(re.findall(r"[A-Za-z_]{3,}", " ".join(page.locator(within).all_inner_texts())))
+    page.get_by_role("button", name="English").click()
+    expect(page.locator("html")).to_have_attribute("lang", "en")
+    return words
+
+
+def relaying(connect, seconds=0, cut_off=()):
+    """A TCP relay. While `cut_off` has anything in it, the relay swallows all, and closes nothing."""
+
+    async def pump(source, sink, wait, scope):
+        with suppress(trio.BrokenResourceError):
+            async for data in source:
+                await trio.sleep(wait)
+                if cut_off:
+                    await trio.sleep_forever()
+                await sink.send_all(data)
+        scope.cancel()
+
+    async def relay(client):
+        if not (server := await connect()):
+            return
+        async with server, trio.open_nursery() as nursery:
+            nursery.start_soon(pump, client, server, seconds, nursery.cancel_scope)
+            nursery.start_soon(pump, server, client, 0, nursery.cancel_scope)
+
+    return relay

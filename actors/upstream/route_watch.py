@@ -21,19 +21,24 @@ class RouteWatch:
 
     def __init__(self, name: str, *, is_configured: bool) -> None:
         """A model that is not configured was named by a caller, so a 404 for it is the caller's mistake."""
-        self.health: RouteHealth | None = None
-        """None until it has been asked."""
+        self._latest: RouteHealth | None = None
+        self._under_way = 0
         self._name = name
         self._is_configured = is_configured
         self._hangs = 0
         self._hung_at = 0.0
+
+    @property
+    def health(self) -> RouteHealth | None:
+        """None until it has been asked."""
+        return self._latest or (RouteHealth(self._name) if self._under_way or self._hangs else None)
 
     @contextmanager
     def watching(self, job: CompletionJob, as_told: Callable[[TurnwardError], Failure]) -> Iterator[None]:
         """`as_told` takes our key out of a failure."""
         began = trio.current_time()
         job.heard_at = None
-        self.health = self.health or RouteHealth(self._name)
+        self._under_way += 1
         try:
             yield
         except TurnwardError as error:
@@ -42,6 +47,8 @@ class RouteWatch:
         except trio.Cancelled:
             self._note_a_stop(began, job.heard_at)
             raise
+        finally:
+            self._under_way -= 1
         self._note(None)
 
     def _note_an_error(self, failure: Failure, job: CompletionJob) -> None:
@@ -62,8 +69,8 @@ class RouteWatch:
             self._hangs += 1
             self._hung_at = now
             if self._hangs >= HANGS:
-                self.health = RouteHealth(self._name, _HANGING, time.time())
+                self._latest = RouteHealth(self._name, _HANGING, time.time())
 
     def _note(self, failure: Failure | None, *, refused: bool = False) -> None:
         self._hangs = 0
-        self.health = RouteHealth(self._name, failure and failure.brief(), time.time(), refused)
+        self._latest = RouteHealth(self._name, failure and failure.brief(), time.time(), refused)

@@ -272,3 +272,22 @@ print(child)
     child = psutil.Process(int(subprocess.check_output([sys.executable, "-c", program])))
     stack.callback(child.kill)
     assert gateway.http().delete(HISTORY).status_code == 200
+
+
+def test_a_stopped_session_and_a_logout_hold_everywhere(pair):
+    ws = pair[0].ws()
+    here = pair[0].http("wrong")
+    there = pair[1].http()
+
+    speaking(ws, "agent")
+    there.post("/api/stop", json={"session": "agent"})
+    assert until(ws)["outcome"] == "cancelled"
+    assert turn(ws, session="agent")["code"] == "session_stopped"
+    there.post("/api/stop", json={"session": "agent", "stopped": False})
+    soon(lambda: turn(ws, session="agent").get("outcome") == "completed")
+
+    there.post("/login", data={"token": MASTER})
+    here.cookies = there.cookies
+    assert here.get("/api/state").status_code == 200
+    there.post("/logout")
+    assert here.get("/api/state").status_code == 401

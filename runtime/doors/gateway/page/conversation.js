@@ -5,9 +5,14 @@ import { call, change, state } from "./store.js";
 
 const KEPT_AS = "conversation";
 
+// Before the client's own listener, which stops the turn and would blame the connection.
+addEventListener("pagehide", () => {
+  const last = state.conversation.exchanges.at(-1);
+  if (last && !isOver(last)) last.error = { code: "page_left" };
+  keep();
+});
 export const client = new Turnward();
 client.addEventListener("status", () => change());
-addEventListener("pagehide", keep);
 
 /** By exchange, the HTML of its texts. It is not kept, since the gateway can render them again. */
 const rendered = new WeakMap();
@@ -64,7 +69,7 @@ export async function ask() {
     }
     render(exchange, exchange.ended.text);
   } catch ({ code, message }) {
-    exchange.error = { code, message };
+    exchange.error ??= { code, message };
     state.ask.text ||= question;
   }
   conversation.isAsking = false;
@@ -144,15 +149,11 @@ function keep() {
   }
 }
 
-/** Leaving the page stopped any turn that was running. */
 export function restoreConversation() {
   const kept = JSON.parse(sessionStorage.getItem(KEPT_AS));
   if (!kept) return;
   change({ ask: kept.ask, conversation: { ...kept.conversation, isAsking: false } });
-  for (const exchange of kept.conversation.exchanges) {
-    if (!isOver(exchange)) exchange.error = { code: "page_left" };
-    render(exchange, exchange.ended?.text);
-  }
+  for (const exchange of kept.conversation.exchanges) render(exchange, exchange.ended?.text);
 }
 
 export function newConversation() {

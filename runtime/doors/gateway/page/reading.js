@@ -45,5 +45,10 @@ export function keepingThePlace(draw) {
   const node = anchor();
   const top = node?.getBoundingClientRect().top;
   draw();
-  if (node?.isConnected) scrollBy(0, Math.round(node.getBoundingClientRect().top - top));
+  const moved = node?.isConnected ? Math.round(node.getBoundingClientRect().top - top) : 0;
+  const { style } = document.documentElement;
+  if (moved > 0)
+    style.minHeight = `${scrollY + moved + innerHeight}px`; // A short page could not scroll so far.
+  else if (!scrollY) style.minHeight = "";
+  if (moved) scrollBy(0, moved);
 }

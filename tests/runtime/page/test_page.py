@@ -7,17 +7,13 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, browse, choose, fits, turn, type_date, type_into
+from tests.browser import PHONE, browse, choose, fits, go, turn, type_date, type_into
 from tests.support import HANG, LOOP, gateway, socket
 from turnward.actors.guard.watch import RULES
 from turnward.testing import Reply, ScriptedUpstream
 
 pytestmark = pytest.mark.service
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> "
-
-
-def go(page, name):
-    page.locator("nav").get_by_role("link", name=name).click()
 
 
 async def test_a_card_goes_only_when_it_was_meant_and_the_sound_is_its_own_switch():
@@ -101,7 +97,7 @@ async def test_rows_stay_under_the_pointer_and_show_what_is_in_force():
         expect(stop).to_be_disabled()
         assert {key.session.name for key in door.turns.live} == {"calling", "newcomer"}
         row(has_text="calling").get_by_role("button", name="Pause").click()
-        expect(row(has_text="calling")).to_contain_text("Not watched")
+        expect(row(has_text="calling")).to_contain_text("Paused")
         row(has_text="calling").get_by_role("button", name="Stop").click()
         expect(row(has_text="calling")).to_contain_text("Tool call–")
         tabs = [page.context.new_page() for _ in range(7)]
@@ -138,7 +134,7 @@ async def test_the_controls_show_what_is_in_force_and_keep_a_refused_edit():
             choose(page.get_by_label("Action"), "retry")
         assert fits(page)
 
-    async with gateway(ScriptedUpstream(), guard={"cancel": False, "budget": 700}) as door:
+    async with gateway(ScriptedUpstream(), guard={"cancel": False, "extra_budget": 700}) as door:
         await browse(door.url, visit, "#settings", locale="zh-CN", color_scheme="dark", viewport=PHONE)
     guard = door.node.settings.guard
     assert (guard.repeats, guard.phrases, guard.action) == (9, ("wait no", "等等"), "retry")

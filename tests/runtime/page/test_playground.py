@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import trio
 from playwright.sync_api import expect
 
 import turnward
-from tests.browser import PHONE, browse, choose, fits, type_into
+from tests.browser import PHONE, ask, browse, choose, fits, relaying, type_into
 from tests.support import (
     LOOP,
     ending,
@@ -31,13 +31,6 @@ RICH = "# Title\n\n<b>bold</b> ![x](http://pictures.invalid/x.png) [y](javascrip
 LONG = "\n".join(f"{number**3:x} is {number * 7919 % 1000:o}." for number in range(40, 160))
 
 
-def ask(page, mode, question="Why?"):
-    choose(page.get_by_label("Mode"), mode)
-    type_into(page.get_by_label("question"), question)
-    page.get_by_role("button", name="Ask").click()
-    return page.locator(".exchange").filter(has=page.get_by_role("heading", name=question, exact=True))
-
-
 async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
     def visit(page):
         first = ask(page, "best")
@@ -55,7 +48,7 @@ async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
         assert fits(page)
         page.get_by_label("Check: four").click()
         expect(ask(page, "vote", "And 2 + 2?").locator(".result")).to_contain_text(
-            re.compile("Verified.*Votes: 2", re.DOTALL)
+            re.compile("Passed the checks.*Votes: 2", re.DOTALL)
         )
 
     replies = LOOP, Reply("Half", finish_reason="length"), RICH, "4"
@@ -72,26 +65,6 @@ async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
         async with gateway(upstream, **settings) as door:
             await browse(door.url, visit, "#playground", viewport=PHONE)
     assert last_conversation(upstream) == ["Why?", RICH, "And 2 + 2?"]
-
-
-def relaying(connect, seconds=0, cut_off=()):
-    """A TCP relay. While `cut_off` has anything in it, the relay swallows all, and closes nothing."""
-
-    async def pump(source, sink, wait, scope):
-        with suppress(trio.BrokenResourceError):
-            async for data in source:
-                await trio.sleep(wait)
-                if cut_off:
-                    await trio.sleep_forever()
-                await sink.send_all(data)
-        scope.cancel()
-
-    async def relay(client):
-        async with await connect() as server, trio.open_nursery() as nursery:
-            nursery.start_soon(pump, client, server, seconds, nursery.cancel_scope)
-            nursery.start_soon(pump, server, client, 0, nursery.cancel_scope)
-
-    return relay
 
 
 async def test_with_the_verifier_down_nothing_wins_and_failures_show():

@@ -1,0 +1,264 @@
+"""What the gateway tells the page: routes' health, stops, logins, periods and rendered answers."""
+
+import html
+import random
+import re
+import time
+from pathlib import Path
+
+import pytest
+import trio
+
+import turnward
+from tests.rig import answers, chat, in_turn, status
+from tests.support import (
+    ASK,
+    HANG,
+    LOOP,
+    MASTER,
+    ROOT,
+    bearer,
+    eventually,
+    gateway,
+    seeds,
+    socket,
+    tenant,
+    web,
+)
+from turnward.actors.guard.watch import RULES
+from turnward.protocol.errors import CODES
+from turnward.runtime.cluster import session_stops
+from turnward.runtime.doors.gateway.monitor.markdown import rendered
+from turnward.runtime.state.journal import MinuteKey, SqliteJournal
+from turnward.testing import Reply, ScriptedUpstream
+
+
+async def turn(door, **fields):
+    async with socket(door.url) as client:
+        await client.start(**fields)
+        return await client.last()
+
+
+async def health(door):
+    async with web(door.url) as http:
+        return {route["name"]: route["state"] for route in (await http.get("/api/overview")).json()["routes"]}
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "state"),
+    [
+        ("Fine", {}, "answering"),
+        (LOOP, {}, "answering"),
+        (Reply(status=404), {}, "failing"),
+        (Reply(status=404), {"model": "invented"}, "refusing"),
+        (Reply(status=400), {}, "refusing"),
+        (Reply(hang=True), {"timeout_ms": 100}, "failing"),
+        (Reply(hang=True), {"deadline_ms": 200}, "failing"),
+        (HANG, {"deadline_ms": 600}, "failing"),
+        ("Fine", {"max_tokens": 1}, "not_asked"),
+    ],
+)
+async def test_a_route_is_as_its_latest_requests_went(reply, options, state):
+    async with gateway(ScriptedUpstream(reply), routes={"spare": {}}, fallbacks=["spare"]) as door:
+        for _ in range(2):
+            await turn(door, **options)
+        assert await health(door) == {"default": state, "spare": "not_asked"}
+
+
+async def test_one_stop_of_a_model_that_is_thinking_does_not_make_it_failing():
+    async with gateway(ScriptedUpstream("Fine", Reply(hang=True))) as door:
+        await turn(door)
+        await turn(door, verify={"n": 3}, deadline_ms=200)
+        assert await health(door) == {"default": "answering"}
+
+
+async def test_a_routes_failure_is_shown_without_its_key():
+    upstream = ScriptedUpstream(Reply("Bad key: sk-a-long-secret", status=401))
+    async with gateway(upstream, api_key="sk-a-long-secret") as door, web(door.url) as http:
+        await turn(door)
+        shown = (await http.get("/api/overview")).text
+    assert "Bad key" in shown and "a-long-secret" not in shown
+
+
+@pytest.mark.slow
+def test_a_route_that_recovers_on_another_worker_is_answering(serve, model):
+    gateway = serve(model(in_turn(status(500), answers)), workers=2)
+    first, second = [gateway.on_worker(number, gateway.http) for number in range(2)]
+    for http, state in [(first, "failing"), (second, "answering")]:
+        chat(http)
+        assert [one.get("/api/overview").json()["routes"][0]["state"] for one in (first, second)] == [
+            state
+        ] * 2
+
+
+async def test_a_stop_holds_one_tenants_session_at_every_door_until_it_runs_out(monkeypatch):
+    monkeypatch.setattr(session_stops, "REFUSED_SECONDS", 1)
+    upstream = ScriptedUpstream(HANG, "Fine")
+    async with (
+        gateway(upstream, token=MASTER) as door,
+        web(door.url, headers=bearer(MASTER)) as operator,
+        tenant(door, "ann") as ann,
+        tenant(door, "bob") as bob,
+    ):
+
+        async def is_answered():
+            await ann.start(session="s")
+            return (await ann.last()).get("outcome") == "completed"
+
+        await ann.start(session="s")
+        await ann.until("delta")
+        assert (await ann.http.post("/api/stop", json={"session": "s"})).status_code == 403
+        await operator.post("/api/stop?tenant=ann", json={"session": "s"})
+        proxied = await ann.http.post(
+            "/v1/messages", json={"model": "m", "messages": ASK}, headers={"x-turnward-session": "s"}
+        )
+        assert (proxied.status_code, (await ann.last())["outcome"]) == (400, "cancelled")
+        assert ("An operator stopped" in proxied.text, len(upstream.requests)) == (True, 1)
+        await bob.start(session="s")
+        assert (await bob.last())["outcome"] == "completed"
+        await eventually(is_answered)
+
+
+async def test_a_stop_outlives_a_restart_but_not_its_tenant():
+    settings = {"home": "home", "token": MASTER}
+    async with gateway(ScriptedUpstream(), **settings) as door, web(door.url, headers=bearer(MASTER)) as http:
+        await http.post("/api/stop?tenant=ann", json={"session": "s"})
+    async with (
+        gateway(ScriptedUpstream(), **settings) as door,
+        turnward.connect(door.url, token=MASTER) as rt,
+    ):
+        with pytest.raises(turnward.OperatorError, match="An operator stopped"):
+            await rt.verify("Why?", session="s", tenant="ann")
+        await rt.erase("ann")
+        assert (await rt.verify("Why?", session="s", tenant="ann")).best == "ok"
+
+
+async def test_a_logout_ends_that_login_alone_and_outlives_a_restart():
+    async def statuses(door):
+        async with web(door.url) as http:
+            responses = [
+                await http.get("/api/state", headers={"cookie": f"turnward={one}"}) for one in cookies
+            ]
+        return [response.status_code for response in responses]
+
+    settings = {"home": "home", "token": MASTER}
+    async with gateway(ScriptedUpstream(), **settings) as door, web(door.url) as http:
+        cookies = [(await http.post("/login", data={"token": MASTER})).cookies["turnward"] for _ in range(2)]
+        cookies += [cookies[0].replace(".1", ".2", 1), "", "a.b.c"]
+        assert await statuses(door) == [200, 200, 401, 401, 401]
+        await http.post("/logout")
+        assert await statuses(door) == [200, 401, 401, 401, 401]
+    async with gateway(ScriptedUpstream(), **settings) as door:
+        assert await statuses(door) == [200, 401, 401, 401, 401]
+
+
+async def test_each_period_has_its_own_minutes():
+    now = int(time.time()) // 60 * 60
+    hours_ago = {1: 0.5, 10: 5, 100: 100, 1_000: 170}
+    minutes = {}
+    for turns, hours in hours_ago.items():
+        start = now - int(hours * 3_600)
+        minutes[MinuteKey(start, "earlier")] = b'{"start": %d, "turns": %d}' % (start, turns)
+    await SqliteJournal("home").append([], minutes, 60)
+    async with gateway(ScriptedUpstream(), home="home") as door, web(door.url) as http:
+        for period, turns, bars in [("week", 111, 56), ("day", 11, 48), ("hour", 1, 60)]:
+            overview = (await http.get("/api/overview", params={"period": period})).json()
+            assert overview["totals"]["turns"] == sum(bar["turns"] for bar in overview["bars"]) == turns
+            assert (len(overview["bars"]), len(overview["minutes"])) == (bars, 60)
+        for path in ("overview?period=year", "search/hits?sort=cost", "search/runs?limit=0"):
+            assert "In the query" in (await http.get(f"/api/{path}")).json()["error"]["message"]
+
+
+async def test_names_are_exact_unless_case_is_to_be_ignored():
+    async with gateway(ScriptedUpstream()) as door, web(door.url) as http:
+        for name in ("acme", "Acme", None):
+            await turn(door, session="s", tenant=name)
+        for query, tenants in {
+            "tenant=Acme": ["Acme"],
+            "tenant=ACME&ignore_case=true": ["Acme", "acme"],
+            "tenant=": [None],
+        }.items():
+            for kind in ("sessions", "turns"):
+                rows = (await http.get(f"/api/search/{kind}?{query}")).json()["rows"]
+                assert [row["tenant"] for row in rows] == tenants
+
+
+async def test_a_retried_hit_has_recovered_only_if_its_reply_came_to_an_end():
+    async def recoveries():
+        found = [hit["recovered"] for hit in (await http.get("/api/hits")).json()["hits"]]
+        return found if found.count(None) == 1 else None
+
+    upstream = ScriptedUpstream(LOOP, "Fine", LOOP)
+    async with gateway(upstream, guard={"on_hit": "retry"}) as door, web(door.url) as http:
+        assert [(await turn(door))["outcome"] for _ in range(2)] == ["completed", "guarded"]
+        assert await eventually(recoveries) == [True, False, None]
+
+
+async def test_a_record_that_cannot_be_read_is_counted():
+    Path("home/runs/abc").mkdir(parents=True)
+    await trio.Path("home/runs/abc/record.json").write_text("{")
+    async with gateway(ScriptedUpstream(), home="home") as door, web(door.url) as http:
+        assert (await http.get("/api/search/runs")).json()["unreadable"] == 1
+        assert "cannot be read" in (await http.get("/api/runs/abc")).text
+        for id in ("other", "%2E%2E"):
+            assert (await http.post(f"/api/runs/{id}/stop")).status_code == 404
+
+
+def shown(text):
+    return html.unescape(re.sub("<[^>]*>", "", rendered(text))).strip()
+
+
+AS_WRITTEN = [
+    "17*3*2",
+    "2**3**2",
+    "2 * 3 * 4",
+    "(a+b)*c*(d+e)",
+    "长*宽*高",
+    "__init__",
+    "_private_",
+    "f(*args, **kwargs)",
+    "src/**/*.py",
+    r"C:\temp\_new",
+    r"\\host\share",
+    r"\(a_1 + b_1\)",
+    r"$x^* + \{y^*\}$",
+    "handlers[0](event)",
+    "&amp;",
+    "<b>",
+]
+
+
+@pytest.mark.parametrize("seed", seeds(5))
+def test_code_and_mathematics_in_prose_stay_as_written(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        text = rng.choice([" ", ", then ", "\n"]).join(rng.choices(AS_WRITTEN, k=rng.randint(1, 5)))
+        assert shown(text) == text
+
+
+@pytest.mark.parametrize(
+    "text", ["$$\nx\n- y\n=\n0\n$$", "\\[\na \\\\\n+ b\n\\]", "[Note]: yes", "| a | b |\n|-|-|\n| |x| | y |"]
+)
+def test_lines_that_markdown_would_swallow_stay_as_written(text):
+    assert shown(text) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "part"),
+    [
+        ("**注意：**这是**重点**。", "<strong>注意：</strong>这是<strong>重点</strong>。"),
+        ("It is **17*3** and *so* on.", "<strong>17*3</strong> and <em>so</em>"),
+        ("1. a\n5. b", '<li value="5">b'),
+        ("| a | b |\n|-|-|\n| 1 | 2 |", "<td>2</td>"),
+        ("[docs](http://docs.invalid)", 'target="_blank" rel="noopener noreferrer">docs'),
+    ],
+)
+def test_what_is_plainly_markdown_is_rendered(text, part):
+    assert part in rendered(text)
+
+
+def test_the_page_has_words_for_every_code_and_rule():
+    words = (ROOT / "runtime/doors/gateway/page/codes.js").read_text("utf-8")
+    wanted = [f"error.{code}" for code in CODES]
+    wanted += [f"{kind}.{rule.name}" for rule in RULES for kind in ("rule", "ruleName")]
+    assert [key for key in wanted if f'"{key}":' not in words] == []
