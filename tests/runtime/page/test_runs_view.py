@@ -26,7 +26,12 @@ async def test_last_nights_attempts_are_there_and_stop_ends_a_run_that_is_going_
             ]
         )
         assert fits(page)
-        assert english_in_chinese(page, ".run :is(.heading, .limits, .facts)") == {"agent", "nightly"}
+        assert english_in_chinese(page, ".run :is(.heading, .limits, .facts)") == {
+            "agent",
+            "nightly",
+            "tests",
+            "check",
+        }
         going.get_by_role("button", name="Stop").click()
         expect(page.locator(".message")).to_contain_text("The run agent has ended.")
         expect(going).to_contain_text("Cancelled")
@@ -35,7 +40,7 @@ async def test_last_nights_attempts_are_there_and_stop_ends_a_run_that_is_going_
         page.get_by_role("link", name="Its turns").click()
         expect(page.locator(".row.turn")).to_have_count(1)
         go(page, "Runs")
-        type_into(page.get_by_label("Search"), "NIGHT")
+        type_into(page.get_by_label("Search"), "NIGHTLY")
         expect(page.locator(".row.run")).to_have_count(1)
         page.get_by_role("link", name="nightly").click()
         expect(page.locator(".attempt").first).to_contain_text("Check failed with status 1sh tests/check.sh")

@@ -115,7 +115,8 @@ function fold(exchange, event) {
   } else if (event.type === "scores") {
     exchange.scores = event.scores;
   } else if (event.type === "progress") {
-    exchange.progress.push(event);
+    // A score that arrives just as the turn ends is followed by word that nobody waited for it.
+    if (!exchange.progress.some((known) => known.step === event.step)) exchange.progress.push(event);
   } else if (event.type === "tool_call" || event.type === "tool_result") {
     const { calls } = stepOf(card, event.step);
     const known = calls.find((one) => one.id === event.id);

@@ -60,12 +60,14 @@ function periodButton(period) {
 
 export function overviewView() {
   const { routes, period, settings } = state.overview;
+  const failing = routes.filter((one) => one.state === "failing").length;
   const count = el("b", { id: "count-running" }, state.listing?.running);
   return [
     el(
       "div",
       "heading",
       el("h1", "", say(`last.${period}`)),
+      failing > 0 && pill("bad", say("failingRoutes", failing)),
       el("div", "buttons", PERIODS.map(periodButton)),
     ),
     el(
@@ -83,7 +85,7 @@ export function overviewView() {
       el(
         "div",
         "heading",
-        el("h2", "", say("runningSessions"), " ", count),
+        el("h2", "", say("runningSessions"), " ", count, " ", el("span", "faint aside", say("andLately"))),
         el("a", { href: "#sessions" }, say("allSessions")),
       ),
       state.listing?.rows?.length > 0 && pager(),

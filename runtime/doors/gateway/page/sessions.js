@@ -1,7 +1,7 @@
 // Sessions, with their live readings.
 import { el } from "./dom.js";
 import { dayFilters, linkTo, listView, nameFilters, ruleFilter, searchFilter, sortMenu } from "./lists.js";
-import { duration, gauge, number, pill, timeOfDay, when, who } from "./parts.js";
+import { dotted, duration, gauge, number, pill, timeOfDay, when, who } from "./parts.js";
 import { act, state, tell } from "./store.js";
 import { ruleName, say } from "./words.js";
 
@@ -29,7 +29,7 @@ async function setStopped({ session, tenant }, stopped) {
 
 function activity(row) {
   if (row.running_seconds !== null) return pill("busy", say("runningFor", duration(row.running_seconds)));
-  if (!row.stopped_until) return row.last > 0 && el("span", "faint", when(row.last));
+  if (!row.stopped_until) return el("span", "faint", dotted(say("idle"), row.last > 0 && when(row.last)));
   return [
     pill("bad", say("stoppedUntil", timeOfDay(row.stopped_until))),
     el("button", { class: "link", onclick: () => setStopped(row, false) }, say("allow")),
