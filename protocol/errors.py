@@ -84,15 +84,19 @@ def encodable(text: str) -> str:
 class Failure(Struct, PlainData, frozen=True, omit_defaults=True):
     """Why something failed.
 
-    `code` is for programs and `message` for people. The rest is what a server answered.
+    `code` is for programs and `message` for people.
     """
 
     code: str
     message: str
     status: int | None = None
+    """The HTTP status that a model's server answered with."""
     body: str | None = None
+    """That server's own error. Only the proxy passes it on."""
     retry_after: float | None = None
+    """Seconds after which asking again may help."""
     headers: tuple[tuple[str, str], ...] = ()
+    """That server's headers about its limits. Only the proxy passes them on."""
     api: str | None = None
     """The format that `body` is in."""
     candidate: int | None = None

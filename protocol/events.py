@@ -15,8 +15,11 @@ class Event(Struct, PlainData, kw_only=True, omit_defaults=True, tag_field="type
     """The base of a turn's events. Its fields are filled in on delivery."""
 
     turn: str = ""
+    """The turn's name."""
     seq: int = -1
+    """The event's place in its turn, from 0, with no gaps."""
     session: str | None = None
+    """The session's name, if the command gave one."""
     tenant: str | None = None
     """Over a connection, the one that the command named."""
 
@@ -25,8 +28,11 @@ class StreamEvent(Event, kw_only=True):
     """The base of the events about one stream, of one step, of one candidate."""
 
     stream: Stream
+    """Whether it is about the answer, the reasoning or a tool call's arguments."""
     candidate: int | None = None
+    """The candidate's place, from 0, in a turn that draws several."""
     step: int = 0
+    """How many replies with tool calls came before this one."""
 
 
 class Started(Event, tag="started", kw_only=True):
@@ -43,12 +49,17 @@ class Hit(StreamEvent, tag="hit", kw_only=True):
     """The guard fired after `offset` characters of the stream. Its repetition began at `start`."""
 
     rule: str
+    """The name of the rule that fired."""
     unit: str
+    """The text that was repeated."""
     repeats: int
+    """How many times it came."""
     offset: int
     start: int
     cancelled: bool
+    """The stream was cut. False if the guard only reports."""
     alarm: bool = True
+    """It raises a card on the web page."""
     summary: str = ""
     """In plain words, where `unit` alone does not say what was repeated."""
     tool: str | None = None
@@ -68,10 +79,13 @@ class CandidateEnded(Event, tag="candidate", kw_only=True):
     outcome: Outcome
     error: Failure | None = None
     model: str | None = None
+    """The model or route that wrote it, if that was not the default."""
     passed: bool | None = None
+    """Whether it passed the checks. None if it was not checked."""
     fault: str = ""
     """What the check that it failed said."""
     truncated: bool = False
+    """The output limit cut it."""
 
 
 class Scores(Event, tag="scores", kw_only=True):
@@ -79,6 +93,7 @@ class Scores(Event, tag="scores", kw_only=True):
 
     scores: list[float | None]
     calls: int
+    """How many judgements the scores rest on."""
 
 
 class Progress(Event, tag="progress", kw_only=True):
@@ -87,6 +102,7 @@ class Progress(Event, tag="progress", kw_only=True):
     step: int
     score: float | None
     advice: Advice
+    """Whether the agent should go on, is done, or should give up."""
     candidate: int | None = None
     reason: str = ""
     error: Failure | None = None
@@ -96,7 +112,9 @@ class ToolEvent(Event, kw_only=True):
     """The base of the events about one call of a tool."""
 
     id: str
+    """What an answer to the call must name."""
     name: str
+    """The tool's name."""
     candidate: int | None = None
     step: int = 0
 
@@ -105,6 +123,7 @@ class ToolCalled(ToolEvent, tag="tool_call", kw_only=True):
     """The model has called a tool. If `client` is true, the turn waits for a `tool_result` with this `id`."""
 
     arguments: str
+    """As JSON text."""
     client: bool
     answered: bool = False
     """It no longer waits, as may be when a resume replays it. Do not run it."""
@@ -122,6 +141,7 @@ class ApprovalNeeded(ToolEvent, tag="approval_needed", kw_only=True):
     """A call waits for an `approval` with this `id`."""
 
     arguments: str
+    """As JSON text."""
     answered: bool = False
     """It no longer waits, as may be when a resume replays it. Do not ask anyone."""
 
@@ -137,7 +157,9 @@ class ToolReturned(ToolEvent, tag="tool_result", kw_only=True):
     """A call is over. If the client is still working on it, it should stop."""
 
     content: str
+    """The result, as the model is shown it."""
     error: bool
+    """The call failed, and `content` says why."""
 
 
 class Ended(Event, Generic[OutputT], tag="ended", kw_only=True):
@@ -145,15 +167,21 @@ class Ended(Event, Generic[OutputT], tag="ended", kw_only=True):
 
     outcome: Outcome
     text: str
+    """The answer, or as much of it as there was when the turn stopped."""
     usage: Usage
+    """All that the turn spent, with its candidates, retries and judgements."""
     error: Failure | None = None
+    """Why the turn failed or was stopped, if the outcome alone does not say."""
     finish_reason: str | None = None
+    """Why the model ended its reply, such as `stop` or `length`."""
     route: str | None = None
     """The one that answered."""
     warnings: list[str] = []
+    """What went less than well, though the turn could go on."""
     tool_calls: list[ToolCall] = []
     """Whole calls that the turn had no tools to run."""
     hit: Hit | None = None
+    """The hit that ended the turn, if one did."""
     loop_start: int | None = None
     """In a guarded turn, `text[:loop_start]` is the good part."""
     if TYPE_CHECKING:
@@ -161,8 +189,11 @@ class Ended(Event, Generic[OutputT], tag="ended", kw_only=True):
     else:  # With its parameter, it would have another name in the protocol's schema.
         verdict: Verdict | None = None
     comparison: Comparison | None = None
+    """The result of `compare`."""
     curve: Curve | None = None
+    """The result of `track`."""
     criteria: CriteriaListing | None = None
+    """The result of `criteria`."""
     messages: list[Message] = []
     """What the turn added to the conversation."""
     output: OutputT = None  # type: ignore[assignment]

@@ -21,24 +21,35 @@ class HitRecord(Struct, PlainData, kw_only=True):
 
     id: str
     time: float
+    """Seconds since 1970."""
     session: str
     turn: str
     stream: Stream
     rule: str
+    """The name of the rule that fired."""
     unit: str
+    """The text that was repeated."""
     repeats: int
+    """How many times it came."""
     offset: int
+    """How many characters of the stream had been read when the rule fired."""
     start: int
+    """Where in the stream the repetition began."""
     cancelled: bool
+    """The stream was cut. False if the guard only reported."""
     candidate: int | None = None
     alarm: bool = True
+    """It raises a card on the web page, until it is `acknowledged`."""
     acknowledged: bool = False
     summary: str = ""
+    """In plain words, where `unit` alone does not say what was repeated."""
     tenant: str | None = None
     retried: bool = False
     """The model was told, and asked again."""
     run: str | None = None
+    """The id of the run that it happened in."""
     turn_id: str | None = None
+    """The id of its turn, for `/api/turns/ID`."""
     tool: str | None = None
     """The built-in tool inside which it happened. Then only that tool's own stream was cut."""
     recovered: bool | None = None
@@ -161,6 +172,7 @@ class Notice(Struct, PlainData, omit_defaults=True):
     session: str | None = None
     turn: str | None = None
     detail: str | None = None
+    """The outcome of `ended`, the rule of `hit`, or the actor of `restarted`."""
     tenant: str | None = None
 
 

@@ -22,13 +22,17 @@ class Spend(Struct, PlainData):
     """The requests and tokens of some work, and what they cost."""
 
     calls: int = 0
+    """Requests to models."""
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    """The part of `input_tokens` that the server read from its cache."""
     reasoning_tokens: int = 0
+    """The part of `output_tokens` that was reasoning."""
     estimated: bool = False
     """Some request was cut or reported no usage, so its tokens were estimated from its text."""
     cache_write_tokens: int = 0
+    """The part of `input_tokens` that the server wrote to its cache."""
     cost: float | None = None
     """The cost of the requests to models that have a price. The turn warns if others are left out."""
 
@@ -60,7 +64,9 @@ class Usage(Spend):
     """The whole turn's spend, and the part of it for each purpose."""
 
     generator: Spend = field(default_factory=Spend)
+    """What was spent on writing answers."""
     verifier: Spend = field(default_factory=Spend)
+    """What was spent on grading them."""
 
 
 class Criterion(Struct, PlainData, frozen=True):
@@ -90,13 +96,18 @@ class Graded(Struct, PlainData, kw_only=True):
     """How far a result can be trusted, and what it cost."""
 
     grading: Grading
+    """`partial` if some judgements failed or were coarse, and `none` if nothing could be graded."""
     calls: int = 0
+    """The judgements that were asked of the verifier, with those that failed."""
     failed_calls: int = 0
     cached_calls: int = 0
+    """The judgements that came from turnward's cache, at no cost."""
     error: Failure | None = None
     """Why grading is not `full`."""
     over_budget: bool = False
+    """A limit cut the work short."""
     dry_run: bool = False
+    """No model was asked, so the scores mean nothing."""
     letter_mass: float | None = None
     """The mean share of the verifier's probability that fell on valid grades."""
     one_hot: int = 0
@@ -127,15 +138,19 @@ class Verdict(Graded, Generic[OutputT], kw_only=True):
     verified: bool
     """The winner scored at least 0.8 on a whole grading, or passed a check and no judge scored it too low."""
     reason: str
+    """Why it won: the verifier's own words, or an account of the vote or the checks."""
     strategy: str
+    """How the winner was found."""
     candidates: list[str]
     """The text of each candidate, in order. A dropped candidate's is empty."""
     ranking: list[int] | None = None
     """The candidates' places, best first."""
     scores: list[float | None] | None = None
+    """Each candidate's score, in order. None for one that was not measured."""
     breakdown: dict[str, list[float | None]] | None = None
     """By criterion id, each candidate's score."""
     dropped: list[Dropped] = []
+    """The candidates that looped, failed or were stopped."""
     truncated: list[int] = []
     """The candidates that the output limit cut. They lose to any whole one, and are never `verified`."""
     drawn: int = 0
@@ -170,6 +185,7 @@ class Comparison(Graded, kw_only=True):
     winner: Literal["a", "b"] | None
     reason: str
     breakdown: dict[str, list[float | None]] | None = None
+    """By criterion id, the two rewards."""
     shortened: list[int] = []
     """Which runs were shortened before they were judged: 0 is the first, and 1 the second."""
 
@@ -184,7 +200,9 @@ class Curve(Graded, kw_only=True):
     """For each checkpoint, whether the steps so far complete the task, and the advice that follows."""
 
     checkpoint_steps: list[int]
+    """The steps that were scored, from 1."""
     scores: list[float | None]
+    """One for each checkpoint, from 0 to 1. None where grading failed."""
     done: bool
     advice: Advice
 

@@ -374,8 +374,8 @@ class Limits(Section, frozen=True, kw_only=True):
     requests: Count = 2_048
     """Requests to models at once.
 
-    The others wait. Tenants leave an eighth for those of them that have none under way, and the operator's
-    own turns may take all.
+    Further requests wait. An eighth of this number is kept for tenants that have no request under way, so
+    that busy tenants cannot shut them out. The operator's own turns may use the whole number.
     """
     retries: Annotated[int, Meta(ge=0, le=10)] = 2
     """Retries of one request. Then it fails."""
@@ -412,8 +412,9 @@ class Limits(Section, frozen=True, kw_only=True):
     proxy_bytes: Count | None = None
     """The body of a request to the proxy. A larger one gets 413.
 
-    By default it is 512 MiB, the most that OpenAI takes, or `message_bytes` if that has been changed. Bodies
-    over `message_bytes` hold twice this in all, and one tenant's once. More are refused as `busy`.
+    By default it is 512 MiB, the most that OpenAI takes, or `message_bytes` if that has been changed. The
+    bodies in memory that are each over `message_bytes` may add up to twice this size, and one tenant's to
+    this size. A request that would pass either total is refused as `busy`.
     """
     handshake_ms: Millis = 10_000
     """The time to send a request's headers, and its body if slower than 10 kB/s. Then it gets 408."""

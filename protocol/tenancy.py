@@ -252,6 +252,7 @@ class TenantUsage(Struct, PlainData):
     """What a tenant's ended turns have spent, in this period of its quota and in all, and how many run."""
 
     period_ends: float
+    """In seconds since 1970."""
     period: Totals
     total: Totals
     running: int

@@ -75,8 +75,11 @@ export type TurnEvent =
 /** The first event of every turn. */
 export interface Started {
   type: "started";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
@@ -85,13 +88,19 @@ export interface Started {
 /** More text of one stream. With `candidate` it is a preview, and only `ended.text` is the answer. */
 export interface Delta {
   type: "delta";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
+  /** Whether it is about the answer, the reasoning or a tool call's arguments. */
   stream: Stream;
+  /** The candidate's place, from 0, in a turn that draws several. */
   candidate?: number;
+  /** How many replies with tool calls came before this one. */
   step?: number;
   text: string;
 }
@@ -99,20 +108,31 @@ export interface Delta {
 /** The guard fired after `offset` characters of the stream. Its repetition began at `start`. */
 export interface Hit {
   type: "hit";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
+  /** Whether it is about the answer, the reasoning or a tool call's arguments. */
   stream: Stream;
+  /** The candidate's place, from 0, in a turn that draws several. */
   candidate?: number;
+  /** How many replies with tool calls came before this one. */
   step?: number;
+  /** The name of the rule that fired. */
   rule: string;
+  /** The text that was repeated. */
   unit: string;
+  /** How many times it came. */
   repeats: number;
   offset: number;
   start: number;
+  /** The stream was cut. False if the guard only reports. */
   cancelled: boolean;
+  /** It raises a card on the web page. */
   alarm?: boolean;
   /** In plain words, where `unit` alone does not say what was repeated. */
   summary?: string;
@@ -123,13 +143,19 @@ export interface Hit {
 /** The stream is being sampled again: keep its first `keep` characters and drop the rest. */
 export interface Discard {
   type: "discard";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
+  /** Whether it is about the answer, the reasoning or a tool call's arguments. */
   stream: Stream;
+  /** The candidate's place, from 0, in a turn that draws several. */
   candidate?: number;
+  /** How many replies with tool calls came before this one. */
   step?: number;
   keep: number;
 }
@@ -137,43 +163,57 @@ export interface Discard {
 /** One candidate has been written and checked, or has been dropped. */
 export interface CandidateEnded {
   type: "candidate";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
   candidate: number;
   outcome: Outcome;
   error?: Failure;
+  /** The model or route that wrote it, if that was not the default. */
   model?: string;
+  /** Whether it passed the checks. `null` if it was not checked. */
   passed?: boolean;
   /** What the check that it failed said. */
   fault?: string;
+  /** The output limit cut it. */
   truncated?: boolean;
 }
 
 /** Each candidate's score so far. */
 export interface Scores {
   type: "scores";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
   scores: Array<number | null>;
+  /** How many judgements the scores rest on. */
   calls: number;
 }
 
 /** Whether the steps up to `step` would already complete the task. No `score` means `error`. */
 export interface Progress {
   type: "progress";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
   step: number;
   score: number | null;
+  /** Whether the agent should go on, is done, or should give up. */
   advice: "continue" | "done" | "stop";
   candidate?: number;
   reason?: string;
@@ -183,15 +223,21 @@ export interface Progress {
 /** The model has called a tool. If `client` is true, the turn waits for a `tool_result` with this `id`. */
 export interface ToolCalled {
   type: "tool_call";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
+  /** What an answer to the call must name. */
   id: string;
+  /** The tool's name. */
   name: string;
   candidate?: number;
   step?: number;
+  /** As JSON text. */
   arguments: string;
   client: boolean;
   /** It no longer waits, as may be when a resume replays it. Do not run it. */
@@ -203,15 +249,21 @@ export interface ToolCalled {
 /** A call waits for an `approval` with this `id`. */
 export interface ApprovalNeeded {
   type: "approval_needed";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
+  /** What an answer to the call must name. */
   id: string;
+  /** The tool's name. */
   name: string;
   candidate?: number;
   step?: number;
+  /** As JSON text. */
   arguments: string;
   /** It no longer waits, as may be when a resume replays it. Do not ask anyone. */
   answered?: boolean;
@@ -220,12 +272,17 @@ export interface ApprovalNeeded {
 /** `claimant` was the first to claim this call, and nobody else may run it. */
 export interface ToolClaimed {
   type: "tool_claimed";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
+  /** What an answer to the call must name. */
   id: string;
+  /** The tool's name. */
   name: string;
   candidate?: number;
   step?: number;
@@ -235,24 +292,34 @@ export interface ToolClaimed {
 /** A call is over. If the client is still working on it, it should stop. */
 export interface ToolReturned {
   type: "tool_result";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
+  /** What an answer to the call must name. */
   id: string;
+  /** The tool's name. */
   name: string;
   candidate?: number;
   step?: number;
+  /** The result, as the model is shown it. */
   content: string;
+  /** The call failed, and `content` says why. */
   error: boolean;
 }
 
 /** Under `check_output`, an answer waits for a `tool_result` with this `id`. An `error` turns it down. */
 export interface CheckNeeded {
   type: "check_needed";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
@@ -263,27 +330,39 @@ export interface CheckNeeded {
 /** The last event of every turn, sent once all of its work has stopped. */
 export interface Ended {
   type: "ended";
+  /** The turn's name. */
   turn: string;
+  /** The event's place in its turn, from 0, with no gaps. */
   seq: number;
+  /** The session's name, if the command gave one. */
   session?: string;
   /** Over a connection, the one that the command named. */
   tenant?: string;
   outcome: Outcome;
+  /** The answer, or as much of it as there was when the turn stopped. */
   text: string;
+  /** All that the turn spent, with its candidates, retries and judgements. */
   usage: Usage;
+  /** Why the turn failed or was stopped, if the outcome alone does not say. */
   error?: Failure;
+  /** Why the model ended its reply, such as `stop` or `length`. */
   finish_reason?: string;
   /** The one that answered. */
   route?: string;
+  /** What went less than well, though the turn could go on. */
   warnings?: Array<string>;
   /** Whole calls that the turn had no tools to run. */
   tool_calls?: Array<ToolCall>;
+  /** The hit that ended the turn, if one did. */
   hit?: Hit;
   /** In a guarded turn, `text[:loop_start]` is the good part. */
   loop_start?: number;
   verdict?: Verdict;
+  /** The result of `compare`. */
   comparison?: Comparison;
+  /** The result of `track`. */
   curve?: Curve;
+  /** The result of `criteria`. */
   criteria?: CriteriaListing;
   /** What the turn added to the conversation. */
   messages?: Array<Message>;
@@ -306,9 +385,13 @@ export interface Refusal {
 export interface Failure {
   code: string;
   message: string;
+  /** The HTTP status that a model's server answered with. */
   status?: number;
+  /** That server's own error. Only the proxy passes it on. */
   body?: string;
+  /** Seconds after which asking again may help. */
   retry_after?: number;
+  /** That server's headers about its limits. Only the proxy passes them on. */
   headers?: Array<[string, string]>;
   /** The format that `body` is in. */
   api?: string;
@@ -320,17 +403,23 @@ export interface Failure {
 
 /** The whole turn's spend, and the part of it for each purpose. */
 export interface Usage {
+  /** Requests to models. */
   calls: number;
   input_tokens: number;
   output_tokens: number;
+  /** The part of `input_tokens` that the server read from its cache. */
   cached_tokens: number;
+  /** The part of `output_tokens` that was reasoning. */
   reasoning_tokens: number;
   /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
   estimated: boolean;
+  /** The part of `input_tokens` that the server wrote to its cache. */
   cache_write_tokens: number;
   /** The cost of the requests to models that have a price. The turn warns if others are left out. */
   cost: number | null;
+  /** What was spent on writing answers. */
   generator: Spend;
+  /** What was spent on grading them. */
   verifier: Spend;
 }
 
@@ -344,13 +433,18 @@ export interface ToolCall {
 
 /** Which candidate is best, how sure that is, and what finding it out cost. */
 export interface Verdict {
+  /** `partial` if some judgements failed or were coarse, and `none` if nothing could be graded. */
   grading: "full" | "none" | "partial";
+  /** The judgements that were asked of the verifier, with those that failed. */
   calls: number;
   failed_calls: number;
+  /** The judgements that came from turnward's cache, at no cost. */
   cached_calls: number;
   /** Why grading is not `full`. */
   error: Failure | null;
+  /** A limit cut the work short. */
   over_budget: boolean;
+  /** No model was asked, so the scores mean nothing. */
   dry_run: boolean;
   /** The mean share of the verifier's probability that fell on valid grades. */
   letter_mass: number | null;
@@ -366,15 +460,19 @@ export interface Verdict {
   score: number | null;
   /** The winner scored at least 0.8 on a whole grading, or passed a check and no judge scored it too low. */
   verified: boolean;
+  /** Why it won: the verifier's own words, or an account of the vote or the checks. */
   reason: string;
+  /** How the winner was found. */
   strategy: string;
   /** The text of each candidate, in order. A dropped candidate's is empty. */
   candidates: Array<string>;
   /** The candidates' places, best first. */
   ranking: Array<number> | null;
+  /** Each candidate's score, in order. `null` for one that was not measured. */
   scores: Array<number | null> | null;
   /** By criterion id, each candidate's score. */
   breakdown: Record<string, Array<number | null>> | null;
+  /** The candidates that looped, failed or were stopped. */
   dropped: Array<Dropped>;
   /** The candidates that the output limit cut. They lose to any whole one, and are never `verified`. */
   truncated: Array<number>;
@@ -404,13 +502,18 @@ export interface Verdict {
 
 /** The rewards of two attempts at one task, from 0 to 1. `winner` is `null` for a tie, or with no grade. */
 export interface Comparison {
+  /** `partial` if some judgements failed or were coarse, and `none` if nothing could be graded. */
   grading: "full" | "none" | "partial";
+  /** The judgements that were asked of the verifier, with those that failed. */
   calls: number;
   failed_calls: number;
+  /** The judgements that came from turnward's cache, at no cost. */
   cached_calls: number;
   /** Why grading is not `full`. */
   error: Failure | null;
+  /** A limit cut the work short. */
   over_budget: boolean;
+  /** No model was asked, so the scores mean nothing. */
   dry_run: boolean;
   /** The mean share of the verifier's probability that fell on valid grades. */
   letter_mass: number | null;
@@ -422,6 +525,7 @@ export interface Comparison {
   reward_b: number | null;
   winner: "a" | "b" | null;
   reason: string;
+  /** By criterion id, the two rewards. */
   breakdown: Record<string, Array<number | null>> | null;
   /** Which runs were shortened before they were judged: 0 is the first, and 1 the second. */
   shortened: Array<number>;
@@ -429,13 +533,18 @@ export interface Comparison {
 
 /** For each checkpoint, whether the steps so far complete the task, and the advice that follows. */
 export interface Curve {
+  /** `partial` if some judgements failed or were coarse, and `none` if nothing could be graded. */
   grading: "full" | "none" | "partial";
+  /** The judgements that were asked of the verifier, with those that failed. */
   calls: number;
   failed_calls: number;
+  /** The judgements that came from turnward's cache, at no cost. */
   cached_calls: number;
   /** Why grading is not `full`. */
   error: Failure | null;
+  /** A limit cut the work short. */
   over_budget: boolean;
+  /** No model was asked, so the scores mean nothing. */
   dry_run: boolean;
   /** The mean share of the verifier's probability that fell on valid grades. */
   letter_mass: number | null;
@@ -443,7 +552,9 @@ export interface Curve {
   one_hot: number;
   /** What the whole turn spent. In a dry run, it is what a real turn would need. */
   usage: Spend | null;
+  /** The steps that were scored, from 1. */
   checkpoint_steps: Array<number>;
+  /** One for each checkpoint, from 0 to 1. `null` where grading failed. */
   scores: Array<number | null>;
   done: boolean;
   advice: "continue" | "done" | "stop";
@@ -459,13 +570,17 @@ export interface CriteriaListing {
 
 /** The requests and tokens of some work, and what they cost. */
 export interface Spend {
+  /** Requests to models. */
   calls: number;
   input_tokens: number;
   output_tokens: number;
+  /** The part of `input_tokens` that the server read from its cache. */
   cached_tokens: number;
+  /** The part of `output_tokens` that was reasoning. */
   reasoning_tokens: number;
   /** Some request was cut or reported no usage, so its tokens were estimated from its text. */
   estimated: boolean;
+  /** The part of `input_tokens` that the server wrote to its cache. */
   cache_write_tokens: number;
   /** The cost of the requests to models that have a price. The turn warns if others are left out. */
   cost: number | null;
