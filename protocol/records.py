@@ -1,6 +1,6 @@
 """What the runtime remembers and reports about its turns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
@@ -14,6 +14,9 @@ from turnward.protocol.results import Spend, Usage
 from turnward.protocol.tenancy import SessionKey, TurnKey
 
 SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool", "approval", "hit", "skipped"]
+
+NO_SUCH_ADDRESS = (404, 405)
+"""The statuses of a server that has no such model, or no such path."""
 
 
 class HitRecord(Struct, PlainData, kw_only=True):
@@ -61,16 +64,6 @@ class HitRecord(Struct, PlainData, kw_only=True):
         return self.cancelled and not self.retried
 
 
-def with_recoveries(hits: Sequence[HitRecord], outcome: Outcome | None) -> list[HitRecord]:
-    """A turn's hits, with `recovered` filled in if the turn has ended."""
-    lost = {(hit.tool, hit.candidate) for hit in hits if hit.is_a_stop}
-
-    def settled(hit: HitRecord) -> HitRecord:
-        return replace(hit, recovered=outcome == "completed" and (hit.tool, hit.candidate) not in lost)
-
-    return [settled(hit) if outcome and hit.retried else hit for hit in hits]
-
-
 class Finding(NamedTuple):
     """What a rule found: which unit was repeated, how often, and where."""
 
@@ -105,6 +98,10 @@ class SessionState(Struct):
     """The running turns that have their own say in it."""
     since: float | UnsetType = UNSET
     """When the oldest of `running` began."""
+    runs: list[str] | UnsetType = UNSET
+    """The ids of the runs that are going on in it."""
+    guard_enabled: bool | UnsetType = UNSET
+    """The setting `guard.enabled` of another process, such as a run, if that is where it is running."""
 
     def note_running(self, turn: str, began: float | None) -> None:
         if turn not in self.running:
@@ -163,6 +160,19 @@ class Span(Struct, omit_defaults=True):
     facts: dict[str, str | int | float | bool | list[float]] = {}
     unlisted: int = 0
     """Spans that there was no room for."""
+
+
+def with_recoveries(hits: Iterable[HitRecord], spans: Sequence[Span]) -> list[HitRecord]:
+    """An ended turn's hits. A retry recovered if its candidate, its tool and the turn all ended well."""
+    marks = {span.facts["id"]: span for span in spans if span.kind == "hit"}
+
+    def ended_well(span: Span) -> bool:
+        return not span.error and (span.parent is None or ended_well(spans[span.parent]))
+
+    def settled(hit: HitRecord) -> HitRecord:
+        return replace(hit, recovered=ended_well(marks.get(hit.id, spans[0])))
+
+    return [settled(hit) if hit.retried else hit for hit in hits]
 
 
 class Notice(Struct, PlainData, omit_defaults=True):

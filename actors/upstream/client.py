@@ -47,6 +47,11 @@ class _Server(NamedTuple):
     """One client's bad key says nothing of another's."""
 
 
+class _Known(NamedTuple):
+    health: ServerHealth
+    watch: RouteWatch
+
+
 class Upstream:
     """The client of all the model servers. It retries, falls back, and learns how each must be asked."""
 
@@ -57,7 +62,7 @@ class Upstream:
         configured = {*settings.routes, *(route.model for route in routes)}
         self._configured = configured
         # Callers can invent models without end, which must not push out the records of the real ones.
-        self._servers = FairCache[_Server, ServerHealth](
+        self._servers = FairCache[_Server, _Known](
             lambda key: (key.route, key.model in configured), MAX_SERVERS
         )
         self.pricing = Pricing(settings)
@@ -127,7 +132,7 @@ class Upstream:
             while not answered:
                 try:
                     async with self._slots:
-                        with health.watch.watching(job, partial(_as_told, target=target)):
+                        with self._known(target).watch.watching(job, partial(_as_told, target=target)):
                             reply = await Attempt(asked, job, tariff).run(self._pool, self.pacer)
                         await self.ollama.check(asked, job, reply, tariff)
                     answered = True
@@ -155,13 +160,16 @@ class Upstream:
         return [server.watch.health for _, server in self._servers.items() if server.watch.health]
 
     def _health(self, target: Target) -> ServerHealth:
+        return self._known(target).health
+
+    def _known(self, target: Target) -> _Known:
         key = _Server(target.name, target.base_url, target.model, tuple(target.secrets))
-        health = self._servers.get(key)
-        if not health:
+        known = self._servers.get(key)
+        if not known:
             watch = RouteWatch(target.name, is_configured=target.model in self._configured)
-            health = ServerHealth(watch, self.pricing.tariff_maker(target))
-            self._servers.put(key, health)
-        return health
+            known = _Known(ServerHealth(self.pricing.tariff_maker(target)), watch)
+            self._servers.put(key, known)
+        return known
 
 
 def _down_just_before(target: Target, targets: list[Target], down: list[Target]) -> list[Target]:

@@ -12,7 +12,6 @@ from cachetools import LRUCache
 
 from turnward.actors.turn.model_turn import CompletionJob
 from turnward.actors.upstream.prices import Tariff
-from turnward.actors.upstream.route_watch import RouteWatch
 from turnward.protocol.errors import Failure, TurnwardError
 from turnward.protocol.formats.failures import MAX_RETRY_AFTER
 from turnward.protocol.formats.quirks import may_be_quoted, occasion_of
@@ -93,8 +92,7 @@ class Breaker:
 class ServerHealth:
     """What is known of one model on one server."""
 
-    def __init__(self, watch: RouteWatch, new_tariff: Callable[[], Tariff]) -> None:
-        self.watch = watch
+    def __init__(self, new_tariff: Callable[[], Tariff]) -> None:
         self._new_tariff = new_tariff
         self._tariffs: LRUCache[str | None, Tariff] = LRUCache(MAX_CALLERS)
         """By tenant."""

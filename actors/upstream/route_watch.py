@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import trio
 
 from turnward.actors.turn.model_turn import CompletionJob
+from turnward.actors.upstream.health import is_servers_fault
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.records import RouteHealth
+from turnward.protocol.records import NO_SUCH_ADDRESS, RouteHealth
 
 HANGS = 2
 """So many requests, one after another, that are stopped while the server is silent. One may be chance."""
-_NO_SUCH_ADDRESS = (404, 405)
 _HANGING = Failure("timeout", "It was sending nothing when its latest requests were stopped.")
 
 
@@ -33,6 +33,10 @@ class RouteWatch:
         """None until it has been asked."""
         return self._latest or (RouteHealth(self._name) if self._under_way or self._hangs else None)
 
+    @property
+    def _is_answering(self) -> bool:
+        return bool(self._latest and not self._latest.failure)
+
     @contextmanager
     def watching(self, job: CompletionJob, as_told: Callable[[TurnwardError], Failure]) -> Iterator[None]:
         """`as_told` takes our key out of a failure."""
@@ -42,7 +46,10 @@ class RouteWatch:
         try:
             yield
         except TurnwardError as error:
-            self._note_an_error(as_told(error), job)
+            if error.code == "timeout" and not is_servers_fault(error) and self._is_answering:
+                self._note_a_stop(began, job.heard_at)  # The caller chose that deadline.
+            else:
+                self._note_an_error(as_told(error), job)
             raise
         except trio.Cancelled:
             self._note_a_stop(began, job.heard_at)
@@ -52,7 +59,7 @@ class RouteWatch:
         self._note(None)
 
     def _note_an_error(self, failure: Failure, job: CompletionJob) -> None:
-        is_misplaced = self._is_configured and failure.status in _NO_SUCH_ADDRESS
+        is_misplaced = self._is_configured and failure.status in NO_SUCH_ADDRESS
         if failure.consequences.blame == "server" or failure.code == "timeout" or is_misplaced:
             self._note(failure)
         elif failure.status:

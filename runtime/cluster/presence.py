@@ -1,7 +1,7 @@
 """The sessions of every process that shares our store, such as other gateways or an MCP server."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 import trio
@@ -15,6 +15,7 @@ from turnward.protocol.actor_messages import ListSessions
 from turnward.protocol.commands import Generating
 from turnward.protocol.errors import TurnwardError
 from turnward.protocol.records import Presence, SessionState
+from turnward.protocol.settings import Settings
 from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.cluster.cluster import Cluster, Left
 from turnward.runtime.flows.live import LiveTurn
@@ -38,12 +39,14 @@ class PeerSessions:
         runs: Collection[LiveRun],
         ledger: Ledger,
         guard: Ref[Turn | None],
+        settings: Callable[[], Settings],
     ) -> None:
         self.node = cluster.node
         self._live = live
         self._runs = runs
         self._ledger = ledger
         self._guard = guard
+        self._settings = settings
         self._told: list[SessionState] = []
         cluster.hear(Left, self._forget)
 
@@ -73,6 +76,8 @@ class PeerSessions:
         now = time.time()
         told = self._ledger.rows("presence").get(self.node) or Presence(0, [])
         sessions = [state for state in await self._with([]) if state.readings or state.running]
+        for state in sessions:
+            state.guard_enabled = self._settings().guard.enabled
         busy = any(state.running for state in sessions)
         if sessions != self._told or (busy and now - told.time > REFRESH_SECONDS):
             self._told = sessions
@@ -86,7 +91,7 @@ class PeerSessions:
         self, theirs: list[SessionState], most: int = SHOWN_SESSIONS, also: Sequence[SessionKey] = ()
     ) -> list[SessionState]:
         live = dict(self._live)
-        of_runs = {key: run.began for run in self._runs for key in run.standing_turns()}
+        of_runs = {key: run for run in self._runs for key in run.standing_turns()}
         named = [key.session for key in [*live, *of_runs]] + [state.key for state in theirs]
         ours = await self._guard.ask(ListSessions(most, [*named, *also]), None)
         states = {state.key: state for state in ours}
@@ -96,14 +101,20 @@ class PeerSessions:
             for name in other.running:
                 state.note_running(name, other.since or None)
             state.guarded = state.guarded or other.guarded
+            if other.running:
+                state.runs = [*(state.runs or ()), *(other.runs or ())] or UNSET
+            if other.running and state.guard_enabled is not False:
+                state.guard_enabled = other.guard_enabled
         for key, running in live.items():
             state = states[key.session]
             state.note_running(key.name, running.began)
             own = section_patch(running.command.guard) if isinstance(running.command, Generating) else {}
             if "enabled" in own:
                 state.guarded = (state.guarded or {}) | {key.name: own["enabled"]}
-        for key, began in of_runs.items():
-            states[key.session].note_running(key.name, began)
+        for key, run in of_runs.items():
+            state = states[key.session]
+            state.note_running(key.name, run.began)
+            state.runs = [*(state.runs or ()), run.id]
         longest_first = sorted(states.values(), key=lambda state: (not state.running, state.since or 0))
         return longest_first[: most + len(also)]
 

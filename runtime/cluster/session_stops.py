@@ -39,8 +39,9 @@ class SessionStops:
         self._live = live
         self._runs = runs
         self._heard: LRUCache[str, SessionStop] = LRUCache(MAX_STOPPED)
+        self._obeyed: LRUCache[str, SessionStop] = LRUCache(MAX_STOPPED)
         cluster.hear(_SessionStopped, self._hear)
-        ledger.when_adopted("stopped", self._obey)
+        ledger.when_adopted("stopped", self._obey_stored)
 
     def stop(self, session: SessionKey) -> None:
         now = time.time()
@@ -64,8 +65,9 @@ class SessionStops:
 
     def forget(self, tenant: str) -> None:
         prefix = SessionKey.prefix_of(tenant)
-        for stored in [stored for stored in self._heard if stored.startswith(prefix)]:
-            del self._heard[stored]
+        for known in (self._heard, self._obeyed):
+            for stored in [stored for stored in known if stored.startswith(prefix)]:
+                del known[stored]
         for stored in [stored for stored in self._ledger.rows("stopped") if stored.startswith(prefix)]:
             self._ledger.delete("stopped", stored)
 
@@ -77,22 +79,31 @@ class SessionStops:
             raise TurnwardError("busy", f"{MAX_STOPPED} sessions have been stopped lately. Try again later.")
         self._ledger.put("stopped", session.stored, stop)
         self._cluster.tell_others(_SessionStopped(session.stored, stop))
-        self._obey()
+        self._obey_once(session)
 
     def _hear(self, told: _SessionStopped) -> None:
         self._heard[told.session] = told.stop
-        self._obey()
+        self._obey_once(SessionKey.from_stored(told.session))
 
     def _in_force(self, session: SessionKey) -> SessionStop | None:
         known = [self._ledger.rows("stopped").get(session.stored), self._heard.get(session.stored)]
         latest = max(filter(None, known), key=lambda stop: stop.time, default=None)
         return latest if latest and latest.until > time.time() else None
 
-    def _obey(self) -> None:
+    def _obey_stored(self) -> None:
+        for stored in list(self._ledger.rows("stopped")):
+            self._obey_once(SessionKey.from_stored(stored))
+
+    def _obey_once(self, session: SessionKey) -> None:
+        """Once, so that a run which comes to the session later is not ended when some other stop arrives."""
+        stop = self._in_force(session)
+        if not stop or self._obeyed.get(session.stored) == stop:
+            return
+        self._obeyed[session.stored] = stop
         for run in self._runs:
-            for key in run.standing_turns():
-                if (stop := self._in_force(key.session)) and run.began <= stop.time:
-                    run.obey(key)
+            key = TurnKey(session, run.name_on_the_page)
+            if key in run.standing_turns() and run.began <= stop.time:
+                run.obey(key)
         for key, live in self._live.items():
-            if not live.turn.context.run and self._in_force(key.session):
+            if key.session == session and not live.turn.context.run:
                 live.stop(CANCELLED)

@@ -101,7 +101,7 @@ class _Wiring:
         self._storage = storage
         conversations = Conversations(nursery, storage.histories)
         self._conversations = conversations
-        peers = PeerSessions(cluster, live, runs, ledger, actors.guard)
+        peers = PeerSessions(cluster, live, runs, ledger, actors.guard, overrides.settings)
         self._peers = peers
         cancels = Cancels(cluster, ledger, live, runs, conversations.cut)
         stops = SessionStops(cluster, ledger, live, runs)

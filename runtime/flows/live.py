@@ -203,7 +203,7 @@ class LiveTurn:
             billed=self.billed,
             warnings=list(turn.meter.warnings),
             run=turn.context.run,
-            hits=with_recoveries(turn.hits, ended.outcome if ended else None),
+            hits=with_recoveries(turn.hits, turn.timeline.spans) if root.end else list(turn.hits),
             first_token_seconds=first_token - self.began_at if first_token else None,
             stop_seconds=trio.current_time() - turn.stopped_at if was_stopped else None,
             conversation=self._conversation() if self.settings.trace_text else None,

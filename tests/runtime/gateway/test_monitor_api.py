@@ -5,12 +5,14 @@ import random
 import re
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trio
 
 import turnward
 from tests.rig import answers, chat, in_turn, status
+from tests.runs import records, running
 from tests.support import (
     ASK,
     HANG,
@@ -21,6 +23,7 @@ from tests.support import (
     eventually,
     gateway,
     seeds,
+    served,
     socket,
     tenant,
     web,
@@ -50,11 +53,11 @@ async def health(door):
         ("Fine", {}, "answering"),
         (LOOP, {}, "answering"),
         (Reply(status=404), {}, "failing"),
-        (Reply(status=404), {"model": "invented"}, "refusing"),
+        (Reply(status=404), {"model": "invented"}, "failing"),
         (Reply(status=400), {}, "refusing"),
         (Reply(hang=True), {"timeout_ms": 100}, "failing"),
         (Reply(hang=True), {"deadline_ms": 200}, "failing"),
-        (HANG, {"deadline_ms": 600}, "failing"),
+        pytest.param(HANG, {"deadline_ms": 2_000}, "failing", marks=pytest.mark.slow),
         ("Fine", {"max_tokens": 1}, "not_asked"),
     ],
 )
@@ -65,11 +68,19 @@ async def test_a_route_is_as_its_latest_requests_went(reply, options, state):
         assert await health(door) == {"default": state, "spare": "not_asked"}
 
 
-async def test_one_stop_of_a_model_that_is_thinking_does_not_make_it_failing():
-    async with gateway(ScriptedUpstream("Fine", Reply(hang=True))) as door:
+@pytest.mark.parametrize(
+    ("reply", "options", "state"),
+    [
+        (Reply(hang=True), {"verify": {"n": 3}, "deadline_ms": 200}, "answering"),
+        (Reply(hang=True), {"timeout_ms": 1}, "answering"),
+        (Reply(status=404), {"model": "invented"}, "refusing"),
+    ],
+)
+async def test_one_callers_choice_does_not_make_a_route_that_answers_failing(reply, options, state):
+    async with gateway(ScriptedUpstream("Fine", reply)) as door:
         await turn(door)
-        await turn(door, verify={"n": 3}, deadline_ms=200)
-        assert await health(door) == {"default": "answering"}
+        await turn(door, **options)
+        assert await health(door) == {"default": state}
 
 
 async def test_a_routes_failure_is_shown_without_its_key():
@@ -92,7 +103,6 @@ def test_a_route_that_recovers_on_another_worker_is_answering(serve, model):
 
 
 async def test_a_stop_holds_one_tenants_session_at_every_door_until_it_runs_out(monkeypatch):
-    monkeypatch.setattr(session_stops, "REFUSED_SECONDS", 1)
     upstream = ScriptedUpstream(HANG, "Fine")
     async with (
         gateway(upstream, token=MASTER) as door,
@@ -100,11 +110,6 @@ async def test_a_stop_holds_one_tenants_session_at_every_door_until_it_runs_out(
         tenant(door, "ann") as ann,
         tenant(door, "bob") as bob,
     ):
-
-        async def is_answered():
-            await ann.start(session="s")
-            return (await ann.last()).get("outcome") == "completed"
-
         await ann.start(session="s")
         await ann.until("delta")
         assert (await ann.http.post("/api/stop", json={"session": "s"})).status_code == 403
@@ -116,7 +121,9 @@ async def test_a_stop_holds_one_tenants_session_at_every_door_until_it_runs_out(
         assert ("An operator stopped" in proxied.text, len(upstream.requests)) == (True, 1)
         await bob.start(session="s")
         assert (await bob.last())["outcome"] == "completed"
-        await eventually(is_answered)
+        monkeypatch.setattr(session_stops, "time", SimpleNamespace(time=lambda: time.time() + 601))
+        await ann.start(session="s")
+        assert (await ann.last())["outcome"] == "completed"
 
 
 async def test_a_stop_outlives_a_restart_but_not_its_tenant():
@@ -194,6 +201,40 @@ async def test_a_retried_hit_has_recovered_only_if_its_reply_came_to_an_end():
         assert await eventually(recoveries) == [True, False, None]
 
 
+async def test_a_candidate_that_fails_after_its_retry_has_not_recovered():
+    async def recoveries():
+        hits = (await http.get("/api/hits")).json()["hits"]
+        return [hit["recovered"] for hit in hits if hit["recovered"] is not None]
+
+    upstream = ScriptedUpstream(LOOP, Reply(status=400), "Fine")
+    async with gateway(upstream, guard={"on_hit": "retry"}) as door, web(door.url) as http:
+        assert (await turn(door, verify={"n": 2, "accept": 0.5}))["outcome"] == "completed"
+        assert await eventually(recoveries) == [False]
+
+
+@pytest.mark.slow
+async def test_a_runs_session_shows_its_own_guard_and_only_a_stop_of_it_ends_the_run():
+    async def running_sessions():
+        return (await http.get("/api/search/sessions?running=true")).json()["rows"]
+
+    code = "up(); input()\nwhile True: ask(headers={'x-turnward-session': 's'}); time.sleep(0.1)"
+    async with (
+        served() as (_, url),
+        web(url) as http,
+        running(ScriptedUpstream(), "--set guard.enabled=false", code) as child,
+    ):
+        await http.post("/api/stop", json={"session": "s"})
+        await trio.sleep(1.5)  # Until the run has read the store.
+        await child.stdin.send_all(b"\n")
+        [row] = await eventually(running_sessions)
+        assert (row["watching"], row["state"]["runs"]) == ("guard_off", [records()[0]["id"]])
+        await http.post("/api/stop", json={"session": "another"})
+        await trio.sleep(1.5)
+        assert records()[0]["outcome"] is None
+        await http.post("/api/stop", json={"session": "s"})
+        assert await child.wait() == 143
+
+
 async def test_a_record_that_cannot_be_read_is_counted():
     Path("home/runs/abc").mkdir(parents=True)
     await trio.Path("home/runs/abc/record.json").write_text("{")
@@ -223,6 +264,9 @@ AS_WRITTEN = [
     r"\(a_1 + b_1\)",
     r"$x^* + \{y^*\}$",
     "handlers[0](event)",
+    "char *p = (char*) q;",
+    "int **p; char** argv",
+    "$[0,1](x)$",
     "&amp;",
     "<b>",
 ]
@@ -237,7 +281,16 @@ def test_code_and_mathematics_in_prose_stay_as_written(seed):
 
 
 @pytest.mark.parametrize(
-    "text", ["$$\nx\n- y\n=\n0\n$$", "\\[\na \\\\\n+ b\n\\]", "[Note]: yes", "| a | b |\n|-|-|\n| |x| | y |"]
+    "text",
+    [
+        "$$\nx\n- y\n=\n0\n$$",
+        "\\[\na \\\\\n+ b\n\\]",
+        "[Note]: yes",
+        "So $$x\n- y = 0$$",
+        "| a |\n|-|\n| $\\|v\\|$ |",
+        "| a | b |\n|-|-|\n|| x | y |",
+        "| a | b |\n|-|-|\n| |x| | y |",
+    ],
 )
 def test_lines_that_markdown_would_swallow_stay_as_written(text):
     assert shown(text) == text
@@ -247,6 +300,8 @@ def test_lines_that_markdown_would_swallow_stay_as_written(text):
     ("text", "part"),
     [
         ("**注意：**这是**重点**。", "<strong>注意：</strong>这是<strong>重点</strong>。"),
+        ("**注意：**Python 慢，**不要**用", "<strong>注意：</strong>Python 慢，<strong>不要</strong>用"),
+        ("It costs $5, or **$6** with tax.", "<strong>$6</strong>"),
         ("It is **17*3** and *so* on.", "<strong>17*3</strong> and <em>so</em>"),
         ("1. a\n5. b", '<li value="5">b'),
         ("| a | b |\n|-|-|\n| 1 | 2 |", "<td>2</td>"),

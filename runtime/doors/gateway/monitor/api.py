@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from turnward.actors.guard.watch import budget_of
 from turnward.protocol.errors import Failure, TurnwardError
-from turnward.protocol.records import HitRecord, RouteHealth
+from turnward.protocol.records import NO_SUCH_ADDRESS, HitRecord, RouteHealth
 from turnward.protocol.settings import Settings
 from turnward.runtime.core.activity import TurnRecord
 from turnward.runtime.core.services import Admin, Sessions, Turns
@@ -136,15 +136,18 @@ class MonitorApi:
 
 def _routes(settings: Settings, reports: list[RouteHealth]) -> list[_RouteRow]:
     """Each route, by its latest request in any process."""
-    latest = {report.name: report for report in sorted(reports, key=lambda report: report.time)}
     servers = {DEFAULT: settings.base_url, "verifier": settings.verifier.base_url}
     names = [*(name for name, url in servers.items() if url), *settings.routes]
-    return [_route_row(name, latest.get(name)) for name in names]
+    return [_route_row(name, [report for report in reports if report.name == name]) for name in names]
 
 
-def _route_row(name: str, report: RouteHealth | None) -> _RouteRow:
-    if not report:
+def _route_row(name: str, reports: list[RouteHealth]) -> _RouteRow:
+    """A caller may name a model that is not there. But if none has answered, the address may be wrong."""
+    if not reports:
         return _RouteRow(name, False, "not_asked")
-    if report.failure:
-        return _RouteRow(name, True, "refusing" if report.refused else "failing", report.failure, report.time)
-    return _RouteRow(name, True, "answering" if report.time else "no_reply_yet", time=report.time)
+    latest = max(reports, key=lambda report: report.time)
+    if not latest.failure:
+        return _RouteRow(name, True, "answering" if latest.time else "no_reply_yet", time=latest.time)
+    has_answered = any(report.time and not report.failure for report in reports)
+    works = latest.refused and (has_answered or latest.failure.status not in NO_SUCH_ADDRESS)
+    return _RouteRow(name, True, "refusing" if works else "failing", latest.failure, latest.time)

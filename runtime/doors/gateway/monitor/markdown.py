@@ -6,6 +6,7 @@ An underscore, a backslash and an entity are always themselves. So is an asteris
 import re
 from collections.abc import Sequence
 from html import escape
+from itertools import takewhile
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
@@ -22,18 +23,22 @@ _STARS = re.compile(r"\*+")
 _UNSPACED = "\u3000-\u9fff\uac00-\ud7af\uff00-\uffef“”"
 """Scripts whose stressed words need have no space beside them."""
 _BEFORE_STRESS = r"\s(\[\"'“‘（—"
+_ENDS_A_PHRASE = "：。！？）」”"
 _OPENS = {
     1: re.compile(rf"(?<![^{_BEFORE_STRESS}])\*(?=[\w\"“`\[(])"),
     2: re.compile(rf"(?<![^{_BEFORE_STRESS}{_UNSPACED}])\*\*+(?=[^\s/*])"),
 }
 _CLOSES = {
     1: re.compile(rf"(?<![{_BEFORE_STRESS}^/_{{])\*(?![\w(\[])|(?<=[.!?\"'])\*(?!\S)"),
-    2: re.compile(r"(?<![\s(\[^/])\*\*+(?![A-Za-z0-9(*])"),
+    2: re.compile(rf"(?<![\s(\[^/])\*\*+(?![A-Za-z0-9(*])|(?<=[:{_ENDS_A_PHRASE}])\*\*+"),
 }
 """By whether there is one asterisk or more."""
+_A_TYPE_OF_C = re.compile(r"(\b(char|int|void|float|double|bool|const|auto)|\w_t) \Z")
+_INLINE_MATH = re.compile(r"\\\(.{1,300}?\\\)|\$\$[^$]{1,300}\$\$|\$(?![\s\d])[^$\n]{1,300}(?<!\s)\$")
 _INDEXING = re.compile(r"(?<=[A-Za-z0-9_)\]\\])\[")
-_END_OF_MATH = {"$$": "$$", "\\[": "\\]", "\\begin{": "\\end{"}
+_END_OF_MATH = {"\\[": "\\]", "\\begin{": "\\end{"}
 _MAX_MATH_LINES = 200
+_FENCES = ("```", "~~~")
 
 
 def _stress(state: StateInline, silent: bool) -> bool:
@@ -43,6 +48,8 @@ def _stress(state: StateInline, silent: bool) -> bool:
         return False
     count = len(stars[0])
     opens = bool(_OPENS[min(count, 2)].match(state.src, state.pos))
+    if _A_TYPE_OF_C.search(state.src, max(0, state.pos - 8), state.pos):  # As in `char *p`.
+        opens = False
     closes = bool(_CLOSES[min(count, 2)].match(state.src, state.pos))
     for star in stars[0]:
         state.push("text", "", 0).content = star
@@ -51,23 +58,26 @@ def _stress(state: StateInline, silent: bool) -> bool:
     return True
 
 
-def _indexing(state: StateInline, silent: bool) -> bool:
-    """`handlers[0](event)` is no link."""
-    if not _INDEXING.match(state.src, state.pos, state.posMax):
+def _literal(state: StateInline, silent: bool) -> bool:
+    """LaTeX within a line, and the bracket of `handlers[0](event)`, which begins no link."""
+    here = (state.src, state.pos, state.posMax)
+    found = _INLINE_MATH.match(*here) or _INDEXING.match(*here)
+    if not found:
         return False
     if not silent:
-        state.pending += "["
-    state.pos += 1
+        state.pending += found[0]
+    state.pos = found.end()
     return True
 
 
 def _math(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     """Displayed LaTeX, in which a line that begins with a minus is no item of a list."""
-    opening = next((mark for mark in _END_OF_MATH if _line(state, first).startswith(mark)), None)
-    if not opening or _END_OF_MATH[opening] in _line(state, first)[len(opening) :]:
+    ending = _ending_awaited_by(_line(state, first))
+    if not ending:
         return False
     later = range(first + 1, min(limit, first + _MAX_MATH_LINES))
-    last = next((number for number in later if _END_OF_MATH[opening] in _line(state, number)), None)
+    unbroken = takewhile(lambda number: not _line(state, number).startswith(_FENCES), later)
+    last = next((number for number in unbroken if ending in _line(state, number)), None)
     if last is None:
         return False
     if not silent:
@@ -76,16 +86,28 @@ def _math(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     return True
 
 
+def _ending_awaited_by(line: str) -> str | None:
+    """What closes the LaTeX that this line leaves open. `$$` may begin in the middle of a line of prose."""
+    if line.startswith(_FENCES):
+        return None
+    if line.count("$$") % 2 and "`" not in line:
+        return "$$"
+    return next(
+        (end for start, end in _END_OF_MATH.items() if line.startswith(start) and end not in line), None
+    )
+
+
 def _table(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
-    """Markdown drops the cells that a row has too many, as `|x|` makes. Then it is left as text."""
+    """Markdown drops a row's extra cells, which `|x|` makes, and a pipe's backslash. Then it stays text."""
     before = len(state.tokens)
     if not table(state, first, limit, silent):
         return False
     if silent:
         return True
-    rows = [_line(state, number).strip().strip("|") for number in range(first, state.line)]
-    cells = [len(escapedSplit(row)) for row in rows]
-    if max(cells) == cells[0]:
+    rows = [_line(state, number).strip() for number in range(first, state.line)]
+    cells = [len(escapedSplit(row.removeprefix("|").removesuffix("|"))) for row in rows]
+    has_a_norm = any("\\|" in math for row in rows for math in _INLINE_MATH.findall(row))
+    if max(cells) == cells[0] and not has_a_norm:
         return True
     del state.tokens[before:]
     state.push("code_block", "code", 0).content = state.getLines(first, state.line, state.blkIndent, True)
@@ -101,7 +123,7 @@ def _parser() -> MarkdownIt:
     parser.enable(["table", "strikethrough"])
     parser.disable(["image", "escape", "entity", "lheading"])
     parser.inline.ruler.at("emphasis", _stress)
-    parser.inline.ruler.before("link", "indexing", _indexing)
+    parser.inline.ruler.before("link", "literal", _literal)
     parser.block.ruler.before("fence", "math", _math, {"alt": ["paragraph", "list"]})
     parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
     return parser

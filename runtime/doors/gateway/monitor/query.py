@@ -63,6 +63,10 @@ class Query(Struct):
     held: str = ""
     """The ids of the rows that a reader keeps in view, with commas between."""
 
+    @property
+    def held_ids(self) -> set[str]:
+        return set(self.held.split(",", MOST_ROWS))
+
     def covers(self, time: float) -> bool:
         return self.since <= time < self.until
 
@@ -81,7 +85,7 @@ class Query(Struct):
         precedence = orders[self.sort]
         rows = sorted(matching, key=lambda row: (-precedence(row), -row.time, row.id))
         shown = rows[self.offset : self.offset + self.limit]
-        held = set(self.held.split(",", MOST_ROWS)) - {row.id for row in shown}
+        held = self.held_ids - {row.id for row in shown}
         return Page(shown, len(rows), [row for row in every if row.id in held])
 
     def _names(self, wanted: str | None, name: str) -> bool:

@@ -3,15 +3,19 @@
 import hashlib
 import math
 import time
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
-from turnward.protocol.records import SessionState
+from turnward.protocol.records import HitRecord, SessionState
 from turnward.protocol.settings import GuardSettings
 from turnward.protocol.tenancy import SessionKey
+from turnward.runtime.core.activity import TurnRecord
 from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.doors.gateway.monitor.query import Orders, Page, Query
+from turnward.runtime.state.journal import MOST_TURNS
 
 ACTIVE_SECONDS = 15
 """For so long after a turn, a session may be an agent between two steps."""
@@ -24,12 +28,12 @@ class SessionRow(Struct):
     id: str
     session: str
     tenant: str | None
+    state: SessionState
     time: float = 0
     """Of its first turn that is remembered, so that it keeps its place."""
     last: float = 0
     turns: int = 0
     hits: int = 0
-    state: SessionState | None = None
     watching: Watching = "watched"
     running_seconds: float | None = None
     """Of the turn or run that has been going longest. None if nothing is."""
@@ -52,40 +56,34 @@ _ORDERS: Orders[SessionRow] = {
 }
 
 
-class _Rows(dict[SessionKey, SessionRow]):
-    def __missing__(self, key: SessionKey) -> SessionRow:
-        id = hashlib.sha256(key.stored.encode()).hexdigest()[:16]
-        return self.setdefault(key, SessionRow(id, key.name, key.tenant))
+@lru_cache(2 * MOST_TURNS)
+def _id_of(key: SessionKey) -> str:
+    return hashlib.sha256(key.stored.encode()).hexdigest()[:16]
+
+
+def _key_of(record: TurnRecord | HitRecord) -> SessionKey:
+    return SessionKey(record.tenant, record.session)
 
 
 async def list_sessions(query: Query, turns: Turns, sessions: Sessions, admin: Admin) -> Page[SessionRow]:
     settings = admin.settings()
     records = await admin.activity.turns()
-    rows = _Rows()
+    hits = await sessions.hits()
     now = time.time()
-    lately = set[str]()
-    for record in records:
-        row = rows[SessionKey(record.tenant, record.session)]
-        if query.covers(record.time):
-            row.note(record.time)
-            row.turns += 1
-        if record.time + record.seconds > now - ACTIVE_SECONDS:
-            lately.add(row.id)
-    for hit in await sessions.hits():
-        row = rows[SessionKey(hit.tenant, hit.session)]
-        if query.covers(hit.time):
-            row.note(hit.time)
-            if query.rule in (None, hit.rule):
-                row.hits += 1
-    states = {state.key: state for state in await sessions.states(settings.limits.sessions, list(rows))}
-    for record in records:  # Another worker's states are a second old, and it tells of only so many.
-        if not record.outcome and (state := states.get(SessionKey(record.tenant, record.session))):
-            state.note_running(record.turn, record.time)
-    for key, state in states.items():
-        row = rows[key]
-        row.state = state
-        row.watching = _watching(state, settings.guard)
-        row.running_seconds = max(0, now - (state.since or now)) if state.running else None
+    lately = {_key_of(record) for record in records if record.time + record.seconds > now - ACTIVE_SECONDS}
+    known = {*map(_key_of, records), *map(_key_of, hits)}
+    if query.running or query.active:  # The overview asks this every second, so the others are not looked at.
+        held = query.held_ids
+        states = await sessions.states(also=[key for key in known if key in lately or _id_of(key) in held])
+    else:
+        states = await sessions.states(settings.limits.sessions, list(known))
+    rows = {
+        state.key: SessionRow(_id_of(state.key), state.session, state.key.tenant, state) for state in states
+    }
+    _count(rows, records, hits, query)
+    for key, row in rows.items():
+        row.watching = _watching(row.state, settings.guard)
+        row.running_seconds = max(0, now - (row.state.since or now)) if row.state.running else None
         row.stopped_until = turns.stops.stopped_until(key)
 
     def matches(row: SessionRow) -> bool:
@@ -93,7 +91,7 @@ async def list_sessions(query: Query, turns: Turns, sessions: Sessions, admin: A
         is_in_the_period = is_for_all_time or row.last or (row.is_running and query.covers(now))
         if not is_in_the_period or (query.rule and not row.hits):
             return False
-        if not row.is_running and (query.running or (query.active and row.id not in lately)):
+        if not row.is_running and (query.running or (query.active and row.state.key not in lately)):
             return False
         return query.finds(row.tenant, row.session)
 
@@ -103,9 +101,28 @@ async def list_sessions(query: Query, turns: Turns, sessions: Sessions, admin: A
     return page
 
 
+def _count(
+    rows: Mapping[SessionKey, SessionRow], records: list[TurnRecord], hits: list[HitRecord], query: Query
+) -> None:
+    for record in records:
+        row = rows.get(_key_of(record))
+        if row and not record.outcome:  # Another worker's states are a second old, and are only so many.
+            row.state.note_running(record.turn, record.time)
+        if row and query.covers(record.time):
+            row.note(record.time)
+            row.turns += 1
+    for hit in hits:
+        row = rows.get(_key_of(hit))
+        if row and query.covers(hit.time):
+            row.note(hit.time)
+            if query.rule in (None, hit.rule):
+                row.hits += 1
+
+
 def _watching(state: SessionState, guard: GuardSettings) -> Watching:
     """A turn's own `guard` option wins over the session's and the gateway's."""
-    by_default = state.watched and guard.enabled
+    is_enabled = guard.enabled if state.guard_enabled is UNSET else state.guard_enabled
+    by_default = state.watched and is_enabled
     own = state.guarded or {}
     each = [own.get(turn, by_default) for turn in state.running] or [by_default]
     if all(each):
@@ -114,4 +131,4 @@ def _watching(state: SessionState, guard: GuardSettings) -> Watching:
         return "partly"
     if not state.watched and guard.scope_default == "all":
         return "paused"
-    return "unwatched" if guard.enabled else "guard_off"
+    return "unwatched" if is_enabled else "guard_off"

@@ -97,6 +97,10 @@ export const LABELS = {
     "{0} is stopped. Its turns and runs are ended, and new turns are refused until {1}.",
     "已停止 {0}。其轮次和运行均被结束，{1} 之前不接受新的轮次。",
   ],
+  stopRunsSure: [
+    "{0} runs share this session. End them all? To end only one, stop it under Runs.",
+    "有 {0} 个运行共用此会话。全部结束吗？若只想结束其中一个，请在“运行”中停止它。",
+  ],
   sessionAllowed: ["{0} may start turns again.", "{0} 可以重新发起轮次。"],
   turnStopped: ["The stop was sent.", "已发送停止指令。"],
   pause: ["Pause", "暂停"],

@@ -21,7 +21,9 @@ function reading({ readings, running }, stream) {
   );
 }
 
-async function setStopped({ session, tenant }, stopped) {
+/** Runs that begin with the same words share a session. */
+async function setStopped({ session, tenant, state: { runs = [] } }, stopped) {
+  if (stopped && runs.length > 1 && !confirm(say("stopRunsSure", runs.length))) return;
   const answer = await act("stop", { session, stopped }, tenant);
   if (answer && stopped) tell("sessionStopped", session, timeOfDay(answer.stopped_until));
   else if (answer) tell("sessionAllowed", session);
@@ -60,6 +62,7 @@ export function sessionRow(row) {
         linkTo("turns", row, say("turnCount", number(row.turns)), { since, until }),
         linkTo("hits", row, say("hitCount", number(row.hits)), { since, until, rule }),
         activity(row),
+        now.runs?.map((id) => el("a", { href: `#run/${id}` }, say("itsRun"))),
       ),
     ),
     el(
