@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from turnward.actors.ledger import Ledger
 from turnward.protocol.actor_messages import Acknowledge, Clear, ListHits, NoteRecoveries, Record
-from turnward.protocol.records import HitRecord, Notice
+from turnward.protocol.records import HitRecord, Notice, not_recovered_after_all
 from turnward.protocol.tenancy import OPERATOR, Grant
 
 Accepts = Record | NoteRecoveries | ListHits | Acknowledge | Clear
@@ -35,6 +35,8 @@ class Alarm:
         match message:
             case Record(found):
                 hit = self._without_keys(found)
+                for warning in not_recovered_after_all(self._ledger.rows("hits").values(), hit):
+                    self._ledger.put("hits", warning.id, warning)
                 self._make_room()
                 self._ledger.put("hits", hit.id, hit)
                 self._announce(Notice("hit", hit.session, hit.turn, hit.rule, hit.tenant))

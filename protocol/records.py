@@ -15,6 +15,7 @@ from turnward.protocol.tenancy import SessionKey, TurnKey
 
 SpanKind = Literal["turn", "candidate", "attempt", "judgement", "check", "tool", "approval", "hit", "skipped"]
 
+_ACROSS_STEPS = ("tool_cycle", "same_result")
 NO_SUCH_ADDRESS = (404, 405)
 """The statuses of a server that has no such model, or no such path."""
 
@@ -64,6 +65,22 @@ class HitRecord(Struct, PlainData, kw_only=True):
         return self.cancelled and not self.retried
 
 
+def not_recovered_after_all(earlier: Iterable[HitRecord], stop: HitRecord) -> list[HitRecord]:
+    """The warnings that an agent got on its way to `stop`, each in a turn that had ended well."""
+    if not (stop.is_a_stop and stop.rule in _ACROSS_STEPS):
+        return []
+    own = [
+        hit for hit in earlier if (hit.tenant, hit.session, hit.run) == (stop.tenant, stop.session, stop.run)
+    ]
+    warnings = [stop]
+    for hit in sorted(own, key=lambda hit: -hit.time):
+        is_of_this_loop = warnings[-1] is stop or hit.repeats < warnings[-1].repeats
+        if not (hit.recovered and hit.rule in _ACROSS_STEPS and is_of_this_loop):
+            break
+        warnings.append(replace(hit, recovered=False))
+    return warnings[1:]
+
+
 class Finding(NamedTuple):
     """What a rule found: which unit was repeated, how often, and where."""
 
@@ -102,6 +119,10 @@ class SessionState(Struct):
     """The ids of the runs that are going on in it."""
     guard_enabled: bool | UnsetType = UNSET
     """The setting `guard.enabled` of another process, such as a run, if that is where it is running."""
+
+    def note_run(self, run: str | None) -> None:
+        if run and run not in (self.runs or ()):
+            self.runs = [*(self.runs or ()), run]
 
     def note_running(self, turn: str, began: float | None) -> None:
         if turn not in self.running:

@@ -91,7 +91,7 @@ class PeerSessions:
         self, theirs: list[SessionState], most: int = SHOWN_SESSIONS, also: Sequence[SessionKey] = ()
     ) -> list[SessionState]:
         live = dict(self._live)
-        of_runs = {key: run for run in self._runs for key in run.standing_turns()}
+        of_runs = {key: (run.id, since) for run in self._runs for key, since in run.standing_turns().items()}
         named = [key.session for key in [*live, *of_runs]] + [state.key for state in theirs]
         ours = await self._guard.ask(ListSessions(most, [*named, *also]), None)
         states = {state.key: state for state in ours}
@@ -101,20 +101,20 @@ class PeerSessions:
             for name in other.running:
                 state.note_running(name, other.since or None)
             state.guarded = state.guarded or other.guarded
-            if other.running:
-                state.runs = [*(state.runs or ()), *(other.runs or ())] or UNSET
+            for run in other.runs or ():
+                state.note_run(run)
             if other.running and state.guard_enabled is not False:
                 state.guard_enabled = other.guard_enabled
         for key, running in live.items():
             state = states[key.session]
             state.note_running(key.name, running.began)
+            state.note_run(running.turn.context.run)
             own = section_patch(running.command.guard) if isinstance(running.command, Generating) else {}
             if "enabled" in own:
                 state.guarded = (state.guarded or {}) | {key.name: own["enabled"]}
-        for key, run in of_runs.items():
-            state = states[key.session]
-            state.note_running(key.name, run.began)
-            state.runs = [*(state.runs or ()), run.id]
+        for key, (run, since) in of_runs.items():
+            states[key.session].note_running(key.name, since)
+            states[key.session].note_run(run)
         longest_first = sorted(states.values(), key=lambda state: (not state.running, state.since or 0))
         return longest_first[: most + len(also)]
 
@@ -125,4 +125,5 @@ def _as_stored(state: SessionState) -> SessionState:
 
 def _from_stored(state: SessionState, alive: bool) -> SessionState:
     tenant, name = SessionKey.from_stored(state.session)
-    return replace(state, session=name, tenant=tenant or UNSET, running=state.running if alive else [])
+    state = replace(state, session=name, tenant=tenant or UNSET)
+    return state if alive else replace(state, running=[], runs=UNSET)

@@ -100,10 +100,12 @@ class SessionStops:
         if not stop or self._obeyed.get(session.stored) == stop:
             return
         self._obeyed[session.stored] = stop
+        turns = [live for key, live in self._live.items() if key.session == session]
         for run in self._runs:
             key = TurnKey(session, run.name_on_the_page)
-            if key in run.standing_turns() and run.began <= stop.time:
+            is_in_it = key in run.standing_turns() or any(live.turn.context.run == run.id for live in turns)
+            if is_in_it and run.began <= stop.time:
                 run.obey(key)
-        for key, live in self._live.items():
-            if key.session == session and not live.turn.context.run:
+        for live in turns:
+            if not live.turn.context.run:
                 live.stop(CANCELLED)

@@ -33,6 +33,11 @@ REMEMBERED = 4_096
 SHOWN_SESSIONS = 50
 
 
+class _Standing(NamedTuple):
+    part: "RunPart"
+    since: float
+
+
 def name_on_the_page(run_id: str) -> str:
     """A cancel of a turn of this name, in any session, ends the run."""
     return f"run-{run_id}"
@@ -52,7 +57,7 @@ class LiveRun:
         self.parts: list[RunPart] = []
         self.own_part = RunPart(self, self.work)
         self._nearly_out_of_time = trio.current_time() + NEARLY * (limits.seconds or math.inf)
-        self._sessions: LRUCache[SessionKey, None] = LRUCache(SHOWN_SESSIONS)
+        self._sessions: LRUCache[SessionKey, _Standing] = LRUCache(SHOWN_SESSIONS)
 
     @property
     def name_on_the_page(self) -> str:
@@ -65,12 +70,21 @@ class LiveRun:
     def part_that_sent(self, key: TurnKey) -> "RunPart | None":
         return next((part for part in self.parts if part.has_taken_in(key)), None)
 
-    def stand_in(self, session: SessionKey) -> None:
-        self._sessions[session] = None
+    def stand_in(self, session: SessionKey, part: "RunPart") -> None:
+        earlier = self._sessions.get(session)
+        if not (earlier and earlier.part is part):
+            self._sessions[session] = _Standing(part, time.time())
 
-    def standing_turns(self) -> list[TurnKey]:
-        """It shows as running in each of its sessions, so that it can be stopped between two requests."""
-        return [TurnKey(session, self.name_on_the_page) for session in self._sessions]
+    def standing_turns(self) -> dict[TurnKey, float]:
+        """It shows as running in each of its sessions, so that it can be stopped between two requests.
+
+        Each is given with when it began. An attempt's sessions go when its command has ended.
+        """
+        return {
+            TurnKey(session, self.name_on_the_page): since
+            for session, (part, since) in self._sessions.items()
+            if part is self.own_part or not part.work.stopped
+        }
 
     def obey(self, cancelled: TurnKey) -> None:
         """A cancel of any of its turns ends it, even of one that has ended by the time that it comes."""
@@ -121,7 +135,7 @@ class RunPart:
         agent = agent_of(request.original.headers) if request.original else None
         is_due = self.run.is_near_its_limit and agent not in self._told
         self._turns[key] = _Sent(agent, acts)
-        self.run.stand_in(key.session)
+        self.run.stand_in(key.session, self)
         if not is_due or self.is_a_side_job(key) or not is_a_step(request):
             return request
         self._turns[key] = _Sent(agent, acts, was_told=True)

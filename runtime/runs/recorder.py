@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from turnward.actors.turn.budget import Bill
 from turnward.protocol.errors import TurnwardError, encodable
-from turnward.protocol.records import TurnSummary
+from turnward.protocol.records import TurnSummary, not_recovered_after_all
 from turnward.protocol.runs import CheckResult, ModelSpend, RunRecord
 from turnward.runtime.runs.agents.claude_code import variables_of_the_project
 from turnward.runtime.runs.ways import CannotGuard
@@ -121,7 +121,8 @@ class Recorder:
             record.loops[hit.rule] = record.loops.get(hit.rule, 0) + 1
             kept = self._secrets.redacted_hit(hit)
             kept.unit = kept.unit[:UNIT_CHARS]
-            record.hits = [*record.hits, kept][-MAX_HITS:]
+            by_id = {one.id: one for one in [*record.hits, *not_recovered_after_all(record.hits, kept), kept]}
+            record.hits = list(by_id.values())[-MAX_HITS:]
         for warning in turn.warnings:
             self.warn(warning if len(record.warnings) < MAX_WARNINGS else "Further warnings are left out.")
         self._changed.set()

@@ -11,6 +11,7 @@ import pytest
 import trio
 
 import turnward
+from tests.repositories import attempts
 from tests.rig import answers, chat, in_turn, status
 from tests.runs import records, running
 from tests.support import (
@@ -235,6 +236,46 @@ async def test_a_runs_session_shows_its_own_guard_and_only_a_stop_of_it_ends_the
         assert await child.wait() == 143
 
 
+async def test_an_agent_that_is_warned_and_goes_on_has_not_recovered_and_its_stop_is_the_card():
+    async def fates():
+        return [(hit["retried"], hit["recovered"]) for hit in (await http.get("/api/hits")).json()["hits"]]
+
+    call = {"id": "call", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    step = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call", "content": "No"},
+    ]
+    upstream = ScriptedUpstream(Reply(tool_calls=[("look", {})]), strict=False)
+    async with gateway(upstream, guard={"on_hit": "retry"}) as door, web(door.url) as http:
+        await http.post("/v1/chat/completions", json={"model": "m", "messages": ASK + 5 * step})
+        assert await fates() == [(True, True)]
+        await http.post("/v1/chat/completions", json={"model": "m", "messages": ASK + 6 * step})
+        assert await fates() == [(True, False), (False, None)]
+        assert not (await http.get("/api/overview")).json()["card"]["retried"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("repository")
+async def test_an_attempt_that_has_ended_is_not_running_and_a_stop_of_the_runs_own_session_ends_it():
+    async def only_the_runs_own():
+        rows = (await http.get("/api/search/sessions")).json()["rows"]
+        running = [row for row in rows if row["running_seconds"] is not None]
+        return (
+            running
+            if (len(rows), len(running)) == (2, 1) and running[0]["session"].startswith("run-")
+            else None
+        )
+
+    async def carry_out():
+        code = "ask() if os.environ['TURNWARD_ATTEMPT'] == '0' else time.sleep(100)"
+        assert (await attempts("--attempts 2 --check false", code)).ending == ("cancelled", 143)
+
+    async with served() as (_, url), web(url) as http, trio.open_nursery() as nursery:
+        nursery.start_soon(carry_out)
+        [row] = await eventually(only_the_runs_own)
+        await http.post("/api/stop", json={"session": row["session"]})
+
+
 async def test_a_record_that_cannot_be_read_is_counted():
     Path("home/runs/abc").mkdir(parents=True)
     await trio.Path("home/runs/abc/record.json").write_text("{")
@@ -267,6 +308,7 @@ AS_WRITTEN = [
     "char *p = (char*) q;",
     "int **p; char** argv",
     "$[0,1](x)$",
+    "(*a)*(b*)",
     "&amp;",
     "<b>",
 ]
@@ -286,6 +328,8 @@ def test_code_and_mathematics_in_prose_stay_as_written(seed):
         "$$\nx\n- y\n=\n0\n$$",
         "\\[\na \\\\\n+ b\n\\]",
         "[Note]: yes",
+        "> 5",
+        ">>> x",
         "So $$x\n- y = 0$$",
         "| a |\n|-|\n| $\\|v\\|$ |",
         "| a | b |\n|-|-|\n|| x | y |",
@@ -303,6 +347,9 @@ def test_lines_that_markdown_would_swallow_stay_as_written(text):
         ("**注意：**Python 慢，**不要**用", "<strong>注意：</strong>Python 慢，<strong>不要</strong>用"),
         ("It costs $5, or **$6** with tax.", "<strong>$6</strong>"),
         ("It is **17*3** and *so* on.", "<strong>17*3</strong> and <em>so</em>"),
+        ("**B) Paris** (or *so*)", "<strong>B) Paris</strong> (or <em>so</em>)"),
+        ("def f():\n    return 1", "\n\xa0\xa0\xa0\xa0return 1"),
+        ("> Quoted\n>\n> on", "<blockquote>\n<p>Quoted</p>\n<p>on"),
         ("1. a\n5. b", '<li value="5">b'),
         ("| a | b |\n|-|-|\n| 1 | 2 |", "<td>2</td>"),
         ("[docs](http://docs.invalid)", 'target="_blank" rel="noopener noreferrer">docs'),

@@ -26,11 +26,13 @@ async def test_last_nights_attempts_are_there_and_stop_ends_a_run_that_is_going_
             ]
         )
         assert fits(page)
-        assert english_in_chinese(page, ".run :is(.heading, .limits, .facts)") == {
+        assert english_in_chinese(page, ".run") == {
             "agent",
             "nightly",
             "tests",
             "check",
+            "code",
+            "txt",
         }
         going.get_by_role("button", name="Stop").click()
         expect(page.locator(".message")).to_contain_text("The run agent has ended.")

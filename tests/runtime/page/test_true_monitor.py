@@ -192,7 +192,7 @@ async def test_a_retyped_value_is_saved_or_keeps_its_reason_and_extra_patience_i
         before = turn(door)["hit"]["offset"]
         type_into(page.get_by_label("Extra patience"), "200")
         page.keyboard.press("Enter")
-        expect(page.locator("main")).to_contain_text("waits for 1,800 more characters")
+        expect(page.locator("main")).to_contain_text("1,800 characters")
         assert 150 < turn(door)["hit"]["offset"] - before < 250
 
         page.get_by_label("Monitoring").press("Space")

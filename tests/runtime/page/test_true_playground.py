@@ -48,6 +48,7 @@ async def test_a_verdict_says_why_it_stopped_and_has_a_winner_only_if_one_won():
         expect_result(ask(page, "accept", "差"), "No winner.*None was good enough", 0)
         empty = ask(page, "plain", "空")
         expect(empty.locator(".pill")).to_have_text(["The reply is empty"])
+        expect(ask(page, "plain", "数").locator(".markdown ol")).to_have_css("list-style-position", "inside")
         choose(page.get_by_label("Mode"), "best")
         page.get_by_label("Check: 四").press("Space")
         expect_result(ask(page, "best", "错"), "No candidate passed.*it failed too", 0)
@@ -62,6 +63,7 @@ async def test_a_verdict_says_why_it_stopped_and_has_a_winner_only_if_one_won():
         "平": ["1", "2"],
         "差": ["1", "2"],
         "空": [""],
+        "数": ["144."],
         "错": ["1", "2"],
         "低": ["4", "44"],
     }
@@ -161,6 +163,10 @@ async def test_a_killed_gateway_leaves_the_text_and_the_next_gets_the_history_bu
         expect(cut.locator(".candidate .pill")).to_have_text(["Interrupted"] * 3)
         expect(cut.locator(".candidate .text")).to_have_text(["Thinking"] * 3)
         expect(page.get_by_label("Check: old")).to_have_count(0)
+        stopped = ask(page, "best", "Second?").first
+        expect(stopped.locator(".candidate .text")).to_have_text(["Thinking"] * 3)
+        page.locator("#stop").click()
+        expect(stopped).to_contain_text(re.compile("Cancelled.*not shown it again"))
         expect(ask(page, "vote", "Third?").locator(".result")).to_contain_text("2 of 2 answered")
         assert last_conversation(upstream) == ["First?", "One.", "Third?"]
 

@@ -89,7 +89,7 @@ class MonitorApi:
                 "minutes": minutes[-60:],
                 "routes": _routes(settings, [route for process in processes for route in process.routes]),
                 "unread": len(unread),
-                "card": unread[0] if unread else None,
+                "card": next((hit for hit in unread if hit.is_a_stop), unread[0] if unread else None),
                 "last_hit": max((hit.time for hit in hits), default=0),
             }
         )

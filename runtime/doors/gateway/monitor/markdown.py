@@ -9,7 +9,7 @@ from html import escape
 from itertools import takewhile
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, blockquote
 from markdown_it.rules_block.table import escapedSplit, table
 from markdown_it.rules_inline.state_inline import Delimiter, StateInline
 from markdown_it.token import Token
@@ -34,6 +34,11 @@ _CLOSES = {
 }
 """By whether there is one asterisk or more."""
 _A_TYPE_OF_C = re.compile(r"(\b(char|int|void|float|double|bool|const|auto)|\w_t) \Z")
+_MAX_STRESS_CHARS = 1_000
+_A_LABEL = re.compile(r"^\w{1,2}\)(?=\s|$)")
+_IN_BRACKETS = re.compile(r"\([^()]*\)")
+_NEW_LINE = re.compile(r"\n([ \t]*)")
+_GREATER = re.compile(r">(\S| -?\d[\d.,]*$)")
 _INLINE_MATH = re.compile(r"\\\(.{1,300}?\\\)|\$\$[^$]{1,300}\$\$|\$(?![\s\d])[^$\n]{1,300}(?<!\s)\$")
 _INDEXING = re.compile(r"(?<=[A-Za-z0-9_)\]\\])\[")
 _END_OF_MATH = {"\\[": "\\]", "\\begin{": "\\end{"}
@@ -47,15 +52,42 @@ def _stress(state: StateInline, silent: bool) -> bool:
     if silent or not stars:
         return False
     count = len(stars[0])
-    opens = bool(_OPENS[min(count, 2)].match(state.src, state.pos))
-    if _A_TYPE_OF_C.search(state.src, max(0, state.pos - 8), state.pos):  # As in `char *p`.
-        opens = False
+    opens = _opens(state.src, state.pos, count)
     closes = bool(_CLOSES[min(count, 2)].match(state.src, state.pos))
     for star in stars[0]:
         state.push("text", "", 0).content = star
         state.delimiters.append(Delimiter(ord(star), count, len(state.tokens) - 1, -1, opens, closes))
     state.pos += count
     return True
+
+
+def _opens(text: str, place: int, count: int) -> bool:
+    """Asterisks open only if what they would enclose could be a phrase, and not `(*a) * (b*)`."""
+    kind = min(count, 2)
+    if not _OPENS[kind].match(text, place) or _A_TYPE_OF_C.search(text, max(0, place - 8), place):
+        return False
+    closer = _CLOSES[kind].search(text, place + count + 1, place + _MAX_STRESS_CHARS)
+    if not closer:
+        return False
+    phrase = _A_LABEL.sub("", text[place + count : closer.start()])
+    return not re.search(r"[()]", _IN_BRACKETS.sub("", phrase))
+
+
+def _line_break(state: StateInline, silent: bool) -> bool:
+    """In place of Markdown's rule, which drops the next line's indentation."""
+    found = _NEW_LINE.match(state.src, state.pos, state.posMax)
+    if not found:
+        return False
+    if not silent:
+        state.push("softbreak", "br", 0)
+        state.pending = "\N{NO-BREAK SPACE}" * len(found[1].expandtabs(4))
+    state.pos = found.end()
+    return True
+
+
+def _quotation(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
+    """`> 5`, `>= x` and Python's prompt are no quotations."""
+    return not _GREATER.match(_line(state, first)) and blockquote(state, first, limit, silent)
 
 
 def _literal(state: StateInline, silent: bool) -> bool:
@@ -126,6 +158,8 @@ def _parser() -> MarkdownIt:
     parser.inline.ruler.before("link", "literal", _literal)
     parser.block.ruler.before("fence", "math", _math, {"alt": ["paragraph", "list"]})
     parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
+    parser.block.ruler.at("blockquote", _quotation, {"alt": ["paragraph", "reference", "blockquote", "list"]})
+    parser.inline.ruler.at("newline", _line_break)
     return parser
 
 

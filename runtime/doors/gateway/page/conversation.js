@@ -35,7 +35,8 @@ function modeOptions({ mode, n }) {
 
 /** The page sends the conversation that it shows, so nothing depends on what a gateway remembers. */
 function messagesOf({ question, ended }) {
-  return ended?.messages?.length ? [{ role: "user", content: question }, ...ended.messages] : [];
+  const hasAnAnswerOrSteps = ended?.messages?.length > (ended?.text.trim() ? 0 : 1);
+  return hasAnAnswerOrSteps ? [{ role: "user", content: question }, ...ended.messages] : [];
 }
 
 export const isLeftOut = (exchange) => isOver(exchange) && !messagesOf(exchange).length;

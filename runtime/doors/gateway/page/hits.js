@@ -1,4 +1,4 @@
-// The guard's hits, and the card for the oldest that nobody has read.
+// The guard's hits, and the card for the one that most needs reading.
 import { el } from "./dom.js";
 import { original } from "./failures.js";
 import { dayFilters, linkTo, listView, nameFilters, ruleFilter, searchFilter, sortMenu } from "./lists.js";
@@ -69,7 +69,7 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing) document.getElementById("got-it")?.focus();
 });
 
-/** One at a time, and newer ones wait behind it, so that a click can only be for the card that was read. */
+/** One at a time. For a moment after another has taken its place, a click is taken to be for the old one. */
 export function alarmCard() {
   const { card, unread, last_hit: lastSeen, settings } = state.overview;
   if (!card || !settings.guard.alarm) return null;

@@ -6,7 +6,7 @@ import { hitRow } from "./hits.js";
 import { absence, dayFilters, listView, searchFilter, sortMenu } from "./lists.js";
 import { dotted, duration, gauge, money, number, pill, score, when } from "./parts.js";
 import { act, state, tell } from "./store.js";
-import { say } from "./words.js";
+import { chinese, say } from "./words.js";
 
 const TONES = { finished: "good", cancelled: "", over_budget: "warn", unguarded: "warn" };
 
@@ -28,11 +28,13 @@ function against(name, used, limit, format) {
   );
 }
 
-function costGauge({ usage, limits, currency }) {
+function costGauge({ usage, limits, currency, models }) {
   const amount = (cost) => money(cost, currency);
-  const hasNoPrice = usage.cost == null && usage.input_tokens + usage.output_tokens > 0;
-  if (!hasNoPrice) return against("cost", usage.cost ?? 0, limits.cost, amount);
-  const text = limits.cost ? say("ofLimit", say("noPrice"), amount(limits.cost)) : say("noPrice");
+  const isUnpriced = (model) => model.cost == null && model.input_tokens + model.output_tokens > 0;
+  const leavesSomeOut = Object.values(models).some(isUnpriced);
+  if (usage.cost != null || !leavesSomeOut)
+    return against(leavesSomeOut ? "someCost" : "cost", usage.cost ?? 0, limits.cost, amount);
+  const text = limits.cost ? say("noPriceForLimit", amount(limits.cost)) : say("noPrice");
   return gauge(say("limit.cost"), text, 0, "unlimited");
 }
 
@@ -57,6 +59,9 @@ const check = (one) => [
   one.output && el("pre", { tabindex: 0 }, one.output),
 ];
 
+/** Its last line is git's total, in English. */
+const diffstatOf = ({ diffstat }) => (chinese() ? diffstat.slice(0, diffstat.lastIndexOf("\n")) : diffstat);
+
 function attemptRow(record, index, isInFull) {
   const attempt = record.attempts[index];
   const { outcome, usage } = attempt;
@@ -77,7 +82,7 @@ function attemptRow(record, index, isInFull) {
       isInFull && el("span", "faint", original(attempt.reason)),
     ),
     attempt.diffstat
-      ? el("pre", { class: "diffstat", tabindex: 0 }, attempt.diffstat)
+      ? el("pre", { class: "diffstat", tabindex: 0 }, diffstatOf(attempt))
       : attempt.patch && el("p", "faint", say("noChange")),
     isInFull && [...attempt.setup.filter((step) => !step.passed), ...attempt.checks].map(check),
     isInFull && attempt.patch && attempt.diffstat && el("p", "faint", say("patch", attempt.patch)),
@@ -111,6 +116,7 @@ function account(row, title, isInFull) {
       el("button", stopButton, say("stop")),
     ),
     spending(row),
+    isInFull && !record.outcome && el("p", "faint", say("countedWhenEnded")),
     record.checks.map(check),
     record.attempts.map((_, index) => attemptRow(record, index, isInFull)),
   ];
@@ -143,7 +149,7 @@ export function runView() {
       "run",
       account(state.listing, el("h1", "", record.name), true),
       record.outcome && el("p", "", say(`why.${record.outcome}`), " ", original(record.reason)),
-      record.verdict && el("p", "reason", say("whyItWon"), " ", original(record.verdict)),
+      record.verdict && el("p", "reason", say("whyItWon", record.winner), " ", original(record.verdict)),
       record.told_to_finish && el("p", "faint", say("toldToFinish")),
       failures.map(([code, count]) => el("p", "problem", say("failedRequests", count), " ", causeOf(code))),
       record.warnings.map(warning),

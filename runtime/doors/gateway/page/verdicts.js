@@ -52,8 +52,10 @@ export const whyItStopped = ({ stopped, drawn, no_winner: noWinner, index }) =>
 export function evidence(verdict) {
   const tally = Object.entries(verdict.votes ?? {}).sort((a, b) => b[1] - a[1]);
   const bars = tally.map(([answer, count]) => gauge(answer, say("votes", count), count / verdict.drawn));
+  const isLevel = (value, place) => value === verdict.score && verdict.candidates[place] !== verdict.best;
   return [
     bars.length > 0 && el("div", "votes", bars),
     verdict.grading !== "none" && el("p", "reason", reason(verdict)),
+    verdict.score != null && verdict.scores?.some(isLevel) && el("p", "faint", say("sameScore")),
   ];
 }
