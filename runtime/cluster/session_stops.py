@@ -102,10 +102,9 @@ class SessionStops:
         self._obeyed[session.stored] = stop
         turns = [live for key, live in self._live.items() if key.session == session]
         for run in self._runs:
-            key = TurnKey(session, run.name_on_the_page)
-            is_in_it = key in run.standing_turns() or any(live.turn.context.run == run.id for live in turns)
+            is_in_it = run.has_used(session) or any(live.turn.context.run == run.id for live in turns)
             if is_in_it and run.began <= stop.time:
-                run.obey(key)
+                run.obey(TurnKey(session, run.name_on_the_page))
         for live in turns:
             if not live.turn.context.run:
                 live.stop(CANCELLED)

@@ -75,6 +75,9 @@ class LiveRun:
         if not (earlier and earlier.part is part):
             self._sessions[session] = _Standing(part, time.time())
 
+    def has_used(self, session: SessionKey) -> bool:
+        return session in self._sessions
+
     def standing_turns(self) -> dict[TurnKey, float]:
         """It shows as running in each of its sessions, so that it can be stopped between two requests.
 

@@ -252,11 +252,13 @@ async def test_an_agent_that_is_warned_and_goes_on_has_not_recovered_and_its_sto
         await http.post("/v1/chat/completions", json={"model": "m", "messages": ASK + 6 * step})
         assert await fates() == [(True, False), (False, None)]
         assert not (await http.get("/api/overview")).json()["card"]["retried"]
+        assert not any(row.get("recovered") for row in (await http.get("/api/search/turns")).json()["rows"])
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("repository")
-async def test_an_attempt_that_has_ended_is_not_running_and_a_stop_of_the_runs_own_session_ends_it():
+@pytest.mark.parametrize("name", ["run-", "-attempt-0"])
+async def test_an_attempt_that_has_ended_is_not_running_and_a_stop_of_any_session_ends_the_run(name):
     async def only_the_runs_own():
         rows = (await http.get("/api/search/sessions")).json()["rows"]
         running = [row for row in rows if row["running_seconds"] is not None]
@@ -309,6 +311,7 @@ AS_WRITTEN = [
     "int **p; char** argv",
     "$[0,1](x)$",
     "(*a)*(b*)",
+    '"**" or "**"',
     "&amp;",
     "<b>",
 ]
@@ -350,6 +353,9 @@ def test_lines_that_markdown_would_swallow_stay_as_written(text):
         ("**B) Paris** (or *so*)", "<strong>B) Paris</strong> (or <em>so</em>)"),
         ("def f():\n    return 1", "\n\xa0\xa0\xa0\xa0return 1"),
         ("> Quoted\n>\n> on", "<blockquote>\n<p>Quoted</p>\n<p>on"),
+        ("**O(n log(n))** **Step 1) Go**", "<strong>O(n log(n))</strong> <strong>Step 1) Go</strong>"),
+        (">**/app/server.py**", "<blockquote>\n<p><strong>/app/server.py</strong>"),
+        ("Price: $$\n\n## B ($$)\nPrice: $$", "<h2>B ($$)</h2>"),
         ("1. a\n5. b", '<li value="5">b'),
         ("| a | b |\n|-|-|\n| 1 | 2 |", "<td>2</td>"),
         ("[docs](http://docs.invalid)", 'target="_blank" rel="noopener noreferrer">docs'),

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import trio
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 from starlette import routing
 from starlette.requests import Request
 from starlette.responses import Response
@@ -121,13 +122,26 @@ class MonitorApi:
             return query.covers(record.time) and query.finds(record.tenant, record.session, *words)
 
         records = await self._activity.turns()
-        return json_response(query.page(records, filter(matches, records), _ORDERS_OF_TURNS))
+        page = query.page(records, filter(matches, records), _ORDERS_OF_TURNS)
+        page.rows = await self._with_hindsight(page.rows)
+        page.held = await self._with_hindsight(page.held)
+        return json_response(page)
 
     async def turn(self, request: Request) -> Response:
         record = await self._activity.turn(request.path_params["id"])
         if not record:
             raise TurnwardError("not_found", "That turn is no longer among the recent ones.")
+        [record] = await self._with_hindsight([record])
         return json_response(record)
+
+    async def _with_hindsight(self, records: list[TurnRecord]) -> list[TurnRecord]:
+        """An agent that seemed to recover may be stopped in a later turn, which only its hit learns of."""
+        if not any(record.recovered for record in records):
+            return records
+        hits = await self._sessions.hits()
+        recovered = {hit.turn_id for hit in hits if hit.recovered}
+        relapsed = {hit.turn_id for hit in hits if hit.recovered is False} - recovered
+        return [replace(record, recovered=False) if record.id in relapsed else record for record in records]
 
     async def markdown(self, request: Request) -> Response:
         text = (await body_of(request, _Markdown)).text

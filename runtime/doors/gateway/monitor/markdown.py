@@ -24,9 +24,13 @@ _UNSPACED = "\u3000-\u9fff\uac00-\ud7af\uff00-\uffef“”"
 """Scripts whose stressed words need have no space beside them."""
 _BEFORE_STRESS = r"\s(\[\"'“‘（—"
 _ENDS_A_PHRASE = "：。！？）」”"
+_A_PHRASE = r"(?:[^*()]|\([^*()]*\))*+\*"
+"""Up to the next asterisk. Its brackets are paired, unlike those of `(*a) * (b*)`."""
+_A_PARAMETER = r"[a-z_]\w{2,}\)"
+_A_PATH = r"/[\w.][^\s*]*+\*\*"
 _OPENS = {
-    1: re.compile(rf"(?<![^{_BEFORE_STRESS}])\*(?=[\w\"“`\[(])"),
-    2: re.compile(rf"(?<![^{_BEFORE_STRESS}{_UNSPACED}])\*\*+(?=[^\s/*])"),
+    1: re.compile(rf"(?<![^{_BEFORE_STRESS}])\*(?=[\w\"“`\[(])(?={_A_PHRASE})"),
+    2: re.compile(rf"(?<![^{_BEFORE_STRESS}{_UNSPACED}])\*\*+(?!{_A_PARAMETER})(?=[^\s/*]|{_A_PATH})"),
 }
 _CLOSES = {
     1: re.compile(rf"(?<![{_BEFORE_STRESS}^/_{{])\*(?![\w(\[])|(?<=[.!?\"'])\*(?!\S)"),
@@ -34,15 +38,15 @@ _CLOSES = {
 }
 """By whether there is one asterisk or more."""
 _A_TYPE_OF_C = re.compile(r"(\b(char|int|void|float|double|bool|const|auto)|\w_t) \Z")
-_MAX_STRESS_CHARS = 1_000
-_A_LABEL = re.compile(r"^\w{1,2}\)(?=\s|$)")
-_IN_BRACKETS = re.compile(r"\([^()]*\)")
 _NEW_LINE = re.compile(r"\n([ \t]*)")
-_GREATER = re.compile(r">(\S| -?\d[\d.,]*$)")
+_GREATER = re.compile(r">(=|>>| ?-?\d[\d.,]*$)")
 _INLINE_MATH = re.compile(r"\\\(.{1,300}?\\\)|\$\$[^$]{1,300}\$\$|\$(?![\s\d])[^$\n]{1,300}(?<!\s)\$")
 _INDEXING = re.compile(r"(?<=[A-Za-z0-9_)\]\\])\[")
 _END_OF_MATH = {"\\[": "\\]", "\\begin{": "\\end{"}
-_MAX_MATH_LINES = 200
+_MAX_MATH_LINES = 60
+_DOLLARS = re.compile(r"(?<!\$)\$\$(?![$)])")
+_NO_MATH = re.compile(r"$|#|```|~~~|\\\[")
+"""A line at which the search for the end of a formula gives up."""
 _FENCES = ("```", "~~~")
 
 
@@ -62,15 +66,12 @@ def _stress(state: StateInline, silent: bool) -> bool:
 
 
 def _opens(text: str, place: int, count: int) -> bool:
-    """Asterisks open only if what they would enclose could be a phrase, and not `(*a) * (b*)`."""
-    kind = min(count, 2)
-    if not _OPENS[kind].match(text, place) or _A_TYPE_OF_C.search(text, max(0, place - 8), place):
+    before = text[max(0, place - 8) : place]
+    after = text[place + count : place + count + 1]
+    is_quoted = after in ('"', "'") and before.endswith(after)
+    if is_quoted or _A_TYPE_OF_C.search(before):
         return False
-    closer = _CLOSES[kind].search(text, place + count + 1, place + _MAX_STRESS_CHARS)
-    if not closer:
-        return False
-    phrase = _A_LABEL.sub("", text[place + count : closer.start()])
-    return not re.search(r"[()]", _IN_BRACKETS.sub("", phrase))
+    return bool(_OPENS[min(count, 2)].match(text, place))
 
 
 def _line_break(state: StateInline, silent: bool) -> bool:
@@ -108,7 +109,7 @@ def _math(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     if not ending:
         return False
     later = range(first + 1, min(limit, first + _MAX_MATH_LINES))
-    unbroken = takewhile(lambda number: not _line(state, number).startswith(_FENCES), later)
+    unbroken = takewhile(lambda number: not _NO_MATH.match(_line(state, number)), later)
     last = next((number for number in unbroken if ending in _line(state, number)), None)
     if last is None:
         return False
@@ -122,7 +123,7 @@ def _ending_awaited_by(line: str) -> str | None:
     """What closes the LaTeX that this line leaves open. `$$` may begin in the middle of a line of prose."""
     if line.startswith(_FENCES):
         return None
-    if line.count("$$") % 2 and "`" not in line:
+    if len(_DOLLARS.findall(line)) % 2 and "`" not in line:
         return "$$"
     return next(
         (end for start, end in _END_OF_MATH.items() if line.startswith(start) and end not in line), None
