@@ -262,11 +262,8 @@ async def test_an_attempt_that_has_ended_is_not_running_and_a_stop_of_any_sessio
     async def only_the_runs_own():
         rows = (await http.get("/api/search/sessions")).json()["rows"]
         running = [row for row in rows if row["running_seconds"] is not None]
-        return (
-            running
-            if (len(rows), len(running)) == (2, 1) and running[0]["session"].startswith("run-")
-            else None
-        )
+        is_so = (len(rows), len(running)) == (2, 1) and running[0]["session"].startswith("run-")
+        return [row for row in rows if name in row["session"]] if is_so else None
 
     async def carry_out():
         code = "ask() if os.environ['TURNWARD_ATTEMPT'] == '0' else time.sleep(100)"

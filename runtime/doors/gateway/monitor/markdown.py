@@ -24,8 +24,8 @@ _UNSPACED = "\u3000-\u9fff\uac00-\ud7af\uff00-\uffef“”"
 """Scripts whose stressed words need have no space beside them."""
 _BEFORE_STRESS = r"\s(\[\"'“‘（—"
 _ENDS_A_PHRASE = "：。！？）」”"
-_A_PHRASE = r"(?:[^*()]|\([^*()]*\))*+\*"
-"""Up to the next asterisk. Its brackets are paired, unlike those of `(*a) * (b*)`."""
+_A_PHRASE = r"(?:[^*()]|\([^*()]*\))*+(?<!\s)\*(?![*\w])"
+"""Up to the next asterisk, which must end it. Its brackets are paired, unlike those of `(*a) * (b*)`."""
 _A_PARAMETER = r"[a-z_]\w{2,}\)"
 _A_PATH = r"/[\w.][^\s*]*+\*\*"
 _OPENS = {
@@ -56,22 +56,16 @@ def _stress(state: StateInline, silent: bool) -> bool:
     if silent or not stars:
         return False
     count = len(stars[0])
-    opens = _opens(state.src, state.pos, count)
-    closes = bool(_CLOSES[min(count, 2)].match(state.src, state.pos))
+    before = state.src[max(0, state.pos - 8) : state.pos]
+    is_quoted = before[-1:] in ('"', "'") and state.src.startswith(before[-1], stars.end())
+    may_open = not (is_quoted or _A_TYPE_OF_C.search(before))
+    opens = may_open and bool(_OPENS[min(count, 2)].match(state.src, state.pos))
+    closes = not is_quoted and bool(_CLOSES[min(count, 2)].match(state.src, state.pos))
     for star in stars[0]:
         state.push("text", "", 0).content = star
         state.delimiters.append(Delimiter(ord(star), count, len(state.tokens) - 1, -1, opens, closes))
     state.pos += count
     return True
-
-
-def _opens(text: str, place: int, count: int) -> bool:
-    before = text[max(0, place - 8) : place]
-    after = text[place + count : place + count + 1]
-    is_quoted = after in ('"', "'") and before.endswith(after)
-    if is_quoted or _A_TYPE_OF_C.search(before):
-        return False
-    return bool(_OPENS[min(count, 2)].match(text, place))
 
 
 def _line_break(state: StateInline, silent: bool) -> bool:
