@@ -96,6 +96,7 @@ def test_only_large_bodies_and_the_draft_go_to_an_actor_by_reference():
         (["scan", "/dev/null"], {"httpx", "rich", "starlette", "wcwidth"}),
         (["criteria"], {"httpx", "rich", "starlette", "wcwidth"}),
         (["ask", "Why?", "--dry-run"], {"starlette", "turnward.runtime.testing"}),
+        (["run", "--", "true"], {"markdown_it", "rich"}),
     ],
 )
 def test_a_command_imports_only_what_it_uses(words, unwanted):

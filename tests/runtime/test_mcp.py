@@ -95,6 +95,7 @@ async def test_a_cancel_stops_the_upstream():
     assert len(upstream.requests) == 3
 
 
+@pytest.mark.slow
 async def test_its_turns_show_in_the_monitor_and_can_be_stopped_there():
     async with served() as (_, url), web(url) as http, connected(ScriptedUpstream(LOOP, HANG)) as client:
 
@@ -122,6 +123,7 @@ async def test_sigterm_ends_it_while_stdin_is_open():
         assert await child.wait() == 143
 
 
+@pytest.mark.slow
 async def test_verify_answer_takes_a_number_for_accept_and_keeps_a_paid_answer_at_a_deadline():
     async with connected(ScriptedUpstream("Venus", "Mercury", HANG)) as client:
         accepted = await client.call_tool("verify_answer", {"question": "Why?", "accept": 0.8})

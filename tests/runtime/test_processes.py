@@ -181,6 +181,7 @@ async def test_a_warden_that_is_killed_before_it_names_its_command_is_logged(mon
     assert "warden was killed" in caplog.text
 
 
+@pytest.mark.slow
 async def test_a_process_that_cannot_be_killed_is_logged(check, monkeypatch, caplog):
     """Tests may run as root, who can kill anything, so this warden's signals are made to do nothing."""
     command, running = check

@@ -223,6 +223,7 @@ async def test_track_sees_only_the_steps_so_far_and_advises(steps, advice):
     assert (curve.advice, final.advice, curve.done) == (advice, advice, advice == "done")
 
 
+@pytest.mark.slow
 async def test_the_official_engine_runs_llm_verifier_and_a_cancel_kills_it():
     letters = {"<score_A>": "A", "<score_B>": "T"}  # Its scale runs the other way.
 

@@ -33,6 +33,7 @@ def tokens_of(http, name="ann"):
 
 
 @pytest.mark.parametrize("file", ["history.sqlite3", "tenants.sqlite3"])
+@pytest.mark.slow
 def test_a_damaged_vault_is_reported_left_alone_and_picked_up_when_it_is_moved(serve, model, file):
     gateway = serve(model(), history="stored")
     ws = gateway.ws(gateway.mint("ann"))
@@ -59,6 +60,7 @@ def test_a_vault_that_is_damaged_at_the_start_is_reported_before_any_turn(serve,
 @pytest.mark.parametrize(
     ("file", "how"), [("tenants", "EXCLUSIVE"), ("tenants", "DEFERRED"), ("history", "EXCLUSIVE")]
 )
+@pytest.mark.slow
 def test_stopped_turns_end_while_a_vault_is_locked_and_what_they_owe_is_written_once(serve, model, file, how):
     gateway = serve(model(), history="stored")
     ws = gateway.ws(gateway.mint("ann"))
@@ -144,6 +146,7 @@ def test_a_revocation_that_was_never_stored_is_logged_at_shutdown(serve, model):
     assert '"revoked": ["ann"]' in gateway.complaints()[-1]
 
 
+@pytest.mark.slow
 async def test_a_write_that_hangs_is_told_in_the_reply_and_logged_at_shutdown(monkeypatch, tmp_path, caplog):
     async def hang(backend, changes):
         await trio.sleep_forever()

@@ -50,6 +50,8 @@ def parse(words: Sequence[str]) -> Namespace:
 def main() -> int:
     try:
         gc.disable()  # Imports make little garbage, and looking for it takes a sixth of a command's start.
+        # httpx imports its own command line if it can, with rich and click. That takes another tenth.
+        sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
         args = parse(sys.argv[1:])
         from turnward.runtime.doors.cli.shell import run_command  # `--version` and `--help` need no Trio.
 

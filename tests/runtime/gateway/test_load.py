@@ -83,6 +83,7 @@ async def test_workers_act_as_one_gateway_and_a_dead_one_is_replaced():
         assert (await child.wait(), upstream.open) == (0, 0)
 
 
+@pytest.mark.slow
 async def test_a_crowd_is_paced_and_loses_nothing_and_a_late_gateway_refuses_newcomers():
     text = " ".join(f"{number**3:x}." for number in range(150))
     upstream = ScriptedUpstream(Reply(text, delay=0.01))

@@ -192,6 +192,7 @@ async def test_a_slow_reader_loses_no_text_even_as_other_turns_are_cancelled_mid
     assert "".join(event["text"] for event in mine[1:-1]) == mine[-1]["text"] == text
 
 
+@pytest.mark.slow
 async def test_sigterm_lets_short_turns_finish_and_ends_the_rest():
     upstream = ScriptedUpstream(HANG, Reply("done", delay=0.2))
     async with (

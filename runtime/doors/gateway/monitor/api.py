@@ -17,7 +17,6 @@ from turnward.protocol.settings import Settings
 from turnward.runtime.core.activity import TurnRecord
 from turnward.runtime.core.services import Admin, Sessions, Turns
 from turnward.runtime.core.totals import Period, bars_of, sum_of
-from turnward.runtime.doors.gateway.monitor.markdown import MAX_MARKDOWN_CHARS, rendered
 from turnward.runtime.doors.gateway.monitor.query import Orders, Query, query_of
 from turnward.runtime.doors.gateway.monitor.runs import RunsApi
 from turnward.runtime.doors.gateway.monitor.sessions import list_sessions
@@ -25,6 +24,7 @@ from turnward.runtime.doors.web import body_of, json_response, operators
 from turnward.runtime.settings import sources
 from turnward.runtime.settings.routing import DEFAULT
 
+MAX_MARKDOWN_CHARS = 200_000
 RouteState = Literal["not_asked", "no_reply_yet", "answering", "refusing", "failing"]
 _ORDERS_OF_TURNS: Orders[TurnRecord] = {
     "longest": lambda record: record.seconds,
@@ -144,6 +144,8 @@ class MonitorApi:
         return [replace(record, recovered=False) if record.id in relapsed else record for record in records]
 
     async def markdown(self, request: Request) -> Response:
+        from turnward.runtime.doors.gateway.monitor.markdown import rendered  # Few processes ever need it.
+
         text = (await body_of(request, _Markdown)).text
         return json_response({"html": await trio.to_thread.run_sync(rendered, text, limiter=self._renderer)})
 

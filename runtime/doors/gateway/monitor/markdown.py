@@ -16,7 +16,6 @@ from markdown_it.token import Token
 
 from turnward.protocol.errors import TurnwardError
 
-MAX_MARKDOWN_CHARS = 200_000
 MAX_LINK_CHARS = 1_000_000
 
 _STARS = re.compile(r"\*+")
