@@ -2,10 +2,11 @@
 
 import json
 import os
-import tracemalloc
+import sys
 from pathlib import Path
 
 import pytest
+import trio
 
 from tests.data_that_repeats import DATA
 from tests.support import cli
@@ -232,6 +233,15 @@ async def test_text_with_a_line_of_json_in_it_is_still_text():
     assert (await cli("scan", stdin='{"type": "user", "id": 3}\n' + "Let me check. " * 9))[0] == 1
 
 
+MEASURED = """
+import tracemalloc, turnward.runtime.doors.cli.scan
+from turnward.runtime.doors.cli.main import main
+tracemalloc.start()
+assert main() == 0
+print(tracemalloc.get_traced_memory()[1])
+"""
+
+
 async def test_memory_does_not_grow_with_a_log():
     peaks = []
     for steps in (300, 1_200):
@@ -241,8 +251,8 @@ async def test_memory_does_not_grow_with_a_log():
         Path("log.jsonl").write_text(
             Path("log.jsonl").read_text().replace('"user", "m', f'"user", "x": "{"y" * 9_000}", "m')
         )
-        tracemalloc.start()
-        await cli("scan", "log.jsonl")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        done = await trio.run_process(
+            [sys.executable, "-c", MEASURED, "scan", "log.jsonl"], capture_stdout=True
+        )
+        peaks.append(int(done.stdout.split()[-1]))
     assert peaks[1] < 1.5 * peaks[0]
