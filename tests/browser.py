@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import socket, unavailable
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+LIGHT = ["--disable-gpu", "--disable-software-rasterizer"]
 PHONE = {"width": 375, "height": 700}
 COUNT_TONES = """{
   const start = OscillatorNode.prototype.start;
@@ -26,7 +27,7 @@ async def browse(url, visit, view="", **options):
 
     def run():
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+            browser = playwright.chromium.launch(executable_path=chromium, args=QUIET + LIGHT)
             faults = []
             context = browser.new_context(**{"locale": "en-US", **options})
             context.set_default_timeout(15_000)
