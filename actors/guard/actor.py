@@ -68,12 +68,12 @@ def raise_hit(
         draft.hit = hit
         turn.stop(Stop("guarded"))
     turn.sink.put(hit)
-    id = uuid.uuid4().hex
+    hit_id = uuid.uuid4().hex
     with turn.timeline.during("hit", hit.rule) as mark:
         mark.span.facts |= {"stream": stream, "offset": hit.offset, "cut": cancelled, "retry": retry}
-        mark.span.facts["id"] = id
+        mark.span.facts["id"] = hit_id
     record = HitRecord(
-        id=id,
+        id=hit_id,
         time=time.time(),
         tenant=context.session.tenant,
         session=context.session.name,

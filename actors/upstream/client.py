@@ -59,11 +59,10 @@ class Upstream:
 
     def __init__(self, nursery: trio.Nursery, settings: Settings, transport: Transport | None = None) -> None:
         routes = [settings, settings.verifier, *settings.routes.values()]
-        configured = {*settings.routes, *(route.model for route in routes)}
-        self._configured = configured
+        self._configured = {*settings.routes, *(route.model for route in routes)}
         # Callers can invent models without end, which must not push out the records of the real ones.
         self._servers = FairCache[_Server, _Known](
-            lambda key: (key.route, key.model in configured), MAX_SERVERS
+            lambda key: (key.route, key.model in self._configured), MAX_SERVERS
         )
         self.pricing = Pricing(settings)
         self._pool = Pool(nursery, transport)
@@ -97,8 +96,9 @@ class Upstream:
         for target in [*up, *down]:
             if failure and up and target in down:  # One that is down only stands in for those that cannot.
                 break
-            for skipped in _down_just_before(target, targets, down) if target in up else ():
-                _note_a_skip(skipped, self._health(skipped).down_for, job)
+            if target in up:
+                for skipped in _down_just_before(target, targets, down):
+                    _note_a_skip(skipped, self._health(skipped).down_for, job)
             health = self._health(target)
             health.note_trying(job.session)
             try:

@@ -76,7 +76,7 @@ class LiveRun:
             self._sessions[session] = _Standing(part, time.time())
 
     def has_used(self, session: SessionKey) -> bool:
-        return session in self._sessions
+        return any(part.has_used(session) for part in self.parts)
 
     def standing_turns(self) -> dict[TurnKey, float]:
         """It shows as running in each of its sessions, so that it can be stopped between two requests.
@@ -122,6 +122,9 @@ class RunPart:
 
     def has_taken_in(self, key: TurnKey) -> bool:
         return key in self._turns
+
+    def has_used(self, session: SessionKey) -> bool:
+        return any(key.session == session for key in self._turns)
 
     def session_for(self, named: SessionKey) -> SessionKey:
         """The session of a request that names this one."""

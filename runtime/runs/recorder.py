@@ -121,8 +121,9 @@ class Recorder:
             record.loops[hit.rule] = record.loops.get(hit.rule, 0) + 1
             kept = self._secrets.redacted_hit(hit)
             kept.unit = kept.unit[:UNIT_CHARS]
-            by_id = {one.id: one for one in [*record.hits, *not_recovered_after_all(record.hits, kept), kept]}
-            record.hits = list(by_id.values())[-MAX_HITS:]
+            corrected = {one.id: one for one in not_recovered_after_all(record.hits, kept)}
+            earlier = [corrected.get(one.id, one) for one in record.hits]
+            record.hits = [*earlier, kept][-MAX_HITS:]
         for warning in turn.warnings:
             self.warn(warning if len(record.warnings) < MAX_WARNINGS else "Further warnings are left out.")
         self._changed.set()

@@ -275,6 +275,15 @@ async def test_an_attempt_that_has_ended_is_not_running_and_a_stop_of_any_sessio
         await http.post("/api/stop", json={"session": row["session"]})
 
 
+@pytest.mark.slow
+async def test_a_stop_of_the_first_of_a_runs_many_sessions_ends_it():
+    code = "[ask(headers={'x-turnward-session': f's{n}'}) for n in range(60)]; up(); time.sleep(100)"
+    async with served() as (_, url), web(url) as http, running(ScriptedUpstream(), "", code) as child:
+        await http.post("/api/stop", json={"session": "s0"})
+        with trio.fail_after(20):
+            assert await child.wait() == 143
+
+
 async def test_a_record_that_cannot_be_read_is_counted():
     Path("home/runs/abc").mkdir(parents=True)
     await trio.Path("home/runs/abc/record.json").write_text("{")

@@ -113,7 +113,8 @@ async def test_rows_stay_under_the_pointer_and_show_what_is_in_force():
 async def test_the_controls_show_what_is_in_force_and_keep_a_refused_edit():
     def visit(page):
         expect(page.get_by_label("处理方式")).to_have_value("report")
-        expect(page.get_by_label("额外容忍")).to_have_value("700")
+        expect(page.get_by_label("取代预设")).to_have_value("700")
+        expect(page.get_by_label("额外容忍")).to_have_value("50")
         expect(page.get_by_label("短语出现次数")).to_have_value("5")
         phrases = page.get_by_label("每行一条")
         type_into(phrases, "fine\nx")
@@ -134,7 +135,9 @@ async def test_the_controls_show_what_is_in_force_and_keep_a_refused_edit():
             choose(page.get_by_label("Action"), "retry")
         assert fits(page)
 
-    async with gateway(ScriptedUpstream(), guard={"cancel": False, "extra_budget": 700}) as door:
+    async with gateway(
+        ScriptedUpstream(), guard={"cancel": False, "budget": 700, "extra_budget": 50}
+    ) as door:
         await browse(door.url, visit, "#settings", locale="zh-CN", color_scheme="dark", viewport=PHONE)
     guard = door.node.settings.guard
     assert (guard.repeats, guard.phrases, guard.action) == (9, ("wait no", "等等"), "retry")

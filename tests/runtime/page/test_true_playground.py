@@ -130,6 +130,9 @@ async def test_an_answer_is_as_written_and_its_steps_stay_through_a_link_and_a_r
         last.get_by_role("button", name="Copy").press("Enter")
         expect(page.locator(".message")).to_contain_text("Copied")
         assert page.evaluate("navigator.clipboard.readText()") == answer
+        page.route("**/api/markdown", lambda route: route.abort())
+        exchange.get_by_role("button", name="Formatted").first.press("Enter")
+        expect(page.locator(".message")).to_contain_text("could not format")
 
     awkward = r"17*3*2, __init__, C:\temp\_new, \(a_1 \\ \{b_2\}\)"
     answer = f"{awkward} **注意：**这里 [more](/api/health)"

@@ -35,8 +35,10 @@ function modeOptions({ mode, n }) {
 
 /** The page sends the conversation that it shows, so nothing depends on what a gateway remembers. */
 function messagesOf({ question, ended }) {
-  const hasAnAnswerOrSteps = ended?.messages?.length > (ended?.text.trim() ? 0 : 1);
-  return hasAnAnswerOrSteps ? [{ role: "user", content: question }, ...ended.messages] : [];
+  const messages = ended?.messages ?? [];
+  const hasAnAnswer = messages.length > 0 && ended.text.trim() !== "";
+  const hasToolCalls = messages.some((message) => message.role === "tool");
+  return hasAnAnswer || hasToolCalls ? [{ role: "user", content: question }, ...messages] : [];
 }
 
 export const isLeftOut = (exchange) => isOver(exchange) && !messagesOf(exchange).length;

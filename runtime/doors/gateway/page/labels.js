@@ -293,6 +293,10 @@ export const LABELS = {
   showFormatted: ["Formatted", "排版"],
   copy: ["Copy", "复制"],
   copied: ["Copied.", "已复制。"],
+  cannotFormat: [
+    "The gateway could not format this text, so it stays as written.",
+    "网关未能排版这段文字，仍按原文显示。",
+  ],
   cannotCopy: [
     "The browser will not copy for this page. Select the raw text instead.",
     "浏览器不允许本页复制。请手动选择原文。",

@@ -20,10 +20,12 @@ async function copy(text, showRaw) {
 
 /** One element holds the text from its first word to its last view, so its scroll position is kept. */
 function passage(exchange, { key, label, text, isGrowing, isTheAnswer = false }) {
-  const choose = (view) => {
+  const choose = async (view) => {
     exchange.views[key] = view;
-    if (view === "formatted") render(exchange, text);
     change();
+    if (view !== "formatted") return;
+    await render(exchange, text);
+    if (!htmlOf(exchange, text)) tell("cannotFormat");
   };
   const view = exchange.views[key] ?? (isTheAnswer ? "formatted" : "raw");
   const html = view === "formatted" && !isGrowing ? htmlOf(exchange, text) : undefined;
