@@ -80,9 +80,13 @@ async def test_it_says_who_is_being_waited_for_and_the_card_that_is_read_stays()
         expect(status).to_have_text("Running the check gate")
         expect(exchange.locator(".candidates")).to_contain_text("Being checked")
         text = exchange.locator(".candidate .text").nth(1)
+        expect(exchange.locator(".candidate .text")).to_contain_text([LONG] * 3)
+        left = "node => node.scrollHeight - node.scrollTop - node.clientHeight"
+        assert [box.evaluate(left) for box in exchange.locator(".candidate .text").all()] == [0, 0, 0]
         text.hover()
+        end = text.evaluate("node => node.scrollTop")
         page.mouse.wheel(0, -600)
-        page.wait_for_timeout(300)
+        expect(text).to_have_js_property("scrollTop", end - 600)
         place = "node => [node.scrollTop, Math.round(node.getBoundingClientRect().top)]"
         before = text.evaluate(place)
         Path("open").touch()
@@ -96,7 +100,10 @@ async def test_it_says_who_is_being_waited_for_and_the_card_that_is_read_stays()
         assert text.evaluate(place) == pytest.approx(before, abs=1)
 
     verifier = Reply(status=503, headers={"retry-after": "2.5"})
-    upstream = ScriptedUpstream(*[f"{first}\n{LONG}" for first in "abc"], verifier=verifier)
+    at_once = [
+        Reply(f"{first}\n{LONG}", chunk=10_000) for first in "abc"
+    ]  # So a card is long when it is new.
+    upstream = ScriptedUpstream(*at_once, verifier=verifier)
     settings = {
         "checks": {"gate": "until [ -e open ]; do sleep 0.05; done"},
         "guard": {"enabled": False},

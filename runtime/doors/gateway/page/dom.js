@@ -50,19 +50,30 @@ function update(node, view) {
   }
   const { key, html, follow, ...props } = view.props;
   const atEnd = follow && isAtItsEnd(node);
+  setAttributes(node, props); // First, since a child that follows its text is measured in this node's style.
   if (html === undefined) show(node, view.children);
   else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
   node.html = html;
+  setLiveValues(node, props); // Last, since a menu can take only the value of an option that it has.
+  if (atEnd) node.scrollTop = node.scrollHeight;
+}
+
+const isLive = (node, name) => LIVE.has(name) && "form" in node;
+
+function setAttributes(node, props) {
   for (const name of Object.keys({ ...node.props, ...props })) {
     const value = props[name];
     // A handler's result is dropped, because the browser takes `false` to cancel the key or the click.
     if (name.startsWith("on")) node[name] = value ? (event) => void value(event) : null;
-    else if (LIVE.has(name) && "form" in node) {
-      if (String(node[name]) !== String(value)) node[name] = value;
-    } else if (value === node.props?.[name]) continue;
+    else if (isLive(node, name) || value === node.props?.[name]) continue;
     else if (value === undefined || value === null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : value);
   }
   node.props = props;
-  if (atEnd) node.scrollTop = node.scrollHeight;
+}
+
+function setLiveValues(node, props) {
+  for (const [name, value] of Object.entries(props)) {
+    if (isLive(node, name) && String(node[name]) !== String(value)) node[name] = value;
+  }
 }
