@@ -87,6 +87,9 @@ async def test_waiting_and_a_silent_network_show_and_scrolling_is_left_alone():
         text = exchange.locator(".text")
         while not text.evaluate("node => node.scrollTop"):
             page.wait_for_timeout(50)
+        page.set_viewport_size(PHONE | {"height": 400})
+        is_at_its_end = "node => node.scrollHeight - node.scrollTop === node.clientHeight"
+        page.wait_for_function(is_at_its_end, arg=text.element_handle())
         text.evaluate("node => node.scrollTop = 0")
         expect(exchange).to_contain_text("Waiting for the model")
         assert text.evaluate("node => node.scrollTop") == 0

@@ -49,14 +49,18 @@ function update(node, view) {
     return;
   }
   const { key, html, follow, ...props } = view.props;
-  const atEnd = follow && isAtItsEnd(node);
+  const isFollowed = follow && !wasScrolledAway(node);
   setAttributes(node, props); // First, since a child that follows its text is measured in this node's style.
   if (html === undefined) show(node, view.children);
   else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
   node.html = html;
   setLiveValues(node, props); // Last, since a menu can take only the value of an option that it has.
-  if (atEnd) node.scrollTop = node.scrollHeight;
+  if (isFollowed) node.scrollTop = node.scrollHeight;
+  if (follow) node.followedTo = isFollowed ? node.scrollTop : Infinity;
 }
+
+/** A box also leaves its end when it gets smaller, but only its reader moves it up. */
+const wasScrolledAway = (node) => !isAtItsEnd(node) && node.scrollTop < node.followedTo;
 
 const isLive = (node, name) => LIVE.has(name) && "form" in node;
 
