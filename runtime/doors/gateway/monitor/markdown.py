@@ -23,9 +23,10 @@ _UNSPACED = "\u3000-\u9fff\uac00-\ud7af\uff00-\uffef“”"
 """Scripts whose stressed words need have no space beside them."""
 _BEFORE_STRESS = r"\s(\[\"'“‘（—"
 _ENDS_A_PHRASE = "：。！？）」”"
-_A_PHRASE = r"(?:[^*()]|\([^*()]*\))*+(?<!\s)\*(?![*\w])"
-"""Up to the next asterisk, which must end it. Its brackets are paired, unlike those of `(*a) * (b*)`."""
-_A_PARAMETER = r"[a-z_]\w{2,}\)"
+_A_PHRASE = r"(?:[^*()]|\([^*()]*\)|\*\*[^*]++\*\*)*+(?<!\s)\*(?![*\w])"
+"""Up to the next single asterisk, which must end it. Its brackets are paired, unlike in `(*a) * (b*)`."""
+_A_PARAMETER = r"(?:kw|[a-z_]\w{2,})\)"
+"""As in `f(**kwargs)`. A shorter word is taken for the label of an item, as in `**ii) Title**`."""
 _A_PATH = r"/[\w.][^\s*]*+\*\*"
 _OPENS = {
     1: re.compile(rf"(?<![^{_BEFORE_STRESS}])\*(?=[\w\"“`\[(])(?={_A_PHRASE})"),
@@ -38,14 +39,16 @@ _CLOSES = {
 """By whether there is one asterisk or more."""
 _A_TYPE_OF_C = re.compile(r"(\b(char|int|void|float|double|bool|const|auto)|\w_t) \Z")
 _NEW_LINE = re.compile(r"\n([ \t]*)")
-_GREATER = re.compile(r">(=|>>| ?-?\d[\d.,]*$)")
+_GREATER = re.compile(r">(=|>>|-?\d| -?\d[\d.,]*$)")
 _INLINE_MATH = re.compile(r"\\\(.{1,300}?\\\)|\$\$[^$]{1,300}\$\$|\$(?![\s\d])[^$\n]{1,300}(?<!\s)\$")
 _INDEXING = re.compile(r"(?<=[A-Za-z0-9_)\]\\])\[")
 _END_OF_MATH = {"\\[": "\\]", "\\begin{": "\\end{"}
 _MAX_MATH_LINES = 60
 _DOLLARS = re.compile(r"(?<!\$)\$\$(?![$)])")
-_NO_MATH = re.compile(r"$|#|```|~~~|\\\[")
+_NO_MATH = re.compile(r"#|```|~~~|\\\[")
 """A line at which the search for the end of a formula gives up."""
+_NO_MATH_AFTER_PROSE = re.compile(f"$|{_NO_MATH.pattern}")
+"""A `$$` in the middle of a line may be a price, so its search also gives up at a blank line."""
 _FENCES = ("```", "~~~")
 
 
@@ -80,7 +83,7 @@ def _line_break(state: StateInline, silent: bool) -> bool:
 
 
 def _quotation(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
-    """`> 5`, `>= x` and Python's prompt are no quotations."""
+    """`> 5`, `>50% of them`, `>= x` and Python's prompt are no quotations."""
     return not _GREATER.match(_line(state, first)) and blockquote(state, first, limit, silent)
 
 
@@ -98,11 +101,13 @@ def _literal(state: StateInline, silent: bool) -> bool:
 
 def _math(state: StateBlock, first: int, limit: int, silent: bool) -> bool:
     """Displayed LaTeX, in which a line that begins with a minus is no item of a list."""
-    ending = _ending_awaited_by(_line(state, first))
+    opening = _line(state, first)
+    ending = _ending_awaited_by(opening)
     if not ending:
         return False
+    no_math = _NO_MATH if opening.startswith(("$$", *_END_OF_MATH)) else _NO_MATH_AFTER_PROSE
     later = range(first + 1, min(limit, first + _MAX_MATH_LINES))
-    unbroken = takewhile(lambda number: not _NO_MATH.match(_line(state, number)), later)
+    unbroken = takewhile(lambda number: not no_math.match(_line(state, number)), later)
     last = next((number for number in unbroken if ending in _line(state, number)), None)
     if last is None:
         return False
