@@ -76,7 +76,8 @@ class LiveRun:
             self._sessions[session] = _Standing(part, time.time())
 
     def has_used(self, session: SessionKey) -> bool:
-        return any(part.has_used(session) for part in self.parts)
+        """Whether the session is among those that it shows, or sent one of the turns that it remembers."""
+        return session in self._sessions or any(part.has_used(session) for part in self.parts)
 
     def standing_turns(self) -> dict[TurnKey, float]:
         """It shows as running in each of its sessions, so that it can be stopped between two requests.

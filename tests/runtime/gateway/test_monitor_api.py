@@ -30,9 +30,13 @@ from tests.support import (
     web,
 )
 from turnward.actors.guard.watch import RULES
+from turnward.protocol.conversation import ModelRequest
 from turnward.protocol.errors import CODES
+from turnward.protocol.runs import RunLimits
+from turnward.protocol.tenancy import SessionKey, TurnKey
 from turnward.runtime.cluster import session_stops
 from turnward.runtime.doors.gateway.monitor.markdown import rendered
+from turnward.runtime.flows.live_run import REMEMBERED, LiveRun
 from turnward.runtime.state.journal import MinuteKey, SqliteJournal
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -282,6 +286,14 @@ async def test_a_stop_of_the_first_of_a_runs_many_sessions_ends_it():
         await http.post("/api/stop", json={"session": "s0"})
         with trio.fail_after(20):
             assert await child.wait() == 143
+
+
+async def test_a_run_knows_a_session_that_it_shows_after_it_has_forgotten_its_turns():
+    run = LiveRun("id", RunLimits(), print)
+    first, second = SessionKey(None, "first"), SessionKey(None, "second")
+    for number, session in enumerate([first] + [second] * REMEMBERED):
+        run.own_part.take_in(TurnKey(session, str(number)), ModelRequest())
+    assert [run.has_used(key.session) for key in run.standing_turns()] == [True, True]
 
 
 async def test_a_record_that_cannot_be_read_is_counted():
