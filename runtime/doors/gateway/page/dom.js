@@ -1,4 +1,6 @@
 // Views describe elements, and `show` makes the page match, keeping nodes so that focus and scroll survive.
+import { followingTheText } from "./following.js";
+
 const SVG = new Set(["svg", "rect", "title"]);
 const LIVE = new Set(["value", "checked"]);
 
@@ -17,8 +19,6 @@ function keyed(views, within = "") {
     return view || view === 0 ? [{ key: `${view.tag ?? "text"} ${view.props?.key ?? place}`, view }] : [];
   });
 }
-
-export const isAtItsEnd = (node) => node.scrollHeight - node.scrollTop - node.clientHeight < 8;
 
 export function show(parent, views) {
   const wanted = new Map(keyed(views).map(({ key, view }) => [key, view]));
@@ -49,18 +49,14 @@ function update(node, view) {
     return;
   }
   const { key, html, follow, ...props } = view.props;
-  const isFollowed = follow && !wasScrolledAway(node);
-  setAttributes(node, props); // First, since a child that follows its text is measured in this node's style.
-  if (html === undefined) show(node, view.children);
-  else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
-  node.html = html;
-  setLiveValues(node, props); // Last, since a menu can take only the value of an option that it has.
-  if (isFollowed) node.scrollTop = node.scrollHeight;
-  if (follow) node.followedTo = isFollowed ? node.scrollTop : Infinity;
+  followingTheText(node, follow, () => {
+    setAttributes(node, props); // First, since a child that is followed is measured in this node's style.
+    if (html === undefined) show(node, view.children);
+    else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
+    node.html = html;
+    setLiveValues(node, props); // Last, since a menu can take only the value of an option that it has.
+  });
 }
-
-/** A box also leaves its end when it gets smaller, but only its reader moves it up. */
-const wasScrolledAway = (node) => !isAtItsEnd(node) && node.scrollTop < node.followedTo;
 
 const isLive = (node, name) => LIVE.has(name) && "form" in node;
 

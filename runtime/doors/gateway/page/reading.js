@@ -1,5 +1,5 @@
 // Keeps what is being read in the playground where it is on the screen, while things above it grow.
-import { isAtItsEnd } from "./dom.js";
+import { isAtItsEnd } from "./following.js";
 
 let beingRead = null;
 
