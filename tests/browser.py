@@ -2,12 +2,13 @@
 
 import re
 import shutil
-from contextlib import suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
 import trio
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import socket, unavailable
+from tests.support import listening, socket, tcp, unavailable
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 LIGHT = ["--disable-gpu", "--disable-software-rasterizer"]
@@ -55,6 +56,26 @@ def turn(door, **fields):
             return await client.last()
 
     return trio.from_thread.run(run)
+
+
+def wait_for_a_poll(page):
+    """Until the page has read the gateway afresh, and has drawn what it read."""
+    with page.expect_request("**/api/overview*") as asked:
+        pass
+    asked.value.response().finished()
+    page.evaluate("new Promise((resolve) => setTimeout(resolve, 100))")
+
+
+@contextmanager
+def saving(page):
+    with page.expect_response("**/api/config") as answer:
+        yield
+    assert answer.value.ok
+
+
+def wait_until_at_its_end(box):
+    is_there = "box => box.scrollTop > 0 && box.scrollHeight - box.scrollTop === box.clientHeight"
+    box.page.wait_for_function(is_there, arg=box.element_handle())
 
 
 def fits(page):
@@ -107,15 +128,14 @@ def english_in_chinese(page, within="main"):
     return words
 
 
-def relaying(connect, seconds=0, cut_off=()):
-    """A TCP relay. While `cut_off` has anything in it, the relay swallows all, and closes nothing."""
+def relaying(connect, is_held=lambda: False):
+    """A TCP relay. For as long as `is_held()`, it passes nothing on, and closes nothing."""
 
-    async def pump(source, sink, wait, scope):
+    async def pump(source, sink, scope):
         with suppress(trio.BrokenResourceError):
             async for data in source:
-                await trio.sleep(wait)
-                if cut_off:
-                    await trio.sleep_forever()
+                while is_held():
+                    await trio.sleep(0.05)
                 await sink.send_all(data)
         scope.cancel()
 
@@ -123,7 +143,21 @@ def relaying(connect, seconds=0, cut_off=()):
         if not (server := await connect()):
             return
         async with server, trio.open_nursery() as nursery:
-            nursery.start_soon(pump, client, server, seconds, nursery.cancel_scope)
-            nursery.start_soon(pump, server, client, 0, nursery.cancel_scope)
+            nursery.start_soon(pump, client, server, nursery.cancel_scope)
+            nursery.start_soon(pump, server, client, nursery.cancel_scope)
 
     return relay
+
+
+@asynccontextmanager
+async def a_verifier_that_waits(upstream, is_held):
+    """Yields its settings. It waits while `is_held(its requests)`, so that a test has time to see a state."""
+
+    def is_held_now():
+        return is_held([request.body for request in upstream.requests if request.purpose == "verifier"])
+
+    async with (
+        upstream.serve() as base_url,
+        listening(relaying(partial(tcp, base_url.removesuffix("/v1")), is_held_now)) as url,
+    ):
+        yield {"base_url": f"{url}/v1", "model": "m"}

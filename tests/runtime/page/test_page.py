@@ -7,7 +7,7 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, browse, choose, fits, go, turn, type_date, type_into
+from tests.browser import PHONE, browse, choose, fits, go, saving, turn, type_date, type_into, wait_for_a_poll
 from tests.support import HANG, LOOP, gateway, socket
 from turnward.actors.guard.watch import RULES
 from turnward.testing import Reply, ScriptedUpstream
@@ -31,8 +31,7 @@ async def test_a_card_goes_only_when_it_was_meant_and_the_sound_is_its_own_switc
         expect(card).to_have_count(0)
         page.evaluate("tones = 0")
         turn(door)
-        while not page.evaluate("tones"):
-            page.wait_for_timeout(100)
+        page.wait_for_function("() => tones")
         page.get_by_label("Play a sound").click()
         page.get_by_label("Show a card").click()
         expect(card).to_contain_text("Dismiss all 2")
@@ -62,7 +61,10 @@ async def test_hundreds_of_hits_can_be_found_and_are_cleared_only_after_asking()
         type_date(page.get_by_label("To", exact=True), "01012001")
         expect(page.locator(".hit")).to_have_count(0)
         page.get_by_role("button", name="Reset").click()
-        page.get_by_role("button", name="Clear all").click()  # Playwright declines.
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        with page.expect_event("dialog"):
+            page.get_by_role("button", name="Clear all").click()
+        wait_for_a_poll(page)
         expect(page.locator(".pager")).to_contain_text("of 120")
         older = page.get_by_role("button", name="Older")
         older.focus()
@@ -125,13 +127,14 @@ async def test_the_controls_show_what_is_in_force_and_keep_a_refused_edit():
         page.get_by_role("button", name="Light").click()
         expect(page.locator("body")).not_to_have_css("background-color", dark)
         go(page, "Hits")
+        expect(page.get_by_text("No loops to show.")).to_be_visible()
         go(page, "Settings")
         expect(page.get_by_label("one a line")).to_have_value("fine\nx")
         for label, text in [("one a line", "wait no\n\n等等"), ("Repeat count", "9")]:
             type_into(page.get_by_label(label), text)
-            with page.expect_response("**/api/config"):
+            with saving(page):
                 page.keyboard.press("Tab")
-        with page.expect_response("**/api/config"):
+        with saving(page):
             choose(page.get_by_label("Action"), "retry")
         assert fits(page)
 
@@ -184,8 +187,10 @@ async def test_one_arrow_key_goes_from_cutting_to_retrying():
     def visit(page):
         action = page.get_by_label("Action")
         expect(action).to_have_value("cancel")
-        action.press("ArrowDown")
+        with saving(page):
+            action.press("ArrowDown")
         expect(action).to_have_value("retry")
+        assert door.node.settings.guard.action == "retry"
 
     async with gateway(ScriptedUpstream()) as door:
         await browse(door.url, visit, "#settings")

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import threading
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,18 @@ import trio
 from playwright.sync_api import expect
 
 import turnward
-from tests.browser import PHONE, ask, browse, choose, fits, relaying, type_into
+from tests.browser import (
+    PHONE,
+    a_verifier_that_waits,
+    ask,
+    browse,
+    choose,
+    fits,
+    relaying,
+    type_into,
+    wait_for_a_poll,
+    wait_until_at_its_end,
+)
 from tests.support import (
     LOOP,
     ending,
@@ -35,6 +47,7 @@ async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
     def visit(page):
         first = ask(page, "best")
         expect(first).to_contain_text("so far")
+        seen.set()
         result = first.locator(".result")
         expect(result).to_contain_text("Not verified 0.79")
         expect(result.locator(".markdown h1")).to_have_text("Title")
@@ -53,17 +66,13 @@ async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():
 
     replies = LOOP, Reply("Half", finish_reason="length"), RICH, "4"
     upstream = ScriptedUpstream(*replies, judge=lambda text: 0.797)
-    settings = {
-        "verifier": {"reasoning": False, "scale": "yes_no", "concurrency": 1},
-        "checks": {"four": "grep -q 4"},
-    }
+    seen = threading.Event()
+    options = {"reasoning": False, "scale": "yes_no", "concurrency": 1}
     async with (
-        upstream.serve() as fast,
-        listening(relaying(partial(tcp, fast.removesuffix("/v1")), 0.4)) as slow,
+        a_verifier_that_waits(upstream, lambda asked: len(asked) > 1 and not seen.is_set()) as verifier,
+        gateway(upstream, verifier=verifier | options, checks={"four": "grep -q 4"}) as door,
     ):
-        settings["verifier"] |= {"base_url": f"{slow}/v1", "model": "m"}
-        async with gateway(upstream, **settings) as door:
-            await browse(door.url, visit, "#playground", viewport=PHONE)
+        await browse(door.url, visit, "#playground", viewport=PHONE)
     assert last_conversation(upstream) == ["Why?", RICH, "And 2 + 2?"]
 
 
@@ -85,26 +94,29 @@ async def test_waiting_and_a_silent_network_show_and_scrolling_is_left_alone():
     def visit(page):
         exchange = ask(page, "plain")
         text = exchange.locator(".text")
-        while not text.evaluate("node => node.scrollTop"):
-            page.wait_for_timeout(50)
+        wait_until_at_its_end(text)
         page.set_viewport_size(PHONE | {"height": 400})
-        is_at_its_end = "node => node.scrollHeight - node.scrollTop === node.clientHeight"
-        page.wait_for_function(is_at_its_end, arg=text.element_handle())
-        text.evaluate("node => node.scrollTop = 0")
+        wait_until_at_its_end(text)
         expect(exchange).to_contain_text("Waiting for the model")
-        assert text.evaluate("node => node.scrollTop") == 0
-        cut_off.append(True)
+        for height in (800, 400):
+            page.set_viewport_size(PHONE | {"height": height})
+            page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
+        wait_until_at_its_end(text)
+        place = text.evaluate("node => node.scrollTop -= 4")
+        wait_for_a_poll(page)
+        assert text.evaluate("node => node.scrollTop") == place
+        cut_off.set()
         expect(exchange).to_contain_text("The connection was lost")
         page.locator("#stop").click()
         expect(exchange).to_contain_text("The stop is sent on reconnecting")
         cut_off.clear()
         expect(exchange).to_contain_text("Cancelled")
 
-    cut_off = []
+    cut_off = threading.Event()
     upstream = ScriptedUpstream(Reply(LONG, delay=0.004, hang=True))
     async with (
         gateway(upstream, guard={"enabled": False}) as door,
-        listening(relaying(partial(tcp, door.url), 0, cut_off)) as url,
+        listening(relaying(partial(tcp, door.url), cut_off.is_set)) as url,
     ):
         await browse(url, visit, "#playground")
         assert upstream.open == 0

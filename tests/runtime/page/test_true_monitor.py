@@ -1,8 +1,10 @@
 """The monitor shows what is so, in real Chromium."""
 
 import re
+import threading
 import time
 from contextlib import contextmanager
+from datetime import date, datetime, timedelta
 from functools import partial
 
 import httpx
@@ -10,7 +12,7 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.browser import browse, choose, english_in_chinese, go, turn, type_date, type_into
+from tests.browser import browse, choose, english_in_chinese, go, turn, type_date, type_into, wait_for_a_poll
 from tests.runs import costing
 from tests.support import ASK, HANG, LOOP, MASTER, gateway, socket, web
 from turnward.testing import Reply, ScriptedUpstream
@@ -73,34 +75,38 @@ async def test_routes_skips_recoveries_and_costs_are_told_as_they_were():
 
 @contextmanager
 def days_ago(monkeypatch, days):
+    """The clock goes on from noon of that day, so that no midnight passes. Yields the day, as it is typed."""
     now = time.time
+    noon = datetime.combine(date.today() - timedelta(days), datetime.min.time()) + timedelta(hours=12)
+    shift = noon.timestamp() - now()
     with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: now() - days * 86_400)
-        yield time.strftime("%m%d%Y", time.localtime(time.time()))
+        patch.setattr(time, "time", lambda: now() + shift)
+        yield f"{noon:%m%d%Y}"
 
 
 async def test_a_periods_sessions_are_counted_sorted_and_linked_and_the_address_keeps_it(monkeypatch):
     def visit(page):
         counts = page.locator(".session").get_by_role("link", name="Hits")
-        expect(counts).to_have_text(["Hits: 1", "Hits: 1", "Hits: 1", "Hits: 5"])
+        expect(counts).to_have_text(["Hits: 1", "Hits: 1", "Hits: 1", "Hits: 5", "Hits: 1"])
         for label in ("From", "To"):
             type_date(page.get_by_label(label, exact=True), day)
-        expect(names(page)).to_have_text(["acmes", "s"])
+        expect(names(page)).to_have_text(["v", "s", "acmes"])
         choose(page.get_by_label("Order"), "hits")
-        expect(counts).to_have_text(["Hits: 2", "Hits: 1"])
+        expect(counts).to_have_text(["Hits: 2", "Hits: 1", "Hits: 1"])
         counts.first.click()
         expect(names(page)).to_have_text(["s", "s"])
         page.reload()
         expect(page.locator(".hit .name")).to_have_text(["s", "s"])
         assert english_in_chinese(page, "main select, .hit") == set()
         page.go_back()
-        expect(counts).to_have_text(["Hits: 2", "Hits: 1"])
+        expect(counts).to_have_text(["Hits: 2", "Hits: 1", "Hits: 1"])
         expect(page.get_by_label("Order")).to_have_value("hits")
         go(page, "Hits")
-        expect(page.locator(".hit")).to_have_count(8)
+        expect(page.locator(".hit")).to_have_count(9)
         type_into(page.get_by_label("Tenant"), "Acme")
         expect(names(page)).to_have_text(["acmes"])
         page.get_by_role("button", name="Reset").click()
+        expect(page.locator(".hit")).to_have_count(9)
         type_into(page.get_by_label("Search"), "Acme")
         expect(names(page)).to_have_text(["acmes"])
 
@@ -110,8 +116,9 @@ async def test_a_periods_sessions_are_counted_sorted_and_linked_and_the_address_
 
     async with gateway(ScriptedUpstream(NUMBERS)) as door, socket(door.url) as client:
         with days_ago(monkeypatch, 2) as day:
-            for tenant in (None, None, "acme"):
-                await loop("s", tenant)
+            await loop("s", "acme")
+            for session in ("s", "s", "v"):
+                await loop(session)
         for session in ("s", "s", "s", "t", "u"):
             await loop(session)
         await browse(door.url, visit, "#sessions")
@@ -134,6 +141,7 @@ async def test_the_longest_of_many_is_first_and_a_held_row_stays_current():
         expect(names(page).first).to_have_text("s1")
 
         go(page, "Sessions")
+        expect(names(page).first).to_have_text("s27")
         page.locator(".session").first.get_by_role("button", name="Pause").click()
         trio.from_thread.run(partial(client.start, session="newcomer"))
         expect(page.locator(".pager")).to_contain_text("of 29 · order held")
@@ -158,13 +166,13 @@ async def test_one_click_stops_an_agent_that_takes_short_steps():
     def visit(page):
         page.locator(".session").get_by_role("button", name="Stop").click()
         expect(page.locator(".message")).to_contain_text("agent is stopped")
-        trio.from_thread.run(has_stopped.wait)
+        assert has_stopped.wait(15)
         assert turn(door, session="agent")["code"] == "session_stopped"
         page.get_by_role("button", name="Allow again").click()
         expect(page.locator(".message")).to_contain_text("may start turns again")
         assert turn(door, session="agent")["outcome"] == "completed"
 
-    has_stopped = trio.Event()
+    has_stopped = threading.Event()
     async with gateway(ScriptedUpstream()) as door, web(door.url) as http, trio.open_nursery() as nursery:
         nursery.start_soon(agent)
         await browse(door.url, visit)
@@ -180,6 +188,7 @@ async def test_a_retyped_value_is_saved_or_keeps_its_reason_and_extra_patience_i
         note = page.locator(".control").filter(has=repeats).locator(".note")
         for _ in range(2):
             retype("1")
+            wait_for_a_poll(page)
             expect(note).to_contain_text("Not saved. Give a whole number from 2")
         page.route("**/api/config", lambda route: route.abort())
         retype("7")

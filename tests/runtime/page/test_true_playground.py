@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections import defaultdict
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.browser import ask, browse, choose, english_in_chinese, relaying, type_into
+from tests.browser import a_verifier_that_waits, ask, browse, choose, english_in_chinese, relaying, type_into
 from tests.support import HANG, gateway, last_conversation, listening, model_env, served, tcp
 from turnward.testing import Reply, ScriptedUpstream
 
@@ -93,24 +94,31 @@ async def test_it_says_who_is_being_waited_for_and_the_card_that_is_read_stays()
         expect(status).to_contain_text(
             re.compile("The verifier is grading.*The verifier's server is failing")
         )
+        seen.set()
         expect(status).to_contain_text("Not graded")
         expect(exchange.locator(".result .problem")).to_contain_text("The verifier's server is failing.")
         expect(exchange.locator(".result .markdown")).to_be_attached()
         assert before[0] > 0
         assert text.evaluate(place) == pytest.approx(before, abs=1)
 
-    verifier = Reply(status=503, headers={"retry-after": "2.5"})
+    def is_an_unseen_retry(asked):
+        return not seen.is_set() and any(asked.count(body) > 1 for body in asked)
+
+    seen = threading.Event()
     at_once = [
         Reply(f"{first}\n{LONG}", chunk=10_000) for first in "abc"
     ]  # So a card is long when it is new.
-    upstream = ScriptedUpstream(*at_once, verifier=verifier)
+    upstream = ScriptedUpstream(*at_once, verifier=Reply(status=503))
     settings = {
         "checks": {"gate": "until [ -e open ]; do sleep 0.05; done"},
         "guard": {"enabled": False},
         "limits": {"retries": 1},
         "verify": {"criteria": ["It is right."]},
     }
-    async with gateway(upstream, **settings) as door:
+    async with (
+        a_verifier_that_waits(upstream, is_an_unseen_retry) as verifier,
+        gateway(upstream, verifier=verifier, **settings) as door,
+    ):
         await browse(door.url, visit, "#playground")
 
 
@@ -174,6 +182,7 @@ async def test_a_killed_gateway_leaves_the_text_and_the_next_gets_the_history_bu
         expect(cut.locator(".candidate .text")).to_have_text(["Thinking"] * 3)
         expect(page.get_by_label("Check: old")).to_have_count(0)
         stopped = ask(page, "best", "Second?").first
+        expect(page.locator(".exchange")).to_have_count(3)
         expect(stopped.locator(".candidate .text")).to_have_text(["Thinking"] * 3)
         page.locator("#stop").click()
         expect(stopped).to_contain_text(re.compile("Cancelled.*not shown it again"))
