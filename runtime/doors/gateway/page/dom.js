@@ -1,6 +1,4 @@
 // Views describe elements, and `show` makes the page match, keeping nodes so that focus and scroll survive.
-import { followingTheText } from "./following.js";
-
 const SVG = new Set(["svg", "rect", "title"]);
 const LIVE = new Set(["value", "checked"]);
 
@@ -19,6 +17,8 @@ function keyed(views, within = "") {
     return view || view === 0 ? [{ key: `${view.tag ?? "text"} ${view.props?.key ?? place}`, view }] : [];
   });
 }
+
+export const isAtItsEnd = (node) => node.scrollHeight - node.scrollTop - node.clientHeight < 8;
 
 export function show(parent, views) {
   const wanted = new Map(keyed(views).map(({ key, view }) => [key, view]));
@@ -49,31 +49,20 @@ function update(node, view) {
     return;
   }
   const { key, html, follow, ...props } = view.props;
-  followingTheText(node, follow, () => {
-    setAttributes(node, props); // First, since a child that is followed is measured in this node's style.
-    if (html === undefined) show(node, view.children);
-    else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
-    node.html = html;
-    setLiveValues(node, props); // Last, since a menu can take only the value of an option that it has.
-  });
-}
-
-const isLive = (node, name) => LIVE.has(name) && "form" in node;
-
-function setAttributes(node, props) {
+  const atEnd = follow && isAtItsEnd(node);
+  if (html === undefined) show(node, view.children);
+  else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
+  node.html = html;
   for (const name of Object.keys({ ...node.props, ...props })) {
     const value = props[name];
     // A handler's result is dropped, because the browser takes `false` to cancel the key or the click.
     if (name.startsWith("on")) node[name] = value ? (event) => void value(event) : null;
-    else if (isLive(node, name) || value === node.props?.[name]) continue;
+    else if (LIVE.has(name) && "form" in node) {
+      if (String(node[name]) !== String(value)) node[name] = value;
+    } else if (value === node.props?.[name]) continue;
     else if (value === undefined || value === null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : value);
   }
   node.props = props;
-}
-
-function setLiveValues(node, props) {
-  for (const [name, value] of Object.entries(props)) {
-    if (isLive(node, name) && String(node[name]) !== String(value)) node[name] = value;
-  }
+  if (atEnd) node.scrollTop = node.scrollHeight;
 }

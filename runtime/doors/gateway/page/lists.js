@@ -74,6 +74,12 @@ export function pager() {
   );
 }
 
+/** A date that is half typed is no filter, so drawing alone would leave it. */
+function reset({ target }) {
+  for (const date of target.closest(".filters").querySelectorAll("[type=date]")) date.value = "";
+  filterBy(NO_FILTER);
+}
+
 export const listView = ({ title, actions = null, filters, row, nothing }) =>
   el(
     "section",
@@ -84,7 +90,7 @@ export const listView = ({ title, actions = null, filters, row, nothing }) =>
       { class: "filters", role: "search" },
       filters,
       state.filter.run && pill("", say("ofRun", state.filter.run)),
-      el("button", { onclick: () => filterBy(NO_FILTER) }, say("reset")),
+      el("button", { onclick: reset }, say("reset")),
     ),
     pager(),
     rows(row, nothing),
