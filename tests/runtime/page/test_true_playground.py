@@ -88,6 +88,9 @@ async def test_it_says_who_is_being_waited_for_and_the_card_that_is_read_stays()
         end = text.evaluate("node => node.scrollTop")
         page.mouse.wheel(0, -600)
         expect(text).to_have_js_property("scrollTop", end - 600)
+        for language in ("中文", "English"):
+            page.get_by_role("button", name=language).click()
+        expect(status).to_have_text("Running the check gate")
         place = "node => [node.scrollTop, Math.round(node.getBoundingClientRect().top)]"
         before = text.evaluate(place)
         Path("open").touch()

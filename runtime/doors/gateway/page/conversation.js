@@ -58,6 +58,7 @@ export async function ask() {
     candidates: [],
     progress: [],
     views: {},
+    places: {},
     heard: Date.now(),
     ended: null,
     error: null,

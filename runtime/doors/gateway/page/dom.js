@@ -18,8 +18,6 @@ function keyed(views, within = "") {
   });
 }
 
-export const isAtItsEnd = (node) => node.scrollHeight - node.scrollTop - node.clientHeight < 8;
-
 export function show(parent, views) {
   const wanted = new Map(keyed(views).map(({ key, view }) => [key, view]));
   const kept = new Map();
@@ -43,16 +41,22 @@ function create({ tag }) {
     : document.createElement(tag);
 }
 
+/** Text that has only grown is added to, so that a selection in it stays. */
+function updateText(node, text) {
+  if (!text.startsWith(node.data)) node.data = text;
+  else if (text.length > node.length) node.appendData(text.slice(node.length));
+}
+
 function update(node, view) {
   if (!view.tag) {
-    if (node.data !== String(view)) node.data = view;
+    updateText(node, String(view));
     return;
   }
-  const { key, html, follow, ...props } = view.props;
-  const atEnd = follow && isAtItsEnd(node);
+  const { key, html, place, ...props } = view.props;
   if (html === undefined) show(node, view.children);
   else if (node.html !== html) node.innerHTML = html; // Only ever the gateway's rendered Markdown.
   node.html = html;
+  node.place = place;
   for (const name of Object.keys({ ...node.props, ...props })) {
     const value = props[name];
     // A handler's result is dropped, because the browser takes `false` to cancel the key or the click.
@@ -64,5 +68,4 @@ function update(node, view) {
     else node.setAttribute(name, value === true ? "" : value);
   }
   node.props = props;
-  if (atEnd) node.scrollTop = node.scrollHeight;
 }

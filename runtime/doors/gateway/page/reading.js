@@ -1,5 +1,5 @@
 // Keeps what is being read in the playground where it is on the screen, while things above it grow.
-import { isAtItsEnd } from "./following.js";
+import { isAwayFromItsEnd, keepingEachPlace } from "./places.js";
 
 let beingRead = null;
 
@@ -16,7 +16,8 @@ for (const glance of ["pointermove", "wheel"]) {
 
 for (const choice of ["pointerdown", "focusin", "keydown"]) {
   addEventListener(choice, ({ target }) => {
-    beingRead = passageAt(target);
+    const isInTheHeader = target instanceof Element && target.closest("header"); // The language or the theme.
+    if (!isInTheHeader) beingRead = passageAt(target);
   });
 }
 
@@ -24,7 +25,7 @@ for (const choice of ["pointerdown", "focusin", "keydown"]) {
 addEventListener(
   "scroll",
   ({ target }) => {
-    if (passageAt(target) && !isAtItsEnd(target)) beingRead = passageAt(target);
+    if (isAwayFromItsEnd(target)) beingRead = passageAt(target);
   },
   { capture: true },
 );
@@ -44,7 +45,7 @@ function anchor() {
 export function keepingThePlace(draw) {
   const node = anchor();
   const top = node?.getBoundingClientRect().top;
-  draw();
+  keepingEachPlace(draw);
   const moved = node?.isConnected ? Math.round(node.getBoundingClientRect().top - top) : 0;
   const { style } = document.documentElement;
   if (moved > 0)

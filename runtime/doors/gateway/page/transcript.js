@@ -3,6 +3,7 @@ import { htmlOf, isOver, render } from "./conversation.js";
 import { el } from "./dom.js";
 import { original, problem } from "./failures.js";
 import { pill } from "./parts.js";
+import { newPlace } from "./places.js";
 import { change, tell } from "./store.js";
 import { standing } from "./verdicts.js";
 import { chinese, say } from "./words.js";
@@ -18,7 +19,7 @@ async function copy(text, showRaw) {
   }
 }
 
-/** One element holds the text from its first word to its last view, so its scroll position is kept. */
+/** One element holds the text from its first word to its last view, so that it keeps the focus. */
 function passage(exchange, { key, label, text, isGrowing, isTheAnswer = false }) {
   const choose = async (view) => {
     exchange.views[key] = view;
@@ -30,7 +31,13 @@ function passage(exchange, { key, label, text, isGrowing, isTheAnswer = false })
   const view = exchange.views[key] ?? (isTheAnswer ? "formatted" : "raw");
   const html = view === "formatted" && !isGrowing ? htmlOf(exchange, text) : undefined;
   const toggle = { class: "link", disabled: isGrowing, onclick: () => choose(html ? "raw" : "formatted") };
-  const box = { class: `text ${html ? "markdown" : "plain"}`, tabindex: 0, html, follow: isGrowing };
+  exchange.places[key] ??= newPlace(isGrowing);
+  const box = {
+    class: `text ${html ? "markdown" : "plain"}`,
+    tabindex: 0,
+    html,
+    place: exchange.places[key],
+  };
   return el(
     "div",
     { key, class: `passage ${label}` },
