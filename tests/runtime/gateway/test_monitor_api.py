@@ -12,7 +12,6 @@ import trio
 
 import turnward
 from tests.repositories import attempts
-from tests.rig import answers, chat, in_turn, status
 from tests.runs import records, running
 from tests.support import (
     ASK,
@@ -94,17 +93,6 @@ async def test_a_routes_failure_is_shown_without_its_key():
         await turn(door)
         shown = (await http.get("/api/overview")).text
     assert "Bad key" in shown and "a-long-secret" not in shown
-
-
-@pytest.mark.slow
-def test_a_route_that_recovers_on_another_worker_is_answering(serve, model):
-    gateway = serve(model(in_turn(status(500), answers)), workers=2)
-    first, second = [gateway.on_worker(number, gateway.http) for number in range(2)]
-    for http, state in [(first, "failing"), (second, "answering")]:
-        chat(http)
-        assert [one.get("/api/overview").json()["routes"][0]["state"] for one in (first, second)] == [
-            state
-        ] * 2
 
 
 async def test_a_stop_holds_one_tenants_session_at_every_door_until_it_runs_out(monkeypatch):

@@ -13,8 +13,9 @@ import trio
 from playwright.sync_api import expect
 
 from tests.browser import browse, choose, english_in_chinese, go, turn, type_date, type_into, wait_for_a_poll
+from tests.rig import answers, chat, in_turn, status
 from tests.runs import costing
-from tests.support import ASK, HANG, LOOP, MASTER, gateway, socket, web
+from tests.support import ASK, HANG, LOOP, MASTER, bearer, gateway, socket, web
 from turnward.testing import Reply, ScriptedUpstream
 
 pytestmark = pytest.mark.service
@@ -71,6 +72,19 @@ async def test_routes_skips_recoveries_and_costs_are_told_as_they_were():
     }
     async with gateway(ScriptedUpstream(by_model), routes=routes, prices={"input": 1}) as door:
         await browse(door.url, visit)
+
+
+async def test_a_route_that_recovers_on_another_worker_is_answering(serve, model):
+    def visit(page):
+        both = [door.on_worker(number, door.http) for number in range(2)]
+        for http, state in zip(both, ["Failing", "Answering"], strict=True):
+            chat(http)
+            states = [one.get("/api/overview").json()["routes"][0]["state"] for one in both]
+            assert states == [state.lower()] * 2
+            expect(page.locator(".route .pill")).to_have_text(state)
+
+    door = serve(model(in_turn(status(500), answers)), workers=2)
+    await browse(door.url, visit, extra_http_headers=bearer(MASTER))
 
 
 @contextmanager
