@@ -16,7 +16,7 @@ import httpx
 import psutil
 from websockets.sync.client import connect
 
-from tests.support import MASTER, TURNWARD
+from tests.support import MASTER, PLAIN_HTTP, TURNWARD
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 LAST = b"0\r\n\r\n"
@@ -135,7 +135,9 @@ class Gateway:
     def http(self, token=MASTER):
         """It stays on one connection, and so on one worker."""
         headers = {"authorization": f"Bearer {token}"}
-        client = httpx.Client(base_url=self.url, headers=headers, timeout=30, trust_env=False)
+        client = httpx.Client(
+            base_url=self.url, headers=headers, timeout=30, trust_env=False, verify=PLAIN_HTTP
+        )
         self.stack.callback(client.close)
         client.get("/api/health")
         return client

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ TURNWARD = str(Path(sys.executable).with_name("turnward"))
 LOOP = Reply("Let me think. ", forever="I should check the file again. ")
 HANG = Reply("Thinking", hang=True)
 MASTER = "the-master-token"
+PLAIN_HTTP = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""It trusts nobody. Without it, each client would spend 20 ms on loading certificates that it never uses."""
 LOOK = {"name": "look"}
 ASK = [{"role": "user", "content": "Why?"}]
 
@@ -125,7 +128,7 @@ async def socket(url, **options):
 
 
 def web(url, **options):
-    return httpx.AsyncClient(base_url=url, trust_env=False, timeout=30, **options)
+    return httpx.AsyncClient(base_url=url, trust_env=False, timeout=30, verify=PLAIN_HTTP, **options)
 
 
 async def tcp(url):

@@ -119,7 +119,7 @@ async def test_with_few_descriptors_the_refusal_names_them():
 
         async def ask():
             async with (
-                web(url, verify=False) as http,
+                web(url) as http,
                 http.stream(
                     "POST", "/v1/chat/completions", json={"messages": ASK, "stream": True}
                 ) as response,
