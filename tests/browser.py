@@ -13,6 +13,7 @@ from tests.support import listening, socket, tcp, unavailable
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 LIGHT = ["--disable-gpu", "--disable-software-rasterizer"]
 PHONE = {"width": 375, "height": 700}
+LONG = "\n".join(f"{number**3:x} is {number * 7919 % 1000:o}." for number in range(40, 160))
 COUNT_TONES = """{
   const start = OscillatorNode.prototype.start;
   window.tones = 0;

@@ -1,17 +1,24 @@
 """A text in the playground stays where it is being read, in real Chromium."""
 
+import threading
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, ask, browse, go, wait_for_a_poll, wait_until_at_its_end
+from tests.browser import LONG, PHONE, ask, browse, go, type_into, wait_for_a_poll, wait_until_at_its_end
 from tests.support import gateway
 from turnward.testing import Reply, ScriptedUpstream
 
 pytestmark = pytest.mark.service
-STEPS = "\n\n".join(
-    f"{number}. **Step{number}** of [the guide](http://docs.invalid/a/long/way/down) {'goes on ' * number}"
-    for number in range(1, 60)
-)
+STEP = """### {0}. Part
+
+{0}. **Step{0}** of [the guide](http://docs.invalid/far_(down) "Guide") {1}
+
+~~~python
+go()
+~~~
+"""
+STEPS = "\n".join(STEP.format(number, "goes on " * number) for number in range(1, 60))
 DEPTH_OF_A_WORD = """(box, word) => {
   const nodes = document.createTreeWalker(box, NodeFilter.SHOW_TEXT);
   while (!nodes.nextNode().data.includes(word));
@@ -32,7 +39,7 @@ async def test_a_word_keeps_its_place_through_formatting_another_width_another_v
         expect(text).to_contain_text("Step59")
         text.evaluate(f"box => box.scrollTop += ({DEPTH_OF_A_WORD})(box, 'Step30') - 5")
         page.locator("#stop").click()
-        expect(text.locator("ol")).to_be_attached()
+        expect(text.locator("ol").first).to_be_attached()
         expect_it_at_the_top(text)
         page.set_viewport_size(PHONE)
         expect_it_at_the_top(text)
@@ -41,7 +48,7 @@ async def test_a_word_keeps_its_place_through_formatting_another_width_another_v
         page.go_back()
         expect_it_at_the_top(text)
         page.reload()
-        expect(text.locator("ol")).to_be_attached()
+        expect(text.locator("ol").first).to_be_attached()
         expect_it_at_the_top(text)
         page.get_by_role("button", name="Raw").click()
         expect(text).to_contain_text("**Step1**")
@@ -68,4 +75,29 @@ async def test_a_growing_text_keeps_a_selection_and_the_end_key_follows_it_again
 
     upstream = ScriptedUpstream(Reply(forever="Onwards\n", chunk=16, delay=0.03))
     async with gateway(upstream, guard={"enabled": False}) as door:
+        await browse(door.url, visit, "#playground")
+
+
+async def test_a_card_follows_again_when_what_was_being_read_is_taken_back():
+    class LoopsOnceItIsRead(Reply):
+        def chunks(self, request):
+            for chunk in super().chunks(request):
+                while b"Again" in chunk and not is_read.is_set():
+                    yield b": waiting\n\n"
+                yield chunk
+
+    def visit(page):
+        type_into(page.get_by_label("Candidates"), "2")
+        text = ask(page, "best").locator(".candidate .text").first
+        expect(text).to_contain_text(LONG)
+        text.evaluate("box => box.scrollTop -= 500")
+        wait_for_a_poll(page)
+        is_read.set()
+        expect(text).to_contain_text("Afresh")
+        wait_until_at_its_end(text)
+
+    is_read = threading.Event()
+    loop = LoopsOnceItIsRead(LONG, forever="Again. " * 100, chunk=5_000, delay=0.02)
+    afresh = Reply(f"{LONG[:500]}\nAfresh", chunk=100, delay=0.05, hang=True)
+    async with gateway(ScriptedUpstream(loop, loop, afresh), guard={"on_hit": "retry"}) as door:
         await browse(door.url, visit, "#playground")

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 import turnward
 from tests.browser import (
+    LONG,
     PHONE,
     a_verifier_that_waits,
     ask,
@@ -40,7 +41,6 @@ from turnward.testing import Reply, ScriptedUpstream
 
 pytestmark = pytest.mark.service
 RICH = "# Title\n\n<b>bold</b> ![x](http://pictures.invalid/x.png) [y](javascript:1)\n\n```\nprint(1)\n```"
-LONG = "\n".join(f"{number**3:x} is {number * 7919 % 1000:o}." for number in range(40, 160))
 
 
 async def test_the_result_comes_first_rendered_and_a_conversation_goes_on():

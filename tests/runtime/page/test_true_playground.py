@@ -11,12 +11,20 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.browser import a_verifier_that_waits, ask, browse, choose, english_in_chinese, relaying, type_into
+from tests.browser import (
+    LONG,
+    a_verifier_that_waits,
+    ask,
+    browse,
+    choose,
+    english_in_chinese,
+    relaying,
+    type_into,
+)
 from tests.support import HANG, gateway, last_conversation, listening, model_env, served, tcp
 from turnward.testing import Reply, ScriptedUpstream
 
 pytestmark = pytest.mark.service
-LONG = "\n".join(f"{number**3:x} is {number * 7919 % 1000:o}." for number in range(40, 160))
 
 
 def by_question(scripts):

@@ -1,8 +1,12 @@
 // Says which word is at the top of a box, and finds it again after the text has been laid out anew.
 // A word is known by how many letters and digits come before it, since Markdown and its HTML have the same.
 
-/** First what Markdown does not show as text: a link's address, a fence's language, an item's number. */
-const WORD = /\]\([^\s()]{1,2000}\)|^ {0,12}(?:```.*|\d+[.)] )|(?<word>[\p{L}\p{N}]{1,20})/gmu;
+const LINK_ADDRESS = /\]\((?:[^\s()]|\([^\s()]{0,200}\)){1,2000}(?: "[^"\n]{0,200}")?\)/;
+const FENCE = /^ {0,12}(?:```|~~~).*/;
+const ITEM_NUMBER = /\d{1,9}[.)] /;
+/** Markdown does not show these as text, so they are never counted. */
+const MARKUP = [LINK_ADDRESS, FENCE, ITEM_NUMBER].map((pattern) => pattern.source).join("|");
+const WORD = new RegExp(`${MARKUP}|(?<word>[\\p{L}\\p{N}]{1,20})`, "gmu");
 
 function wordsOf(box) {
   const words = [];
@@ -44,7 +48,10 @@ export function bookmarkOf(box) {
   return word ? { letters: word.letters, depth: depthOf(word, box) } : null;
 }
 
+/** False if the text now ends before that word. */
 export function goToBookmark(box, { letters, depth }) {
   const word = firstOf(wordsOf(box), (one) => one.letters >= letters);
-  if (word) box.scrollTop += depthOf(word, box) - depth;
+  if (!word || word.letters < letters) return false;
+  box.scrollTop += depthOf(word, box) - depth;
+  return true;
 }

@@ -5,6 +5,7 @@ import { bookmarkOf, goToBookmark } from "./bookmarks.js";
 const SMOOTH_SCROLL_MS = 1000;
 /** A box's heights are rounded, and its position is not. */
 const SLACK_PIXELS = 2;
+const UPWARDS = ["Home", "PageUp", "ArrowUp"];
 
 /** The `place` of a box's view. It outlives the box, so the place is still there after another view. */
 export const newPlace = (isGrowing) => ({ isAtTheEnd: isGrowing, bookmark: null });
@@ -20,6 +21,15 @@ const resizes = new ResizeObserver((entries) => {
   }
 });
 addEventListener("scroll", ({ target }) => lastSeen.has(target) && noticeMoves(target), { capture: true });
+
+// A key scrolls smoothly, and following the end once more before that begins would make it stop short.
+addEventListener("keydown", ({ target, key }) => {
+  if (lastSeen.has(target) && UPWARDS.includes(key)) leaveTheEnd(target);
+});
+
+function leaveTheEnd(box) {
+  if (box.scrollTop > 0) box.place.isAtTheEnd = false;
+}
 
 const endOf = (box) => box.scrollHeight - box.clientHeight;
 const isAt = (box, top) => Math.abs(box.scrollTop - top) < SLACK_PIXELS;
@@ -39,15 +49,19 @@ function remember(box) {
 /** If so, a change of its position is the browser's doing, and not its reader's. */
 function isLaidOutAnew(box) {
   const seen = lastSeen.get(box);
-  return (
-    !seen || seen.width !== box.clientWidth || seen.height !== box.clientHeight || seen.html !== box.html
-  );
+  if (!seen) return true;
+  const isResized = seen.width !== box.clientWidth || seen.height !== box.clientHeight;
+  const isShorter = endOf(box) < seen.ends.at(-1).top;
+  return isResized || isShorter || seen.html !== box.html;
 }
 
 function goToItsPlace(box) {
-  const { isAtTheEnd, bookmark } = box.place;
-  if (isAtTheEnd && !isAt(box, endOf(box))) box.scrollTop = box.scrollHeight;
-  if (!isAtTheEnd && bookmark && isLaidOutAnew(box)) goToBookmark(box, bookmark);
+  const { place } = box;
+  if (!place.isAtTheEnd && place.bookmark && isLaidOutAnew(box)) {
+    const isFound = goToBookmark(box, place.bookmark);
+    place.isAtTheEnd = !isFound; // What was being read was taken back, so what replaces it is followed.
+  }
+  if (place.isAtTheEnd && !isAt(box, endOf(box))) box.scrollTop = box.scrollHeight;
   remember(box);
 }
 

@@ -14,10 +14,11 @@ for (const glance of ["pointermove", "wheel"]) {
   });
 }
 
+// Whoever changes the language or the theme, or stops the turn, goes on reading.
 for (const choice of ["pointerdown", "focusin", "keydown"]) {
   addEventListener(choice, ({ target }) => {
-    const isInTheHeader = target instanceof Element && target.closest("header"); // The language or the theme.
-    if (!isInTheHeader) beingRead = passageAt(target);
+    const readsOn = target instanceof Element && target.closest("header, #stop");
+    if (!readsOn) beingRead = passageAt(target);
   });
 }
 
