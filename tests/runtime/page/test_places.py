@@ -19,6 +19,11 @@ go()
 ~~~
 """
 STEPS = "\n".join(STEP.format(number, "goes on " * number) for number in range(1, 60))
+AS_AN_OLDER_PAGE_KEPT_IT = """{
+  const kept = JSON.parse(sessionStorage.conversation);
+  delete kept.conversation.exchanges[0].places;
+  sessionStorage.conversation = JSON.stringify(kept);
+}"""
 DEPTH_OF_A_WORD = """(box, word) => {
   const nodes = document.createTreeWalker(box, NodeFilter.SHOW_TEXT);
   while (!nodes.nextNode().data.includes(word));
@@ -53,6 +58,9 @@ async def test_a_word_keeps_its_place_through_formatting_another_width_another_v
         page.get_by_role("button", name="Raw").click()
         expect(text).to_contain_text("**Step1**")
         expect_it_at_the_top(text)
+        page.add_init_script(AS_AN_OLDER_PAGE_KEPT_IT)
+        page.reload()
+        expect(text).to_contain_text("**Step1**")
 
     upstream = ScriptedUpstream(Reply(STEPS, chunk=2_000, hang=True))
     async with gateway(upstream, guard={"enabled": False}) as door:

@@ -105,6 +105,9 @@ async def test_waiting_and_a_silent_network_show_and_scrolling_is_left_alone():
         place = text.evaluate("node => node.scrollTop -= 4")
         wait_for_a_poll(page)
         assert text.evaluate("node => node.scrollTop") == place
+        text.evaluate("node => node.scrollTop = 0")
+        wait_for_a_poll(page)
+        assert text.evaluate("node => node.scrollTop") == 0
         cut_off.set()
         expect(exchange).to_contain_text("The connection was lost")
         page.locator("#stop").click()

@@ -116,9 +116,8 @@ async def test_it_says_who_is_being_waited_for_and_the_card_that_is_read_stays()
         return not seen.is_set() and any(asked.count(body) > 1 for body in asked)
 
     seen = threading.Event()
-    at_once = [
-        Reply(f"{first}\n{LONG}", chunk=10_000) for first in "abc"
-    ]  # So a card is long when it is new.
+    # In one chunk, so that a card is long when it is new.
+    at_once = [Reply(f"{first}\n{LONG}", chunk=10_000) for first in "abc"]
     upstream = ScriptedUpstream(*at_once, verifier=Reply(status=503))
     settings = {
         "checks": {"gate": "until [ -e open ]; do sleep 0.05; done"},

@@ -157,6 +157,7 @@ function keep() {
 export function restoreConversation() {
   const kept = JSON.parse(sessionStorage.getItem(KEPT_AS));
   if (!kept) return;
+  for (const exchange of kept.conversation.exchanges) exchange.places ??= {}; // An older page kept none.
   change({ ask: kept.ask, conversation: { ...kept.conversation, isAsking: false } });
   for (const exchange of kept.conversation.exchanges) render(exchange, exchange.ended?.text);
 }

@@ -9,12 +9,12 @@ export const el = (tag, props, ...children) => ({
   children,
 });
 
-/** A view with no key is known by its place as it was written, so one that comes or goes moves no other. */
+/** A view with no key is known by where it was written, so one that comes or goes moves no other. */
 function keyed(views, within = "") {
   return views.flatMap((view, index) => {
-    const place = `${within}.${index}`;
-    if (Array.isArray(view)) return keyed(view, place);
-    return view || view === 0 ? [{ key: `${view.tag ?? "text"} ${view.props?.key ?? place}`, view }] : [];
+    const position = `${within}.${index}`;
+    if (Array.isArray(view)) return keyed(view, position);
+    return view || view === 0 ? [{ key: `${view.tag ?? "text"} ${view.props?.key ?? position}`, view }] : [];
   });
 }
 

@@ -28,7 +28,9 @@ addEventListener("keydown", ({ target, key }) => {
 });
 
 function leaveTheEnd(box) {
-  if (box.scrollTop > 0) box.place.isAtTheEnd = false;
+  if (box.scrollTop === 0) return;
+  box.place.isAtTheEnd = false;
+  box.place.bookmark = bookmarkOf(box);
 }
 
 const endOf = (box) => box.scrollHeight - box.clientHeight;
